@@ -1,0 +1,14 @@
+"""The one kind of error that users are meant to see."""
+
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake in the user's files or settings. The message names the place and the remedy."""
+
+
+def listed(items: Iterable[object], most: int = 12) -> str:
+    """Join items for a message, cutting a long list short."""
+    names = [str(item) for item in items]
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
