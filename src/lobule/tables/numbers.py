@@ -1,0 +1,71 @@
+"""Numbers as people type them."""
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+_MISSING = ("", "na", "n/a", "n.a.", "nan", "null", "#n/a", "<na>")
+# Among words these can be answers: a receptor status of "-", a treatment of "none".
+_MISSING_AMONG_NUMBERS = ("none", "unknown", "missing", "nd", "n.d.", "-", "--", "\u2013", "\u2014", "?", ".")
+
+_EXPONENT = r"([eE][-+]?[0-9]+)?"
+PLAIN_NUMBER = rf"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+){_EXPONENT}"
+_LEADING_GROUP = r"[-+]?[1-9][0-9]{0,2}"
+_SPACED_THOUSANDS = _LEADING_GROUP + "([ \u00a0\u202f'\u2019][0-9]{3})+([.,][0-9]+)?"
+
+AMBIGUOUS = "has a mark that could be a decimal or a thousands separator"
+
+
+def is_missing(cells: pd.Series, *, among_numbers: bool = False) -> pd.Series:
+    """Which cells are blank, or say NA in one of its usual spellings."""
+    return cells.str.lower().isin(_MISSING + _MISSING_AMONG_NUMBERS if among_numbers else _MISSING)
+
+
+def parse_numbers(frame: pd.DataFrame, column: str) -> tuple[NDArray[np.float64], dict[int, str]]:
+    """A text column's values, and what is wrong in each row that has none but is not missing."""
+    written = frame[column]
+    cells, ambiguous = written, pd.Series(False, index=written.index)
+    if not written.str.fullmatch(PLAIN_NUMBER).all():
+        cells = _without_spaced_thousands(written.str.replace("\u2212", "-"))
+    if cells.str.contains("[.,]").any():
+        cells, ambiguous = _with_decimal_points(cells, frame)
+    readable = cells.str.fullmatch(PLAIN_NUMBER) & ~ambiguous
+    values = cells.where(readable).astype("float64[pyarrow]").to_numpy(np.float64, copy=True, na_value=np.nan)
+    values[np.isinf(values)] = np.nan
+    unread = written[np.isnan(values)]
+    unread = unread[~is_missing(unread, among_numbers=True)]
+    return values, {
+        row: f"{cell!r} {AMBIGUOUS}. Write it without thousands separators, or with one more decimal."
+        if is_ambiguous
+        else f"{cell!r} is not a number. Write a number without a unit, or leave the cell blank."
+        for row, cell, is_ambiguous in zip(
+            unread.index.tolist(), unread.tolist(), ambiguous.loc[unread.index].tolist(), strict=True
+        )
+    }
+
+
+def _without_spaced_thousands(cells: pd.Series) -> pd.Series:
+    spaced = cells.str.fullmatch(_SPACED_THOUSANDS)
+    return cells.mask(spaced, cells[spaced].str.replace(r"[^-+.,0-9]", "", regex=True))
+
+
+def _with_decimal_points(cells: pd.Series, frame: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
+    """Rewrite with decimal points only, and flag each 1,234 or 1.234 that the other cells don't settle."""
+    unsure_point, sure_point = _uses(cells, ".", ",")
+    if not cells.str.contains(",", regex=False).any() and sure_point.any():
+        return cells, pd.Series(False, index=cells.index)
+    unsure_comma, sure_comma = _uses(cells, ",", ".")
+    commas_are_decimal = sure_comma.any() and not sure_point.any()
+    points_are_doubtful = unsure_point.any() and any(_uses(frame[name], ",", ".")[1].any() for name in frame)
+    for thousands, sure in ((",", sure_point), (".", sure_comma)):
+        grouped = sure | cells.str.fullmatch(rf"{_LEADING_GROUP}([{thousands}][0-9]{{3}}){{2,}}")
+        cells = cells.mask(grouped, cells.str.replace(thousands, "", regex=False))
+    ambiguous = (unsure_comma & (not commas_are_decimal)) | (unsure_point & points_are_doubtful)
+    return cells.str.replace(",", ".", regex=False), ambiguous
+
+
+def _uses(cells: pd.Series, mark: str, other: str) -> tuple[pd.Series, pd.Series]:
+    """The cells in which `mark` could be either separator, and those in which it must be the decimal one."""
+    unsure = cells.str.fullmatch(rf"{_LEADING_GROUP}[{mark}][0-9]{{3}}")
+    whole_part = rf"([-+]?[0-9]*|{_LEADING_GROUP}([{other}][0-9]{{3}})+)"
+    return unsure, cells.str.fullmatch(rf"{whole_part}[{mark}][0-9]+{_EXPONENT}") & ~unsure

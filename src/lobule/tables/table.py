@@ -1,0 +1,130 @@
+"""Any table file, as clean text with the row numbers that its author sees."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from lobule.errors import UserError, listed
+from lobule.tables.delimited import delimited_rows
+from lobule.tables.header import MOST_COLUMNS, ROWS_SEARCHED, Expected, Row, column_name
+from lobule.tables.numbers import parse_numbers
+from lobule.tables.writing import unprotected
+
+MOST_BYTES = 2**29
+MOST_CELLS = 100_000_000
+
+_ROWS_AT_ONCE = 500
+# Pasting from the web and from mail brings no-break and zero-width spaces and direction marks.
+_BLANKS = " \t\r\n\v\f\u00a0\u2007\u2009\u200b\u200e\u200f\u202a\u202c\u202f\u3000\ufeff"
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    path: Path
+    frame: pd.DataFrame
+    """All text, with blanks as "". The index is the row number in a spreadsheet."""
+    headers: Mapping[str, str]
+    """Each column's name in `frame`, and how the file spells it."""
+
+    def column(self, spelling: str) -> str:
+        """The name in `frame` of a column that the user named, in their spelling or ours."""
+        wanted = column_name(spelling)
+        for name in (wanted, *self.headers):
+            if name in self.headers and wanted in (name, column_name(self.headers[name])):
+                return name
+        raise UserError(
+            f"{self.path} has no column {spelling!r}. Choose from: {listed(self.headers.values(), most=30)}."
+        )
+
+    def numbers(self, column: str) -> NDArray[np.float64]:
+        """A column as floats, with NaN where it is blank or says NA."""
+        name = self.column(column)
+        values, problems = parse_numbers(self.frame, name)
+        if problems:
+            (row, problem), *others = problems.items()
+            also = f" See also row {listed(row for row, _ in others)}." if others else ""
+            raise UserError(f"{self.path}, row {row}, column {self.headers[name]}: {problem}{also}")
+        return values
+
+
+def read_table(
+    path: Path | str, required: Sequence[str] = (), aliases: Mapping[str, Sequence[str]] | None = None
+) -> Table:
+    """Read a CSV, TSV or xlsx file. A column spelt as one of a name's `aliases` gets that name."""
+    path, expected = Path(path), Expected(required, aliases or {})
+    try:
+        rows = _rows(path, expected)
+        top = list(islice(rows, ROWS_SEARCHED))
+    except OSError as error:
+        raise UserError(f"Cannot read the table {path}: {error.strerror}. Check the path.") from None
+    position = expected.header_position(top)
+    if not top or not column_name("".join(top[position])):
+        raise UserError(f"{path} is empty. It needs a header row, and a row per record below.")
+    if len(top[position]) > MOST_COLUMNS:
+        raise UserError(f"{path} has over {MOST_COLUMNS:,} columns. Remove those that are not needed.")
+    header = _cleaned(pa.array(top[position], pa.large_string())).tolist()
+    names = expected.names(path, position + 1, header)
+    columns = _columns(path, chain(top[position + 1 :], rows), len(header), first_row=position + 2)
+    frame = pd.DataFrame(dict(zip(names, columns, strict=True)))
+    frame.index = pd.RangeIndex(position + 2, position + 2 + len(frame), name="row")
+    filled = frame != ""
+    headers = {
+        name: spelling or name
+        for name, spelling in zip(names, header, strict=True)
+        if spelling or filled[name].any()
+    }
+    is_record = filled.any(axis="columns")
+    if len(header) > 1:  # files pasted together repeat their header
+        is_record &= (frame != header).any(axis="columns")
+    return Table(path, frame.loc[is_record, list(headers)], headers)
+
+
+def _rows(path: Path, expected: Expected) -> Iterator[Row]:
+    if path.stat().st_size > MOST_BYTES:
+        raise UserError(f"{path} is over {MOST_BYTES:,} bytes, the limit for a table. Split it up.")
+    suffix = path.suffix.lower()
+    if suffix in (".xls", ".xlsb", ".ods", ".numbers"):
+        raise UserError(f'{path}: {suffix} files are not read. Save it as xlsx or "CSV UTF-8".')
+    if suffix in (".xlsx", ".xlsm"):
+        from lobule.tables.workbook import workbook_rows  # openpyxl is slow to import
+
+        return workbook_rows(path, expected)
+    return delimited_rows(path, expected)
+
+
+def _columns(path: Path, rows: Iterator[Row], width: int, first_row: int) -> list[pd.Series]:
+    """Turn rows into Arrow columns a batch at a time, so that Python strings never pile up."""
+    parts: list[list[pa.Array]] = [[] for _ in range(width)]
+    while batch := list(islice(rows, _ROWS_AT_ONCE)):
+        if max(map(len, batch)) > width:
+            batch = [_cut(path, number, row, width) for number, row in enumerate(batch, start=first_row)]
+        first_row += len(batch)
+        if first_row * width > MOST_CELLS:
+            raise UserError(f"{path} has over {MOST_CELLS:,} cells, the limit for a table. Split it up.")
+        batch[0] = [*batch[0], *[""] * (width - len(batch[0]))]
+        for part, cells in zip(parts, zip_longest(*batch, fillvalue=""), strict=True):
+            part.append(pa.array(cells, pa.large_string()))
+    return [_cleaned(pa.chunked_array(part, pa.large_string()).combine_chunks()) for part in parts]
+
+
+def _cut(path: Path, number: int, row: Row, width: int) -> Row:
+    if "".join(row[width:]).strip():
+        raise UserError(
+            f"{path}, row {number}: there are {len(row)} cells under a header of {width}. Name every column, "
+            'and put quotation marks around a cell that holds the separator, such as "0,25".'
+        )
+    return row[:width]
+
+
+def _cleaned(cells: pa.Array) -> pd.Series:
+    column = pd.Series(pc.utf8_trim(cells, _BLANKS), dtype="str")
+    if not pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
+        column = column.str.normalize("NFC")
+    return unprotected(column)
