@@ -1,0 +1,93 @@
+"""Pooled values, and 95% intervals from a jackknife over patients with Student's t."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.special import stdtrit
+
+from lobule.evaluation.ratios import ratio
+from lobule.evaluation.tallies import Counts, Metrics, Scorer, Tallies
+
+CONFIDENCE = 0.95
+# Subtracting a patient's area-weighted counts from a total leaves this much rounding, relative to the total.
+ROUNDING = 1e-12
+
+
+class Estimate(NamedTuple):
+    """None marks what is undefined."""
+
+    value: float | None
+    low: float | None
+    high: float | None
+
+
+def estimate(tallies: Tallies, scorer: Scorer) -> dict[str, Estimate]:
+    patients, patient_of_row = np.unique(tallies.patients, return_inverse=True)
+    everyone = values_by(tallies, scorer, np.zeros(len(patient_of_row), int))
+    without = _without_each_patient(tallies, scorer, patient_of_row, len(patients))
+    return {name: _interval(name, float(everyone[name][0]), without[name]) for name in everyone}
+
+
+def values_by(tallies: Tallies, scorer: Scorer, keys: np.ndarray) -> Metrics:
+    """Each metric for each group of rows that share a key, in the order of `np.unique(keys)`."""
+    groups, group_of_row = np.unique(keys, return_inverse=True)
+    fold_of_row = np.unique(tallies.folds, return_inverse=True)[1]
+    cells, cell_of_row = np.unique(np.column_stack([group_of_row, fold_of_row]), axis=0, return_inverse=True)
+    metrics = scorer.pooled(_summed(tallies.counts, group_of_row))
+    for name, values in scorer.within_folds(_summed(tallies.counts, cell_of_row)).items():
+        total, defined = (np.bincount(cells[:, 0], part, len(groups)) for part in _value_and_count(values))
+        metrics[name] = ratio(total, defined)
+    return metrics
+
+
+def _without_each_patient(tallies: Tallies, scorer: Scorer, patient_of_row: np.ndarray, size: int) -> Metrics:
+    by_patient = _summed(tallies.counts, patient_of_row)
+    metrics = scorer.pooled({name: _less(count.sum(axis=0), count) for name, count in by_patient.items()})
+
+    fold_of_row = np.unique(tallies.folds, return_inverse=True)[1]
+    by_fold = _summed(tallies.counts, fold_of_row)
+    reduced = {name: _less(by_fold[name][fold_of_row], count) for name, count in tallies.counts.items()}
+    whole_folds = scorer.within_folds(by_fold)
+    for name, values in scorer.within_folds(reduced).items():
+        # Leaving a patient out changes only the folds that hold them.
+        total, defined = (
+            before.sum() + np.bincount(patient_of_row, after - before[fold_of_row], size)
+            for before, after in zip(_value_and_count(whole_folds[name]), _value_and_count(values), strict=True)
+        )
+        metrics[name] = ratio(total, defined)
+    return metrics
+
+
+def _interval(name: str, value: float, without_each: np.ndarray) -> Estimate:
+    if math.isnan(value):
+        return Estimate(None, None, None)
+    if len(without_each) < 2 or np.isnan(without_each).any():
+        return Estimate(value, None, None)
+    # Patients who lack a class say nothing of it, and must not lend it degrees of freedom.
+    informative = without_each[np.abs(without_each - value) > ROUNDING]
+    size = len(informative)
+    if size < 2:
+        informative, size = without_each, len(without_each)
+    margin = float(stdtrit(size - 1, (1 + CONFIDENCE) / 2) * math.sqrt((size - 1) * informative.var()))
+    lowest = -1.0 if name.startswith("kappa") else 0.0
+    return Estimate(value, max(lowest, value - margin), min(1.0, value + margin))
+
+
+def _summed(counts: Counts, group_of_row: np.ndarray) -> Counts:
+    rows = len(group_of_row)
+    membership = sparse.csr_array((np.ones(rows), (group_of_row, np.arange(rows))))
+    return {
+        name: (membership @ count.reshape(rows, -1)).reshape(-1, *count.shape[1:])
+        for name, count in counts.items()
+    }
+
+
+def _less(total: np.ndarray, part: np.ndarray) -> np.ndarray:
+    rest = total - part
+    return np.where(rest > total * ROUNDING, rest, 0.0)
+
+
+def _value_and_count(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return np.nan_to_num(values), np.isfinite(values).astype(float)

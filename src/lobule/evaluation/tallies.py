@@ -1,0 +1,68 @@
+"""Each patient, reduced to counts that add up."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from lobule.errors import UserError
+from lobule.files import written_aside
+
+FORMAT_VERSION = 1
+
+Counts = dict[str, np.ndarray]
+Metrics = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A task's metrics. Both functions take counts with one leading axis and give a value along it.
+
+    `pooled` sees counts summed over all patients. `within_folds` sees one fold at a time and its values are
+    averaged, because scores from differently calibrated models must not be ranked together.
+    """
+
+    pooled: Callable[[Counts], Metrics]
+    within_folds: Callable[[Counts], Metrics]
+
+
+@dataclass(frozen=True)
+class Tallies:
+    """A row per patient and fold. Repeated cross-validation gives a patient several rows."""
+
+    patients: np.ndarray
+    folds: np.ndarray
+    counts: Counts
+
+    @classmethod
+    def of_fold(cls, fold: str, slides: Iterable[tuple[str, Counts]]) -> "Tallies":
+        """Add up the counts of each patient's slides."""
+        totals: dict[str, Counts] = {}
+        for patient, counts in slides:
+            before = totals.get(patient, {})
+            totals[patient] = {name: before.get(name, 0) + count for name, count in counts.items()}
+        rows = list(totals.values())
+        stacked = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+        return cls(np.array(list(totals)), np.array([fold] * len(rows)), stacked)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Tallies"]) -> "Tallies":
+        return cls(
+            np.concatenate([part.patients for part in parts]),
+            np.concatenate([part.folds for part in parts]),
+            {name: np.concatenate([part.counts[name] for part in parts]) for name in parts[0].counts},
+        )
+
+    def save(self, path: Path) -> None:
+        arrays: dict = {"version": FORMAT_VERSION, "patients": self.patients, "folds": self.folds}
+        with written_aside(path) as aside:
+            np.savez_compressed(aside, **arrays, **self.counts)
+
+    @classmethod
+    def load(cls, path: Path) -> "Tallies":
+        with np.load(path) as stored:
+            arrays = dict(stored)
+        if arrays.pop("version") > FORMAT_VERSION:
+            raise UserError(f"{path} was written by a newer Lobule. Upgrade to read it.")
+        return cls(arrays.pop("patients"), arrays.pop("folds"), arrays)

@@ -1,0 +1,15 @@
+"""The study folder: where splits, tiles, runs and the MLflow store lie."""
+
+import os
+from pathlib import Path
+
+
+def study_root() -> Path:
+    """The nearest DVC project at or above the working folder, or else the working folder."""
+    here = Path.cwd()
+    return next((folder for folder in (here, *here.parents) if (folder / ".dvc").is_dir()), here)
+
+
+def tracking_root() -> Path:
+    """The real study, even from the throwaway copy that `dvc exp run --temp` works in."""
+    return Path(os.environ.get("DVC_ROOT") or study_root())
