@@ -1,0 +1,19 @@
+"""Pixels at a requested scale, from whole slides, plain images and label images."""
+
+from lobule.slides.formats import SLIDE_SUFFIXES
+from lobule.slides.raster import Raster, open_raster
+from lobule.slides.slide import Slide, open_slide
+from lobule.slides.tissue import Tissue, find_tissue
+from lobule.slides.writing import write_pyramid, write_tiled
+
+__all__ = [
+    "SLIDE_SUFFIXES",
+    "Raster",
+    "Slide",
+    "Tissue",
+    "find_tissue",
+    "open_raster",
+    "open_slide",
+    "write_pyramid",
+    "write_tiled",
+]

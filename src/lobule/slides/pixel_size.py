@@ -1,0 +1,66 @@
+"""What a file says about its pixel size, and whether to believe it."""
+
+import math
+from collections.abc import Mapping
+
+from defusedxml import ElementTree
+from tifffile import RESUNIT, TiffFile, TiffPage
+
+Stated = tuple[float, float] | None  # microns across and down
+
+# From 100x oil to a 1x overview. Printers' resolutions, up to 2,400 dpi, all lie above this.
+SMALLEST, LARGEST = 0.05, 10.0
+SQUARE_WITHIN = 0.01
+MICRONS = {
+    "nm": 1e-3,
+    "µm": 1,
+    "μm": 1,
+    "um": 1,
+    "micron": 1,
+    "microns": 1,
+    "\\u00B5m": 1,
+    "mm": 1e3,
+    "cm": 1e4,
+}
+TIFF_UNITS = {RESUNIT.INCH: 25_400, RESUNIT.CENTIMETER: 1e4, RESUNIT.MILLIMETER: 1e3, RESUNIT.MICROMETER: 1}
+
+
+def objection(stated: Stated) -> str | None:
+    """Why this pixel size can't be used, to follow the file's name; None if it can."""
+    if stated is None:
+        return "does not record its pixel size"
+    across, down = stated
+    if not all(SMALLEST <= side <= LARGEST for side in stated):
+        return (
+            f"claims an absurd pixel size, {across:.4g} x {down:.4g} µm "
+            f"(a microscope gives {SMALLEST:g} to {LARGEST:g})"
+        )
+    if not math.isclose(across, down, rel_tol=SQUARE_WITHIN):
+        return f"has non-square pixels, {across:.4g} x {down:.4g} µm"
+    return None
+
+
+def from_properties(properties: Mapping[str, str]) -> Stated:
+    across, down = properties.get("openslide.mpp-x"), properties.get("openslide.mpp-y")
+    return (float(across), float(down)) if across and down else None
+
+
+def from_tiff(tiff: TiffFile, page: TiffPage) -> Stated:
+    if tiff.is_ome and (stated := _from_ome(tiff.ome_metadata or "", page)):
+        return stated
+    imagej_unit = (tiff.imagej_metadata or {}).get("unit", "")
+    unit = MICRONS.get(imagej_unit) or TIFF_UNITS.get(RESUNIT(page.resolutionunit))
+    if unit is None or "XResolution" not in page.tags or not all(page.resolution):
+        return None
+    return unit / page.resolution[0], unit / page.resolution[1]
+
+
+def _from_ome(xml: str, page: TiffPage) -> Stated:
+    for pixels in ElementTree.fromstring(xml).iterfind(".//{*}Pixels"):
+        if (pixels.get("SizeX"), pixels.get("SizeY")) == (str(page.imagewidth), str(page.imagelength)):
+            across, down = (
+                float(pixels.get(name, 0)) * MICRONS.get(pixels.get(f"{name}Unit", "µm"), 0)
+                for name in ("PhysicalSizeX", "PhysicalSizeY")
+            )
+            return (across, down) if across and down else None
+    return None

@@ -1,0 +1,45 @@
+"""A grid of stored samples, cut into tiles. Strips are wide tiles, and a PNG is a single one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import numpy as np
+
+Place = tuple[slice, slice]
+
+
+class Plane(ABC):
+    width: int
+    height: int
+    tile_width: int
+    tile_height: int
+    channels: int
+    dtype: np.dtype
+    bits: int
+    lossy: bool
+    model: str  # "rgb", "grey", "inverted", "palette", or the name of one that isn't shown as colour
+    alpha: str | None  # "straight" or "premultiplied", in the channel after the colours
+    palette: np.ndarray | None  # uint8 RGBA, a row per index
+    profile: bytes | None
+
+    @abstractmethod
+    def tile(self, column: int, row: int) -> np.ndarray | None:
+        """Samples as (height, width, channels), not to be modified; None if the tile is missing."""
+
+    def pieces(self, x: int, y: int, width: int, height: int) -> Iterator[tuple[Place, np.ndarray | None]]:
+        """Yield each tile's share of a rectangle, and its place there. Nothing outside the plane."""
+        columns = list(_spans(x, width, self.tile_width, self.width))
+        for row, down, tile_rows in _spans(y, height, self.tile_height, self.height):
+            for column, across, tile_columns in columns:
+                tile = self.tile(column, row)
+                yield (down, across), None if tile is None else tile[tile_rows, tile_columns]
+
+
+def _spans(start: int, length: int, tile: int, limit: int) -> Iterator[tuple[int, slice, slice]]:
+    """Along one axis: each tile's number, its overlap within the request, and within the tile."""
+    position, end = max(start, 0), min(start + length, limit)
+    while position < end:
+        number, inset = divmod(position, tile)
+        count = min(tile - inset, end - position)
+        yield number, slice(position - start, position - start + count), slice(inset, inset + count)
+        position += count

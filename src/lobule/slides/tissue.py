@@ -1,0 +1,90 @@
+"""Finding tissue by colour and shape. When in doubt it is kept: glass costs time, lost tissue costs results."""
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from lobule.frame import Box, Window
+from lobule.slides.slide import Slide
+
+CELL_MICRONS = 8
+LONGEST_SIDE, SHORTEST_SIDE = 3072, 32
+TYPICAL_MPP = 0.5  # Only sizes the smoothing when a file has none. Nothing is measured with it.
+
+# In grey levels, against the glass. Eosin at its palest still tints, while shadows and dust only darken.
+FAINTEST_TINT, FAINTEST_SHADE = 5, 25
+FAT_CELL_MICRONS, PEN_MICRONS, PEN_FRINGE_MICRONS = 150, 60, 60
+LARGEST_HOLE_MICRONS, SMALLEST_FRAGMENT_MICRONS = 700, 50  # sides of squares of that area
+
+
+class Tissue(NamedTuple):
+    mask: np.ndarray
+    window: Window
+
+
+def find_tissue(slide: Slide, region: Box | None = None) -> Tissue:
+    """A small mask of the tissue in a region, by default the scanned bounds."""
+    region = region or slide.bounds
+    mpp = slide.mpp or TYPICAL_MPP
+    side = round(max(region.width, region.height) * mpp / CELL_MICRONS)
+    rgb, window = slide.thumbnail(min(max(side, SHORTEST_SIDE), LONGEST_SIDE), region)
+    if not rgb.size:
+        return Tissue(np.zeros(rgb.shape[:2], bool), window)
+    microns = mpp * window.downsample
+
+    ink = _morph(_ink_coloured(rgb), cv2.MORPH_OPEN, PEN_MICRONS / microns)  # Nuclei are narrower than nibs.
+    ink = _morph(ink, cv2.MORPH_DILATE, 2 * PEN_FRINGE_MICRONS / microns)
+    stained = _stained(rgb) & ~ink
+    stained &= ~_small_parts(stained, min((SMALLEST_FRAGMENT_MICRONS / microns) ** 2, stained.size / 50))
+    # Fat is as clear as glass, but for a mesh of membranes around it.
+    mask = _morph(stained, cv2.MORPH_CLOSE, FAT_CELL_MICRONS / microns)
+    mask |= _holes(mask, (LARGEST_HOLE_MICRONS / microns) ** 2)
+    return Tissue(mask & ~ink, window)
+
+
+def _stained(rgb: np.ndarray) -> np.ndarray:
+    absorbed = _glass(rgb) - rgb.astype(np.int16)
+    most, least = absorbed.max(axis=2), absorbed.min(axis=2)
+    return ((most - least >= FAINTEST_TINT) & (most >= FAINTEST_TINT)) | (least >= FAINTEST_SHADE)
+
+
+def _glass(rgb: np.ndarray) -> np.ndarray:
+    """The colour of bare glass: bright, flat and nearly grey. White if none is in view."""
+    darkest, tint = rgb.min(axis=2), np.ptp(rgb, axis=2)
+    flat = cv2.morphologyEx(darkest, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) <= 6
+    clear, unscanned = flat & (darkest >= 190), darkest == 255
+    for candidates in (clear & (tint <= 6) & ~unscanned, unscanned, clear & (tint <= 16)):
+        if candidates.mean() >= 0.02:
+            return np.median(rgb[candidates], axis=0).astype(np.int16)
+    return np.full(3, 255, np.int16)
+
+
+def _ink_coloured(rgb: np.ndarray) -> np.ndarray:
+    """Colours that haematoxylin, eosin and DAB don't give."""
+    red, green, blue = np.moveaxis(rgb.astype(np.int16), 2, 0)
+    green_ink = (green > red + 15) & (green > blue - 15)
+    blue_ink = (blue > red + 70) & (green > red + 10)
+    red_ink = (red > green + 110) & (blue < green + 25)
+    black_ink = (rgb.max(axis=2) < 90) & (np.ptp(rgb, axis=2) < 20)
+    in_colour = np.any(red != green)  # In a grey image, dark is just dense.
+    return green_ink | blue_ink | red_ink | (black_ink & in_colour)
+
+
+def _morph(mask: np.ndarray, operation: int, diameter: float) -> np.ndarray:
+    side = min(int(diameter / 2), SHORTEST_SIDE) * 2 + 1
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (side, side))
+    return cv2.morphologyEx(mask.astype(np.uint8), operation, disc) > 0
+
+
+def _small_parts(mask: np.ndarray, area: float) -> np.ndarray:
+    _, labels, stats, _ = cv2.connectedComponentsWithStats(mask.astype(np.uint8))
+    return (stats[:, cv2.CC_STAT_AREA] < area)[labels] & mask
+
+
+def _holes(mask: np.ndarray, area: float) -> np.ndarray:
+    """Small gaps. One that the image's edge cuts open counts only if it is a small share of the image."""
+    gaps = _small_parts(~mask, min(area, mask.size / 10))
+    outside = np.pad(~mask, 1, constant_values=True).astype(np.uint8)
+    cv2.floodFill(outside, None, (0, 0), (0,))
+    return gaps | _small_parts(outside[1:-1, 1:-1] > 0, area)
