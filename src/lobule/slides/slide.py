@@ -70,7 +70,7 @@ class Slide:
         return to_srgb(rgb, transform) if transform else rgb
 
     def thumbnail(self, max_side: int, region: Box | None = None) -> tuple[np.ndarray, Window]:
-        """The region, by default the scanned bounds, shrunk to fit `max_side`; and the grid that it lies on."""
+        """The region, by default the scanned bounds, shrunk to fit `max_side`, and its window."""
         if max_side < 1:
             raise UserError(f"A thumbnail of {self.path} needs a max_side of 1 or more, not {max_side}.")
         region = region or self.bounds

@@ -31,7 +31,7 @@ def whole_tiff(path: Path) -> Iterator[TiffFile]:
             raise UserError(f"{path} has over {MOST_PAGES:,} pages. Export the one image that you need.")
         if not pages or _next_page(tiff):
             raise damaged(path, "a page lies past the end of the file")
-        for page in pages + [child for page in pages for child in _children(page)]:
+        for page in pages + [child for parent in pages for child in _children(parent)]:
             ends = np.add(page.dataoffsets, page.databytecounts, dtype=float)
             if not len(ends) or ends.max() > tiff.filehandle.size:
                 raise damaged(path, "its pixels run past the end of the file")

@@ -1,4 +1,4 @@
-"""Finding tissue by colour and shape. When in doubt it is kept: glass costs time, lost tissue costs results."""
+"""Finding tissue by colour and shape. When in doubt it is kept, since glass costs only time."""
 
 from typing import NamedTuple
 
@@ -83,8 +83,9 @@ def _small_parts(mask: np.ndarray, area: float) -> np.ndarray:
 
 
 def _holes(mask: np.ndarray, area: float) -> np.ndarray:
-    """Small gaps. One that the image's edge cuts open counts only if it is a small share of the image."""
-    gaps = _small_parts(~mask, min(area, mask.size / 10))
-    outside = np.pad(~mask, 1, constant_values=True).astype(np.uint8)
-    cv2.floodFill(outside, None, (0, 0), (0,))
-    return gaps | _small_parts(outside[1:-1, 1:-1] > 0, area)
+    """Small enclosed gaps; in an image that is nearly all tissue, also those that its edge cuts open."""
+    if mask.mean() >= 0.9:
+        return _small_parts(~mask, area)
+    gaps = np.pad(~mask, 1, constant_values=True).astype(np.uint8)
+    cv2.floodFill(gaps, None, (0, 0), (0,))
+    return _small_parts(gaps[1:-1, 1:-1] > 0, area)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import cv2
+import imagecodecs
 import numpy as np
 import tifffile
 
@@ -23,21 +24,22 @@ def write_tiled(
     tile: int,
     mpp: float | None,
 ) -> None:
-    """Stream uint8 tiles, row by row, into a lossless TIFF. None is an empty tile; `tile` is a multiple of 16."""
+    """Stream uint8 tiles, row by row, into a lossless TIFF. None is empty; `tile` is a multiple of 16."""
 
-    def padded() -> Iterator[np.ndarray | None]:
+    def encoded() -> Iterator[bytes]:
         for (column, row, block), samples in zip(
             Window(0, 0, width, height).blocks(tile), tiles, strict=True
         ):
             if samples is None:
-                yield None
+                yield b""
                 continue
             samples = np.atleast_3d(samples)[: block.height, : block.width]
             if samples.dtype != np.uint8 or samples.shape != (block.height, block.width, channels):
                 raise ValueError(f"the tile at ({column}, {row}) is {samples.dtype} {samples.shape}")
-            yield np.pad(samples, ((0, tile - block.height), (0, tile - block.width), (0, 0)))
+            padded = np.pad(samples, ((0, tile - block.height), (0, tile - block.width), (0, 0)))
+            yield bytes(imagecodecs.deflate_encode(padded.tobytes(), level=3))
 
-    stream = padded()
+    stream = encoded()
     with written_aside(Path(path)) as aside:
         tifffile.imwrite(
             aside,
@@ -49,7 +51,6 @@ def write_tiled(
             planarconfig="contig" if channels > 1 else None,
             extrasamples=["unspecified"] * (channels - 1),
             compression="zlib",
-            compressionargs={"level": 1},
             **_layout(tile, mpp),
         )
         next(stream, None)  # Lets the producer finish, and raises if it has tiles left over.
