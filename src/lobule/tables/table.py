@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from lobule.errors import UserError, listed
 from lobule.tables.delimited import delimited_rows
 from lobule.tables.header import MOST_COLUMNS, ROWS_SEARCHED, Expected, Row, column_name
-from lobule.tables.numbers import parse_numbers
+from lobule.tables.numbers import AMBIGUOUS, is_missing, parse_numbers
 from lobule.tables.writing import unprotected
 
 MOST_BYTES = 2**29
@@ -42,6 +42,24 @@ class Table:
         raise UserError(
             f"{self.path} has no column {spelling!r}. Choose from: {listed(self.headers.values(), most=30)}."
         )
+
+    def filled(self, column: str, rows: pd.Index | None = None) -> pd.Series:
+        """A column, or some rows of it, in which no cell may be blank."""
+        name = self.column(column)
+        cells = self.frame[name] if rows is None else self.frame[name].loc[rows]
+        if blank := listed(sorted(set(cells.index[cells == ""]))):
+            raise UserError(
+                f"{self.path}, row {blank}: {self.headers[name]} is blank. Fill in or delete the row."
+            )
+        return cells
+
+    def is_numeric(self, column: str) -> bool:
+        """Whether a column holds numbers and nothing else. Codes such as 007 are not numbers."""
+        name = self.column(column)
+        cells = self.frame[name]
+        if is_missing(cells, among_numbers=True).all() or cells.str.fullmatch("0[0-9]+").any():
+            return False
+        return all(AMBIGUOUS in problem for problem in parse_numbers(self.frame, name)[1].values())
 
     def numbers(self, column: str) -> NDArray[np.float64]:
         """A column as floats, with NaN where it is blank or says NA."""

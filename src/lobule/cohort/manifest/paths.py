@@ -1,0 +1,88 @@
+"""Paths in a manifest's cells, which may have been typed on another system."""
+
+# Strings and os.path: pathlib would double the time for a large manifest, and cannot fold "..".
+# ruff: noqa: PTH100, PTH110, PTH111, PTH118, PTH208
+
+import os
+import re
+from collections import defaultdict
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from lobule.cohort.identifiers import match_key
+from lobule.errors import listed
+
+_ON_WINDOWS = re.compile(r'"?([A-Za-z]:[\\/]|\\\\)')
+_DEEPEST = 64
+
+
+class ManifestFolder:
+    """Turns cells into absolute paths and back. Links are kept, since DVC's lead to files with no suffix."""
+
+    def __init__(self, manifest: Path) -> None:
+        self.folder = os.path.abspath(manifest.parent)
+        self._listings: dict[str, dict[str, list[str]]] = {}
+
+    @cached_property
+    def _real_folder(self) -> str:
+        """Where ".." starts from, by whichever link the manifest was reached."""
+        return os.path.realpath(self.folder)
+
+    def cell(self, path: Path) -> str:
+        absolute, inside = os.path.abspath(path), os.path.join(self.folder, "")
+        if absolute.startswith(inside):
+            relative = absolute.removeprefix(inside)
+        else:
+            relative = os.path.relpath(absolute, self._real_folder)
+        return relative.replace(os.sep, "/")
+
+    def literal(self, text: str) -> str:
+        text = text.strip('"').replace("\\", "/")  # Windows' "Copy as path" adds the quotes
+        if text.startswith("~/"):
+            text = os.path.expanduser(text)
+        return os.path.normpath(os.path.join(self._real_folder if ".." in text else self.folder, text))
+
+    def matches(self, text: str) -> list[Path]:
+        """The file as written, or else all that it could mean on this machine."""
+        literal = self.literal(text)
+        if os.path.exists(literal):
+            return [Path(literal)]
+        if not _ON_WINDOWS.match(text):
+            return list(map(Path, self._ignoring_case(literal)))
+        parts = re.split(r"[\\/]+", text.strip('"'))[1:][-_DEEPEST:]
+        endings = (self.literal("/".join(parts[start:])) for start in range(len(parts)) if parts[-1])
+        return [Path(found) for ending in endings for found in self._ignoring_case(ending)]
+
+    def problem(self, text: str) -> str:
+        """Why `matches` did not give exactly one file."""
+        if found := self.matches(text):
+            return f"{text} could be any of {listed(map(self.cell, found))}. Write the exact path."
+        if _ON_WINDOWS.match(text):
+            return (
+                f"{text} is a Windows path, and nothing here matches it. Write it relative to the manifest."
+            )
+        return (
+            f"there is no file {self.literal(text)}. "
+            "Paths start from the manifest's folder and include the file's extension."
+        )
+
+    def _ignoring_case(self, path: str) -> list[str]:
+        missing: list[str] = []
+        while not os.path.exists(path):
+            path, name = os.path.split(path)
+            missing.append(name)
+            if len(missing) > _DEEPEST:
+                return []
+        found = [path]
+        for name in reversed(missing):
+            found = [other for folder in found for other in self._listing(folder).get(match_key(name), ())]
+        return [path for path in found if os.path.exists(path)]
+
+    def _listing(self, folder: str) -> dict[str, list[str]]:
+        if folder not in self._listings:
+            listing = self._listings[folder] = defaultdict(list)
+            with suppress(OSError):
+                for name in sorted(os.listdir(folder)):
+                    listing[match_key(name)].append(os.path.join(folder, name))
+        return self._listings[folder]

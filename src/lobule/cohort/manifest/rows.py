@@ -1,0 +1,134 @@
+"""What each cell of a manifest means."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+
+from lobule.cohort.identifiers import PATIENT_HEADERS, match_key, one_spelling
+from lobule.cohort.manifest.entries import Entry, Side
+from lobule.cohort.manifest.paths import ManifestFolder
+from lobule.frame import Box
+from lobule.tables import is_missing, parse_numbers, read_table
+
+COLUMNS = {
+    "patient_id": PATIENT_HEADERS,
+    "slide_id": (),
+    "image": ("images", "image_path", "image_file", "slide_path", "file", "file_name", "file_path", "path"),
+    "annotations": ("annotation", "annotation_file", "annotation_path", "mask", "mask_file", "mask_path"),
+    "label": (),
+    "site": (),
+    "mpp": ("microns_per_pixel", "um_per_pixel"),
+    "split": (),
+    "region": (),
+}
+BETWEEN_FILES = re.compile(r"\s*[;|\n]\s*")
+
+_ANNOTATIONS_COLUMN = re.compile(r"annotations|annotations?_?\d+")
+_SIDES: dict[str, Side] = {
+    "train": "train",
+    "training": "train",
+    "val": "train",
+    "valid": "train",
+    "validation": "train",
+    "test": "test",
+    "testing": "test",
+}
+_REGION = re.compile(r"[(\[]?\s*" + r"[\s,;]+".join([r"(\d{1,9})(?:\.0+)?"] * 4) + r"\s*[)\]]?")
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
+
+
+class Rows:
+    """Reads each row by itself, and notes what is wrong with it."""
+
+    def __init__(self, path: Path) -> None:
+        self.frame = read_table(path, ("patient_id", "image"), COLUMNS).frame
+        self.folder = ManifestFolder(path)
+        self.problems: dict[int, list[str]] = defaultdict(list)
+
+    def entries(self) -> Iterator[Entry]:
+        """An entry for every row, sound or not, so that clashes between rows are found in the same pass."""
+        file_columns = [name for name in self.frame if _ANNOTATIONS_COLUMN.fullmatch(name)]
+        files = [self._stated(name).tolist() for name in file_columns]
+        others = {
+            name: self.frame[name].tolist() for name in self.frame if name not in (*COLUMNS, *file_columns)
+        }
+        columns = (
+            self.frame.index,
+            one_spelling(self._cells("patient_id")),
+            self._cells("slide_id"),
+            self._cells("image"),
+            one_spelling(self._stated("label")),
+            one_spelling(self._cells("site")),
+            self._pixel_sizes(),
+            self._stated("split"),
+            self._stated("region"),
+        )
+        records = zip(*(column.tolist() for column in columns), strict=True)
+        for position, (row, patient, slide, image, label, site, mpp, split, region) in enumerate(records):
+            if not patient or _SPREADSHEET_ERROR.fullmatch(patient):
+                self.problems[row].append(f"patient_id is {patient or 'blank'}. Every row needs its patient.")
+            yield Entry(
+                patient_id=patient,
+                slide_id=slide,
+                image=self._file(row, "image", image),
+                annotations=self._annotations(row, [cells[position] for cells in files]) if files else (),
+                label=label or None,
+                site=site or None,
+                mpp=None if math.isnan(mpp) else mpp,
+                split=self._side(row, split) if split else None,
+                region=self._region(row, region) if region else None,
+                extra={name: cells[position] for name, cells in others.items()},
+                row=row,
+            )
+
+    def _cells(self, name: str) -> pd.Series:
+        return self.frame[name] if name in self.frame else pd.Series("", index=self.frame.index, dtype="str")
+
+    def _stated(self, name: str) -> pd.Series:
+        """A column in which NA, as R writes it, means blank."""
+        cells = self._cells(name)
+        return cells.mask(is_missing(cells), "")
+
+    def _pixel_sizes(self) -> pd.Series:
+        if "mpp" not in self.frame:
+            return pd.Series(math.nan, index=self.frame.index)
+        values, problems = parse_numbers(self.frame, "mpp")
+        for row, cell in self.frame["mpp"][values <= 0].items():
+            problems[row] = f"{cell} is not above zero. Give microns per pixel, such as 0.25."
+        for row, problem in problems.items():
+            self.problems[row].append(f"mpp {problem}")
+        return pd.Series(values)
+
+    def _file(self, row: int, column: str, text: str) -> Path:
+        found = self.folder.matches(text) if text else []
+        if len(found) == 1:
+            return found[0]
+        problem = self.folder.problem(text) if text else "the cell is blank. Give a path or delete the row."
+        self.problems[row].append(f"in {column}, {problem}")
+        return Path(self.folder.literal(text))
+
+    def _annotations(self, row: int, cells: list[str]) -> tuple[Path, ...]:
+        names: list[str] = []
+        for cell in cells:
+            is_list = BETWEEN_FILES.search(cell) and not self.folder.matches(cell)
+            names += BETWEEN_FILES.split(cell) if is_list else [cell]
+        return tuple(dict.fromkeys(self._file(row, "annotations", name) for name in names if name))
+
+    def _side(self, row: int, text: str) -> Side | None:
+        side = _SIDES.get(match_key(text))
+        if side is None:
+            self.problems[row].append(f"split is {text!r}. Write train or test; folds go in a column fold.")
+        return side
+
+    def _region(self, row: int, text: str) -> Box | None:
+        numbers = _REGION.fullmatch(text)
+        if numbers and (box := Box(*map(int, numbers.groups()))).width and box.height:
+            return box
+        self.problems[row].append(
+            f"region is {text!r}. Write x, y, width and height in whole level-0 pixels, as in 0 500 800 800."
+        )
+        return None

@@ -1,0 +1,59 @@
+import pytest
+
+from lobule.cohort.readers import read_readers
+from lobule.errors import UserError
+
+READS = [["s1", "1", "Dr A", "2"], ["s1", "1", "Dr B", "3"], ["s1", "2", "Dr A", "1"]]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(*lines):
+        (tmp_path / "readers.csv").write_text("\n".join(lines), encoding="utf-8")
+        return read_readers(tmp_path / "readers.csv")
+
+    return read
+
+
+def test_long_and_wide_tables_give_the_same_reads(read):
+    long = read(
+        "Slide,Lesion,Rater,Grade", "s1,2,dr a,1", "s1,1,Dr B,3", "s1,2,Dr B,", "s1,1,Dr A,2", "s1,1,Dr A,2"
+    )
+    wide = read(
+        "patient_id,slide_id,object_id,Dr B,Dr A,Consensus,Notes", "P1,s1,1,3.0,2,3,hard", "P1,s1,2,NA,1,1,"
+    )
+    for found, rows in ((long, [5, 3, 2]), (wide, [2, 2, 3])):
+        assert list(found) == ["slide_id", "object_id", "reader", "label", "row"]
+        assert found.drop(columns="row").to_numpy().tolist() == READS
+        assert found["row"].tolist() == rows
+
+
+def test_reads_of_whole_slides_have_no_object(read):
+    assert read("slide_id,A,B", "007,High,high").to_numpy().tolist() == [
+        ["007", "", "A", "High", 2],
+        ["007", "", "B", "High", 2],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (["slide_id,reader,label", "s,A,1", "s,B,2", "s,a,3"], "rows 2, 4: A gives slide s the labels 1, 3"),
+        (["slide_id,object_id,A", "s,1,1", "s,1,2"], "rows 2, 3: A gives object 1 of slide s"),
+        (["slide_id,reader,label", "s,,1"], "row 2: reader is blank"),
+        (["slide_id,A,B", "s,1,1", ",1,2"], "row 3: slide_id is blank"),
+        (["slide_id,reader,opinion", "s,A,1"], "needs a column named label"),
+        (["slide_id,who,label", "s,A,1"], "either the columns reader and label"),
+        ([",slide_id,A", "0,s,1"], "column_1 has no header"),
+        (["slide_id,A,B", "s,,NA"], "holds no labels"),
+    ],
+)
+def test_refusals(read, lines, message):
+    with pytest.raises(UserError, match=message):
+        read(*lines)
+
+
+def test_nine_pathologists(read, public_data):
+    lines = (public_data / "tables" / "nottingham_grade_9_readers.csv").read_text().split()
+    found = read("slide_id," + ",".join("ABCDEFGHI"), *(f"{n:03},{line}" for n, line in enumerate(lines)))
+    assert found["label"].tolist() == ",".join(lines).split(",")
