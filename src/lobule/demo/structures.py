@@ -1,0 +1,128 @@
+"""The parts of a breast section, and what each holds. Lengths are in microns."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import shapely
+from numpy.random import Generator
+from shapely import Polygon
+
+from lobule.demo.outlines import as_points, blob, lattice, mosaic, rounded
+
+PATTERNS = ("solid", "cribriform", "comedo")
+PATTERN_ODDS_BY_GRADE = {1: (0.3, 0.6, 0.1), 2: (0.4, 0.35, 0.25), 3: (0.3, 0.1, 0.6)}
+ACINUS_PITCH_UM = {"tight": 30.0, "loose": 35.0}
+
+
+@dataclass(eq=False)
+class Structure:
+    label: str
+    outline: Polygon
+    parts: list["Structure"] = field(default_factory=list)
+    pattern: str | None = None
+    grade: int | None = None
+    involution: int | None = None
+    id: str = ""
+    parent: str | None = None
+
+    def walk(self) -> Iterator["Structure"]:
+        """This structure and all within it, each before its parts."""
+        yield self
+        for part in self.parts:
+            yield from part.walk()
+
+    def find(self, *labels: str) -> list["Structure"]:
+        return [structure for structure in self.walk() if structure.label in labels]
+
+    @property
+    def solid(self) -> Polygon:
+        """What the parts leave free."""
+        return self.outline.difference(shapely.union_all([part.outline for part in self.parts]))
+
+
+def duct(rng: Generator, outline: Polygon, grade: int) -> Structure:
+    pattern = PATTERNS[rng.choice(len(PATTERNS), p=PATTERN_ODDS_BY_GRADE[grade])]
+    radius = shapely.maximum_inscribed_circle(outline, 1.0).length
+    parts = []
+    if pattern == "comedo":
+        core = outline.buffer(-radius * rng.uniform(0.42, 0.58))
+        ragged = blob(rng, shapely.get_coordinates(core.centroid)[0], (core.area / 2.8) ** 0.5, wobble=0.12)
+        parts = [Structure("necrosis", rounded(core.intersection(ragged), 7))]
+    if pattern == "cribriform":
+        inner = outline.buffer(-14)
+        for tile in mosaic(lattice(rng, outline.buffer(-18), rng.uniform(34, 42)), inner):
+            room = shapely.maximum_inscribed_circle(tile, 0.5)
+            size = max(room.length - 4, 4) * rng.uniform(0.7, 1.05)
+            hole = blob(rng, shapely.get_coordinates(room)[0], size, stretch=rng.uniform(1, 1.3), wobble=0.03)
+            parts.append(Structure("lumen", rounded(hole.intersection(tile), 2)))
+    parts = [part for part in parts if not part.outline.is_empty]
+    return Structure("duct", outline, parts, pattern=pattern if parts else "solid", grade=grade)
+
+
+def invasive(rng: Generator, outline: Polygon, grade: int) -> Structure:
+    """A field of small, crooked nests and cords."""
+    nests = []
+    for tile in mosaic(lattice(rng, outline.buffer(-12), 58, jitter=0.25), outline):
+        heading = rng.uniform(0, 7) + rng.normal(0, 0.7, 9).cumsum()
+        path = as_points((9 * np.exp(1j * heading)).cumsum())
+        path += shapely.get_coordinates(tile.centroid) - path.mean(axis=0)
+        cells = shapely.buffer(shapely.points(path), rng.uniform(9, 19, len(path)), quad_segs=4)
+        nest = rounded(shapely.union_all(cells).intersection(tile.buffer(-4.5)), 7.5)
+        if nest.area > 250:
+            nests.append(Structure("nest", nest, grade=grade))
+    return Structure("invasive", outline, nests, grade=grade)
+
+
+def lobule(rng: Generator, outline: Polygon, packing: str) -> Structure:
+    """Acini, now and then a dilated one or a fat cell, and capillaries in the stroma between them."""
+    pitch = ACINUS_PITCH_UM[packing]
+    centres = lattice(rng, outline.buffer(-10), pitch, jitter=0.13)
+    if len(centres) > 15 and rng.random() < 0.4:
+        distance = np.linalg.norm(centres - centres[rng.integers(len(centres))], axis=1)
+        centres = centres[(distance == 0) | (distance > 1.15 * pitch)]
+    made = Structure("lobule", outline)
+    for tile in mosaic(centres, outline):
+        radius = tile.area**0.5 * rng.uniform(0.43, 0.58)
+        centre = shapely.get_coordinates(tile.centroid)[0]
+        oval = blob(rng, centre, radius, stretch=rng.uniform(1, 1.7), wobble=0.04)
+        body = rounded(oval.intersection(tile.buffer(-1.3)), 8.5)
+        if body.area < 290:
+            continue
+        if rng.random() < 0.025:
+            made.parts.append(Structure("fat", body, [Structure("adipocyte", body.buffer(-0.8))]))
+        else:
+            lumen = rounded(body, 1, inset=min(8.3, body.area**0.5 * 0.39))
+            made.parts.append(
+                Structure("acinus", body, [] if lumen.is_empty else [Structure("lumen", lumen)])
+            )
+    acini = len(made.find("acinus"))
+    made.involution = _involution(acini, packing)
+    gaps = lattice(rng, made.solid.buffer(-4.6, quad_segs=2), 4)
+    for centre in rng.permutation(gaps)[: 2 + acini // 8]:
+        capillary = vessel(rng, blob(rng, centre, 4, stretch=1.15, wobble=0.01))
+        if not any(capillary.outline.intersects(part.outline) for part in made.parts):
+            made.parts.append(capillary)
+    return made
+
+
+def _involution(acini: int, packing: str) -> int:
+    """The six levels of de Bel et al.: by count, and within a pair of levels by packing."""
+    if acini > 40:
+        return 0
+    if acini < 10:
+        return 5
+    return (1 if acini > 25 else 3) + (packing == "loose")
+
+
+def vessel(rng: Generator, outline: Polygon) -> Structure:
+    wall = outline.area**0.5 * rng.uniform(0.1, 0.16)
+    return Structure("vessel", outline, [Structure("blood", rounded(outline, 0.5, inset=wall))])
+
+
+def fat(rng: Generator, outline: Polygon) -> Structure:
+    tiles = mosaic(lattice(rng, outline, rng.uniform(44, 56), jitter=0.2), outline)
+    cells = [rounded(tile, tile.area**0.5 * rng.uniform(0.2, 0.32), inset=0.7) for tile in tiles]
+    cells = [cell for cell in cells if not cell.is_empty]
+    lobe = shapely.union_all(shapely.buffer(cells, 8, quad_segs=3)).buffer(-7, quad_segs=3)
+    return Structure("fat", lobe, [Structure("adipocyte", cell) for cell in cells])
