@@ -1,8 +1,18 @@
 """CSV and xlsx files as people save them, and CSV files that are safe to open in a spreadsheet."""
 
+from lobule.tables.delimited import read_text
 from lobule.tables.header import column_name
 from lobule.tables.numbers import is_missing, parse_numbers
 from lobule.tables.table import Table, read_table
 from lobule.tables.writing import table_text, write_table
 
-__all__ = ["Table", "column_name", "is_missing", "parse_numbers", "read_table", "table_text", "write_table"]
+__all__ = [
+    "Table",
+    "column_name",
+    "is_missing",
+    "parse_numbers",
+    "read_table",
+    "read_text",
+    "table_text",
+    "write_table",
+]

@@ -16,7 +16,7 @@ _HOW_TO_SAVE = 'In Excel, choose Save As and then "CSV UTF-8" or "Excel Workbook
 
 
 def delimited_rows(path: Path, expected: Expected) -> Iterator[Row]:
-    text = _text(path)
+    text = read_text(path)
     start = text[:_CHARACTERS_SEARCHED]
     separator = max(SEPARATORS, key=lambda separator: _fit(start, separator, expected))
     rows_read = 0
@@ -31,7 +31,7 @@ def delimited_rows(path: Path, expected: Expected) -> Iterator[Row]:
         ) from None
 
 
-def _text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         text = path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:

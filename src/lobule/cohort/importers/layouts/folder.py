@@ -1,0 +1,115 @@
+"""Any folder of images, with annotation files and masks that are named after them."""
+
+from collections import Counter, defaultdict
+from pathlib import Path, PurePosixPath
+
+from lobule.annotations import ANNOTATION_SUFFIXES
+from lobule.cohort.importers.names import NamedFile
+from lobule.cohort.importers.pairing import Pairing
+from lobule.cohort.importers.pattern import EXAMPLES, PathPattern
+from lobule.cohort.importers.source import Found, Request, files_under
+from lobule.cohort.manifest import Entry
+from lobule.errors import UserError, listed
+from lobule.slides import SLIDE_SUFFIXES
+
+SETTINGS = ("pattern", "annotations")
+
+_PICTURES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
+
+
+def find(request: Request) -> Found:
+    found = Found()
+    images, files = _images_and_annotations(request, found)
+    fields = _fields(request, images)
+    left_out = [image for image in images if image not in fields]
+    pairing = Pairing(list(fields), files, left_out)
+    for image, field in fields.items():
+        own = tuple(sorted(file.path for file in pairing.files_of.get(image, ())))
+        found.entries.append(
+            Entry(field["patient"], "", image.path, own, field.get("label"), field.get("site"))
+        )
+    found.report("Images left out, as the pattern does not fit them", left_out)
+    if files:
+        found.report("Images without annotations", fields.keys() - pairing.files_of.keys())
+    namesakes = Counter((image.core, image.place) for image in fields)
+    found.report(
+        "Images that are named alike; if some are masks, end their names in _mask or set annotations=",
+        (image for image in fields if namesakes[image.core, image.place] > 1),
+    )
+    found.report("Annotation files and masks that fit no image", pairing.unpaired)
+    found.report(
+        "Images with several annotation files, all of which are used",
+        (image for image, own in pairing.files_of.items() if len(own) > 1),
+    )
+    found.report(
+        "Pairs made by the end of the image's name, to be checked",
+        (f"{image} with {listed(pairing.files_of[image])}" for image in pairing.loosely_paired),
+    )
+    return found
+
+
+def _fields(request: Request, images: list[NamedFile]) -> dict[NamedFile, dict[str, str]]:
+    """The patient of each image that the pattern fits."""
+    if not images:
+        raise UserError(f"{request.path} holds no images ({', '.join(sorted(SLIDE_SUFFIXES))}). Check path=.")
+    help_text = f"Its images are {listed(images, most=3)}. For example, {EXAMPLES}."
+    if not request.pattern:
+        raise UserError(f"Say where the patient is in the paths under {request.path}. {help_text}")
+    pattern = PathPattern(request.pattern)
+    fields = {image: field for image in images if (field := pattern.fields(image.relative, image.stem))}
+    if not fields:
+        raise UserError(f"The pattern {request.pattern} fits no image under {request.path}. {help_text}")
+    return fields
+
+
+def _images_and_annotations(request: Request, found: Found) -> tuple[list[NamedFile], list[NamedFile]]:
+    separate = request.annotations if request.annotations != request.path else None
+    beside, apart = _named(request.path), _named(separate) if separate else []
+    if separate and request.path.is_relative_to(separate):
+        apart = _except(apart, beside)
+    else:
+        beside = _except(beside, apart)
+    unread = _unread(beside + apart, found)
+    beside, apart = _except(beside, unread), _except(apart, unread)
+    images = [
+        file
+        for file in beside
+        if file.has_suffix(SLIDE_SUFFIXES) and not (file.has_suffix(_PICTURES) and file.looks_like_mask)
+    ]
+    annotations = [file for file in _except(beside, images) if file.has_suffix(ANNOTATION_SUFFIXES)]
+    if separate:
+        found.report(f"Annotation files outside {separate}, left out", annotations)
+        annotations = [file for file in apart if file.has_suffix(ANNOTATION_SUFFIXES)]
+    return images, annotations
+
+
+def _unread(files: list[NamedFile], found: Found) -> list[NamedFile]:
+    """Files that are neither an image of their own nor an annotation, whatever their suffix."""
+    scans = {
+        file.name for file in files if file.has_suffix(SLIDE_SUFFIXES) and not file.has_suffix(_PICTURES)
+    }
+    # A slide's label can show the patient's name, and must never be taken for a mask.
+    photographs = [file for file in files if file.has_suffix(_PICTURES) and file.photograph_of in scans]
+    found.report("Label and overview photographs, left out", photographs)
+    projects = [file for file in files if file.has_suffix([".qpdata"])]
+    found.report("QuPath's own files, whose objects must first be exported as GeoJSON", projects)
+    # A DICOM slide is a folder with a file per level, any of which opens it.
+    series = defaultdict(list)
+    for file in files:
+        if file.has_suffix([".dcm"]):
+            series[file.relative.parent].append(file)
+    found.report(
+        "Folders of DICOM files, each taken as one slide", (name for name in series if series[name][1:])
+    )
+    return [*photographs, *projects, *(level for levels in series.values() for level in levels[1:])]
+
+
+def _named(folder: Path) -> list[NamedFile]:
+    return [
+        NamedFile(file, PurePosixPath(file.relative_to(folder).as_posix())) for file in files_under(folder)
+    ]
+
+
+def _except(files: list[NamedFile], others: list[NamedFile]) -> list[NamedFile]:
+    excluded = {file.path for file in others}
+    return [file for file in files if file.path not in excluded]
