@@ -1,0 +1,1 @@
+"""Label images: telling their kinds apart, and reading each kind."""

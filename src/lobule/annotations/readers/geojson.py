@@ -1,0 +1,155 @@
+"""GeoJSON as QuPath 0.2 and later write it. Its origin is the corner of the scanned bounds."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import shapely
+from shapely import Geometry
+
+from lobule.annotations.geometry import line, moved, polygon, polygons_in_bulk, vertex_array
+from lobule.annotations.json_stream import feature_batches
+from lobule.annotations.source import Source
+from lobule.annotations.table import ORIGINS, OWN_COLUMNS, shape_table
+
+FORMAT = "GeoJSON"
+SUFFIXES = (".geojson", ".json")
+MOST_MEASUREMENTS = 2000
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, shapely.errors.ShapelyError)
+DETECTIONS = {"cell", "detection", "tile", "PathCellObject", "PathDetectionObject", "PathTileObject"}
+CONTAINERS = {"root", "tmaCore", "tma_core", "PathRootObject", "TMACoreObject"}
+_TYPE_AS_ID = re.compile(r"(Path[A-Za-z]+|TMACore)Object")
+
+
+def read(source: Source) -> pd.DataFrame:
+    tables: list[pd.DataFrame] = []
+    count, columns = 0, set()
+    for batch in feature_batches(source):
+        try:
+            tables.append(_table(batch, source))
+        except MALFORMED:
+            raise _first_fault(batch, count, source) from None
+        count += len(batch)
+        columns.update(tables[-1].columns)
+        source.limit_shapes(count)
+        _limit_measurements(len(columns.difference(OWN_COLUMNS)), source)
+    return pd.concat(tables, ignore_index=True)
+
+
+def _first_fault(batch: list[Any], count: int, source: Source) -> Exception:
+    """Halve the batch to find the object that spoils it."""
+    while len(batch) > 1:
+        half = len(batch) // 2
+        try:
+            _table(batch[:half], source)
+            batch, count = batch[half:], count + half
+        except MALFORMED:
+            batch = batch[:half]
+    return source.error(
+        f"object {count + 1} is not a GeoJSON feature or geometry with [x, y] numbers for coordinates. "
+        "Correct it, or export the file again as GeoJSON."
+    )
+
+
+def _limit_measurements(count: int, source: Source) -> None:
+    if count > MOST_MEASUREMENTS:
+        raise source.error(
+            f"over the limit of {MOST_MEASUREMENTS} kinds of measurement. Export without them."
+        )
+
+
+def _table(batch: list[Any], source: Source) -> pd.DataFrame:
+    rows = []
+    for feature, properties, kind in _objects(batch, source):
+        metadata = properties.get("metadata") or {}
+        own_id = metadata.get("lobule_id", feature.get("id"))
+        origin = metadata.get("lobule_origin")
+        measurements = properties.get("measurements") or {}
+        if isinstance(measurements, list):
+            measurements = {entry["name"]: entry.get("value") for entry in measurements}
+        rows.append(
+            (
+                feature["geometry"],
+                feature.get("nucleusGeometry"),
+                _label(properties),
+                None if own_id is None or _TYPE_AS_ID.fullmatch(str(own_id)) else str(own_id),
+                origin if origin in ORIGINS else "predicted" if kind in DETECTIONS else "drawn",
+                properties.get("name"),
+                measurements,
+            )
+        )
+    outlines, nuclei, labels, ids, origins, names, measured = zip(*rows, strict=True) if rows else [()] * 7
+    corner = source.slide.bounds[:2] if source.slide else (0, 0)
+    table = shape_table(moved(_geometries(outlines), corner), labels, origin=origins, ids=ids)
+    if any(nuclei):
+        table["nucleus"] = moved(_geometries(nuclei), corner)
+    if any(names):
+        table["name"] = pd.array(names, "str")
+    if not any(measured):
+        return table
+    _limit_measurements(len(set().union(*measured)), source)
+    numbers = pd.DataFrame(list(measured))
+    for name in numbers.select_dtypes(exclude="number"):
+        numbers[name] = pd.to_numeric(numbers[name], errors="coerce")
+    numbers = numbers.astype(float).rename(columns={name: f"{name} (measured)" for name in OWN_COLUMNS})
+    return pd.concat([table, numbers], axis=1)
+
+
+def _objects(features: list[Any], source: Source) -> Iterator[tuple[dict[str, Any], dict[str, Any], Any]]:
+    """(feature, properties, QuPath's object type) for each shape, nested ones included."""
+    for feature in features:
+        if "geometry" not in feature:
+            if feature["type"] == "FeatureCollection":
+                yield from _objects(feature["features"], source)
+                continue
+            feature = {"geometry": feature}
+        properties, geometry = feature.get("properties") or {}, feature["geometry"]
+        kind = properties.get("objectType") or properties.get("object_type") or feature.get("id")
+        if kind in CONTAINERS:
+            source.note("left out QuPath's root object and microarray grid")
+        elif geometry and geometry["type"] == "GeometryCollection":
+            yield from _objects([feature | {"geometry": part} for part in geometry["geometries"]], source)
+        else:
+            yield feature, properties, kind
+        if "childObjects" in properties:
+            yield from _objects(properties["childObjects"], source)
+
+
+def _label(properties: dict[str, Any]) -> Any:
+    label = properties.get("classification")
+    if isinstance(label, dict):
+        label = label.get("name") or ": ".join(label.get("names", ()))
+    if label:
+        return label
+    return next(
+        (properties[key] for key in ("label", "class", "name") if properties.get(key) is not None), None
+    )
+
+
+def _geometries(outlines: tuple[Any, ...]) -> np.ndarray:
+    geometries = np.full(len(outlines), None, object)
+    plain = [row for row, outline in enumerate(outlines) if outline and outline["type"] == "Polygon"]
+    with suppress(ValueError):  # heights and stray clicks take the slower way below
+        geometries[plain] = polygons_in_bulk([outlines[row]["coordinates"] for row in plain])
+    for row in np.flatnonzero(shapely.is_missing(geometries)):
+        if outlines[row]:
+            geometries[row] = _geometry(outlines[row]["type"], outlines[row]["coordinates"])
+    return geometries
+
+
+def _geometry(kind: str, coordinates: list[Any]) -> Geometry:
+    if kind == "Point":
+        return shapely.Point(vertex_array([coordinates]))
+    if kind == "LineString":
+        return line(vertex_array(coordinates))
+    if kind == "Polygon":
+        outline, *holes = map(vertex_array, coordinates or [[]])
+        return polygon(outline, holes)
+    collect = getattr(shapely, kind) if kind in ("MultiPoint", "MultiLineString", "MultiPolygon") else None
+    if collect is None:
+        raise ValueError(kind)
+    parts = (_geometry(kind.removeprefix("Multi"), part) for part in coordinates)
+    return collect([part for part in parts if not part.is_empty])

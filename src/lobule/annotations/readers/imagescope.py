@@ -1,0 +1,98 @@
+"""Aperio ImageScope XML, and HALO's dialect of it."""
+
+import re
+from xml.etree.ElementTree import Element
+
+import numpy as np
+import pandas as pd
+import shapely
+from shapely import Geometry
+
+from lobule.annotations.geometry import ellipse, polygon, rectangle, repaired
+from lobule.annotations.source import Source
+from lobule.annotations.table import geometry_array, shape_table
+
+FORMAT = "ImageScope or HALO XML"
+SUFFIXES = (".xml", ".annotations")
+ALGORITHM_LAYER = "3"
+RECTANGLES, ELLIPSES, POINTERS = ("1", "rectangle"), ("2", "ellipse"), ("3", "4", "arrow", "ruler")
+
+
+def recognises(source: Source) -> bool:
+    return source.xml.tag == "Annotations" and source.xml.find("Annotation/Coordinates") is None
+
+
+def read(source: Source) -> pd.DataFrame:
+    rows = []
+    for position, layer in enumerate(source.xml.findall("Annotation"), 1):
+        number = layer.get("Id") or str(position)
+        if layer.get("Type") == ALGORITHM_LAYER:
+            source.note("left out layers of algorithm output", layer.get("Name") or number)
+        else:
+            rows += _layer(source, layer, number)
+    geometries, labels, names, own_ids, long_ids = zip(*rows, strict=True) if rows else [()] * 5
+    # ImageScope usually numbers regions afresh in each layer.
+    ids = own_ids if all(own_ids) and len(set(own_ids)) == len(own_ids) else long_ids
+    return shape_table(geometries, labels, origin="drawn", ids=ids, name=pd.array(names, "str"))
+
+
+def _layer(source: Source, layer: Element, number: str) -> list[tuple[Geometry, str, str | None, str, str]]:
+    drawn, negatives = [], []
+    layer_name, layer_description = layer.get("Name", "").strip(), _description(layer)
+    for position, region in enumerate(layer.findall("Regions/Region"), 1):
+        long_id = f"{number}.{region.get('Id') or position}"
+        kind = region.get("Type", "0").lower()
+        if kind in POINTERS:
+            source.note("left out rulers and arrows", long_id)
+            continue
+        pairs = ((vertex.get("X"), vertex.get("Y")) for vertex in region.findall("Vertices/*"))
+        geometry = _geometry(kind, source.vertices(pairs, f"region {long_id}"))
+        if region.get("NegativeROA", "0").lower() in ("1", "true"):
+            negatives.append((long_id, geometry))
+            continue
+        text = region.get("Text", "").strip() or _description(region)
+        named = layer_name and not re.fullmatch(r"Layer \d+", layer_name)
+        label = layer_name if named else layer_description or text or layer_name or f"layer {number}"
+        drawn.append((geometry, label, text or None, region.get("Id", ""), long_id))
+    geometries = _with_holes(
+        source, geometry_array(row[0] for row in drawn), [r[4] for r in drawn], negatives
+    )
+    return [(geometry, *row[1:]) for geometry, row in zip(geometries, drawn, strict=True)]
+
+
+def _description(element: Element) -> str:
+    """People name things in the attribute table too: in its value, or by renaming 'Description'."""
+    attribute = element.find("Attributes/Attribute")
+    if attribute is None:
+        return ""
+    text = attribute.get("Value", "").strip() or attribute.get("Name", "").strip()
+    return "" if text == "Description" else text
+
+
+def _geometry(kind: str, vertices: np.ndarray) -> Geometry:
+    if kind in ELLIPSES and len(vertices) == 2:
+        return ellipse(vertices.mean(axis=0), np.ptp(vertices, axis=0) / 2)
+    if kind in RECTANGLES:
+        return rectangle(vertices)
+    if kind in ("5", "pin") and len(vertices):
+        return shapely.Point(vertices[0]) if len(vertices) == 1 else shapely.MultiPoint(vertices)
+    return polygon(vertices)
+
+
+def _with_holes(
+    source: Source, geometries: np.ndarray, ids: list[str], negatives: list[tuple[str, Geometry]]
+) -> np.ndarray:
+    """Cut negative regions out of their layer's areas, but not out of islands drawn inside them."""
+    if not negatives:
+        return geometries
+    holes = repaired(geometry_array(geometry for _, geometry in negatives))
+    valid = repaired(geometries)
+    rows, cutters = shapely.STRtree(holes).query(valid, predicate="intersects")
+    cuts = (shapely.area(valid[rows]) > 0) & ~shapely.covers(holes[cutters], valid[rows])
+    for row, group in pd.Series(holes[cutters[cuts]]).groupby(rows[cuts]):
+        if not geometries[row].is_valid:
+            source.note("repaired self-crossing outlines", ids[row])
+        geometries[row] = valid[row] - shapely.union_all(group)
+    for idle in np.setdiff1d(np.arange(len(holes)), cutters[cuts]):
+        source.note("left out negative regions that cut nothing in their own layer", negatives[idle][0])
+    return geometries

@@ -1,0 +1,103 @@
+"""Which parts of a slide were reviewed, and for which classes. The same for areas and for points."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import shapely
+from shapely import Geometry
+
+from lobule.annotations.classes import IGNORE, ClassMap
+from lobule.annotations.labels import is_region, region_scope
+from lobule.annotations.raster import classified
+from lobule.annotations.stitching import outline_pixels
+from lobule.annotations.table import Annotations, Kind, of_kind
+from lobule.errors import UserError
+from lobule.frame import Box
+from lobule.slides import Slide, find_tissue
+
+UNMARKED = ("background", "unknown")
+
+
+@dataclass(frozen=True)
+class Review:
+    """`searched[i]` is where shapes of class index i count. In `complete`, no shape means background."""
+
+    searched: tuple[Geometry, ...]
+    complete: Geometry
+
+
+def find_review(
+    annotations: Annotations,
+    class_map: ClassMap,
+    slide: Slide,
+    kind: Kind,
+    *,
+    region: Box | None = None,
+    unmarked: str | None = None,
+) -> Review:
+    if unmarked not in (None, *UNMARKED):
+        raise UserError(f"unmarked={unmarked} is not a choice. Use unmarked=background or unmarked=unknown.")
+    limit = shapely.box(*slide.bounds.corners) & shapely.box(*(region or slide.bounds).corners)
+    classes = set(range(1, len(class_map.names) + 1))
+    shapes = classified(annotations.shapes, class_map, kind, annotations.title)
+    drawn = {file: set(rows.unique()) & classes for file, rows in shapes.groupby("file")["class_index"]}
+
+    regions = _regions(annotations.shapes, class_map, classes, drawn)
+    with_regions = {file for file, _, _ in regions}
+    # Another task's regions, in that task's own file, say nothing about this one.
+    unrelated = drawn and not with_regions & set(drawn) and not any(scope for _, scope, _ in regions)
+    if regions and not unrelated:
+        searched = [
+            limit & shapely.union_all([outline for _, scope, outline in regions if index in scope])
+            for index in sorted(classes)
+        ]
+        complete = shapely.intersection_all([limit, shapely.union_all([r[2] for r in regions]), *searched])
+        return Review((complete, *searched), complete)
+
+    masks = annotations.masks if kind == "areas" else {}
+    masked = set().union(*(_bare_scope(file, classes, drawn) for file in masks))
+    if not slide.whole_slide or (masks and masked == classes):
+        complete = limit
+    elif unmarked == "background":
+        complete = limit & _tissue(slide, region)
+    elif unmarked == "unknown":
+        complete = shapely.Polygon()
+    else:
+        raise UserError(
+            f"{annotations.title}: no region of interest says which parts of this whole slide were reviewed. "
+            "Draw regions with the class ROI, or set unmarked=background if all tissue was reviewed, "
+            "or unmarked=unknown if only the shapes count."
+        )
+    return Review((limit,) * (len(classes) + 1), complete)
+
+
+def _regions(
+    shapes: pd.DataFrame, class_map: ClassMap, classes: set[int], drawn: dict[int, set[int]]
+) -> list[tuple[int, set[int], Geometry]]:
+    """(file, class indices, outline) for each spelling of a region of interest in each file."""
+    marks = shapes["label"].isin(
+        [name for name in shapes["label"].unique() if is_region(class_map.target(name))]
+    )
+    outlines = of_kind(shapes[marks], "areas")
+    with_regions, with_shapes = set(outlines["file"]), set(shapes["file"][~marks])
+    regions = []
+    for (file, label), rows in outlines.groupby(["file", "label"]):
+        if named := region_scope(class_map.target(label)):
+            scope = classes & {class_map.index(name) or IGNORE for name in named}
+        elif file in with_shapes:
+            scope = _bare_scope(file, classes, drawn)
+        else:  # a file of nothing but regions serves the files that have none
+            scope = _bare_scope(file, classes, {f: c for f, c in drawn.items() if f in with_regions})
+        regions.append((file, scope, shapely.union_all(rows["geometry"].to_numpy())))
+    return regions
+
+
+def _bare_scope(file: int, classes: set[int], drawn: dict[int, set[int]]) -> set[int]:
+    """Every class except those drawn only in other files."""
+    return classes.difference(*drawn.values()) | drawn.get(file, set())
+
+
+def _tissue(slide: Slide, region: Box | None) -> Geometry:
+    tissue = find_tissue(slide, region)
+    return shapely.MultiPolygon(list(outline_pixels(tissue.mask.astype(np.int32), tissue.window)[0]))

@@ -1,0 +1,113 @@
+"""From label images, seen a block at a time, to whole pixel-exact polygons."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import shapely
+
+from lobule.annotations.geometry import moved, polygons_in_bulk, repaired
+from lobule.frame import Window
+
+
+def outline_pixels(objects: np.ndarray, window: Window) -> tuple[np.ndarray, np.ndarray]:
+    """A polygon for each side-connected patch of one non-zero int32 value, and those values."""
+    from rasterio.features import shapes
+    from rasterio.transform import Affine
+
+    placement = Affine(window.downsample, 0, window.x, 0, window.downsample, window.y)
+    found = list(shapes(np.ascontiguousarray(objects), mask=objects != 0, transform=placement))
+    polygons = polygons_in_bulk([outline["coordinates"] for outline, _ in found])
+    invalid = ~shapely.is_valid(polygons)
+    polygons[invalid] = repaired(polygons[invalid])
+    return polygons, np.array([value for _, value in found], np.int64)
+
+
+def united(pieces: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """One geometry per distinct owner, in their sorted order."""
+    pieces = pieces[np.argsort(owners, kind="stable")]
+    counts = np.unique(owners, return_counts=True)[1]
+    starts = np.cumsum(counts) - counts
+    wholes = pieces[starts]
+    for row in np.flatnonzero(counts > 1):
+        whole = shapely.union_all(pieces[starts[row] : starts[row] + counts[row]])
+        wholes[row] = shapely.simplify(whole, 0)  # drops the vertices that seams left on straight edges
+    return wholes
+
+
+class ObjectStitcher:
+    """Joins the objects of the blocks that `grid.blocks` cuts. It keeps outlines and one row of seams."""
+
+    def __init__(self, grid: Window) -> None:
+        self._grid = grid
+        self._nodes = 1  # every block's ids are numbered on from the last block's; 0 is no object
+        self._pieces: list[np.ndarray] = []
+        self._piece_nodes: list[np.ndarray] = []
+        self._votes: list[np.ndarray] = []
+        self._links: list[np.ndarray] = [np.empty((2, 0), np.int64)]
+        self._seams: dict[tuple[int, int], list[tuple[Any, np.ndarray]]] = defaultdict(list)
+
+    def add(self, column: int, row: int, objects: np.ndarray, classes: np.ndarray) -> None:
+        """Take the next block. `objects` has one more row and column than `classes`, beyond the seams."""
+        height, width = classes.shape
+        if objects.shape != (height + 1, width + 1):
+            raise ValueError(f"objects must have shape {(height + 1, width + 1)}, not {objects.shape}")
+        for passed in [corner for corner in self._seams if corner < (row, column)]:
+            del self._seams[passed]
+        if not objects.any():
+            return
+
+        def nodes(ids: np.ndarray) -> np.ndarray:
+            return np.where(ids > 0, ids.astype(np.int64) + self._nodes - 1, 0)
+
+        inner = objects[:height, :width].astype(np.int32, copy=False)
+        for edge, claimed in self._seams.pop((row, column), []):
+            pairs = np.stack([claimed, nodes(inner[edge])])
+            self._links.append(np.unique(pairs[:, pairs.all(axis=0)], axis=1))
+        self._seams[row, column + width].append((np.s_[:, 0], nodes(objects[:height, width])))
+        self._seams[row + height, column].append((np.s_[0, :], nodes(objects[height, :width])))
+        self._seams[row + height, column + width].append((np.s_[0, :1], nodes(objects[height, width:])))
+        if inner.any():
+            pieces, ids = outline_pixels(inner, Window(column, row, width, height))
+            self._pieces.append(pieces)
+            self._piece_nodes.append(nodes(ids))
+            ids, voted, lengths = _runs(inner, classes)
+            votes = pd.Series(lengths).groupby([nodes(ids), voted]).sum()
+            self._votes.append(votes.reset_index().to_numpy(np.int64))
+        self._nodes += int(objects.max())
+
+    def finish(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each object's geometry in level-0 pixels, and its majority class, from the top down."""
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import connected_components
+
+        if not self._pieces:
+            return np.empty(0, object), np.empty(0, np.int64)
+        links = np.hstack(self._links)
+        graph = coo_array((np.ones(links.shape[1], bool), tuple(links)), shape=(self._nodes, self._nodes))
+        _, object_of = connected_components(graph, directed=False)
+        geometries = united(np.concatenate(self._pieces), object_of[np.concatenate(self._piece_nodes)])
+        node, voted, pixels = np.vstack(self._votes).T
+        votes = pd.DataFrame({"object": object_of[node], "class": voted, "pixels": pixels})
+        totals = votes.groupby(["object", "class"], as_index=False).sum()
+        winners = totals.sort_values(["object", "pixels"], ascending=[True, False], kind="stable")
+        classes = winners.drop_duplicates("object")["class"].to_numpy()
+        self._pieces, self._piece_nodes, self._votes = [], [], []
+
+        # An order, and a first vertex, that don't depend on where the seams fell.
+        left, top, right, bottom = shapely.bounds(geometries).T
+        order = np.lexsort((shapely.area(geometries), right, bottom, left, top))
+        geometries, grid = geometries[order], self._grid
+        for start in range(0, len(geometries), 10_000):
+            batch = slice(start, start + 10_000)
+            geometries[batch] = moved(shapely.normalize(geometries[batch]), (grid.x, grid.y), grid.downsample)
+        return geometries, classes[order]
+
+
+def _runs(objects: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """(object, class, length) of each run of equal pixels in an object: far fewer to count than pixels."""
+    objects, classes = objects.ravel(), classes.ravel()
+    starts = np.flatnonzero(np.append(True, (objects[1:] != objects[:-1]) | (classes[1:] != classes[:-1])))
+    lengths, inside = np.diff(starts, append=objects.size), objects[starts] > 0
+    return objects[starts[inside]], classes[starts[inside]].astype(np.int64), lengths[inside]

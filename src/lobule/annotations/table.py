@@ -1,0 +1,85 @@
+"""The one table of shapes that readers, models and writers share."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+import shapely
+
+from lobule.annotations.labels import is_region
+from lobule.errors import listed
+from lobule.frame import Box
+
+Kind = Literal["areas", "points"]
+ORIGINS = ("drawn", "predicted")
+GEOMETRY_COLUMNS = ("geometry", "nucleus")
+OWN_COLUMNS = ("id", "label", "origin", "file", "name", "class_index", *GEOMETRY_COLUMNS)
+
+
+def geometry_array(geometries: Iterable[Any]) -> np.ndarray:
+    if isinstance(geometries, np.ndarray | pd.Series):
+        return np.array(geometries, dtype=object)
+    return np.fromiter(geometries, dtype=object)
+
+
+def shape_table(
+    geometries: Iterable[Any],
+    labels: str | Iterable[Any],
+    *,
+    origin: str | Iterable[str],
+    ids: Iterable[Any] | None = None,
+    **columns: Any,
+) -> pd.DataFrame:
+    """Build a shape table. `labels` and `origin` may be one text for all; ids default to 1, 2, ..."""
+    geometry = geometry_array(geometries)
+
+    def text(values: str | Iterable[Any]) -> pd.Series:
+        return pd.Series([values] * len(geometry) if isinstance(values, str) else list(values), dtype="str")
+
+    return pd.DataFrame(
+        {
+            "id": text(range(1, len(geometry) + 1) if ids is None else ids).array,
+            "label": text(labels).array,
+            "geometry": geometry,
+            "origin": text(origin).array,
+            "file": np.zeros(len(geometry), np.int32),
+            **{name: getattr(values, "array", values) for name, values in columns.items()},
+        }
+    )
+
+
+def of_kind(shapes: pd.DataFrame, kind: Kind) -> pd.DataFrame:
+    """The areas or the points. Lines are neither."""
+    return shapes[shapely.get_dimensions(shapes["geometry"].to_numpy()) == {"points": 0, "areas": 2}[kind]]
+
+
+class MaskCover(NamedTuple):
+    """What a mask says beyond its shapes: that `extent` was reviewed, and is blank elsewhere."""
+
+    kind: str
+    extent: Box
+
+
+@dataclass(eq=False)
+class Annotations:
+    """The shapes of one slide, from all its files. `masks` is keyed by position in `files`."""
+
+    shapes: pd.DataFrame
+    files: tuple[Path, ...] = ()
+    notes: list[str] = field(default_factory=list)
+    masks: dict[int, MaskCover] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    @property
+    def title(self) -> str:
+        """How messages refer to these annotations."""
+        return listed(self.files) or "The annotations"
+
+    def labels(self, kind: Kind = "areas") -> list[str]:
+        """The distinct labels, sorted, without regions of interest."""
+        return sorted(label for label in of_kind(self.shapes, kind)["label"].unique() if not is_region(label))

@@ -1,0 +1,142 @@
+import numpy as np
+import pytest
+import shapely
+import tifffile
+from PIL import Image
+from scipy import ndimage
+
+from lobule.annotations import IGNORE, ClassMap, LabelledAreas, read_annotations
+from lobule.annotations.masks import picture
+from lobule.errors import UserError
+from lobule.frame import Box, Window
+from tests.annotations.samples import feature, saved, slide_like
+
+SLIDE, WHOLE = slide_like(), Window(0, 0, 200, 160)
+COLOURS = np.array([(0, 0, 0), (255, 0, 0), (0, 255, 0), (128, 128, 128)], np.uint8)
+NAMES = ["red", "green", "grey"]
+
+
+@pytest.fixture
+def index():
+    """Three classes in several round pieces each, which touch each other."""
+    field = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(4, 160, 200)), (0, 9, 9))
+    return field.argmax(axis=0).astype(np.uint8)
+
+
+def rendered(path, spec=None, slide=SLIDE, **options):
+    annotations = read_annotations(path, slide, **options)
+    return LabelledAreas(annotations, ClassMap.build(spec, annotations.labels("areas")), slide).render(WHOLE)[
+        0
+    ]
+
+
+def squares(count, dtype):
+    mask = np.zeros((160, 200), dtype)
+    for number in range(count):
+        mask[10:20, 8 * number : 8 * number + 8] = number + 1
+    return mask
+
+
+def test_an_index_mask_is_exact_block_by_block(tmp_path, monkeypatch, index):
+    monkeypatch.setattr(picture, "BLOCK_SIDE", 48)
+    tifffile.imwrite(tmp_path / "a.tif", index, tile=(32, 32), compression="zlib")
+    assert np.array_equal(rendered(tmp_path / "a.tif"), index)
+    assert len(read_annotations(tmp_path / "a.tif")) == sum(ndimage.label(index == n)[1] for n in (1, 2, 3))
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "RGB", "RGBA", "LA", "P"])
+def test_binary_masks_in_every_mode(tmp_path, index, mode):
+    Image.fromarray(index == 1).convert("L").convert(mode).save(tmp_path / "a.png")
+    assert np.array_equal(rendered(tmp_path / "a.png", ["foreground"]), index == 1)
+
+
+def test_black_on_a_clear_sheet(tmp_path, index):
+    sheet = np.zeros((160, 200, 4), np.uint8)
+    sheet[index == 1, 3] = 255
+    assert np.array_equal(rendered(saved(tmp_path / "a.png", sheet), ["foreground"]), index == 1)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jpg"])
+def test_soft_edges_are_thresholded(tmp_path, index, name):
+    soft = ndimage.gaussian_filter((index == 1) * 255.0, 0.6).round().astype(np.uint8)
+    assert (rendered(saved(tmp_path / name, soft), ["foreground"]) != (index == 1)).mean() < 0.003
+
+
+@pytest.mark.parametrize(
+    ("name", "blur", "wrong"), [("a.png", 0, 0), ("a.png", 0.5, 0.003), ("a.jpg", 0, 0.01)]
+)
+def test_colour_masks(tmp_path, index, name, blur, wrong):
+    rgb = ndimage.gaussian_filter(COLOURS[index].astype(float), (blur, blur, 0)).round().astype(np.uint8)
+    assert (rendered(saved(tmp_path / name, rgb), NAMES) != index).mean() <= wrong
+
+
+def test_palettes_go_by_index_unless_they_were_reordered(tmp_path, index):
+    for name, order in ("kept.png", [0, 1, 2, 3]), ("reordered.png", [2, 0, 3, 1]):
+        image = Image.fromarray(np.argsort(order).astype(np.uint8)[index])
+        image.putpalette(COLOURS[order].tobytes())
+        image.save(tmp_path / name)
+    assert np.array_equal(rendered(tmp_path / "kept.png", [1, 2, 3]), index)
+    assert np.array_equal(rendered(tmp_path / "kept.png", NAMES, masks="colour"), index)
+    assert np.array_equal(rendered(tmp_path / "reordered.png", NAMES), index)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.int32, np.float32])
+def test_touching_instances_stay_apart_and_keep_their_numbers(tmp_path, dtype):
+    mask = squares(20, dtype)
+    mask[50:52, 50:52] = 7
+    tifffile.imwrite(tmp_path / "a.tif", mask)
+    shapes = read_annotations(tmp_path / "a.tif").shapes
+    assert shapes["id"].tolist() == [str(number) for number in range(1, 21)]
+    assert set(shapes["label"]) == {"foreground"}
+    assert shapely.area(shapes["geometry"].to_numpy()).tolist() == [80] * 6 + [84] + [80] * 13
+
+
+@pytest.mark.parametrize("mask", [squares(8, np.uint8), squares(3, np.uint16)])
+def test_classes_or_objects_is_not_guessed(tmp_path, mask):
+    path = saved(tmp_path / "a.png", mask)
+    with pytest.raises(UserError, match="masks=index or masks=instance"):
+        read_annotations(path)
+    assert len(read_annotations(path, masks="index").labels("areas")) == mask.max()
+    assert len(read_annotations(path, masks="instance")) == mask.max()
+    assert len(read_annotations(path, masks="binary")) == 1
+
+
+def test_a_value_keeps_its_label_when_the_others_are_absent(tmp_path, index):
+    for value in 1, 2:
+        assert read_annotations(saved(tmp_path / "a.png", index * (index == value))).labels("areas") == [
+            str(value)
+        ]
+
+
+def test_the_blank_can_be_ignored_or_be_a_class(tmp_path, index):
+    path, spec = saved(tmp_path / "a.png", COLOURS[index]), {name: name for name in NAMES}
+    assert np.array_equal(rendered(path, spec | {"black": "ignore"}), np.where(index, index, IGNORE))
+    assert np.array_equal(rendered(path, spec | {0: "glass"}), np.where(index, index, 4))
+
+
+def test_a_mask_reviews_a_whole_slide_for_its_own_classes_only(tmp_path, index):
+    slide, mask = slide_like(whole_slide=True), saved(tmp_path / "a.png", index)
+    assert np.array_equal(rendered(mask, slide=slide), index)
+    with pytest.raises(UserError, match="unmarked="):
+        rendered([mask, saved(tmp_path / "a.json", [feature(shapely.box(0, 0, 9, 9))])], slide=slide)
+
+
+def test_a_mask_fits_the_image_or_its_bounds(tmp_path):
+    path = saved(tmp_path / "a.png", np.full((10, 30), 255, np.uint8))
+    assert read_annotations(path, slide_like(483, 170)).shapes["geometry"][0].bounds == pytest.approx(
+        (0, 0, 483, 170)
+    )
+    cropped = slide_like(bounds=Box(20, 30, 120, 40))
+    assert read_annotations(path, cropped).shapes["geometry"][0].bounds == (20, 30, 140, 70)
+    with pytest.raises(UserError, match="30 × 10"):
+        read_annotations(path, SLIDE)
+
+
+def test_what_is_no_mask_is_refused(tmp_path, index):
+    noise = np.random.default_rng(0).integers(0, 256, (160, 200, 3), np.uint8)
+    tifffile.imwrite(tmp_path / "chances.tif", index / np.float32(3))
+    for path in saved(tmp_path / "a.png", noise), saved(tmp_path / "a.jpg", noise), tmp_path / "chances.tif":
+        with pytest.raises(UserError, match="not a mask"):
+            read_annotations(path)
+    with pytest.raises(UserError, match="small numbers"):
+        read_annotations(saved(tmp_path / "index.jpg", index))
