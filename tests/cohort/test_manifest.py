@@ -73,6 +73,13 @@ def test_spellings_merge_whatever_the_row_order(manifest):
     }
 
 
+def test_a_no_break_space_in_a_label_is_a_space(manifest):
+    assert (
+        read_manifest(manifest("patient_id,image,label", "P1,a.svs,in\u00a0situ")).entries[0].label
+        == "in situ"
+    )
+
+
 def test_default_slide_ids_grow_only_as_far_as_needed(manifest):
     expected = {
         "P1,alone.svs,,": "alone",

@@ -47,6 +47,7 @@ def test_rows_that_agree_are_merged(read):
     [
         (["P1;54", "P2;3", "p1;55"], "rows 2, 4: patient P1 has different values of Age"),
         (["P1;54", ";55"], "row 3: Patient is blank"),
+        (["P1;54", "Total;54"], "row 3: Patient is Total"),
         (["P1;54", "P2;1,234"], "row 3, column Age.*thousands"),
     ],
 )

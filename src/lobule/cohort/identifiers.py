@@ -26,8 +26,9 @@ def match_key(text: str) -> str:
 def one_spelling(cells: pd.Series) -> pd.Series:
     """Give cells with one `match_key` the spelling that sorts first, whatever their order."""
     first: dict[str, str] = {}
-    chosen = {text: first.setdefault(match_key(text), text) for text in sorted(cells.unique().tolist())}
-    return cells if len(first) == len(chosen) else cells.map(chosen)
+    spellings = sorted(cells.unique().tolist())
+    chosen = {text: first.setdefault(match_key(text), " ".join(text.split())) for text in spellings}
+    return cells if list(chosen.values()) == spellings else cells.map(chosen)
 
 
 def file_stem(text: str) -> str:

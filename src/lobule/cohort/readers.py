@@ -29,7 +29,7 @@ def read_readers(path: Path | str) -> pd.DataFrame:
     if reads.empty:
         raise UserError(f"{table.path} holds no labels. Fill in at least one reader's.")
     reads = reads.assign(label=_one_notation(reads["label"]), row=reads.index)
-    reads["slide_id"] = table.filled("slide_id", rows=reads.index).array
+    reads["slide_id"] = table.identifiers("slide_id", rows=reads.index).array
     reads["object_id"] = table.frame["object_id"].loc[reads.index].array if "object_id" in table.frame else ""
     reads = reads[[*_READ, "label", "row"]].reset_index(drop=True)
     reads = reads.assign(**{name: one_spelling(reads[name]) for name in (*_READ, "label")})
@@ -47,7 +47,7 @@ def _from_long(table: Table) -> pd.DataFrame:
         )
     labels = table.frame[found[0]]
     labels = labels[~is_missing(labels)]
-    return pd.DataFrame({"reader": table.filled("reader", rows=labels.index), "label": labels})
+    return pd.DataFrame({"reader": table.identifiers("reader", rows=labels.index), "label": labels})
 
 
 def _from_wide(table: Table) -> pd.DataFrame:

@@ -4,9 +4,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-_MISSING = ("", "na", "n/a", "n.a.", "nan", "null", "#n/a", "<na>")
-# Among words these can be answers: a receptor status of "-", a treatment of "none".
-_MISSING_AMONG_NUMBERS = ("none", "unknown", "missing", "nd", "n.d.", "-", "--", "\u2013", "\u2014", "?", ".")
+from lobule.tables.blanks import is_missing
 
 _EXPONENT = r"([eE][-+]?[0-9]+)?"
 PLAIN_NUMBER = rf"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+){_EXPONENT}"
@@ -14,11 +12,6 @@ _LEADING_GROUP = r"[-+]?[1-9][0-9]{0,2}"
 _SPACED_THOUSANDS = _LEADING_GROUP + "([ \u00a0\u202f'\u2019][0-9]{3})+([.,][0-9]+)?"
 
 AMBIGUOUS = "has a mark that could be a decimal or a thousands separator"
-
-
-def is_missing(cells: pd.Series, *, among_numbers: bool = False) -> pd.Series:
-    """Which cells are blank, or say NA in one of its usual spellings."""
-    return cells.str.lower().isin(_MISSING + _MISSING_AMONG_NUMBERS if among_numbers else _MISSING)
 
 
 def parse_numbers(frame: pd.DataFrame, column: str) -> tuple[NDArray[np.float64], dict[int, str]]:

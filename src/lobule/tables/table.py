@@ -12,9 +12,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lobule.errors import UserError, listed
+from lobule.tables.blanks import is_missing, is_nameless
 from lobule.tables.delimited import delimited_rows
 from lobule.tables.header import MOST_COLUMNS, ROWS_SEARCHED, Expected, Row, column_name
-from lobule.tables.numbers import AMBIGUOUS, is_missing, parse_numbers
+from lobule.tables.numbers import AMBIGUOUS, parse_numbers
 from lobule.tables.writing import unprotected
 
 MOST_BYTES = 2**29
@@ -43,13 +44,15 @@ class Table:
             f"{self.path} has no column {spelling!r}. Choose from: {listed(self.headers.values(), most=30)}."
         )
 
-    def filled(self, column: str, rows: pd.Index | None = None) -> pd.Series:
-        """A column, or some rows of it, in which no cell may be blank."""
+    def identifiers(self, column: str, rows: pd.Index | None = None) -> pd.Series:
+        """A column, or some rows of it, in which every cell must name somebody or something."""
         name = self.column(column)
         cells = self.frame[name] if rows is None else self.frame[name].loc[rows]
-        if blank := listed(sorted(set(cells.index[cells == ""]))):
+        wrong = cells[is_nameless(cells)]
+        if not wrong.empty:
             raise UserError(
-                f"{self.path}, row {blank}: {self.headers[name]} is blank. Fill in or delete the row."
+                f"{self.path}, row {listed(wrong.index.unique())}: {self.headers[name]} is "
+                f"{wrong.iloc[0] or 'blank'}. Fill in an identifier, or delete the row."
             )
         return cells
 

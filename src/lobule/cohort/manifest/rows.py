@@ -12,7 +12,7 @@ from lobule.cohort.identifiers import PATIENT_HEADERS, match_key, one_spelling
 from lobule.cohort.manifest.entries import Entry, Side
 from lobule.cohort.manifest.paths import ManifestFolder
 from lobule.frame import Box
-from lobule.tables import is_missing, parse_numbers, read_table
+from lobule.tables import is_missing, is_nameless, parse_numbers, read_table
 
 COLUMNS = {
     "patient_id": PATIENT_HEADERS,
@@ -38,7 +38,6 @@ _SIDES: dict[str, Side] = {
     "testing": "test",
 }
 _REGION = re.compile(r"[(\[]?\s*" + r"[\s,;]+".join([r"(\d{1,9})(?:\.0+)?"] * 4) + r"\s*[)\]]?")
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 
 
 class Rows:
@@ -58,7 +57,7 @@ class Rows:
         }
         columns = (
             self.frame.index,
-            one_spelling(self._cells("patient_id")),
+            self._patients(),
             self._cells("slide_id"),
             self._cells("image"),
             one_spelling(self._stated("label")),
@@ -69,8 +68,6 @@ class Rows:
         )
         records = zip(*(column.tolist() for column in columns), strict=True)
         for position, (row, patient, slide, image, label, site, mpp, split, region) in enumerate(records):
-            if not patient or _SPREADSHEET_ERROR.fullmatch(patient):
-                self.problems[row].append(f"patient_id is {patient or 'blank'}. Every row needs its patient.")
             yield Entry(
                 patient_id=patient,
                 slide_id=slide,
@@ -92,6 +89,12 @@ class Rows:
         """A column in which NA, as R writes it, means blank."""
         cells = self._cells(name)
         return cells.mask(is_missing(cells), "")
+
+    def _patients(self) -> pd.Series:
+        cells = self.frame["patient_id"]
+        for row, cell in cells[is_nameless(cells)].items():
+            self.problems[row].append(f"patient_id is {cell or 'blank'}. Fill it in, or delete the row.")
+        return one_spelling(cells)
 
     def _pixel_sizes(self) -> pd.Series:
         if "mpp" not in self.frame:
