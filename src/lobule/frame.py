@@ -13,9 +13,20 @@ class Box(NamedTuple):
     width: int
     height: int
 
+    @classmethod
+    def around(cls, corners: tuple[float, float, float, float]) -> "Box":
+        x, y = math.floor(corners[0]), math.floor(corners[1])
+        return cls(x, y, math.ceil(corners[2]) - x, math.ceil(corners[3]) - y)
+
     @property
     def corners(self) -> tuple[int, int, int, int]:
         return self.x, self.y, self.x + self.width, self.y + self.height
+
+    def within(self, other: "Box") -> "Box":
+        """The part inside `other`, which may have no area."""
+        x, y = max(self.x, other.x), max(self.y, other.y)
+        right, bottom = min(self.corners[2], other.corners[2]), min(self.corners[3], other.corners[3])
+        return Box(x, y, max(0, right - x), max(0, bottom - y))
 
     def window(self, downsample: float) -> "Window":
         """The smallest window that covers this box."""
@@ -43,6 +54,13 @@ class Window(NamedTuple):
 
     def padded(self, margin: int) -> "Window":
         return self.part(-margin, -margin, self.width + 2 * margin, self.height + 2 * margin)
+
+    def surroundings(self, block: Box, margin: int) -> tuple["Window", tuple[slice, slice]]:
+        """A block of this window's pixels with as much margin as the window has, and where the block is in it."""
+        wide = Box(block.x - margin, block.y - margin, block.width + 2 * margin, block.height + 2 * margin)
+        wide = wide.within(Box(0, 0, self.width, self.height))
+        left, top = block.x - wide.x, block.y - wide.y
+        return self.part(*wide), (slice(top, top + block.height), slice(left, left + block.width))
 
     def blocks(self, side: int) -> Iterator[tuple[int, int, "Window"]]:
         """Cut into squares, row by row, clipped at the far edges. Yields (column, row, block) in pixels."""

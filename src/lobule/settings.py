@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
+# Networks halve an image up to five times.
+PATCH_MULTIPLE = 32
+
 Unmarked = StrEnum("Unmarked", ["background", "unknown"])
 Masks = StrEnum("Masks", ["auto", "binary", "index", "colour", "instance"])
 SplitBy = StrEnum("SplitBy", ["kfold", "site", "patient"])
@@ -104,6 +107,7 @@ class ConvertSettings:
     image: str | None = None
     mpp: float | None = None
     masks: Masks = Masks.auto
+    overwrite: bool = False
 
 
 @dataclass

@@ -13,3 +13,9 @@ def study_root() -> Path:
 def tracking_root() -> Path:
     """The real study, even from the throwaway copy that `dvc exp run --temp` works in."""
     return Path(os.environ.get("DVC_ROOT") or study_root())
+
+
+def shipped(name: str) -> Path:
+    """A file from the top of Lobule's repository. A wheel carries these inside the package."""
+    package = Path(__file__).parent
+    return package / "shipped" / name if (package / "shipped").is_dir() else package.parents[1] / name

@@ -22,6 +22,12 @@ class Estimate(NamedTuple):
     low: float | None
     high: float | None
 
+    @property
+    def text(self) -> str:
+        if self.value is None:
+            return "undefined"
+        return f"{self.value:.3f}" + ("" if self.low is None else f" ({self.low:.3f} to {self.high:.3f})")
+
 
 def estimate(tallies: Tallies, scorer: Scorer) -> dict[str, Estimate]:
     patients, patient_of_row = np.unique(tallies.patients, return_inverse=True)
@@ -54,7 +60,9 @@ def _without_each_patient(tallies: Tallies, scorer: Scorer, patient_of_row: np.n
         # Leaving a patient out changes only the folds that hold them.
         total, defined = (
             before.sum() + np.bincount(patient_of_row, after - before[fold_of_row], size)
-            for before, after in zip(_value_and_count(whole_folds[name]), _value_and_count(values), strict=True)
+            for before, after in zip(
+                _value_and_count(whole_folds[name]), _value_and_count(values), strict=True
+            )
         )
         metrics[name] = ratio(total, defined)
     return metrics

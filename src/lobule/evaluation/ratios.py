@@ -17,7 +17,9 @@ def mean_of_defined(values: np.ndarray) -> np.ndarray:
     return ratio(np.nansum(values, axis=-1), np.isfinite(values).sum(axis=-1))
 
 
-def per_class(name: str, values: np.ndarray, classes: Sequence[str], overall: np.ndarray | None = None) -> Metrics:
+def per_class(
+    name: str, values: np.ndarray, classes: Sequence[str], overall: np.ndarray | None = None
+) -> Metrics:
     """`name/class` for each class on the last axis, and `name`, which is their mean unless given."""
     named = {f"{name}/{label}": values[..., index] for index, label in enumerate(classes)}
     return {name: mean_of_defined(values) if overall is None else overall, **named}

@@ -1,7 +1,7 @@
 """Plain `nn.Module`s, one per file.
 
 The contract: a network is built as `Network(outputs=N, **settings)` and takes normalised images
-(batch, 3, height, width) whose sides are multiples of `SIDE_MULTIPLE`. It returns logits; while training it
+(batch, 3, height, width) whose sides are multiples of 32. It returns logits; while training it
 may return a list of them instead, the main output first and auxiliary ones after.
 """
 
@@ -12,8 +12,6 @@ from typing import Any
 from torch import nn
 
 from lobule.errors import UserError
-
-SIDE_MULTIPLE = 32
 
 
 def build_network(description: Mapping[str, Any], outputs: int) -> nn.Module:

@@ -1,5 +1,6 @@
 """Where MLflow keeps a study's runs."""
 
+import logging
 import os
 import sqlite3
 from contextlib import closing
@@ -11,6 +12,7 @@ from mlflow import MlflowClient
 
 def open_experiment(root: Path, name: str) -> tuple[MlflowClient, str]:
     """A client and the experiment's id: on `MLFLOW_TRACKING_URI` if set, else where a bare `mlflow ui` looks."""
+    logging.getLogger("mlflow").setLevel(logging.WARNING)
     if os.environ.get("MLFLOW_TRACKING_URI"):
         client = MlflowClient()
         return client, _experiment_id(client, name)

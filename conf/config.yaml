@@ -1,0 +1,58 @@
+# Defaults of check, split, tiles and train. Files in model/, data/ and experiment/ apply on top, in that order.
+
+# Input and output
+cohort: null           # the manifest; without it or a `data` preset, the synthetic demo
+data: {name: null, manifest: null}
+patients: null         # a table of clinical variables
+readers: null          # a table of several readers' labels
+out: null
+overwrite: false       # replace another run in `out`, rather than move it aside
+
+# What the files mean
+classes: null          # a list of classes or a map from labels; null makes each label a class
+unmarked: null         # background or unknown, for whole slides without regions of interest
+masks: auto            # or binary, index, colour, instance
+mpp: null              # microns per pixel of the images that state none
+icc: false             # convert colours to sRGB by the slide's profile
+
+# Splits
+split_by: kfold        # or site, patient
+folds: 3
+repeats: 1
+splits: null           # your own table of patient_id and fold
+test_fraction: 0.0
+split_seed: 0
+
+# Tiles
+scale: null            # microns per pixel for the network, or `pixels`; null suits it to the objects
+tiles: null            # their folder; null is tiles/ in the study
+tile_budget: 64        # most megapixels stored per slide, at `scale`
+
+# Training
+model:
+  task: segmentation
+  mean: [0.75, 0.62, 0.75]
+  std: [0.2, 0.2, 0.2]
+  standardise: false   # give each patch zero mean and unit deviation as well
+seed: 0
+steps: null            # per fold; null suits it to the amount of data
+patch: null            # pixels; null suits it to the objects
+batch_size: 8
+lr: 0.003
+lr_decay: null         # a factor for each tenth of the run; null is a warm-up and a cosine
+weight_decay: 0.01
+threshold: null        # null chooses it on patients set aside, or takes 0.5 if there are too few
+loss:
+  dice: 1.0            # weight of the Dice term beside cross-entropy
+  boundary: gaps       # stress the gaps between close objects, or all `edges`
+  boundary_weight: 5.0
+augment:
+  flips: true          # with quarter turns
+  rotation: 45.0       # degrees either way
+  scale: 0.2
+  distortion: 0.1      # barrel and pincushion
+  stain: 0.3
+  blur: 1.0            # largest sigma, in the network's pixels
+  noise: 0.02
+device: auto           # or cpu, cuda
+workers: null          # processes that make patches; null is none on a CPU and up to 12 with a GPU

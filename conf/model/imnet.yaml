@@ -1,0 +1,7 @@
+# @package _global_
+model:
+  name: imnet
+  network:
+    _target_: lobule.networks.imnet.IMNet
+    width: 8
+    published: false

@@ -1,0 +1,6 @@
+# @package _global_
+model:
+  name: unet
+  network:
+    _target_: lobule.networks.unet.UNet
+    width: 16

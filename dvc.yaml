@@ -1,0 +1,45 @@
+# Outputs persist so that Lobule can keep what still holds: the split, unchanged patients' tiles, finished folds.
+stages:
+  data:
+    foreach: ${generate}
+    do:
+      cmd: lobule import source=${item} out=data/${item}
+      outs:
+        - data/${item}: {persist: true}
+
+  split:
+    cmd: lobule split --params params.yaml --inputs "${inputs}" out=results/split
+    deps: ["${inputs}", conf]
+    params: [common, split]
+    outs:
+      - splits: {persist: true, cache: false}
+      - results/split/splits.csv: {cache: false}
+
+  tiles:
+    cmd: lobule tiles -m --params params.yaml out=results/tiles
+    deps: ["${inputs}", conf, results/split/splits.csv]
+    params: [models, common, split, tiles]
+    outs:
+      - results/tiles: {persist: true}
+
+  train:
+    foreach: ${models}
+    do:
+      cmd: lobule train --params params.yaml model=${item} tiles=results/tiles out=results/${item} overwrite=true
+      deps: ["${inputs}", conf, results/split/splits.csv, results/tiles]
+      params: [common, split, tiles, train]
+      outs:
+        - results/${item}/models: {persist: true}
+        - results/${item}/predictions: {persist: true}
+        - results/${item}/overlays: {persist: true}
+        - results/${item}/tallies: {persist: true}
+        - results/${item}/report.html: {persist: true}
+        - results/${item}/run.json: {persist: true}
+        - results/${item}/config.yaml
+        - results/${item}/splits.csv
+        - results/${item}/folds.csv
+      metrics:
+        - results/${item}/metrics.json: {cache: false}
+      plots:
+        - results/${item}/curves.csv: {x: step, y: loss, template: scatter, cache: false}
+        - results/${item}/patients.csv: {x: dice, y: patient_id, template: bar_horizontal_sorted, cache: false}

@@ -1,0 +1,5 @@
+import sys
+
+from lobule.cli.main import main
+
+sys.exit(main())

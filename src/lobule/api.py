@@ -1,0 +1,56 @@
+"""Every command as a function: `lobule.api.train(model="unet", cohort="cohort.csv", steps=500)`.
+
+Keywords are the command's settings. Nested ones are dictionaries, as in `augment={"stain": 0}`, or overrides
+given first, as in `train("model.network.width=16")`.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from lobule.cli.catalogue import COMMANDS
+from lobule.cli.compose import compose_settings
+from lobule.cli.overrides import jobs_for, override_for
+from lobule.settings_text import flattened
+
+
+def _run(name: str, overrides: tuple[str, ...], settings: dict[str, Any]) -> Any:
+    command = COMMANDS[name]
+    (job,) = jobs_for(
+        [*overrides, *(override_for(*item) for item in flattened(settings).items())], multirun=False
+    )
+    return command.run(compose_settings(command.schema, job))
+
+
+def init(*overrides: str, **settings: Any) -> Path:
+    """Start a study, and return its folder."""
+    return _run("init", overrides, settings)
+
+
+def import_cohort(*overrides: str, **settings: Any) -> Path:
+    """`lobule import`. Returns the manifest."""
+    return _run("import", overrides, settings)
+
+
+def check(*overrides: str, **settings: Any) -> Path:
+    """Check a cohort, and return the folder of the findings. Errors raise `UserError` once those are written."""
+    return _run("check", overrides, settings)
+
+
+def convert(*overrides: str, **settings: Any) -> Path:
+    """Convert annotations, and return the GeoJSON file."""
+    return _run("convert", overrides, settings)
+
+
+def split(*overrides: str, **settings: Any) -> Path:
+    """Assign patients to folds, and return `splits.csv`."""
+    return _run("split", overrides, settings)
+
+
+def tiles(*overrides: str, **settings: Any) -> dict[str, Path]:
+    """Bring the tiles up to date, and return each patient's file."""
+    return _run("tiles", overrides, settings)
+
+
+def train(*overrides: str, **settings: Any) -> Path:
+    """Cross-validate a model, and return the run's folder."""
+    return _run("train", overrides, settings)

@@ -1,0 +1,1 @@
+"""The command line: parses and validates settings before anything slow is imported."""

@@ -1,0 +1,84 @@
+"""From overrides to validated settings, with Hydra."""
+
+import re
+from dataclasses import fields
+from difflib import get_close_matches
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from lobule.cli.limits import check_limits
+from lobule.cli.overrides import parse_classes, quoted
+from lobule.errors import UserError, listed
+from lobule.settings import Settings
+from lobule.settings_text import flattened
+from lobule.study import shipped, study_root
+
+GROUPS = ("model", "data", "experiment")
+
+
+def compose_settings(schema: type, overrides: list[str]) -> Any:
+    classes = [
+        text.partition("=")[2] for text in overrides if text.startswith("classes=") and schema is Settings
+    ]
+    overrides = [text for text in overrides if not (classes and text.startswith("classes="))]
+    try:
+        config = _compose(schema, overrides)
+        if schema is Settings and not config.cohort and not config.data.manifest:
+            config = _compose(schema, [*overrides, "data=demo"])
+        if missing := OmegaConf.missing_keys(config):
+            raise UserError(
+                f"Give {listed(f'{key}=...' for key in sorted(missing))}. --help shows an example."
+            )
+        settings: Any = OmegaConf.to_object(config)
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        raise UserError(_explain(error, schema)) from error
+    if classes:
+        settings.classes = parse_classes(classes[-1])
+    check_limits(settings)
+    return settings
+
+
+def _compose(schema: type, overrides: list[str]) -> DictConfig:
+    store = ConfigStore.instance()
+    store.store("lobule_schema", schema)
+    defaults: list[Any] = ["lobule_schema"]
+    if schema is Settings:
+        defaults += ["config", {"model": "imnet"}, {"data": None}, {"experiment": None}]
+    store.store("lobule_command", {"defaults": [*defaults, "_self_"]})
+    # The first folder that has a file wins, so a study's own conf/ comes before the one shipped.
+    folders = dict.fromkeys(folder for folder in (study_root() / "conf", shipped("conf")) if folder.is_dir())
+    search = ",".join(quoted(f"file://{folder}") for folder in folders)
+    with hydra.initialize(config_path=None, version_base="1.3"):
+        return hydra.compose("lobule_command", [f"hydra.searchpath=[{search}]", *overrides])
+
+
+def _explain(error: Exception, schema: type) -> str:
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = str(error.missing_cfg_file).partition("/")
+        return f"There is no {group} '{name}'. Choose from: {listed(error.options, 40)}."
+    if unknown := re.search(r"Could not override '([^']+)'", str(error)):
+        key = unknown[1]
+        known = _keys(schema)
+        alike = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+        alike = alike or get_close_matches(key, known, n=3, cutoff=0.6)
+        remedy = f"Did you mean {' or '.join(alike)}?" if alike else "`--cfg job` lists them all."
+        return f"There is no setting '{key}'. {remedy}"
+    cause = error.__cause__ or error
+    if isinstance(cause, OmegaConfBaseException):
+        return (
+            f"{cause.full_key or 'settings'}: {str(cause).splitlines()[0]}. `--cfg job` shows the defaults."
+        )
+    return str(error).partition("Config search path")[0].strip()
+
+
+def _keys(schema: type) -> list[str]:
+    if schema is not Settings:
+        return [field.name for field in fields(schema)]
+    tree: Any = OmegaConf.to_container(_compose(schema, []))
+    return [*flattened(tree), *GROUPS]

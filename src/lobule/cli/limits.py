@@ -1,0 +1,51 @@
+"""The ranges that types alone don't express."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from lobule.errors import UserError
+from lobule.settings import PATCH_MULTIPLE
+from lobule.settings_text import flattened, plain
+
+Rule = tuple[Callable[[Any], bool], str]
+
+
+def between(low: float, high: float) -> Rule:
+    return lambda value: low <= value <= high, f"from {low:g} to {high:g}"
+
+
+POSITIVE: Rule = (lambda value: 0 < value < math.inf, "above 0")
+SHARE: Rule = (lambda value: 0 < value < 1, "between 0 and 1")
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(("steps", "batch_size", "lr", "lr_decay", "tile_budget", "mpp"), POSITIVE),
+    **dict.fromkeys(("weight_decay", "loss.dice", "loss.boundary_weight"), between(0, 1000)),
+    **dict.fromkeys(("augment.scale", "augment.stain", "augment.noise"), between(0, 1)),
+    "augment.rotation": between(0, 180),
+    "augment.distortion": between(0, 0.3),
+    "augment.blur": between(0, 10),
+    "seed": between(0, 2**32 - 1),
+    "workers": between(0, 256),
+    "folds": between(2, 1000),
+    "repeats": between(1, 100),
+    "test_fraction": between(0, 0.9),
+    "threshold": SHARE,
+    "patch": (
+        lambda side: 64 <= side <= 4096 and not side % PATCH_MULTIPLE,
+        f"a multiple of {PATCH_MULTIPLE} from 64 to 4096",
+    ),
+    "scale": (
+        lambda scale: scale == "pixels" or (type(scale) in (int, float) and 0.05 <= scale <= 256),
+        "microns per pixel from 0.05 to 256, or `pixels`",
+    ),
+    "classes": (
+        lambda classes: isinstance(classes, list | dict),
+        "a list of classes, or a map from labels to classes",
+    ),
+}
+
+
+def check_limits(settings: Any) -> None:
+    for key, value in flattened(plain(settings)).items():
+        if value is not None and key in RULES and not RULES[key][0](value):
+            raise UserError(f"{key}={value} is out of range. It must be {RULES[key][1]}.")

@@ -1,0 +1,107 @@
+"""Turning what users type into overrides that Hydra's grammar accepts."""
+
+import json
+import re
+from collections.abc import Mapping
+from itertools import product
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from lobule.errors import UserError
+
+# Taken as typed: Hydra can't parse `Müller/c.csv` or `data (1)/c.csv`, and would read `007` as a number.
+TEXT_KEYS = {
+    "cohort",
+    "out",
+    "path",
+    "annotations",
+    "image",
+    "patients",
+    "readers",
+    "splits",
+    "tiles",
+    "pattern",
+}
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text.replace("${", "\\${"), Quote.single).with_quotes()
+
+
+def override_for(key: str, value: Any) -> str:
+    """From a Python value."""
+    return f"{key}={json.dumps(value, ensure_ascii=False) if key == 'classes' else _literal(value)}"
+
+
+def jobs_for(arguments: list[str], multirun: bool) -> list[list[str]]:
+    """The overrides of each job: one job, or with `multirun` every combination of the listed values."""
+    return [list(job) for job in product(*(_alternatives(argument, multirun) for argument in arguments))]
+
+
+def _alternatives(argument: str, multirun: bool) -> list[str]:
+    key, equals, text = argument.partition("=")
+    if not equals and not key.startswith("~"):
+        raise UserError(
+            f"'{argument}' is not a setting. Write settings as key=value, without spaces around the =."
+        )
+    if key in TEXT_KEYS and text != "null" and not re.fullmatch(r"'.*'|\".*\"", text):
+        several = multirun and key == "cohort" and not Path(text).exists()
+        return [f"{key}={quoted(_from_home(part))}" for part in (text.split(",") if several else [text])]
+    if key == "classes":
+        # Read by `parse_classes`.
+        return [argument]
+    try:
+        parsed = OverridesParser.create().parse_override(argument)
+    except HydraException as error:
+        raise UserError(
+            f"Can't read the setting {argument} ({str(error).splitlines()[0]}). Put the value in quotes."
+        ) from error
+    if not parsed.is_sweep_override():
+        return [argument]
+    if not multirun or not parsed.is_discrete_sweep():
+        raise UserError(f"{argument} gives several values. List them with commas and add -m to run each.")
+    return [f"{key}={value}" for value in parsed.sweep_string_iterator()]
+
+
+def _from_home(text: str) -> str:
+    """Not every shell expands the ~ in `cohort=~/c.csv`."""
+    return str(Path(text).expanduser()) if text.startswith("~/") else text
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, str | PathLike):
+        return quoted(str(value))
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_literal(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(_literal, value)) + "]"
+    return "null" if value is None else str(value)
+
+
+def parse_classes(text: str) -> Any:
+    """`[duct,nest]` or `{DCIS:duct,Fat:ignore}`, with quotes where a label has a comma or a colon.
+
+    Labels have spaces, accents and signs such as # and +, which Hydra's grammar refuses in a key.
+    """
+    if text.strip() == "null":
+        return None
+    word = r"""\s*(?:"([^"]*)"|'([^']*)'|([^,:"'{}\[\]]+?))\s*"""
+    inside = re.sub(r"^\s*[\[{](.*)[\]}]\s*$", r"\1", text)
+    if not re.fullmatch(rf"(?:{word}(?::{word})?(?:,|$))+", inside):
+        raise UserError(
+            f"Can't read classes={text}. Write classes=[duct,nest] or 'classes={{DCIS:duct,Fat:ignore}}'."
+        )
+    pairs = [
+        ("".join(parts[:3]), "".join(parts[3:]))
+        for parts in re.findall(rf"{word}(?::{word})?(?:,|$)", inside)
+    ]
+    if len(dict(pairs)) < len(pairs):
+        raise UserError(f"classes={text} names a label twice. Give each label once.")
+    if any(target for _, target in pairs):
+        return {label: target or label for label, target in pairs}
+    return [label for label, _ in pairs]

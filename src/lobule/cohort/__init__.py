@@ -1,0 +1,1 @@
+"""A cohort: its manifest, tables, checks and splits."""

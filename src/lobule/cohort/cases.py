@@ -1,0 +1,79 @@
+"""One manifest row, opened."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import cv2
+import numpy as np
+
+from lobule.annotations import Annotations, ClassMap, LabelledAreas, read_annotations
+from lobule.cohort.manifest import Entry
+from lobule.frame import Box, Window
+from lobule.settings import Settings
+from lobule.slides import Slide, Tissue, find_tissue, open_slide
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The settings that decide what a cohort's files mean."""
+
+    mpp: float | None = None
+    icc: bool = False
+    masks: str = "auto"
+    unmarked: str | None = None
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Reading":
+        return cls(
+            settings.mpp, settings.icc, settings.masks.value, settings.unmarked and settings.unmarked.value
+        )
+
+
+@dataclass(frozen=True)
+class Case:
+    """Opens each part of a row when it is first needed."""
+
+    entry: Entry
+    reading: Reading
+
+    @cached_property
+    def slide(self) -> Slide:
+        slide = open_slide(self.entry.image, self.entry.mpp, icc=self.reading.icc)
+        # The cohort-wide `mpp` only fills gaps: scanners in one cohort differ.
+        if slide.mpp is None and self.reading.mpp:
+            return open_slide(self.entry.image, self.reading.mpp, icc=self.reading.icc)
+        return slide
+
+    @cached_property
+    def annotations(self) -> Annotations:
+        return read_annotations(self.entry.annotations, self.slide, masks=self.reading.masks)
+
+    @cached_property
+    def extent(self) -> Box:
+        """The part of the image that is this patient's."""
+        region, bounds = self.entry.region, self.slide.bounds
+        return region.within(bounds) if region else bounds
+
+    @cached_property
+    def tissue(self) -> Tissue:
+        return find_tissue(self.slide, self.extent)
+
+    def has_tissue(self, window: Window) -> bool:
+        """Only whole slides have enough glass to be worth skipping."""
+        return not self.slide.whole_slide or bool(self.tissue_within(np.array([window.corners]))[0])
+
+    def tissue_within(self, corners: np.ndarray) -> np.ndarray:
+        """For each row of left, top, right and bottom, whether there is tissue in that box or next to it."""
+        grid = self.tissue.window
+        cells = (corners - [grid.x, grid.y] * 2) // grid.downsample + [-1, -1, 2, 2]
+        left, top, right, bottom = cells.clip(0, [grid.width, grid.height] * 2).astype(int).T
+        sums = self._tissue_sums
+        return sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left] > 0
+
+    @cached_property
+    def _tissue_sums(self) -> np.ndarray:
+        return cv2.integral(self.tissue.mask.view(np.uint8))
+
+    def areas(self, class_map: ClassMap) -> LabelledAreas:
+        unmarked = self.reading.unmarked
+        return LabelledAreas(self.annotations, class_map, self.slide, region=self.extent, unmarked=unmarked)

@@ -1,0 +1,133 @@
+"""The quick checks: everything that the inventory and the tables reveal, all at once."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import combinations
+from typing import NamedTuple
+
+from lobule.annotations import ClassMap, is_region
+from lobule.cohort.facts import Facts
+from lobule.cohort.inventory import Inventory
+from lobule.cohort.manifest import Entry
+from lobule.cohort.splits import Split
+from lobule.errors import UserError, listed
+from lobule.frame import Box
+
+MOST_PROBLEMS_SHOWN = 40
+
+
+class Problem(NamedTuple):
+    """An error stops training; a warning deserves a look."""
+
+    kind: str
+    message: str
+    slide_id: str | None = None
+    severity: str = "error"
+
+
+def refuse_errors(problems: Iterable[Problem]) -> None:
+    errors = [problem.message for problem in problems if problem.severity == "error"]
+    if len(errors) > 1:
+        lines = "".join(f"\n  - {error}" for error in errors[:MOST_PROBLEMS_SHOWN])
+        rest = "\n  `lobule check` lists the rest." if len(errors) > MOST_PROBLEMS_SHOWN else ""
+        raise UserError(f"{len(errors)} problems to fix:{lines}{rest}")
+    if errors:
+        raise UserError(errors[0])
+
+
+def at_row(inventory: Inventory, entry: Entry, kind: str, text: str, severity: str = "error") -> Problem:
+    return Problem(kind, f"{inventory.cohort.path}, row {entry.row}: {text}", entry.slide_id, severity)
+
+
+def image_problems(inventory: Inventory) -> Iterator[Problem]:
+    """What would make a split unsound."""
+    for entry in inventory.cohort.entries:
+        if entry.slide_id in inventory.unreadable:
+            yield at_row(inventory, entry, "unreadable", inventory.unreadable[entry.slide_id])
+    by_content: dict[str, list[tuple[Entry, Facts]]] = defaultdict(list)
+    for entry, facts in inventory.rows():
+        # Plain glass is the same for everyone and says nothing of a patient.
+        if not facts.blank:
+            by_content[facts.content].append((entry, facts))
+    for rows in by_content.values():
+        reported = set()
+        for (first, first_facts), (second, second_facts) in combinations(rows, 2):
+            common = Box(*first_facts.extent).within(Box(*second_facts.extent))
+            if common.width and common.height and second.slide_id not in reported:
+                reported.add(second.slide_id)
+                yield _duplicate(inventory, first, second)
+
+
+def _duplicate(inventory: Inventory, first: Entry, second: Entry) -> Problem:
+    text = f"{second.image.name} shows the same pixels as {first.image.name} in row {first.row}"
+    if first.patient_id == second.patient_id:
+        text += ", so they would count twice. Keep one row, with all its annotation files."
+    else:
+        text += f", under patients {second.patient_id} and {first.patient_id}. Remove a row or correct its patient."
+    if first.region or second.region:
+        text += " Regions of one image must not overlap."
+    return at_row(inventory, second, "duplicate", text)
+
+
+def label_problems(inventory: Inventory, class_map: ClassMap, kind: str) -> Iterator[Problem]:
+    """What would make the labels of `kind` ("areas" or "points") wrong."""
+    unmapped: dict[str, list[Entry]] = defaultdict(list)
+    unmarked = []
+    for entry, facts in inventory.rows():
+        for label in class_map.unknown(facts.labels.get(kind, {})):
+            unmapped[label].append(entry)
+        has_regions = any(
+            is_region(class_map.target(label))
+            for label in (*facts.region_labels, *facts.labels.get("areas", {}))
+        )
+        if (
+            entry.annotations
+            and facts.whole_slide
+            and not (has_regions or facts.masked or inventory.reading.unmarked)
+        ):
+            unmarked.append(entry.row)
+        if facts.outside:
+            yield _outside(inventory, entry, facts)
+    found = sorted({label for _, facts in inventory.rows() for label in facts.labels.get(kind, {})})
+    for label, entries in unmapped.items():
+        text = (
+            f"the label '{label}' ({len(entries)} slides) is not among the classes ({listed(class_map.names)}). "
+            f"Labels found: {listed(found, 50)}. In `classes`, map it to a class, background, ignore or skip."
+        )
+        yield at_row(inventory, entries[0], "unmapped label", text)
+    if unmarked:
+        yield Problem(
+            "unreviewed",
+            f"{inventory.cohort.path}, row {listed(unmarked)}: whole slides without a region of interest, so what "
+            "was reviewed is unknown. Draw regions labelled ROI, or say unmarked=background (everything was "
+            "outlined) or unmarked=unknown (only some things were).",
+        )
+
+
+def _outside(inventory: Inventory, entry: Entry, facts: Facts) -> Problem:
+    # A few strays are common; many mean that the file belongs to another image or another scale.
+    many = len(facts.outside) > 0.25 * facts.shapes
+    text = (
+        f"{len(facts.outside)} of {facts.shapes} shapes in {listed(path.name for path in entry.annotations)} lie "
+        f"outside {entry.image.name} (ids {listed(facts.outside, 5)}). Were they drawn on this image, at full size?"
+    )
+    return at_row(inventory, entry, "outside slide", text, "error" if many else "warning")
+
+
+def fold_problems(inventory: Inventory, split: Split, class_map: ClassMap, kind: str) -> Iterator[Problem]:
+    classes_of: dict[str, set[str]] = defaultdict(set)
+    annotated = set()
+    for entry, facts in inventory.rows():
+        classes_of[entry.patient_id] |= facts.class_counts(class_map, kind).keys()
+        if entry.annotations:
+            annotated.add(entry.patient_id)
+    for fold in split.folds():
+        for side, patients in (("held-out", fold.held_out), ("training", fold.training)):
+            missing = [name for name in class_map.names if not any(name in classes_of[p] for p in patients)]
+            if missing and annotated.intersection(patients):
+                text = f"{fold.name} has no {listed(missing)} among its {side} patients."
+                yield Problem("class missing from fold", text, severity="warning")
+        if not annotated.intersection(fold.training):
+            yield Problem(
+                "empty fold", f"{fold.name} has no annotated patient to train on. Annotate more patients."
+            )

@@ -1,0 +1,50 @@
+"""Folds that the user assigned, in a table of their own or in the manifest's `fold` column."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from lobule.cohort.identifiers import match_key
+from lobule.cohort.manifest import Cohort
+from lobule.errors import UserError, listed
+from lobule.tables import read_table
+
+TEST = "test"
+
+
+def own_split(cohort: Cohort, path: Path | None) -> list[dict[str, str]]:
+    """Every patient's fold for each repeat, or nothing if the user assigned none."""
+    if path:
+        frame = read_table(path, required=("patient_id", "fold"), aliases={"patient_id": ("patient",)}).frame
+        repeats = frame["repeat"] if "repeat" in frame else [""] * len(frame)
+        rows = list(zip(frame.index, frame["patient_id"], frame["fold"], repeats, strict=True))
+    else:
+        rows = [(e.row, e.patient_id, str(e.extra.get("fold", "")), "") for e in cohort.entries]
+        if not any(fold for _, _, fold, _ in rows):
+            return []
+    source = path or cohort.path
+    patients = {match_key(patient): patient for patient in cohort.patients}
+    sealed = {entry.patient_id: TEST for entry in cohort.entries if entry.split == TEST}
+    by_repeat: dict[str, dict[str, str]] = defaultdict(dict)
+    for row, name, text, repeat in rows:
+        # A column of numbers with gaps is often saved as 1.0, 2.0.
+        fold = re.sub(r"^(\d+)[.,]0+$", r"\1", match_key(text))
+        patient = patients.get(match_key(name))
+        if patient and fold and by_repeat[repeat].setdefault(patient, fold) != fold:
+            raise UserError(
+                f"{source}, row {row}: patient {patient} is in fold {fold} and also in fold "
+                f"{by_repeat[repeat][patient]}. Give all of a patient's rows one fold."
+            )
+    assignments = [
+        sealed | by_repeat[repeat] for repeat in sorted(by_repeat, key=lambda r: r.zfill(9)) or [""]
+    ]
+    for assigned in assignments:
+        if missing := sorted(cohort.patients.keys() - assigned.keys()):
+            raise UserError(
+                f"{source}: no fold is given for patient {listed(missing)}. Give every patient one."
+            )
+        if torn := [p for p in assigned if (assigned[p] == TEST) != (assignments[0][p] == TEST)]:
+            raise UserError(
+                f"{source}: patient {listed(torn)} is a test patient in only some repeats. Use all or none."
+            )
+    return assignments

@@ -1,0 +1,68 @@
+"""A prediction's probability map: a tiled TIFF with a byte per class, listed in the manifest beside its shapes."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from lobule.cohort.cases import Case
+from lobule.errors import UserError
+from lobule.files import write_json
+from lobule.frame import Window
+from lobule.slides import Raster, open_raster, write_tiled
+
+FORMAT_VERSION = 1
+LEVELS = 256
+COLUMN = "probabilities"
+
+
+def write_probabilities(
+    path: Path,
+    blocks: Iterator[np.ndarray | None],
+    side: int,
+    grid: Window,
+    classes: Sequence[str],
+    mpp: float | None,
+) -> None:
+    """`blocks` are probabilities (height, width, class), row by row; None where nothing was predicted."""
+    tiles = (None if block is None else np.round(block * (LEVELS - 1)).astype(np.uint8) for block in blocks)
+    write_tiled(path, tiles, grid.width, grid.height, len(classes), side, mpp and mpp * grid.downsample)
+    write_json(
+        path.with_suffix(".json"), {"version": FORMAT_VERSION, "classes": classes, "grid": grid._asdict()}
+    )
+
+
+@dataclass(frozen=True)
+class ProbabilityMap:
+    raster: Raster
+    grid: Window
+    channels: list[int]
+
+    @classmethod
+    def of(cls, prediction: Case, classes: Sequence[str]) -> "ProbabilityMap | None":
+        path = prediction.entry.extra.get(COLUMN)
+        if not path:
+            return None
+        header = json.loads(Path(path).with_suffix(".json").read_bytes())
+        if header["version"] > FORMAT_VERSION:
+            raise UserError(f"{path} was written by a newer Lobule. Upgrade to read it.")
+        return cls(
+            open_raster(path), Window(**header["grid"]), [header["classes"].index(name) for name in classes]
+        )
+
+    def sample(self, window: Window) -> np.ndarray:
+        """(class, height, width): the stored level under the centre of each of the window's pixels."""
+        grid = self.grid
+        columns, rows = (
+            ((start - origin + (np.arange(count) + 0.5) * window.downsample) / grid.downsample)
+            .astype(int)
+            .clip(0, limit - 1)
+            for start, origin, count, limit in (
+                (window.x, grid.x, window.width, grid.width),
+                (window.y, grid.y, window.height, grid.height),
+            )
+        )
+        stored = self.raster.read(columns[0], rows[0], columns[-1] - columns[0] + 1, rows[-1] - rows[0] + 1)
+        return np.moveaxis(stored, 2, 0)[self.channels].take(rows - rows[0], 1).take(columns - columns[0], 2)

@@ -1,0 +1,59 @@
+"""The checks that open every slide or another table, which `lobule check` adds to the quick ones."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import shapely
+
+from lobule.annotations import is_region
+from lobule.cohort.cases import Case
+from lobule.cohort.checks import Problem, at_row
+from lobule.cohort.identifiers import match_key
+from lobule.cohort.inventory import Inventory
+from lobule.cohort.manifest import Cohort
+from lobule.cohort.patients import read_patients, unmatched_patients
+from lobule.cohort.readers import read_readers
+from lobule.errors import listed
+
+
+def shape_problems(inventory: Inventory, case: Case) -> Iterator[Problem]:
+    facts, shapes = inventory.facts[case.entry.slide_id], case.annotations.shapes
+    for note in facts.notes:
+        yield at_row(inventory, case.entry, "repaired or left out", note, "warning")
+    own = shapely.intersects(shapes["geometry"].to_numpy(), shapely.box(*case.extent.corners))
+    shapes = shapes[own & ~shapes["label"].map(is_region).to_numpy(bool)]
+    on_glass = shapes["id"][~case.tissue_within(shapely.bounds(shapes["geometry"].to_numpy()))]
+    if len(on_glass):
+        text = (
+            f"{len(on_glass)} of {len(shapes)} shapes lie off the tissue of {case.entry.image.name} "
+            f"(ids {listed(on_glass, 5)}). Look at its picture: are they shifted, scaled or another slide's?"
+        )
+        yield at_row(inventory, case.entry, "off tissue", text, "warning")
+
+
+def patient_table_problems(path: Path, cohort: Cohort) -> Iterator[Problem]:
+    only_in_table, only_in_cohort = unmatched_patients(read_patients(path), cohort)
+    if only_in_table:
+        text = f"{path}: patient {listed(only_in_table)} is not in the manifest. Compare the ids' spelling."
+        yield Problem("unmatched patient", text, severity="warning")
+    if only_in_cohort:
+        text = (
+            f"{path} has no row for patient {listed(only_in_cohort)}. Add one, or compare the ids' spelling."
+        )
+        yield Problem("unmatched patient", text, severity="warning")
+
+
+def reader_table_problems(path: Path, object_ids: Mapping[str, set[str]]) -> Iterator[Problem]:
+    """`object_ids` holds every slide's ids, with both kinds of id folded by `match_key`."""
+    reads = read_readers(path).drop_duplicates("row")
+    unmatched: dict[str, list[tuple[int, str]]] = defaultdict(list)
+    for row, slide, name in zip(reads["row"], reads["slide_id"], reads["object_id"], strict=True):
+        if match_key(name) not in object_ids.get(match_key(slide), ()):
+            unmatched[slide].append((row, name))
+    for slide, misses in unmatched.items():
+        rows, names = zip(*misses, strict=True)
+        lack = f"slide {slide} has no object {listed(dict.fromkeys(names), 5)}. Its picture shows the ids"
+        if match_key(slide) not in object_ids:
+            lack = f"the manifest has no slide {slide}. Use its slide_id"
+        yield Problem("unmatched read", f"{path}, row {listed(rows, 5)}: {lack}.")

@@ -1,0 +1,1 @@
+"""One module per command. Each has a `run` that takes its validated settings."""

@@ -1,0 +1,24 @@
+"""`lobule split`."""
+
+from collections import Counter
+from pathlib import Path
+
+from lobule.cohort.checks import refuse_errors
+from lobule.cohort.splits import split_cohort
+from lobule.commands.manifest_choice import chosen_manifest
+from lobule.console import say
+from lobule.errors import listed
+from lobule.settings import Settings
+from lobule.study import study_root
+from lobule.training.preparation import survey
+
+
+def run(settings: Settings) -> Path:
+    inventory, problems = survey(chosen_manifest(settings), settings)
+    refuse_errors(problems)
+    split = split_cohort(inventory, settings, study_root())
+    path = Path(settings.out or study_root() / "splits" / split.cohort_name) / "splits.csv"
+    split.write(path)
+    sizes = sorted(Counter(split.repeats[0].values()).items())
+    say(f"Patients per fold: {listed(f'{fold}: {count}' for fold, count in sizes)}\nWrote {path}")
+    return path

@@ -1,0 +1,13 @@
+"""`lobule tiles`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from lobule.commands.manifest_choice import chosen_manifest
+from lobule.settings import Settings
+from lobule.training.preparation import prepare
+
+
+def run(settings: Settings) -> dict[str, Path]:
+    """Returns each patient's tile file."""
+    return prepare(chosen_manifest(settings), replace(settings, tiles=settings.out or settings.tiles)).tiles

@@ -1,0 +1,1 @@
+"""Saved models, and prediction over slides of any size."""

@@ -1,0 +1,67 @@
+"""The page of `lobule check`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import shapely
+
+from lobule.annotations import is_region
+from lobule.cohort.cases import Case
+from lobule.report.page import picture_url, write_page
+
+SIDE = 720
+MOST_IDS, LONGEST_ID = 80, 12
+SUBPIXEL_BITS = 4
+# Far from the pinks and purples of H&E.
+PALETTE = ((0, 220, 0), (255, 210, 0), (0, 200, 255), (255, 90, 0), (0, 90, 255), (0, 130, 100), (140, 90, 0))
+OTHER_COLOUR = (0, 0, 0)
+
+
+@dataclass(frozen=True)
+class SlidePicture:
+    url: str
+    width: int
+    height: int
+    ids: list[tuple[float, float, str]]
+    colours: dict[str, tuple[int, ...]]
+
+
+def draw_slide(case: Case, labels: list[str]) -> SlidePicture:
+    """Outlines and points go into the pixels, since there may be a million. The largest objects get their ids."""
+    picture, window = case.slide.thumbnail(SIDE, case.extent)
+    ids, colours = [], {}
+    if case.entry.annotations:
+        shapes = case.annotations.shapes
+        shapes = shapes[shapely.intersects(shapes["geometry"].to_numpy(), shapely.box(*window.corners))]
+        geometries = shapely.transform(
+            shapes["geometry"].to_numpy(), lambda xy: (xy - window[:2]) / window.downsample
+        )
+        for label in sorted(set(shapes["label"])):
+            colours[label] = PALETTE[labels.index(label) % len(PALETTE)] if label in labels else OTHER_COLOUR
+            _draw(picture, geometries[(shapes["label"] == label).to_numpy()], colours[label])
+        named = np.flatnonzero(~shapes["label"].map(is_region).to_numpy(bool))
+        largest = named[np.argsort(-shapely.area(geometries[named]), kind="stable")[:MOST_IDS]]
+        spots = shapely.get_coordinates(shapely.point_on_surface(geometries[largest])).round(1).tolist()
+        ids = [(x, y, name) for (x, y), name in zip(spots, shapes["id"].iloc[largest], strict=True)]
+    return SlidePicture(picture_url(picture), window.width, window.height, ids, colours)
+
+
+def _draw(picture: np.ndarray, geometries: np.ndarray, colour: tuple[int, ...]) -> None:
+    parts = shapely.get_parts(geometries)
+    lines = np.concatenate([shapely.get_rings(parts), parts[shapely.get_dimensions(parts) < 2]])
+    coordinates, owner = shapely.get_coordinates(lines, return_index=True)
+    fixed = np.round((coordinates - 0.5).clip(-1e6, 1e6) * 2**SUBPIXEL_BITS).astype(np.int32)
+    paths = np.split(fixed, np.flatnonzero(np.diff(owner)) + 1)
+    dots = [path.repeat(2, axis=0) for path in paths if len(path) == 1]
+    cv2.polylines(
+        picture, paths, False, colour, 2 if len(paths) <= MOST_IDS else 1, cv2.LINE_AA, SUBPIXEL_BITS
+    )
+    cv2.polylines(picture, dots, False, colour, 5, cv2.LINE_AA, SUBPIXEL_BITS)
+
+
+def write_check_report(path: Path, findings: dict[str, Any], pictures: Mapping[str, SlidePicture]) -> None:
+    write_page(path, "check.html", title="Cohort check", pictures=pictures, longest_id=LONGEST_ID, **findings)

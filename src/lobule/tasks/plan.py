@@ -1,0 +1,103 @@
+"""Classes, scale and patch size: given by the user, or worked out from the training patients' annotations."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from lobule.annotations import ClassMap
+from lobule.cohort.facts import Facts, class_name
+from lobule.cohort.inventory import Inventory
+from lobule.errors import UserError, listed
+from lobule.settings import PATCH_MULTIPLE, Settings
+from lobule.tiles.scale import Scale
+
+# The smallest class's objects get one to two times this many pixels across.
+OBJECT_PIXELS = 32
+# Nuclei are clear at 20x; finer costs four times as much for little.
+FINEST_MPP, COARSEST_MPP = 0.5, 16.0
+OBJECTS_PER_PATCH = 2.5
+SMALLEST_PATCH, LARGEST_PATCH = 96, 512
+
+
+@dataclass(frozen=True)
+class Plan:
+    task: str
+    class_map: ClassMap
+    scale: Scale
+    patch: int
+    diameters: dict[str, float]
+    """Each class's typical object, in the model's pixels."""
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"class_map": self.class_map.to_json(), "scale": vars(self.scale)}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Plan":
+        parts = {"class_map": ClassMap.from_json(stored["class_map"]), "scale": Scale(**stored["scale"])}
+        return cls(**stored | parts)
+
+
+def find_classes(inventory: Inventory, patients: Collection[str], spec: Any, kind: str) -> ClassMap:
+    rows = [facts for entry, facts in inventory.rows() if entry.patient_id in patients]
+    return ClassMap.build(spec, sorted({label for facts in rows for label in facts.labels.get(kind, {})}))
+
+
+def make_plan(
+    inventory: Inventory, patients: Collection[str], class_map: ClassMap, settings: Settings
+) -> Plan:
+    rows = [facts for entry, facts in inventory.rows() if entry.patient_id in patients and entry.annotations]
+    in_microns = _works_in_microns(inventory, settings)
+    sizes = _typical_diameters(rows, class_map, in_microns)
+    if not sizes:
+        raise UserError(
+            f"{inventory.cohort.path}: the training patients have no outline of any class "
+            f"({listed(class_map.names) or 'none found'}). List masks or outlines in the `annotations` column."
+        )
+    suited = 2.0 ** math.floor(math.log2(min(sizes.values()) / OBJECT_PIXELS))
+    if not in_microns:
+        scale = Scale(None, 1.0 if settings.scale == "pixels" else max(1.0, suited))
+    elif settings.scale:
+        scale = Scale(float(settings.scale))
+    else:
+        native = median(facts.mpp for facts in rows if facts.mpp)
+        scale = Scale(max(min(max(suited, FINEST_MPP), COARSEST_MPP), float(f"{native:.2g}")))
+    diameters = {name: round(size / (scale.mpp or scale.pixels), 1) for name, size in sizes.items()}
+    patch = PATCH_MULTIPLE * round(OBJECTS_PER_PATCH * max(diameters.values()) / PATCH_MULTIPLE)
+    patch = settings.patch or min(max(patch, SMALLEST_PATCH), LARGEST_PATCH)
+    return Plan(settings.model.task, class_map, scale, patch, diameters)
+
+
+def _works_in_microns(inventory: Inventory, settings: Settings) -> bool:
+    """Plain images that all lack a pixel size are taken as they are. A mixture can't be."""
+    if settings.scale == "pixels":
+        return False
+    rows = [(entry, facts) for entry, facts in inventory.rows() if entry.annotations]
+    if not settings.scale and not any(facts.mpp or facts.whole_slide for _, facts in rows):
+        return False
+    lacking = [entry for entry, facts in rows if not facts.mpp]
+    try:
+        return not lacking or bool(inventory.case(lacking[0]).slide.require_mpp())
+    except UserError as error:
+        place = f"{inventory.cohort.path}, row {listed(entry.row for entry in lacking)}"
+        raise UserError(f"{place}: {error} Or work in pixels, with scale=pixels.") from error
+
+
+def _typical_diameters(rows: list[Facts], class_map: ClassMap, in_microns: bool) -> dict[str, float]:
+    """The size of the object that a class's median pixel is in, which specks in a mask don't sway."""
+    samples: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for facts in rows:
+        unit = facts.mpp if in_microns and facts.mpp else 1.0
+        for label, diameters in facts.diameters.items():
+            if name := class_name(class_map, label):
+                objects_each = facts.labels["areas"][label] / len(diameters)
+                samples[name] += [(size * unit, objects_each * (size * unit) ** 2) for size in diameters]
+    typical = {}
+    for name in sorted(samples):
+        sizes, weights = np.transpose(samples[name])
+        typical[name] = float(np.quantile(sizes, 0.5, weights=weights, method="inverted_cdf"))
+    return typical

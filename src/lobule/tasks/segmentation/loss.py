@@ -1,0 +1,55 @@
+"""Boundary-weighted cross-entropy on every output, and Dice on the main one."""
+
+import torch
+from monai.losses import DiceLoss
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lobule.annotations import IGNORE
+from lobule.settings import Boundary, LossSettings
+from lobule.tasks.plan import Plan
+from lobule.tasks.segmentation.targets import CLASS, EDGE, GAP, REACH
+
+GAP_SIGMA, EDGE_SIGMA = 5.0, 2.0
+# An object's core is what remains after peeling off this share of its class's typical diameter.
+RIM_SHARE, WIDEST_RIM = 0.1, 6
+
+
+class SegmentationLoss(nn.Module):
+    weight_at: Tensor
+    rims: Tensor
+
+    def __init__(self, plan: Plan, settings: LossSettings) -> None:
+        super().__init__()
+        self.plane, sigma = (GAP, GAP_SIGMA) if settings.boundary == Boundary.gaps else (EDGE, EDGE_SIGMA)
+        distance = torch.arange(256.0)
+        bump = torch.exp(-(distance**2) / (2 * sigma**2)) * (distance < REACH)
+        self.register_buffer("weight_at", 1 + settings.boundary_weight * bump, persistent=False)
+        rims = [round(RIM_SHARE * plan.diameters.get(name, 0)) for name in plan.class_map.names]
+        self.register_buffer("rims", torch.tensor([0, *rims]).clamp(1, WIDEST_RIM), persistent=False)
+        self.dice_weight = settings.dice
+        # Over the batch, since Dice per patch rewards empty patches.
+        self.dice = DiceLoss(batch=True, smooth_nr=1.0, smooth_dr=1.0)
+
+    def forward(self, outputs: list[Tensor], planes: Tensor, epoch: int) -> Tensor:
+        reviewed = planes[..., CLASS] != IGNORE
+        classes = planes[..., CLASS].long() * reviewed
+        weights = self.weight_at[planes[..., self.plane].long()] * reviewed
+        weights = weights / weights.sum().clamp(min=1)
+        # Reductions over a few channels are far faster when each channel is contiguous.
+        main, *auxiliary = (logits.float().contiguous() for logits in outputs)
+
+        def cross_entropy(logits: Tensor) -> Tensor:
+            chosen = logits[:, :-1].log_softmax(1).gather(1, classes[:, None])[:, 0]
+            return -(chosen * weights).sum()
+
+        core = (classes > 0) & (planes[..., EDGE] > self.rims[classes])
+        total = cross_entropy(main) + sum(map(cross_entropy, auxiliary)) / epoch
+        total += functional.binary_cross_entropy_with_logits(
+            main[:, -1], core.float(), weights, reduction="sum"
+        )
+        if self.dice_weight:
+            foreground = torch.arange(1, len(self.rims), device=main.device).view(1, -1, 1, 1)
+            predicted = main[:, :-1].softmax(1)[:, 1:] * reviewed[:, None]
+            total += self.dice_weight * self.dice(predicted, (classes[:, None] == foreground).float())
+        return total

@@ -1,0 +1,1 @@
+"""The tile store, and the sampling and augmentation of training patches."""

@@ -1,0 +1,75 @@
+"""Lightning's trainer, set up for the hardware at hand and kept quiet."""
+
+import logging
+import math
+import signal
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.utilities.exceptions import SIGTERMException
+from rich.progress import Progress
+
+from lobule.console import progress_bar
+from lobule.errors import UserError
+from lobule.settings import Device
+from lobule.training.module import FoldModule
+
+
+def choose_device(asked: Device) -> str:
+    if asked == Device.cuda and not torch.cuda.is_available():
+        raise UserError(
+            "device=cuda, but PyTorch finds no GPU. Check the driver with nvidia-smi, or use device=cpu."
+        )
+    return "cuda" if asked != Device.cpu and torch.cuda.is_available() else "cpu"
+
+
+class StepBar(Callback):
+    def __init__(self, bar: Progress, name: str, steps: int) -> None:
+        self.bar, self.task = bar, bar.add_task(f"Training {name}", total=steps)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+        self.bar.update(self.task, completed=trainer.global_step)
+
+
+def fit(module: FoldModule, device: str, name: str, checkpoint: Path) -> None:
+    """Train to the end of the schedule, from `checkpoint` if a killed run left one."""
+    schedule, on_gpu = module.schedule, device == "cuda"
+    for library in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(library).setLevel(logging.ERROR)
+    with progress_bar() as bar, warnings.catch_warnings():
+        # Its advice on workers, loggers and checkpoint folders is about choices made here on purpose.
+        warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+        saver = ModelCheckpoint(
+            checkpoint.parent, checkpoint.stem, save_on_train_epoch_end=True, enable_version_counter=False
+        )
+        trainer = Trainer(
+            accelerator=device,
+            devices=1,
+            precision=_mixed_precision() if on_gpu else "32-true",
+            deterministic="warn" if on_gpu else None,
+            max_epochs=math.ceil(schedule.steps / schedule.round_steps),
+            reload_dataloaders_every_n_epochs=1,
+            num_sanity_val_steps=0,
+            callbacks=[saver, StepBar(bar, name, schedule.steps)],
+            # Inside a Slurm job, Lightning would otherwise expect to be one of its ranks.
+            plugins=[LightningEnvironment()],
+            logger=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        try:
+            trainer.fit(module, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True)
+        except SIGTERMException:
+            # Lightning would exit with status 0, and DVC would record the stage as done.
+            raise SystemExit(128 + signal.SIGTERM) from None
+        except torch.OutOfMemoryError as error:
+            raise UserError("The GPU ran out of memory. Lower `batch_size` or `patch`.") from error
+
+
+def _mixed_precision() -> Any:
+    return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"

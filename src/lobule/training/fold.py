@@ -1,0 +1,106 @@
+"""One fold: fit a model on its training patients, then predict and tally the ones it holds out."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import pandas as pd
+import torch
+from PIL import Image
+
+from lobule.cohort.identifiers import match_key
+from lobule.cohort.splits import Fold
+from lobule.cohort.stratify import draw, strata
+from lobule.console import tracked
+from lobule.digests import digest
+from lobule.evaluation import Counts, Tallies
+from lobule.files import remove, written_aside
+from lobule.inference.model import Model, ModelCard, load_model
+from lobule.inference.predictions import write_prediction
+from lobule.tables import write_table
+from lobule.tiles.sampling import UNCHANGED, PatchSampler
+from lobule.tiles.store import PatientTiles
+from lobule.training.engine import choose_device, fit
+from lobule.training.module import Batches, FoldModule
+from lobule.training.preparation import Prepared
+from lobule.training.run_folder import RunFolder
+from lobule.training.schedule import Schedule
+
+FEWEST_FOR_VALIDATION, VALIDATION_SHARE = 20, 0.15
+MOST_WORKERS = 12
+
+
+def set_aside(prepared: Prepared, fold: Fold) -> tuple[list[str], list[str]]:
+    """The fold's annotated training patients, as those that fit the weights and those that choose among them."""
+    patients = [patient for patient in fold.training if patient in prepared.tiles]
+    count = round(VALIDATION_SHARE * len(patients)) if len(patients) >= FEWEST_FOR_VALIDATION else 0
+    aside = draw(strata(prepared.inventory.cohort.only(patients)), count, ("validation", fold.name))
+    return [patient for patient in patients if patient not in aside], sorted(aside)
+
+
+def fit_fold(
+    prepared: Prepared,
+    fold: Fold,
+    schedule: Schedule,
+    run: RunFolder,
+    on_round: Callable[[dict[str, float]], None],
+) -> None:
+    settings, plan = prepared.settings, prepared.plan
+    fitting, choosing = (
+        [PatientTiles(prepared.tiles[p]) for p in part] for part in set_aside(prepared, fold)
+    )
+    seed = (settings.seed, int(digest(fold.name)[:8], 16))
+    training = Batches(
+        PatchSampler(fitting, plan.patch, settings.augment, balanced=True), settings.batch_size, seed
+    )
+    validation = None
+    if any(tiles.class_pixels.any() for tiles in choosing):
+        validation = Batches(
+            PatchSampler(choosing, plan.patch, UNCHANGED, balanced=False), settings.batch_size, (0,)
+        )
+
+    torch.manual_seed(int(digest(seed)[:8], 16))
+    thresholds = prepared.task.thresholds(settings.threshold)
+    model = Model(ModelCard(settings.model, plan, settings.icc, thresholds, _seen(prepared, fold)))
+    device = choose_device(settings.device)
+    # On a CPU the network needs every core, and patches cost next to nothing beside it.
+    spare = min(MOST_WORKERS, (os.cpu_count() or 1) - 1) if device == "cuda" else 0
+    workers = spare if settings.workers is None else settings.workers
+    module = FoldModule(model, settings, schedule, training, validation, workers, on_round)
+    fit(module, device, fold.name, run.checkpoint(fold))
+    write_table(run.curves(fold), pd.DataFrame(module.curves))
+    module.chosen_model().cpu().save(run.model(fold))
+    remove(run.checkpoint(fold))
+
+
+def score_fold(prepared: Prepared, fold: Fold, run: RunFolder) -> None:
+    """Score the saved model, from the saved predictions: what is reported is what a user gets."""
+    model = load_model(run.model(fold)).to(choose_device(prepared.settings.device))
+    Tallies.of_fold(fold.name, _slide_counts(prepared, fold, model, run)).save(run.tallies(fold))
+
+
+def _slide_counts(
+    prepared: Prepared, fold: Fold, model: Model, run: RunFolder
+) -> Iterator[tuple[str, Counts]]:
+    inventory, task, class_map = prepared.inventory, prepared.task, prepared.plan.class_map
+    for entry in tracked(prepared.scored(fold), f"Predicting {fold.name}"):
+        truth = inventory.case(entry)
+        wanted = task.labels(truth, class_map).touches
+        prediction = replace(truth, entry=write_prediction(model, truth, run.predictions(fold), wanted))
+        # Scanners differ, so pixels are pooled by their area.
+        pixel_area = truth.slide.require_mpp() ** 2 if prepared.plan.scale.mpp else 1.0
+        yield entry.patient_id, task.tally(truth, prediction, class_map, pixel_area)
+        with written_aside(run.overlay(fold, entry)) as aside:
+            Image.fromarray(task.overlay(truth, prediction, class_map)).save(aside, quality=88, subsampling=0)
+
+
+def _seen(prepared: Prepared, fold: Fold) -> dict[str, list[str]]:
+    rows = [(entry, facts) for entry, facts in prepared.inventory.rows() if entry.annotations]
+    training = set(fold.training)
+    rows = [(entry, facts) for entry, facts in rows if entry.patient_id in training]
+    return {
+        "patients": sorted(
+            {digest(prepared.split.cohort_id, match_key(entry.patient_id)) for entry, _ in rows}
+        ),
+        "images": sorted({facts.content for _, facts in rows if not facts.blank}),
+    }

@@ -1,0 +1,100 @@
+"""From settings to a checked cohort, its split, a plan and tiles. None of it needs torch."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from lobule.cohort.cases import Reading
+from lobule.cohort.checks import Problem, fold_problems, image_problems, label_problems, refuse_errors
+from lobule.cohort.inventory import Inventory, take_inventory
+from lobule.cohort.manifest import Entry, scan_manifest
+from lobule.cohort.splits import Fold, Split, split_cohort
+from lobule.console import say
+from lobule.digests import digest
+from lobule.errors import listed
+from lobule.settings import Settings
+from lobule.study import study_root
+from lobule.tasks import Task, load_task
+from lobule.tasks.plan import Plan, find_classes, make_plan
+from lobule.tiles.cache import Tiling, update_tiles
+
+MOST_WARNINGS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Prepared:
+    settings: Settings
+    inventory: Inventory
+    split: Split
+    task: Task
+    plan: Plan
+    tiles: dict[str, Path]
+    """The tile file of each annotated patient outside the test set."""
+
+    def scored(self, fold: Fold) -> list[Entry]:
+        """The annotated images of the patients that a fold holds out."""
+        patients = self.inventory.cohort.patients
+        return [entry for patient in fold.held_out for entry in patients[patient] if entry.annotations]
+
+
+def survey(manifest: Path, settings: Settings) -> tuple[Inventory, list[Problem]]:
+    """The cohort's usable rows, and the problems that stand in the way of a split."""
+    cohort, messages = scan_manifest(manifest)
+    inventory = take_inventory(cohort, Reading.of(settings), study_root())
+    return inventory, [*(Problem("manifest", message) for message in messages), *image_problems(inventory)]
+
+
+def prepare(manifest: Path, settings: Settings) -> Prepared:
+    task = load_task(settings.model.task)
+    inventory, problems = survey(manifest, settings)
+    everyone = find_classes(inventory, inventory.cohort.patients, settings.classes, task.label_kind)
+    problems += label_problems(inventory, everyone, task.label_kind)
+    refuse_errors(problems)
+
+    split = split_cohort(inventory, settings, study_root())
+    development = set(split.development)
+    class_map = find_classes(inventory, development, settings.classes, task.label_kind)
+    plan = make_plan(inventory, development, class_map, settings)
+    problems += fold_problems(inventory, split, class_map, task.label_kind)
+    refuse_errors(problems)
+    _describe(inventory, split, plan, problems)
+
+    tiling = Tiling(
+        plan.scale,
+        settings.tile_budget,
+        len(class_map.names),
+        digest(plan.task, class_map.to_json()),
+        partial(task.labels, class_map=class_map),
+    )
+    folder = Path(settings.tiles or study_root() / "tiles") / split.cohort_name
+    tiles, built = update_tiles(inventory, split.development, tiling, folder)
+    news = f"built {len(built)} ({listed(built, 5)}), " if built else ""
+    say(f"Tiles    {news}kept {len(tiles) - len(built)}, in {folder}")
+    return Prepared(settings, inventory, split, task, plan, tiles)
+
+
+def _describe(inventory: Inventory, split: Split, plan: Plan, warnings: list[Problem]) -> None:
+    cohort = inventory.cohort
+    sealed = len(cohort.patients) - len(split.development)
+    unannotated = sum(not entry.annotations for entry in cohort.entries)
+    counts = [f"{len(cohort.patients)} patients", f"{len(cohort.entries)} images"]
+    counts += [f"{sealed} patients sealed for testing"] * bool(sealed)
+    counts += [f"{unannotated} unannotated images left out"] * bool(unannotated)
+    say(f"Cohort   {cohort.path}{' (synthetic)' * inventory.synthetic}: {', '.join(counts)}")
+    say(f"Plan     classes {listed(plan.class_map.names)}; scale {plan.scale}; patch {plan.patch} px")
+    messages = [warning.message for warning in warnings]
+    if repaired := sum(bool(facts.notes) for facts in inventory.facts.values()):
+        messages.insert(
+            0, f"{repaired} images have shapes that were repaired or left out; `lobule check` says which."
+        )
+    warn(messages)
+
+
+def warn(messages: list[str]) -> None:
+    for message in messages[:MOST_WARNINGS_SHOWN]:
+        say(f"Warning  {message}", style="yellow")
+    if len(messages) > MOST_WARNINGS_SHOWN:
+        say(
+            f"Warning  The report of `lobule check` has {len(messages) - MOST_WARNINGS_SHOWN} more.",
+            style="yellow",
+        )

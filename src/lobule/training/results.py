@@ -1,0 +1,78 @@
+"""The files that sum up a run, from its folds' tallies."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lobule.cohort.manifest import write_manifest
+from lobule.cohort.splits import Fold
+from lobule.evaluation import Estimate, Scorer, Tallies, estimate, values_by
+from lobule.files import write_json
+from lobule.inference.predictions import prediction_entry
+from lobule.report.run import RunSummary, write_run_report
+from lobule.settings_text import as_yaml
+from lobule.tables import write_table
+from lobule.training.preparation import Prepared
+from lobule.training.run_folder import RunFolder
+
+
+def write_results(
+    prepared: Prepared, folds: list[Fold], run: RunFolder, record: dict[str, Any]
+) -> dict[str, Estimate]:
+    parts = [Tallies.load(run.tallies(fold)) for fold in folds]
+    tallies, scorer = Tallies.joined(parts), prepared.task.scorer(prepared.plan.class_map)
+    metrics = estimate(tallies, scorer)
+    by_fold = {fold.name: estimate(part, scorer) for fold, part in zip(folds, parts, strict=True)}
+    rows = [(fold, name, *metric) for fold, each in by_fold.items() for name, metric in each.items()]
+    write_table(run.path / "folds.csv", pd.DataFrame(rows, columns=["fold", "metric", *Estimate._fields]))
+    patients = _by_patient(tallies, scorer)
+    write_table(run.path / "patients.csv", patients)
+    curves = pd.concat(
+        [pd.read_csv(run.curves(fold)).assign(fold=fold.name) for fold in folds], ignore_index=True
+    )
+    write_table(run.path / "curves.csv", curves)
+
+    for repeat in sorted({fold.repeat for fold in folds}):
+        entries = [
+            prediction_entry(entry, run.predictions(fold), run.model(fold))
+            for fold in folds
+            if fold.repeat == repeat
+            for entry in prepared.scored(fold)
+        ]
+        write_manifest(
+            run.path / "predictions" / (f"cohort_repeat_{repeat}.csv" if repeat else "cohort.csv"), entries
+        )
+
+    overlays = [
+        (entry, run.overlay(fold, entry))
+        for fold in folds
+        if not fold.repeat
+        for entry in prepared.scored(fold)
+    ]
+    summary = RunSummary(
+        title=f"{prepared.settings.model.name} on {prepared.split.cohort_name}",
+        synthetic=prepared.inventory.synthetic,
+        task=prepared.task,
+        plan=prepared.plan,
+        record=record,
+        config=as_yaml(prepared.settings),
+        metrics=metrics,
+        by_fold=by_fold,
+        patients=patients,
+        curves=curves,
+        overlays=overlays,
+    )
+    write_run_report(run.path / "report.html", summary)
+    # Last, so that its presence means a finished run.
+    write_json(run.path / "metrics.json", {name: metric._asdict() for name, metric in metrics.items()})
+    return metrics
+
+
+def _by_patient(tallies: Tallies, scorer: Scorer) -> pd.DataFrame:
+    table = pd.DataFrame(
+        {"patient_id": np.unique(tallies.patients), **values_by(tallies, scorer, tallies.patients)}
+    )
+    folds = pd.Series(tallies.folds).groupby(tallies.patients).agg(" ".join)
+    table.insert(1, "fold", table["patient_id"].map(folds))
+    return table

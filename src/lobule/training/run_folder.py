@@ -1,0 +1,90 @@
+"""Where each part of a run lies, and who may write there."""
+
+import json
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from lobule.cohort.identifiers import file_stem
+from lobule.cohort.manifest import Entry
+from lobule.cohort.splits import Fold
+from lobule.console import say
+from lobule.errors import UserError
+from lobule.files import remove, write_json
+
+FORMAT_VERSION = 1
+RECORD, LOCK = "run.json", ".lock"
+# The record goes last when a run is cleared, so that a kill meanwhile leaves a folder that is still known.
+CONTENTS = (
+    *("metrics.json", "report.html", "config.yaml", "splits.csv", "folds.csv", "patients.csv", "curves.csv"),
+    *("models", "predictions", "overlays", "tallies", "checkpoints", RECORD),
+)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    id: str
+
+    def checkpoint(self, fold: Fold) -> Path:
+        return self.path / "checkpoints" / f"{fold.name}.ckpt"
+
+    def model(self, fold: Fold) -> Path:
+        return self.path / "models" / fold.name
+
+    def curves(self, fold: Fold) -> Path:
+        return self.path / "models" / f"{fold.name}.curves.csv"
+
+    def predictions(self, fold: Fold) -> Path:
+        return self.path / "predictions" / fold.name
+
+    def overlay(self, fold: Fold, entry: Entry) -> Path:
+        return self.path / "overlays" / fold.name / f"{file_stem(entry.slide_id)}.jpg"
+
+    def tallies(self, fold: Fold) -> Path:
+        return self.path / "tallies" / f"{fold.name}.npz"
+
+
+@contextmanager
+def claim_run_folder(path: Path, record: dict[str, Any], overwrite: bool) -> Iterator[RunFolder]:
+    """Resume the run in `path` if its fingerprint is the same. Any other run there is first moved aside."""
+    if path.is_file() or (
+        not (path / RECORD).exists() and any((path / name).exists() for name in CONTENTS) and not overwrite
+    ):
+        raise UserError(
+            f"out: {path} holds files that aren't a run's, and training would replace them. Choose another folder."
+        )
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(path / LOCK, timeout=0).acquire()
+    except Timeout:
+        raise UserError(
+            f"Another process is training into {path}. Wait for it, or choose another `out`."
+        ) from None
+    with lock:
+        earlier = json.loads((path / RECORD).read_bytes()) if (path / RECORD).exists() else {}
+        if earlier.get("fingerprint") != record["fingerprint"]:
+            _clear(path, keep=bool(earlier) and not overwrite)
+            earlier = {"version": FORMAT_VERSION, "id": uuid.uuid4().hex, **record}
+            write_json(path / RECORD, earlier)
+        for leftover in list(path.glob("**/.partial-*")):
+            remove(leftover)
+        yield RunFolder(path, earlier["id"])
+
+
+def _clear(path: Path, keep: bool) -> None:
+    aside = next(folder for n in count(1) if not (folder := path / f"earlier-{n}").exists())
+    for item in (path / name for name in CONTENTS):
+        if keep and item.exists():
+            aside.mkdir(exist_ok=True)
+            item.rename(aside / item.name)
+        else:
+            remove(item)
+    if keep:
+        say(f"{path} held a run of other data or settings, which is now in {aside}")

@@ -1,0 +1,38 @@
+"""How long training lasts, and the learning rate along the way."""
+
+import math
+from dataclasses import dataclass
+
+from lobule.settings import Settings
+
+# Unless `steps` is given, training shows each reviewed pixel about this many times, within these limits.
+PASSES, FEWEST_STEPS, MOST_STEPS = 30, 800, 10_000
+# The papers' per-epoch rules (decay of the rate and of auxiliary losses) count tenths of a run.
+EPOCHS = 10
+LONGEST_ROUND = 250
+WARM_UP = 0.05
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: int
+    lr_decay: float | None
+
+    @classmethod
+    def of(cls, settings: Settings, reviewed_pixels: float, patch: int) -> "Schedule":
+        suited = round(PASSES * reviewed_pixels / (settings.batch_size * patch**2), -2)
+        return cls(settings.steps or int(min(max(suited, FEWEST_STEPS), MOST_STEPS)), settings.lr_decay)
+
+    @property
+    def round_steps(self) -> int:
+        """Steps between one validation and checkpoint and the next."""
+        return min(math.ceil(self.steps / EPOCHS), LONGEST_ROUND)
+
+    def epoch(self, step: int) -> int:
+        return 1 + EPOCHS * step // self.steps
+
+    def rate(self, step: int) -> float:
+        """As a share of `lr`."""
+        if self.lr_decay is not None:
+            return self.lr_decay ** (self.epoch(step) - 1)
+        return min(1, (step + 1) / (WARM_UP * self.steps)) * (1 + math.cos(math.pi * step / self.steps)) / 2
