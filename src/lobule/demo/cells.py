@@ -66,13 +66,13 @@ def populate(
 
 
 def _carcinoma(rng: Generator, tumour: Structure, patient: Patient) -> pd.DataFrame:
-    """In situ and invasive cells are alike. A duct's nuclei scatter about one axis, by the patient's score."""
+    """In situ and invasive cells are alike. Nuclei scatter about one axis, more at a high score."""
     assert tumour.grade is not None
     diameter = PLANTED.nuclear_diameter_um_by_grade[tumour.grade]
     body = tumour.solid
     if tumour.label == "duct":
         body = body.intersection(tumour.outline.buffer(-RIM_UM))
-    centres = jostled(rng, body.buffer(-0.58 * diameter, quad_segs=2).simplify(0.4), 1.15 * diameter + 2.6)
+    centres = jostled(rng, body.buffer(-0.6 * diameter, quad_segs=2).simplify(0.4), 1.35 * diameter + 1.4)
     scatter = rng.normal(0, np.radians(patient.orientation_sd_degrees), len(centres))
     return nuclei(
         rng,

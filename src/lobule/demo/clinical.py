@@ -96,7 +96,7 @@ def draw_patient(seed: int, index: int) -> Patient:
 
 
 def _unconfounded(rng: np.random.Generator, count: int) -> np.ndarray:
-    """Columns spread over 0 to 1, in the orders least correlated with the block's factors and with each other.
+    """Columns spread over 0 to 1, ordered to correlate least with the block's factors and each other.
 
     Independent draws would correlate by chance in so small a cohort, and one effect would pass for another.
     """

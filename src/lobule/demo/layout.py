@@ -34,7 +34,7 @@ class Room:
     def place(
         self, radius: float, *, least: float, stretch: float, wobble: float, beside: Polygon | None = None
     ) -> list[Polygon]:
-        """Claim an oval, shrunk to fit and moulded to its neighbours: a list of one, or none if it can't fit."""
+        """Claim an oval, shrunk to fit and moulded to its neighbours: a list of one, or empty."""
         radius = min(radius, self.clearance.max() - CLOSE_GAP_UM)
         if radius < least:
             return []

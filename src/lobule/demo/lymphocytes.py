@@ -23,7 +23,7 @@ def infiltrate(
     spots: np.ndarray,
     side: float,
 ) -> pd.DataFrame:
-    """Add lymphocytes at some of the spots, up to the patient's share of the cells outside invasive fields."""
+    """Add lymphocytes at some spots, up to the patient's share of the cells outside invasive fields."""
     angle = rng.uniform(0, np.pi, len(spots))
     candidates = nuclei(rng, spots, diameter=5.2, spread=0.06, stretch=1.1, angle=angle, label="lymphocyte")
     candidates = kept_apart(pd.concat([residents, candidates], ignore_index=True)).iloc[len(residents) :]

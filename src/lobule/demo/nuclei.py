@@ -23,6 +23,8 @@ def nuclei(
 ) -> pd.DataFrame:
     """`spread` is the deviation of the log diameter; it also makes outlines irregular."""
     radius = diameter / 2 * np.exp(spread * rng.normal(size=len(centres)).clip(-2.5, 2.5))
+    uneven = 0.3 * spread
+    radius /= (1 - uneven) * np.sinc(2 / VERTICES) ** 0.5  # Makes up for the dents and the straight sides.
     elongation = np.sqrt(1 + (stretch - 1) * rng.uniform(0.6, 1.4, len(centres)))
     geometry = {
         "x": centres[:, 0],
@@ -30,7 +32,7 @@ def nuclei(
         "long": radius * elongation,
         "short": radius / elongation,
     }
-    return pd.DataFrame({**geometry, "angle": angle, "uneven": 0.3 * spread, **columns})
+    return pd.DataFrame({**geometry, "angle": angle, "uneven": uneven, **columns})
 
 
 def outlines(rng: Generator, table: pd.DataFrame) -> np.ndarray:

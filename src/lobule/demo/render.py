@@ -87,7 +87,7 @@ def _materials(rng: Generator, tissue: Structure, side: int, mpp: float) -> np.n
 
     def sprinkle(shape: shapely.Geometry, material: str, per_um2: float, radii: tuple[float, float]) -> None:
         box = np.reshape(shape.bounds, (2, 2))
-        spots = rng.uniform(*box, (rng.poisson(per_um2 * np.ptp(box, axis=0).prod()), 2))
+        spots = rng.uniform(box[0], box[1], (rng.poisson(per_um2 * np.ptp(box, axis=0).prod()), 2))
         for spot in fixed_point(spots[shapely.contains_xy(shape.buffer(-radii[0]), *spots.T)], mpp).tolist():
             radius = round(rng.uniform(*radii) / mpp * 2**SUBPIXEL_BITS)
             cv2.circle(canvas, spot, radius, (CODES[material],), cv2.FILLED, shift=SUBPIXEL_BITS)

@@ -83,19 +83,19 @@ def lobule(rng: Generator, outline: Polygon, packing: str) -> Structure:
         centres = centres[(distance == 0) | (distance > 1.15 * pitch)]
     made = Structure("lobule", outline)
     for tile in mosaic(centres, outline):
-        radius = tile.area**0.5 * rng.uniform(0.43, 0.58)
+        radius = tile.area**0.5 * rng.uniform(0.41, 0.52)
         centre = shapely.get_coordinates(tile.centroid)[0]
         oval = blob(rng, centre, radius, stretch=rng.uniform(1, 1.7), wobble=0.04)
-        body = rounded(oval.intersection(tile.buffer(-1.3)), 8.5)
-        if body.area < 290:
+        body = oval.intersection(tile.buffer(-1.3))
+        inradius = shapely.maximum_inscribed_circle(body, 0.5).length if body.area else 0.0
+        body = rounded(body, 0.92 * inradius)
+        if inradius < 9 or body.area < 290:
             continue
         if rng.random() < 0.025:
             made.parts.append(Structure("fat", body, [Structure("adipocyte", body.buffer(-0.8))]))
         else:
-            lumen = rounded(body, 1, inset=min(8.3, body.area**0.5 * 0.39))
-            made.parts.append(
-                Structure("acinus", body, [] if lumen.is_empty else [Structure("lumen", lumen)])
-            )
+            lumen = body.buffer(-min(8.3, 0.75 * inradius))
+            made.parts.append(Structure("acinus", body, [Structure("lumen", lumen)]))
     acini = len(made.find("acinus"))
     made.involution = _involution(acini, packing)
     gaps = lattice(rng, made.solid.buffer(-4.6, quad_segs=2), 4)

@@ -41,7 +41,7 @@ def collagen(rng: Generator, fibres: np.ndarray, side: int, mpp: float) -> np.nd
         for batch, shade in zip(np.array_split(strokes, 4 * len(shades)), shades * 4, strict=True):
             cv2.polylines(canvas, list(batch), False, (shade,), thickness, shift=SUBPIXEL_BITS)
         if width > 2:
-            canvas = cv2.blur(canvas, (thickness // 2 + 1,) * 2)
+            cv2.blur(canvas, (thickness // 2 + 1,) * 2, dst=canvas)
     return _relative(canvas)
 
 
@@ -60,7 +60,7 @@ def cell_bodies(rng: Generator, nuclei: pd.DataFrame, side: int, mpp: float) -> 
 def nuclear_stain(
     rng: Generator, nuclei: pd.DataFrame, outlines: np.ndarray, side: int, mpp: float
 ) -> np.ndarray:
-    """Haematoxylin in percent, 0 outside nuclei. Higher grades are paler, with a dark membrane and a nucleolus."""
+    """Haematoxylin in percent, 0 outside nuclei. Higher grades are paler and show nucleoli."""
     canvas = np.zeros((side, side), np.uint8)
     centres = nuclei[["x", "y"]].to_numpy()[:, None]
     spokes = outlines - centres

@@ -13,7 +13,7 @@ STEPS_PER_PIXEL = 16
 
 
 def annotation_shapes(section: Section, mpp: float) -> pd.DataFrame:
-    """What a pathologist would hand over: the ducts, and a region saying that the whole slide was searched."""
+    """What a pathologist would hand over: the ducts, and a region that marks the slide as searched."""
     ducts = section.tissue.find("duct")
     side = round(section.side_um / mpp)
     return shape_table(
