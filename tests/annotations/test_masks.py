@@ -44,10 +44,27 @@ def test_an_index_mask_is_exact_block_by_block(tmp_path, monkeypatch, index):
     assert len(read_annotations(tmp_path / "a.tif")) == sum(ndimage.label(index == n)[1] for n in (1, 2, 3))
 
 
-@pytest.mark.parametrize("mode", ["1", "L", "RGB", "RGBA", "LA", "P"])
+@pytest.mark.parametrize("mode", ["L", "RGB", "RGBA", "LA", "P"])
 def test_binary_masks_in_every_mode(tmp_path, index, mode):
     Image.fromarray(index == 1).convert("L").convert(mode).save(tmp_path / "a.png")
     assert np.array_equal(rendered(tmp_path / "a.png", ["foreground"]), index == 1)
+
+
+def test_zeros_and_ones_are_an_index_mask_unless_told(tmp_path, index):
+    path = saved(tmp_path / "a.png", index == 1)
+    assert np.array_equal(rendered(path, [1]), index == 1)
+    assert np.array_equal(rendered(path, ["foreground"], masks="binary"), index == 1)
+
+
+def test_single_pixels_of_colour_are_not_blends(tmp_path):
+    dots = np.zeros((160, 200), np.uint8)
+    dots[5, [10, 20, 30]] = 1, 2, 3
+    assert np.array_equal(rendered(saved(tmp_path / "a.png", COLOURS[dots]), NAMES), dots)
+
+
+def test_a_translucent_overlay_keeps_its_shapes(tmp_path, index):
+    overlay = np.dstack([COLOURS[index], (index > 0) * np.uint8(90)])
+    assert np.array_equal(rendered(saved(tmp_path / "a.png", overlay), NAMES), index)
 
 
 def test_black_on_a_clear_sheet(tmp_path, index):

@@ -47,11 +47,11 @@ def test_asap(public_data):
 
 
 @pytest.mark.parametrize(
-    ("name", "areas"),  # as ImageScope recorded them in the files
+    ("name", "areas"),  # as ImageScope recorded them; for the self-crossing layer 4, as QuPath did
     [
         ("NP391-16_PLP_LVC_20x.xml", {"layer 1": 172764736 - 109652 - 79695 - 48707}),
         ("NP015-15-14La-PLP.xml", {"layer 37335": 89228988}),
-        ("TCGA-EJ-5519-01Z-00-DX1.xml", {"CaP": 3050322256, "layer 3": 1064952, "layer 4": 28651504}),
+        ("TCGA-EJ-5519-01Z-00-DX1.xml", {"CaP": 3050322256, "layer 3": 1064952, "layer 4": 28797372}),
         ("123456_annotation_from_halo.xml", {"Layer 1": 9 * 39, "Tumor": 60.5}),
     ],
 )
@@ -85,5 +85,10 @@ def test_tnbc_masks_are_exact_and_its_images_are_not_masks(public_data, tmp_path
     assert np.array_equal(
         AreaRaster(shapes, ClassMap.build(["foreground"])).render(Window(0, 0, 512, 512))[0], mask
     )
-    with pytest.raises(UserError, match="not a mask"):
-        read_annotations(public_data / "tnbc" / "Slide_01" / "01_1.png")
+    Image.open(path).save(tmp_path / "mask.jpg", quality=50)
+    assert read_annotations(tmp_path / "mask.jpg").shapes["label"].tolist() == ["foreground"] * len(shapes)
+    photograph = public_data / "tnbc" / "Slide_11" / "11_2.png"
+    Image.open(photograph).convert("RGB").save(tmp_path / "photograph.jpg")
+    for image in photograph, tmp_path / "photograph.jpg":
+        with pytest.raises(UserError, match="not a mask"):
+            read_annotations(image)

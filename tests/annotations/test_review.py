@@ -8,6 +8,7 @@ import pytest
 from lobule.annotations import IGNORE, ClassMap, LabelledAreas, review
 from lobule.errors import UserError
 from lobule.frame import Box, Window
+from lobule.slides import open_slide, write_pyramid
 from tests.annotations.samples import centres_inside, drawn, slide_like
 
 CLASSES = ClassMap.build({"duct": "duct", "fat": "fat", "layer 1": "ROI", "note": "skip"}, [])
@@ -53,6 +54,16 @@ def test_a_whole_slide_without_regions_needs_unmarked(monkeypatch):
     assert row(shapes, unmarked="background") == ".11000..0..."
 
 
+def test_unmarked_background_on_a_real_pyramid(tmp_path):
+    rgb = np.full((1024, 1024, 3), 243, np.uint8)
+    rgb[200:700, 200:700] = np.random.default_rng(0).normal((200, 120, 170), 12, (500, 500, 3))
+    write_pyramid(tmp_path / "slide.tif", rgb, 2.0)
+    annotations = drawn([("duct", (650, 400, 900, 450))])
+    areas = LabelledAreas(annotations, CLASSES, open_slide(tmp_path / "slide.tif"), unmarked="background")
+    classes, _ = areas.render(Window(0, 0, 1024, 1024))
+    assert classes[[300, 420, 20], [300, 880, 20]].tolist() == [0, 1, IGNORE]
+
+
 def test_background_counts_only_where_every_class_was_searched_for():
     shapes = [("ROI: duct", 0, 6), ("ROI: Fat, cells", 4, 10), ("duct", 1, 2), ("duct", 8, 9), ("fat", 7, 8)]
     assert row(shapes) == ".1..00.2...."
@@ -67,6 +78,8 @@ def test_a_bare_region_leaves_out_the_classes_of_other_files():
     ducts, fat = [("ROI", 0, 6), ("duct", 1, 2)], [("ROI", 4, 10), ("fat", 7, 8)]
     assert row(ducts, fat) == ".1..00.2...."
     assert row(ducts, fat[1:]) == ".1.........."
+    assert not labelled(ducts, fat).notes
+    assert "covers 'fat'" in labelled(ducts, fat[1:]).notes[0]
 
 
 def test_a_file_of_regions_alone_serves_files_without_any():

@@ -25,6 +25,11 @@ def test_scored_boxes_are_predictions(tmp_path):
     )
 
 
+def test_boxes_given_by_their_centres(tmp_path):
+    shapes = read_annotations(saved(tmp_path / "a.csv", "Center X,Center Y,W,H\n10,20,4,6\n")).shapes
+    assert shapes["geometry"][0].bounds == (8, 17, 12, 23)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -25,6 +25,7 @@ class Review:
 
     searched: tuple[Geometry, ...]
     complete: Geometry
+    notes: tuple[str, ...] = ()
 
 
 def find_review(
@@ -53,7 +54,14 @@ def find_review(
             for index in sorted(classes)
         ]
         complete = shapely.intersection_all([limit, shapely.union_all([r[2] for r in regions]), *searched])
-        return Review((complete, *searched), complete)
+        covered = set().union(*(scope for _, scope, _ in regions))
+        notes = tuple(
+            f"{annotations.title}: no region of interest covers '{name}', so neither its shapes nor the "
+            f"background count. If it was searched for, add it to a region's label, as in 'ROI: {name}'."
+            for index, name in enumerate(class_map.names, 1)
+            if index not in covered
+        )
+        return Review((complete, *searched), complete, notes)
 
     masks = annotations.masks if kind == "areas" else {}
     masked = set().union(*(_bare_scope(file, classes, drawn) for file in masks))
@@ -100,4 +108,5 @@ def _bare_scope(file: int, classes: set[int], drawn: dict[int, set[int]]) -> set
 
 def _tissue(slide: Slide, region: Box | None) -> Geometry:
     tissue = find_tissue(slide, region)
-    return shapely.MultiPolygon(list(outline_pixels(tissue.mask.astype(np.int32), tissue.window)[0]))
+    outlines, _ = outline_pixels(tissue.mask.astype(np.int32), tissue.window)
+    return shapely.MultiPolygon(list(shapely.get_parts(outlines)))

@@ -63,9 +63,10 @@ def _numbered(counts: pd.DataFrame, step: int, picture: MaskPicture, source: Sou
     if kind == "colour":
         return Meaning(kind, lambda values: values, lambda level: exact_name(level * GREY))
     if kind in ("auto", "binary") and smoothed and (kind == "binary" or levels.max() > 255 - FAINT):
+        source.note("cut its soft edges at half intensity")
         return Meaning("binary", lambda values: values > (levels.max() // 2) * step)
     if kind == "auto":
-        white = levels.tolist() in ([], [255], [65535]) or picture.dtype == bool
+        white = levels.tolist() in ([], [255], [65535])
         kind = "binary" if white else _classes_or_objects(marked, "index", picture.dtype.itemsize > 1, source)
         if kind == "index" and picture.palette is not None and not picture.coloured:
             legend = listed(f"{level} is {exact_name(picture.palette[level])}" for level in counts.index)
@@ -80,7 +81,8 @@ def _coloured(counts: pd.DataFrame, source: Source) -> Meaning:
     if kind == "index":
         raise source.error("an index mask has one number per pixel, but this has colours. Set masks=colour.")
     thin = (marked["solid"] == 0).sum()
-    if kind != "instance" and thin >= 3 and thin > len(marked) - thin:
+    if kind != "instance" and thin >= 3 and thin > len(marked) - thin > 0:
+        source.note(f"took {thin} colours that fill no area for blends of their neighbours")
         return _blended(main_colours(counts, 16), exact_name, source)
     if kind == "auto":
         kind = _classes_or_objects(marked, "colour", False, source)
@@ -110,7 +112,8 @@ def _lossy(counts: pd.DataFrame, source: Source) -> Meaning:
         raise source.error(
             "JPEG compression has changed this mask's small numbers. Export it as PNG or TIFF."
         )
-    colours = main_colours(counts, 64)
+    # Away from edges JPEG repeats a flat colour exactly, which a photograph doesn't.
+    colours = main_colours(counts, 64) if pixels.max() > pixels.sum() / 10 else None
     black_and_white = colours is not None and {*map(nearest_name, colours)} <= {"black", "white"}
     tinted = pixels[np.ptp(rgb, axis=1) > 64].sum()
     if black_and_white and not tinted and source.masks != "colour":
@@ -126,7 +129,7 @@ def _blended(colours: list[int] | None, name: Callable[[int], str], source: Sour
     names = [name(colour) for colour in colours]
     if len(set(names)) < len(names):
         shades = listed(f"#{colour:06x}" for colour in colours if names.count(name(colour)) > 1)
-        raise source.error(f"the colours {shades} are too alike to tell apart in JPEG. Export it as PNG.")
+        raise source.error(f"JPEG can't keep {shades} apart. If this is a mask, export it as PNG.")
     code_of = np.array([0 if label == "black" else code for code, label in enumerate(names, 1)], np.uint8)
     if source.masks == "binary":
         return Meaning("binary", lambda values: code_of[snapped(values, colours)] != 0)

@@ -23,7 +23,8 @@ class MaskPicture:
         self.dtype = np.dtype(raster.dtype)
         if raster.channels > 4 or (raster.channels > 2 and self.dtype != np.uint8):
             raise source.error("a mask needs one channel, or 8-bit RGB. Save it with one number per pixel.")
-        self.palette = None if raster.palette is None else packed(np.asarray(raster.palette)[:, :3])
+        # Padded, since a file may use indices that its palette lacks.
+        self.palette = None if raster.palette is None else np.pad(packed(raster.palette), (0, 256))
         self.coloured: bool = raster.channels > 2 or self.lossy
         self.has_alpha: bool = raster.channels in (2, 4)
         self.alpha_only = False  # for masks drawn in black on a clear sheet
@@ -39,11 +40,10 @@ class MaskPicture:
         width, height = min(right, self.grid.width) - left, min(bottom, self.grid.height) - top
         pixels = self._raster.read(left, top, width, height)
         values = packed(pixels[..., :3]) if pixels.shape[2] > 2 else pixels[..., 0]
-        values = values.astype(np.uint8) if values.dtype == bool else values
         if self.coloured and pixels.shape[2] <= 2:
             values = values.astype(np.int32) * GREY if self.palette is None else self.palette[values]
         if self.has_alpha:
-            opaque = pixels[..., -1] > 127
+            opaque = pixels[..., -1] > 0
             self.clear_seen |= not opaque.all()
             values = opaque.astype(np.uint8) if self.alpha_only else values * opaque
         return np.pad(values, ((top - y, bottom - top - height), (left - x, right - left - width)), "edge")

@@ -55,7 +55,9 @@ def _count_lossy(padded: np.ndarray) -> pd.DataFrame:
     import cv2
 
     rgb = unpacked(padded).astype(np.uint8)
-    spread = cv2.morphologyEx(cv2.medianBlur(rgb, 3), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
+    calm = cv2.medianBlur(rgb, 3)
+    spread = cv2.morphologyEx(calm, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
+    spread = np.maximum(spread, cv2.absdiff(rgb, calm))
     return _tally(padded[1:-1, 1:-1], (spread.max(axis=2) <= JPEG_RIPPLE)[1:-1, 1:-1])
 
 

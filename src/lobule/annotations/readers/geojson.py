@@ -1,8 +1,9 @@
 """GeoJSON as QuPath 0.2 and later write it. Its origin is the corner of the scanned bounds."""
 
+import gc
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,19 @@ CONTAINERS = {"root", "tmaCore", "tma_core", "PathRootObject", "TMACoreObject"}
 _TYPE_AS_ID = re.compile(r"(Path[A-Za-z]+|TMACore)Object")
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Parsed JSON has no cycles, and searching its millions of lists for some doubles the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
 def read(source: Source) -> pd.DataFrame:
     tables: list[pd.DataFrame] = []
     count, columns = 0, set()

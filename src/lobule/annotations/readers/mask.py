@@ -14,7 +14,7 @@ from lobule.annotations.table import MaskCover, shape_table
 from lobule.frame import Box, Window
 
 FORMAT = "a mask"
-SUFFIXES = (".png", ".tif", ".tiff", ".jpg", ".jpeg", ".bmp")
+SUFFIXES = (".png", ".tif", ".tiff", ".jpg", ".jpeg")
 
 
 def read(source: Source) -> pd.DataFrame:

@@ -46,7 +46,7 @@ def _geometries(table: Table, source: Source) -> np.ndarray:
 
     def numbers(*columns: str) -> np.ndarray:
         values = np.array([table.numbers(column) for column in columns])
-        refuse(~np.isfinite(values).all(axis=0), f"needs a number in each of {listed(columns)}")
+        refuse(np.asarray(~np.isfinite(values).all(axis=0)), f"needs a number in each of {listed(columns)}")
         return values
 
     def refuse(rows: np.ndarray, problem: str) -> None:
@@ -57,8 +57,9 @@ def _geometries(table: Table, source: Source) -> np.ndarray:
     if present.issuperset(CORNERS):
         low, high = numbers(*CORNERS[:2]), numbers(*CORNERS[2:])
     elif corner and present.issuperset(("width", "height")):
-        low = numbers(*corner)
-        high = low + numbers("width", "height")
+        size, centred = numbers("width", "height"), "cent" in table.headers[corner[0]].lower()
+        low = numbers(*corner) - size / 2 * centred
+        high = low + size
     elif present.issuperset(("x", "y")):
         return shapely.points(*numbers("x", "y"))
     else:
