@@ -41,7 +41,9 @@ def on_white(rgba: np.ndarray, *, premultiplied: bool = False) -> np.ndarray:
     if opacity.min() == 255:
         return rgb
     opacity = cv2.cvtColor(opacity, cv2.COLOR_GRAY2RGB)
-    return cv2.add(rgb if premultiplied else cv2.multiply(rgb, opacity, scale=1 / 255), ~opacity)
+    return cv2.add(
+        rgb if premultiplied else cv2.multiply(rgb, opacity, scale=1 / 255), cv2.bitwise_not(opacity)
+    )
 
 
 def srgb_transform(profile: bytes | None, path: Path) -> ImageCms.ImageCmsTransform | None:

@@ -1,6 +1,7 @@
 """The back end for scanners' own formats."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from lobule.slides import pixel_size
 from lobule.slides.cache import OPEN_FILES, TILES
 from lobule.slides.colour import on_white
 from lobule.slides.formats import ImageFile, decoding
-from lobule.slides.plane import Plane
+from lobule.slides.plane import spans
 from lobule.slides.source import Facts, Source, levels_of
 
 BLOCK = 256
@@ -51,8 +52,12 @@ class OpenSlideSource(Source):
         # OpenSlide takes whole level-0 coordinates, and interpolates when they fall between a level's
         # pixels. Asking only for fixed blocks makes each pixel independent of where a read began.
         rgb = np.empty((box.height, box.width, 3), np.uint8)
-        for place, pixels in _Blocks(self, level).pieces(*box):
-            rgb[place] = pixels
+        width, height = self.facts.levels[level][:2]
+        for row, down, block_rows in spans(box.y, box.height, BLOCK, height):
+            for column, across, block_columns in spans(box.x, box.width, BLOCK, width):
+                block = Box(column * BLOCK, row * BLOCK, BLOCK, BLOCK)
+                pixels = TILES.get((self._file, level, block), partial(self._region, level, block))
+                rgb[down, across] = pixels[block_rows, block_columns]
         return rgb
 
     def _region(self, level: int, box: Box) -> np.ndarray:
@@ -81,19 +86,6 @@ class OpenSlideSource(Source):
             parts = ("hamamatsu.ImageFile", "hamamatsu.MapFile")
             others = {path.parent / name for key, name in properties.items() if key.startswith(parts)}
         return tuple(sorted({path, *others}))
-
-
-class _Blocks(Plane):
-    def __init__(self, source: OpenSlideSource, level: int) -> None:
-        self._source, self._level = source, level
-        self.width, self.height = source.facts.levels[level][:2]
-        self.tile_width = self.tile_height = BLOCK
-
-    def tile(self, column: int, row: int) -> np.ndarray:
-        box = Box(column * BLOCK, row * BLOCK, BLOCK, BLOCK)
-        return TILES.get(
-            (self._source._file, self._level, box), lambda: self._source._region(self._level, box)
-        )
 
 
 def _bounds(properties: Mapping[str, str], width: int, height: int) -> Box:

@@ -33,7 +33,7 @@ class Picture(Plane):
             self.model = "palette" if image.mode == "P" else "rgb" if self.channels > 2 else "grey"
             self.profile = image.info.get("icc_profile")
 
-    def tile(self, column: int, row: int) -> np.ndarray:
+    def tile(self, column: int, row: int, shared: bool) -> np.ndarray:
         return PICTURES.get(self._file, self._decode)
 
     def _header(self) -> Pillow.ImageFile:

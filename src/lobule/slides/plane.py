@@ -23,19 +23,23 @@ class Plane(ABC):
     profile: bytes | None
 
     @abstractmethod
-    def tile(self, column: int, row: int) -> np.ndarray | None:
-        """Samples as (height, width, channels), not to be modified; None if the tile is missing."""
+    def tile(self, column: int, row: int, shared: bool) -> np.ndarray | None:
+        """Samples as (height, width, channels), not to be modified; None if the tile is missing.
+
+        `shared` says that this read uses only part of the tile, so a neighbour may want the rest.
+        """
 
     def pieces(self, x: int, y: int, width: int, height: int) -> Iterator[tuple[Place, np.ndarray | None]]:
         """Yield each tile's share of a rectangle, and its place there. Nothing outside the plane."""
-        columns = list(_spans(x, width, self.tile_width, self.width))
-        for row, down, tile_rows in _spans(y, height, self.tile_height, self.height):
+        columns = list(spans(x, width, self.tile_width, self.width))
+        for row, down, tile_rows in spans(y, height, self.tile_height, self.height):
             for column, across, tile_columns in columns:
-                tile = self.tile(column, row)
+                used = (down.stop - down.start) * (across.stop - across.start)
+                tile = self.tile(column, row, shared=used < self.tile_width * self.tile_height)
                 yield (down, across), None if tile is None else tile[tile_rows, tile_columns]
 
 
-def _spans(start: int, length: int, tile: int, limit: int) -> Iterator[tuple[int, slice, slice]]:
+def spans(start: int, length: int, tile: int, limit: int) -> Iterator[tuple[int, slice, slice]]:
     """Along one axis: each tile's number, its overlap within the request, and within the tile."""
     position, end = max(start, 0), min(start + length, limit)
     while position < end:

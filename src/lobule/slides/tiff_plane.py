@@ -11,13 +11,13 @@ from lobule.slides.formats import ImageFile, check_piece_size, damaged, decoding
 from lobule.slides.picture import decode_jpeg
 from lobule.slides.plane import Plane
 
-MODELS = {
+MODELS: dict[int, str] = {
     PHOTOMETRIC.RGB: "rgb",
     PHOTOMETRIC.MINISBLACK: "grey",
     PHOTOMETRIC.MINISWHITE: "inverted",
     PHOTOMETRIC.PALETTE: "palette",
 }
-ALPHAS = {EXTRASAMPLE.ASSOCALPHA: "premultiplied", EXTRASAMPLE.UNASSALPHA: "straight"}
+ALPHAS: dict[int, str] = {EXTRASAMPLE.ASSOCALPHA: "premultiplied", EXTRASAMPLE.UNASSALPHA: "straight"}
 LOSSY = ("JPEG", "JP2000", "WEBP")
 # Aperio's tiles are RGB, and only the TIFF says so. This Adobe segment tells the JPEG decoder.
 UNTRANSFORMED = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
@@ -50,10 +50,12 @@ class TiffPlane(Plane):
         self._decode_segment, self._tables = page.decode, page.jpegtables
         self._jpeg_start = self._start_of_jpeg(page)
 
-    def tile(self, column: int, row: int) -> np.ndarray | None:
+    def tile(self, column: int, row: int, shared: bool) -> np.ndarray | None:
         index = row * self._across + column
         if not self._lengths[index]:
             return None
+        if not shared:
+            return self._decode(column, row, index)
         return TILES.get((self._key, index), lambda: self._decode(column, row, index))
 
     def _describe_colour(self, page: TiffPage) -> None:
@@ -88,9 +90,11 @@ class TiffPlane(Plane):
         return samples
 
     def _segment(self, index: int) -> np.ndarray:
-        with open(self._file.path, "rb", buffering=0) as stream:  # noqa: PTH123 (once per tile)
+        with self._file.path.open("rb", buffering=0) as stream:
             stream.seek(self._offsets[index])
             data = stream.read(self._lengths[index])
+        if len(data) < self._lengths[index]:
+            raise EOFError(f"tile {index} ends early")
         if self._jpeg_start:
             return decode_jpeg(self._jpeg_start + data[2:], self.channels)
         samples = self._decode_segment(data, index, jpegtables=self._tables)[0]

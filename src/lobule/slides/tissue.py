@@ -14,7 +14,8 @@ TYPICAL_MPP = 0.5  # Only sizes the smoothing when a file has none. Nothing is m
 
 # In grey levels, against the glass. Eosin at its palest still tints, while shadows and dust only darken.
 FAINTEST_TINT, FAINTEST_SHADE = 5, 25
-FAT_CELL_MICRONS, PEN_MICRONS, PEN_FRINGE_MICRONS = 150, 60, 60
+FAT_CELL_MICRONS, MEMBRANE_GAP_MICRONS = 150, 40
+PEN_MICRONS, PEN_FRINGE_MICRONS = 60, 60
 LARGEST_HOLE_MICRONS, SMALLEST_FRAGMENT_MICRONS = 700, 50  # sides of squares of that area
 
 
@@ -36,7 +37,10 @@ def find_tissue(slide: Slide, region: Box | None = None) -> Tissue:
     ink = _morph(_ink_coloured(rgb), cv2.MORPH_OPEN, PEN_MICRONS / microns)  # Nuclei are narrower than nibs.
     ink = _morph(ink, cv2.MORPH_DILATE, 2 * PEN_FRINGE_MICRONS / microns)
     stained = _stained(rgb) & ~ink
-    stained &= ~_small_parts(stained, min((SMALLEST_FRAGMENT_MICRONS / microns) ** 2, stained.size / 50))
+    clumps = _morph(stained, cv2.MORPH_DILATE, MEMBRANE_GAP_MICRONS / microns)
+    stained &= ~_small_parts(
+        clumps, min((SMALLEST_FRAGMENT_MICRONS / microns) ** 2, stained.size / 50), stained
+    )
     # Fat is as clear as glass, but for a mesh of membranes around it.
     mask = _morph(stained, cv2.MORPH_CLOSE, FAT_CELL_MICRONS / microns)
     mask |= _holes(mask, (LARGEST_HOLE_MICRONS / microns) ** 2)
@@ -77,9 +81,12 @@ def _morph(mask: np.ndarray, operation: int, diameter: float) -> np.ndarray:
     return cv2.morphologyEx(mask.astype(np.uint8), operation, disc) > 0
 
 
-def _small_parts(mask: np.ndarray, area: float) -> np.ndarray:
-    _, labels, stats, _ = cv2.connectedComponentsWithStats(mask.astype(np.uint8))
-    return (stats[:, cv2.CC_STAT_AREA] < area)[labels] & mask
+def _small_parts(mask: np.ndarray, area: float, counted: np.ndarray | None = None) -> np.ndarray:
+    """The connected parts with fewer than `area` pixels, or fewer than that many `counted` ones."""
+    count, labels = cv2.connectedComponents(mask.astype(np.uint8))
+    parts = np.asarray(labels, np.int32)
+    sizes = np.bincount(parts[mask if counted is None else counted], minlength=count)
+    return (sizes < area)[parts] & mask
 
 
 def _holes(mask: np.ndarray, area: float) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Writing tiled TIFFs: lossless maps, and JPEG pyramids."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ def write_tiled(
     with written_aside(Path(path)) as aside:
         tifffile.imwrite(
             aside,
-            stream,
+            chain(stream),  # Given the generator itself, tifffile would close it.
             shape=(height, width, channels) if channels > 1 else (height, width),
             dtype=np.uint8,
             bigtiff=width * height * channels > CLASSIC_TIFF_BYTES,
