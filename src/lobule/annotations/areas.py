@@ -41,9 +41,7 @@ class LabelledAreas:
         self._raster = AreaRaster(annotations.shapes, class_map)
         self._parts = _counted_parts(self._raster.stacked, review)
         self._counted = PolygonPainter(self._parts)
-        self._raster.keep_objects(
-            _overlapping(self._raster.objects["geometry"].to_numpy(), self._counted.pieces)
-        )
+        self._raster.keep_objects_in(self._counted)
         self.objects = self._raster.objects
 
     @cached_property
@@ -111,13 +109,3 @@ def _cut(geometries: np.ndarray, rows: np.ndarray, cutters: np.ndarray) -> np.nd
             group
         )
     return polygon_parts(geometries)[0]
-
-
-def _overlapping(geometries: np.ndarray, pieces: np.ndarray) -> np.ndarray:
-    """Which geometries share some area, and not just an edge, with a piece."""
-    tree, found = shapely.STRtree(geometries), np.zeros(len(geometries), bool)
-    found[tree.query(pieces, predicate="covers")[1]] = True
-    rest = np.flatnonzero(~found)
-    row, piece = shapely.STRtree(pieces).query(geometries[rest], predicate="intersects")
-    found[rest[row[~shapely.touches(geometries[rest[row]], pieces[piece])]]] = True
-    return found

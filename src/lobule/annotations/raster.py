@@ -33,8 +33,10 @@ class AreaRaster:
         self._class_of = np.append(0, classes[order]).astype(np.uint8)
         self._object_of = np.append(0, (np.cumsum(foreground) * foreground)[order]).astype(np.int32)
 
-    def keep_objects(self, kept: np.ndarray) -> None:
-        """Renumber, leaving out the objects that are False. Their classes are still painted."""
+    def keep_objects_in(self, area: PolygonPainter) -> None:
+        """Renumber, leaving out the objects that lie outside. Their classes are still painted."""
+        inside = self._object_of[self._painter.overlapping(area) + 1]
+        kept = np.isin(np.arange(len(self.objects)) + 1, inside)
         self.objects = self.objects[kept].reset_index(drop=True)
         self._object_of = np.append(0, np.cumsum(kept) * kept).astype(np.int32)[self._object_of]
 

@@ -66,7 +66,8 @@ def _read(source: Source) -> pd.DataFrame:
         ids = ids.mask(ids == "", (shapes.index + 1).astype("str"))
     if ids.duplicated().any():
         source.note("added a suffix to repeated ids", *ids[ids.duplicated()].unique())
-    shapes["id"] = _unique(ids)
+        ids = _unique(ids)
+    shapes["id"] = ids
     return _single_points(_valid(shapes, source))
 
 

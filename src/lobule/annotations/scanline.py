@@ -18,26 +18,34 @@ class PolygonPainter:
     """Paints position + 1 of each geometry. Later geometries cover earlier ones."""
 
     def __init__(self, geometries: np.ndarray) -> None:
-        self.pieces, self._owners = small_pieces(geometries)
-        self._tree = shapely.STRtree(self.pieces)
+        self._pieces, self._owners = _small_pieces(geometries)
+        self._tree = shapely.STRtree(self._pieces)
 
     def touches(self, window: Window) -> bool:
         """Whether any area lies in the window. Sharing an edge with it isn't enough."""
         inside = np.add(window.corners, np.array([1, 1, -1, -1]) * 1e-6)
         return bool(self._tree.query(shapely.box(*inside), predicate="intersects").size)
 
+    def overlapping(self, other: "PolygonPainter") -> np.ndarray:
+        """The positions of the geometries that share some area, and not just an edge, with the other's."""
+        covered = self._owners[self._tree.query(other._pieces, predicate="covers")[1]]
+        rest = np.flatnonzero(~np.isin(self._owners, covered))
+        ours, theirs = other._tree.query(self._pieces[rest], predicate="intersects")
+        sharing = ~shapely.touches(self._pieces[rest[ours]], other._pieces[theirs])
+        return np.union1d(covered, self._owners[rest[ours[sharing]]])
+
     def paint(self, window: Window) -> np.ndarray:
         canvas = np.zeros(window.height * window.width, np.int32)
         near = np.sort(self._tree.query(shapely.box(*window.corners)))
         if near.size:
-            pieces, starts, ends = _spans(self.pieces[near], window)
+            pieces, starts, ends = _spans(self._pieces[near], window)
             values = self._owners[near][pieces] + 1
             for start, end, value in zip(starts.tolist(), ends.tolist(), values.tolist(), strict=True):
                 canvas[start:end] = value
         return canvas.reshape(window.height, window.width)
 
 
-def small_pieces(geometries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _small_pieces(geometries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Halve long outlines until they are short, so that a window costs only what lies near it.
 
     Returns the pieces and the position of each one's source, in the order of the sources.

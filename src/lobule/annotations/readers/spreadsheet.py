@@ -46,10 +46,10 @@ def _geometries(table: Table, source: Source) -> np.ndarray:
 
     def numbers(*columns: str) -> np.ndarray:
         values = np.array([table.numbers(column) for column in columns])
-        refuse(np.asarray(~np.isfinite(values).all(axis=0)), f"needs a number in each of {listed(columns)}")
+        refuse(~np.isfinite(values).all(axis=0), f"needs a number in each of {listed(columns)}")
         return values
 
-    def refuse(rows: np.ndarray, problem: str) -> None:
+    def refuse(rows: np.ndarray | np.bool, problem: str) -> None:
         if rows.any():
             raise source.error(f"row {listed(table.frame.index[rows], 5)} {problem}. Correct or remove it.")
 
