@@ -15,13 +15,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
+from subprocess import PIPE
 
 import cv2
 import numpy as np
 
-PATCH, GRID_SIDE, SCATTERED_SIDE, PASSES = 512, 8, 5, 3
+PATCH, GRID_SIDE, SCATTERED_SIDE, PASSES = 512, 8, 5, 5
 CASES = {
     f"{scale}, {placement}": (downsample, placement)
     for scale, downsample in (("native", 1), ("half", 2))
@@ -130,46 +133,48 @@ def corners(path: Path, downsample: int, placement: str) -> list[list[int]]:
     return (grid + random.integers(1, tile, grid.shape) if placement == "scattered" else grid).tolist()
 
 
-def measure(reader: str, slide: Path, plan: dict[str, list[list[int]]]) -> dict[str, dict[str, list[float]]]:
+def serve(reader: str) -> None:
+    """Time one pass for each line of standard input."""
     cv2.setNumThreads(1)
-    results = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for number, (case, (downsample, _)) in enumerate(CASES.items()):
-            rates = []
-            for repeat in range(PASSES):
-                link = Path(folder, f"{number}-{repeat}{slide.suffix}")
+    for line in sys.stdin:
+        path, downsample, (first, *rest) = json.loads(line)
+        read = READERS[reader](Path(path))
+        sketch = cv2.resize(read(*first, downsample), (16, 16), interpolation=cv2.INTER_AREA)
+        start = time.process_time()
+        for x, y in rest:
+            read(x, y, downsample)
+        print(json.dumps([len(rest) / (time.process_time() - start), sketch.tolist()]), flush=True)
+
+
+def compare(slide: Path, peer_python: str, folder: Path) -> None:
+    with ExitStack() as stack:
+        workers = {}
+        for reader in READERS:
+            python = sys.executable if reader in ("lobule", "openslide-python") else peer_python
+            probe = f"import importlib.util as u, sys; sys.exit(not u.find_spec('{reader.split('-')[0]}'))"
+            if subprocess.run([python, "-c", probe], check=False).returncode:
+                print(f"{reader} is not installed for {python}; see --peer-python")
+                continue
+            command = [python, __file__, "--serve", reader]
+            workers[reader] = stack.enter_context(
+                subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True)
+            )
+        print("Median patches per CPU second (and Lobule's multiple of that)")
+        print(" " * 18 + "".join(f"{reader:>20}" for reader in workers))
+        for number, (case, (downsample, placement)) in enumerate(CASES.items()):
+            patches, rates, sketches = corners(slide, downsample, placement), defaultdict(list), {}
+            for repeat in range(PASSES):  # Readers take turns, so that a busy machine slows them alike.
+                link = folder / f"{number}-{repeat}{slide.suffix}"
                 link.symlink_to(slide.resolve())
-                read = READERS[reader](link)
-                sample = read(*plan[case][0], downsample)  # Untimed: warms up, and checks the pixels.
-                start = time.process_time()
-                for x, y in plan[case][1:]:
-                    read(x, y, downsample)
-                rates.append((len(plan[case]) - 1) / (time.process_time() - start))
-            sketch = cv2.resize(sample, (16, 16), interpolation=cv2.INTER_AREA)
-            results[case] = {"rates": rates, "sketch": sketch.ravel().tolist()}
-    return results
-
-
-def compare(slide: Path, peer_python: str) -> None:
-    plan = json.dumps({case: corners(slide, *how) for case, how in CASES.items()})
-    runs = {}
-    for reader in READERS:
-        python = sys.executable if reader in ("lobule", "openslide-python") else peer_python
-        command = [python, __file__, "--slide", str(slide), "--measure", reader]
-        done = subprocess.run(command, input=plan, capture_output=True, text=True, check=False)
-        if done.returncode:
-            print(f"{reader} did not run: {done.stderr.strip().splitlines()[-1:]}", file=sys.stderr)
-        else:
-            runs[reader] = json.loads(done.stdout.splitlines()[-1])
-    print("Median patches per CPU second (and Lobule's multiple of that)")
-    print(" " * 18 + "".join(f"{reader:>20}" for reader in runs))
-    for case in CASES:
-        rates = {reader: statistics.median(found[case]["rates"]) for reader, found in runs.items()}
-        cells = (f"{rate:.0f} ({rates['lobule'] / rate:.2f}x)" for rate in rates.values())
-        print(f"{case:18}" + "".join(f"{cell:>20}" for cell in cells))
-        for reader, found in runs.items():
-            if not np.allclose(found[case]["sketch"], runs["lobule"][case]["sketch"], atol=4):
-                print(f"  {reader} gave other pixels than Lobule")
+                for reader, worker in workers.items():
+                    print(json.dumps([str(link), downsample, patches]), file=worker.stdin, flush=True)
+                    rate, sketches[reader] = json.loads(worker.stdout.readline())
+                    rates[reader].append(rate)
+            medians = [statistics.median(found) for found in rates.values()]
+            print(f"{case:18}" + "".join(f"{rate:12.0f} ({medians[0] / rate:.2f}x)" for rate in medians))
+            for reader, sketch in sketches.items():
+                if not np.allclose(sketch, sketches["lobule"], atol=4):
+                    print(f"  {reader} gave other pixels than Lobule")
 
 
 def main() -> None:
@@ -178,16 +183,16 @@ def main() -> None:
     parser.add_argument(
         "--peer-python", default=sys.executable, help="a Python with tiatoolbox and fastslide"
     )
-    parser.add_argument("--measure", choices=READERS, help=argparse.SUPPRESS)
+    parser.add_argument("--serve", choices=READERS, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.measure:
-        print(json.dumps(measure(options.measure, options.slide, json.load(sys.stdin))))
-    elif options.slide:
-        compare(options.slide, options.peer_python)
-    else:
-        with tempfile.TemporaryDirectory() as folder:
-            write_synthetic(Path(folder, "synthetic.svs"))
-            compare(Path(folder, "synthetic.svs"), options.peer_python)
+    if options.serve:
+        serve(options.serve)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        slide = options.slide or Path(folder, "synthetic.svs")
+        if not options.slide:
+            write_synthetic(slide)
+        compare(slide, options.peer_python, Path(folder))
 
 
 if __name__ == "__main__":

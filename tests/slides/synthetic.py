@@ -1,10 +1,12 @@
 """Synthetic slides in scanners' formats, for any test that needs real geometry."""
 
+import struct
+
 import cv2
 import numpy as np
 import tifffile
 
-from lobule.frame import Box
+from lobule.frame import Box, Window
 
 LEICA = """<?xml version="1.0"?>
 <scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01">
@@ -15,6 +17,36 @@ LEICA = """<?xml version="1.0"?>
 <scanSettings><objectiveSettings><objective>20</objective></objectiveSettings>
 <illuminationSettings><illuminationSource>brightfield</illuminationSource></illuminationSettings></scanSettings>
 </image></collection></scn>"""
+
+MIRAX = """[GENERAL]
+SLIDE_ID=synthetic
+SLIDE_VERSION=1.9
+IMAGENUMBER_X={across}
+IMAGENUMBER_Y={down}
+OBJECTIVE_MAGNIFICATION=20
+[HIERARCHICAL]
+INDEXFILE=Index.dat
+HIER_COUNT=1
+HIER_0_NAME=Slide zoom level
+HIER_0_COUNT=1
+HIER_0_VAL_0_SECTION=LEVEL
+NONHIER_COUNT=1
+NONHIER_0_NAME=Unused
+NONHIER_0_COUNT=1
+[DATAFILE]
+FILE_COUNT=1
+FILE_0=Data0000.dat
+[LEVEL]
+IMAGE_CONCAT_FACTOR=0
+IMAGE_FORMAT=PNG
+IMAGE_FILL_COLOR_BGR=0
+OVERLAP_X=0
+OVERLAP_Y=0
+DIGITIZER_WIDTH={tile}
+DIGITIZER_HEIGHT={tile}
+MICROMETER_PER_PIXEL_X={mpp}
+MICROMETER_PER_PIXEL_Y={mpp}
+"""
 
 
 def texture(width, height, seed=0, grain=8):
@@ -103,6 +135,26 @@ def write_dicom(path, rgb, *, series="1.2.3", mpp=0.5, original=True, tile=100):
     level.DimensionOrganizationType = "TILED_FULL"
     level.TotalPixelMatrixColumns, level.TotalPixelMatrixRows = width, height
     level.save_as(path, enforce_file_format=True)
+
+
+def write_mirax(path, rgb, *, mpp=0.5, tile=100):
+    """One level: an unscanned row and column of tiles, then `rgb`, whose sides are multiples of `tile`."""
+    across, down = rgb.shape[1] // tile + 1, rgb.shape[0] // tile + 1
+    data, entries = b"", []
+    for x, y, _ in Window(0, 0, rgb.shape[1], rgb.shape[0]).blocks(tile):
+        png = cv2.imencode(".png", rgb[y : y + tile, x : x + tile, ::-1])[1].tobytes()
+        entries += [(y // tile + 1) * across + x // tile + 1, len(data), len(png), 0]
+        data += png
+    header = b"01.02synthetic"
+    # Two roots, the table of levels, the level's empty first page, and its page of tiles.
+    start = len(header)
+    index = [start + 8, 0, start + 12, 0, start + 20, len(entries) // 4, 0, *entries]
+    folder = path.with_suffix("")
+    folder.mkdir()
+    (folder / "Slidedat.ini").write_text(MIRAX.format(across=across, down=down, tile=tile, mpp=mpp))
+    (folder / "Index.dat").write_bytes(header + struct.pack(f"<{len(index)}i", *index))
+    (folder / "Data0000.dat").write_bytes(data)
+    path.write_bytes(cv2.imencode(".jpg", shrunk(rgb, 10))[1].tobytes())
 
 
 def _write_levels(path, levels, description, **options):

@@ -16,7 +16,7 @@ from lobule.slides.formats import identify
 from lobule.slides.openslide_source import OpenSlideSource
 from lobule.slides.picture import Picture
 from lobule.slides.resample import read_window
-from tests.slides.synthetic import shrunk, texture, write_bounded_slide, write_dicom, write_svs
+from tests.slides.synthetic import shrunk, texture, write_bounded_slide, write_dicom, write_mirax, write_svs
 
 
 def openslide_pixels(path, x, y, side):
@@ -103,6 +103,25 @@ def test_a_dicom_slide_lists_its_own_series(tmp_path):
     slide = open_slide(tmp_path / "small.dcm")
     assert [path.name for path in slide.files] == ["large.dcm", "small.dcm"]
     assert (slide.width, slide.mpp) == (200, 0.5)
+
+
+def test_mirax(tmp_path):
+    rgb = texture(300, 200)
+    write_mirax(tmp_path / "a.mrxs", rgb)
+    slide = open_slide(tmp_path / "a.mrxs")
+    assert (slide.bounds, slide.mpp) == ((100, 100, 300, 200), 0.5)
+    assert {path.name for path in slide.files} == {"a.mrxs", "Slidedat.ini", "Index.dat", "Data0000.dat"}
+    assert np.array_equal(
+        slide.read(0, 0, 400, 300), np.pad(rgb, ((100, 0), (100, 0), (0, 0)), constant_values=255)
+    )
+
+
+def test_truncated_mirax_data(tmp_path):
+    write_mirax(tmp_path / "a.mrxs", texture(300, 200))
+    data = tmp_path / "a" / "Data0000.dat"
+    data.write_bytes(data.read_bytes()[:-5000])
+    with pytest.raises(UserError, match="truncated or corrupt"):
+        open_slide(tmp_path / "a.mrxs").thumbnail(50)
 
 
 def test_a_mirax_preview_is_not_the_slide(tmp_path):

@@ -111,3 +111,10 @@ def test_a_damaged_header_reads_or_is_a_user_error(tmp_path_factory, name, place
         assert open_slide(path).read(0, 0, 64, 64).shape == (64, 64, 3)
     except UserError as error:
         assert name in str(error)
+
+
+def test_metadata_cut_from_the_end(tmp_path):
+    write_ome(tmp_path / "a.ome.tif", RGB)
+    (tmp_path / "a.ome.tif").write_bytes((tmp_path / "a.ome.tif").read_bytes()[:-50])
+    with pytest.raises(UserError, match="metadata run past the end"):
+        open_slide(tmp_path / "a.ome.tif")

@@ -16,6 +16,7 @@ from lobule.errors import UserError
 from lobule.slides.formats import damaged, decoding
 
 MOST_PAGES = 1000
+DESCRIPTION_AND_PROFILE = (270, 34675)
 PHOTOGRAPH = re.compile(r"^(label|macro)\b|<ImageType>(Label|Overview)", re.IGNORECASE | re.MULTILINE)
 
 # What tifffile logs about a damaged file is raised here as one error, so keep it off the terminal.
@@ -35,6 +36,8 @@ def whole_tiff(path: Path) -> Iterator[TiffFile]:
             ends = np.add(page.dataoffsets, page.databytecounts, dtype=float)
             if not len(ends) or ends.max() > tiff.filehandle.size:
                 raise damaged(path, "its pixels run past the end of the file")
+            if _metadata_end(tiff, page) > tiff.filehandle.size:
+                raise damaged(path, "its metadata run past the end of the file")
         yield tiff
 
 
@@ -82,3 +85,17 @@ def _next_page(tiff: TiffFile) -> int:
     """Where the last readable page says that the next one is: 0 in a complete file."""
     tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
     return struct.unpack(tiff.tiff.offsetformat, tiff.filehandle.read(tiff.tiff.offsetsize))[0]
+
+
+def _metadata_end(tiff: TiffFile, page: TiffPage) -> int:
+    """Where the description and ICC profile end. tifffile drops them quietly if they are cut short."""
+    layout, stream = tiff.tiff, tiff.filehandle
+    stream.seek(page.offset)
+    (count,) = struct.unpack(layout.tagnoformat, stream.read(layout.tagnosize))
+    tags = struct.iter_unpack(layout.tagheaderformat, stream.read(count * layout.tagsize))
+    ends = (
+        struct.unpack(layout.offsetformat, value)[0] + length
+        for code, _, length, value in tags
+        if code in DESCRIPTION_AND_PROFILE and length > layout.tagoffsetthreshold
+    )
+    return max(ends, default=0)

@@ -1,6 +1,7 @@
 """Decoding the tiles or strips of one TIFF page. No file stays open between reads."""
 
 import math
+from io import FileIO
 
 import numpy as np
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TIFF, TiffPage
@@ -25,7 +26,8 @@ UNTRANSFORMED = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
 
 class TiffPlane(Plane):
     def __init__(self, file: ImageFile, page: TiffPage) -> None:
-        self._file, self._key = file, (file, page.offset)
+        self._file, self._name = file, str(file.path)
+        self._key = (self._name, file.version, page.offset)
         compression = getattr(page.compression, "name", str(page.compression))
         if page.compression not in TIFF.DECOMPRESSORS or page.dtype is None:
             raise UserError(
@@ -90,10 +92,11 @@ class TiffPlane(Plane):
         return samples
 
     def _segment(self, index: int) -> np.ndarray:
-        with self._file.path.open("rb", buffering=0) as stream:
-            stream.seek(self._offsets[index])
-            data = stream.read(self._lengths[index])
-        if len(data) < self._lengths[index]:
+        length = self._lengths.item(index)
+        with FileIO(self._name) as stream:
+            stream.seek(self._offsets.item(index))
+            data = stream.read(length)
+        if len(data) < length:
             raise EOFError(f"tile {index} ends early")
         if self._jpeg_start:
             return decode_jpeg(self._jpeg_start + data[2:], self.channels)

@@ -13,7 +13,7 @@ LONGEST_SIDE, SHORTEST_SIDE = 3072, 32
 TYPICAL_MPP = 0.5  # Only sizes the smoothing when a file has none. Nothing is measured with it.
 
 # In grey levels, against the glass. Eosin at its palest still tints, while shadows and dust only darken.
-FAINTEST_TINT, FAINTEST_SHADE = 5, 25
+FAINTEST_TINT, FAINTEST_STAIN, FAINTEST_SHADE = 5, 8, 25
 FAT_CELL_MICRONS, MEMBRANE_GAP_MICRONS = 150, 40
 PEN_MICRONS, PEN_FRINGE_MICRONS = 60, 60
 LARGEST_HOLE_MICRONS, SMALLEST_FRAGMENT_MICRONS = 700, 50  # sides of squares of that area
@@ -50,7 +50,7 @@ def find_tissue(slide: Slide, region: Box | None = None) -> Tissue:
 def _stained(rgb: np.ndarray) -> np.ndarray:
     absorbed = _glass(rgb) - rgb.astype(np.int16)
     most, least = absorbed.max(axis=2), absorbed.min(axis=2)
-    return ((most - least >= FAINTEST_TINT) & (most >= FAINTEST_TINT)) | (least >= FAINTEST_SHADE)
+    return ((most - least >= FAINTEST_TINT) & (most >= FAINTEST_STAIN)) | (least >= FAINTEST_SHADE)
 
 
 def _glass(rgb: np.ndarray) -> np.ndarray:
