@@ -57,3 +57,8 @@ def test_a_region(tmp_path):
     tissue = find_tissue(open_slide(tmp_path / "a.tif"), Box(450, 50, 400, 400))
     assert tissue.window.corners == (450, 50, 850, 450)
     assert tissue.mask.mean() == pytest.approx(300**2 / 400**2, abs=0.03)
+
+
+def test_real_pale_stroma_is_not_taken_for_glass(public_data):
+    path = next((public_data / "tnbc").rglob("Slide_*/03_4.png"))
+    assert find_tissue(open_slide(path)).mask.all()

@@ -56,9 +56,11 @@ def _stained(rgb: np.ndarray) -> np.ndarray:
 def _glass(rgb: np.ndarray) -> np.ndarray:
     """The colour of bare glass: bright, flat and nearly grey. White if none is in view."""
     darkest, tint = rgb.min(axis=2), np.ptp(rgb, axis=2)
-    flat = cv2.morphologyEx(darkest, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) <= 6
-    clear, unscanned = flat & (darkest >= 190), darkest == 255
-    for candidates in (clear & (tint <= 6) & ~unscanned, unscanned, clear & (tint <= 16)):
+    grain = cv2.morphologyEx(darkest, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8))
+    bright, unscanned = darkest >= 190, darkest == 255
+    grey = bright & (tint <= 6) & (grain <= np.where(tint <= 3, 8, 3)) & ~unscanned
+    tinted = bright & (tint <= 16) & (grain <= 2)  # Only its grain tells pale stroma from tinted glass.
+    for candidates in (grey, unscanned, tinted):
         if candidates.mean() >= 0.02:
             return np.median(rgb[candidates], axis=0).astype(np.int16)
     return np.full(3, 255, np.int16)
