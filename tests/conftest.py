@@ -16,3 +16,12 @@ def public_data():
     if not folder.is_dir():
         pytest.skip(f"no public data at {folder}; set LOBULE_TEST_DATA")
     return folder
+
+
+@pytest.fixture
+def study(tmp_path, monkeypatch):
+    """An empty working folder, which Lobule takes as the study."""
+    monkeypatch.chdir(tmp_path)
+    for variable in ("DVC_ROOT", "MLFLOW_TRACKING_URI"):
+        monkeypatch.delenv(variable, raising=False)
+    return tmp_path

@@ -19,5 +19,5 @@ def digest_files(paths: Iterable[Path]) -> str:
     each = []
     for path in paths:
         with path.open("rb") as file:
-            each.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[arg-type]
+            each.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
     return digest(each)

@@ -18,7 +18,7 @@ def as_yaml(settings: Any) -> str:
 
 def flattened(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Class maps stay whole, because their keys are users' labels."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         nested = isinstance(value, Mapping) and key not in ("classes", "class_map", "diameters")
         flat |= flattened(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}

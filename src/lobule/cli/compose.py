@@ -66,7 +66,7 @@ def _explain(error: Exception, schema: type) -> str:
         key = unknown[1]
         known = _keys(schema)
         alike = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-        alike = alike or get_close_matches(key, known, n=3, cutoff=0.6)
+        alike = alike or get_close_matches(key, known, n=1, cutoff=0.6)
         remedy = f"Did you mean {' or '.join(alike)}?" if alike else "`--cfg job` lists them all."
         return f"There is no setting '{key}'. {remedy}"
     cause = error.__cause__ or error

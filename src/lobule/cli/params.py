@@ -30,4 +30,6 @@ def overrides_from(path: Path, command: str) -> list[str]:
     sections = ["common", *STAGES[: STAGES.index(command) + 1 if command in STAGES else -1]]
     chosen = {key: value for name in sections for key, value in flattened(params.get(name) or {}).items()}
     overrides = [override_for(key, value) for key, value in chosen.items() if value is not None]
-    return overrides + [f"model={','.join(params['models'])}"] * (command == "tiles" and "models" in params)
+    if command == "tiles" and params.get("models"):
+        overrides.append(f"model={','.join(params['models'])}")
+    return overrides

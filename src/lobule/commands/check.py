@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lobule.annotations import ClassMap
 from lobule.cohort.census import count_groups, describe_slides
-from lobule.cohort.checks import Problem, fold_problems, label_problems, refuse_errors
+from lobule.cohort.checks import Problem, at_row, fold_problems, label_problems, refuse_errors
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.ledger import cohort_name
@@ -18,7 +18,7 @@ from lobule.commands.manifest_choice import chosen_manifest
 from lobule.console import say, tracked
 from lobule.errors import UserError
 from lobule.files import write_json
-from lobule.report.check import draw_slide, write_check_report
+from lobule.report.check import SlidePicture, draw_slide, write_check_report
 from lobule.settings import Settings
 from lobule.study import study_root
 from lobule.tasks import load_task
@@ -40,7 +40,8 @@ def run(settings: Settings) -> Path:
     drawn = sorted(
         {label for facts in inventory.facts.values() for labels in facts.labels.values() for label in labels}
     )
-    pictures, tile_bytes = {}, 0
+    pictures: dict[str, SlidePicture] = {}
+    tile_bytes = 0
     object_ids: dict[str, set[str]] = {match_key(entry.slide_id): set() for entry in inventory.cohort.entries}
     for entry, _ in tracked(inventory.rows(), "Looking at each image"):
         case, before = inventory.case(entry), len(problems)
@@ -56,6 +57,9 @@ def run(settings: Settings) -> Path:
         with _noted(problems, "labels", entry):
             if plan and entry.annotations and entry.slide_id not in troubled:
                 labels, grid = task.labels(case, class_map), tile_grid(inventory, entry, plan.scale)
+                problems += [
+                    at_row(inventory, entry, "not reviewed", note, "warning") for note in labels.notes
+                ]
                 tile_bytes += estimate_bytes(case, labels, grid, settings.tile_budget)
     with _noted(problems, "patients table"):
         problems += (
@@ -124,5 +128,7 @@ def _noted(problems: list[Problem], kind: str, entry: Entry | None = None) -> It
         yield
     except (UserError, OSError) as error:
         problems.append(
-            Problem(kind, f"row {entry.row}: {error}" if entry else str(error), entry and entry.slide_id)
+            Problem(
+                kind, f"row {entry.row}: {error}" if entry else str(error), entry.slide_id if entry else None
+            )
         )

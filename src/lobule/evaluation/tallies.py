@@ -57,7 +57,7 @@ class Tallies:
     def save(self, path: Path) -> None:
         arrays: dict = {"version": FORMAT_VERSION, "patients": self.patients, "folds": self.folds}
         with written_aside(path) as aside:
-            np.savez_compressed(aside, **arrays, **self.counts)
+            np.savez_compressed(aside, **arrays | self.counts)
 
     @classmethod
     def load(cls, path: Path) -> "Tallies":

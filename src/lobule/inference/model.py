@@ -44,7 +44,7 @@ class Model(nn.Module):
         super().__init__()
         self.card, self.task = card, load_task(card.plan.task)
         self.network = build_network(card.settings.network, self.task.outputs(card.plan))
-        self.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network.to(memory_format=torch.channels_last)
         for name in ("mean", "std"):
             values = torch.tensor(getattr(card.settings, name)).view(1, 3, 1, 1)
             self.register_buffer(name, 255 * values, persistent=False)

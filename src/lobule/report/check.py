@@ -27,7 +27,7 @@ class SlidePicture:
     width: int
     height: int
     ids: list[tuple[float, float, str]]
-    colours: dict[str, tuple[int, ...]]
+    colours: dict[str, tuple[int, int, int]]
 
 
 def draw_slide(case: Case, labels: list[str]) -> SlidePicture:

@@ -38,7 +38,10 @@ class Plan:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Plan":
-        parts = {"class_map": ClassMap.from_json(stored["class_map"]), "scale": Scale(**stored["scale"])}
+        parts: dict[str, Any] = {
+            "class_map": ClassMap.from_json(stored["class_map"]),
+            "scale": Scale(**stored["scale"]),
+        }
         return cls(**stored | parts)
 
 

@@ -20,6 +20,9 @@ Place = tuple[int, int, Window]
 class Labels(Protocol):
     """What a task knows of one slide."""
 
+    notes: list[str]
+    """What the user should know, such as classes that no region of interest covers."""
+
     def touches(self, window: Window) -> bool:
         """Whether any of the window was reviewed."""
 

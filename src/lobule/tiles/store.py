@@ -109,7 +109,8 @@ def _row(chunk: Chunk, classes: int) -> dict[str, Any]:
 
 def _pack(image: np.ndarray) -> bytes:
     # Neighbouring pixels are alike, so their differences compress better than they do.
-    return imagecodecs.zstd_encode(imagecodecs.delta_encode(np.ascontiguousarray(image), axis=1), level=1)
+    differences = imagecodecs.delta_encode(np.ascontiguousarray(image), axis=1)
+    return bytes(imagecodecs.zstd_encode(differences.tobytes(), level=1))
 
 
 def _unpack(packed: bytes, shape: tuple[int, int, int]) -> np.ndarray:

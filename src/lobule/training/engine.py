@@ -32,7 +32,7 @@ class StepBar(Callback):
     def __init__(self, bar: Progress, name: str, steps: int) -> None:
         self.bar, self.task = bar, bar.add_task(f"Training {name}", total=steps)
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self.bar.update(self.task, completed=trainer.global_step)
 
 

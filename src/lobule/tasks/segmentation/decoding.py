@@ -32,7 +32,7 @@ class ObjectDecoder:
         *each_class, core = (
             cv2.resize(plane, None, fx=finer, fy=finer) for plane in np.moveaxis(scores, 2, 0)
         )
-        classes = (sum(each_class) > self.threshold).astype(np.uint8)
+        classes = (np.sum(each_class, axis=0) > self.threshold).astype(np.uint8)
         if len(each_class) > 1:
             classes *= np.argmax(each_class, axis=0).astype(np.uint8) + 1
         objects = np.zeros(classes.shape, np.int32)
@@ -65,5 +65,5 @@ def separate(mask: np.ndarray, core: np.ndarray, speck: float) -> np.ndarray:
     crowded[0] = False
     if not crowded.any():
         return pieces
-    divided = crowded[pieces]
+    divided = crowded.take(pieces.astype(np.intp))
     return np.where(divided, count + watershed(-core, seeds * divided, mask=divided), pieces)

@@ -15,7 +15,7 @@ REACH = 20
 
 class AreaTargets:
     def __init__(self, areas: LabelledAreas) -> None:
-        self.areas = areas
+        self.areas, self.notes = areas, areas.notes
         self._index = shapely.STRtree(areas.objects["geometry"].to_numpy())
         self._classes = areas.objects["class_index"].to_numpy()
 
