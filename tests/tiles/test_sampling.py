@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from lobule.tiles.appearance import FROM_DENSITY, TO_DENSITY
+from lobule.tiles.appearance import random_staining, restain
 from lobule.tiles.sampling import UNCHANGED, PatchSampler
 from lobule.tiles.store import Chunk, PatientTiles, write_tiles
 from lobule.tiles.warping import warped_patch
@@ -66,8 +66,15 @@ def test_each_augmentation_acts_and_only_warps_move_labels(tiles, name):
     assert (planes != plain_planes).any() == (name in ("rotation", "scale", "distortion"))
 
 
-def test_density_tables_are_inverses():
-    assert (FROM_DENSITY[TO_DENSITY] == np.arange(256)).all()
+def test_restaining_follows_beer_and_lambert():
+    image, random = discs(0)[0], np.random.default_rng(0)
+    errors, changes = [], []
+    for _ in range(30):
+        matrix, lamp = random_staining(DEFAULT.stain, random)
+        exact = (255 * np.exp(np.log(image / 255) @ matrix.T - lamp)).clip(0, 255)
+        errors.append(np.abs(restain(image, matrix, lamp) - exact).mean())
+        changes.append(np.abs(image - exact).mean())
+    assert np.mean(errors) < 3 < np.mean(changes) / 3
 
 
 def test_a_rare_class_is_sampled_as_often_as_a_common_one(tmp_path):

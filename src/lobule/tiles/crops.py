@@ -22,10 +22,22 @@ def decoded(tiles: PatientTiles, index: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def crop(
-    tiles: PatientTiles, slide: int, left: int, top: int, right: int, bottom: int
+    tiles: PatientTiles,
+    slide: int,
+    left: int,
+    top: int,
+    right: int,
+    bottom: int,
+    mirrored: tuple[int, int, int, int] = (0, 0, 0, 0),
 ) -> tuple[np.ndarray, np.ndarray]:
-    """RGBA pixels and four planes. What was not stored is white, and its class is `IGNORE`."""
-    pixels, planes = (np.empty((bottom - top, right - left, 4), np.uint8) for _ in range(2))
+    """RGBA pixels and four planes, with `mirrored` more pixels above, below, before and after.
+
+    What was not stored is white, and its class is `IGNORE`.
+    """
+    above, below, before, after = mirrored
+    height, width = bottom - top, right - left
+    padded = np.empty((2, above + height + below, before + width + after, 4), np.uint8)
+    pixels, planes = padded[:, above : above + height, before : before + width]
     for row in range(top - top % CHUNK, bottom, CHUNK):
         for column in range(left - left % CHUNK, right, CHUNK):
             x, y = max(left, column), max(top, row)
@@ -37,4 +49,7 @@ def crop(
             else:
                 taken = np.s_[y - row : y_end - row, x - column : x_end - column]
                 pixels[into], planes[into] = (part[taken] for part in decoded(tiles, index))
-    return pixels, planes
+    if any(mirrored):
+        cv2.copyMakeBorder(pixels, *mirrored, cv2.BORDER_REFLECT, padded[0])
+        cv2.copyMakeBorder(planes, *mirrored, cv2.BORDER_REFLECT, padded[1])
+    return padded[0], padded[1]

@@ -48,8 +48,9 @@ class PatchSampler:
         drawn = np.searchsorted(self.cumulative, random.random() * self.cumulative[-1], side="right")
         chunk, label = divmod(int(drawn), self.classes)
         tiles, index = self.chunks[chunk]
-        classes = decoded(tiles, index)[1][..., 0]
-        y, x = divmod(int(random.choice(np.flatnonzero(classes == label))), classes.shape[1])
+        classes = cv2.extractChannel(decoded(tiles, index)[1], 0)
+        candidates = np.flatnonzero(classes == label)
+        y, x = divmod(int(candidates[random.integers(len(candidates))]), classes.shape[1])
         slide, column, row = tiles.places[index]
         # Off centre, or the network would learn that the middle of a patch is special.
         dx, dy = random.integers(-self.side // 4, self.side // 4, size=2, endpoint=True)
