@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lobule.settings import Settings
 
 # Unless `steps` is given, training shows each reviewed pixel about this many times, within these limits.
-PASSES, FEWEST_STEPS, MOST_STEPS = 30, 800, 10_000
+PASSES, FEWEST_STEPS, MOST_STEPS = 25, 700, 10_000
 # The papers' per-epoch rules (decay of the rate and of auxiliary losses) count tenths of a run.
 EPOCHS = 10
 LONGEST_ROUND = 250
