@@ -103,6 +103,7 @@ def test_the_users_own_assignment_is_kept(study):
         ({"fold": lambda n: n or ""}, {}, "no fold is given for patient P00"),
         ({"fold": lambda n: 1}, {}, "at least two folds"),
         ({"fold": str, "split": lambda n: "" if n else "test"}, {}, "split=test .* also fold 0"),
+        ({"split": lambda n: "train"}, {"test_fraction": 0.25}, "free to be sealed"),
         ({}, {"folds": 5}, "fold 4 would be empty"),
     ],
 )

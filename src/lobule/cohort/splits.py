@@ -99,6 +99,11 @@ def _sealed(cohort: Cohort, own: dict[str, str], ledger: Ledger, settings: Setti
         }
         wanted = max(1, round(ledger.test_fraction * len(cohort.patients)))
         sealed |= draw(free, wanted - len(sealed), ("test", settings.split_seed))
+        if settings.test_fraction and not sealed:
+            raise UserError(
+                f"test_fraction: no patient of {cohort.path} is free to be sealed, since each has a `split` or "
+                "`fold` already. Mark the test patients there, or leave those cells empty."
+            )
     ledger.test = sorted(before - set(map(match_key, said)) | set(map(match_key, sealed)))
     ledger.development = sorted({*ledger.development, *map(match_key, cohort.patients)} - set(ledger.test))
     return sealed
