@@ -88,7 +88,39 @@ def test_the_users_own_assignment_is_kept(study):
     manifest = write_cohort(study / "data", 4, fold=lambda n: ["1", "2.0", "2", "Test"][n])
     assert list(folds(manifest).values()) == ["1", "2", "2", "test"]
     (study / "own.csv").write_text("Patient ID;Fold\np00 ;a\nP01;b\nP02;a\nP03;b\n")
-    assert list(folds(manifest, splits="own.csv").values()) == list("abab")
+    with pytest.raises(UserError, match="P03 was sealed for testing"):
+        folds(manifest, splits="own.csv")
+    (study / "own.csv").write_text("Patient ID;Fold\np00 ;a\nP01;b\nP02;a\nP03;test\n")
+    assert list(folds(manifest, splits="own.csv").values()) == [*"aba", "test"]
+    read_csv(manifest).drop(columns="fold").to_csv(study / "data" / "cells.csv", index=False)
+    assert list(folds(study / "data" / "cells.csv", folds=2).values()) == [*"011", "test"]
+
+
+@pytest.mark.parametrize("renamed", [str, lambda n: f"P{9 - n:02}"], ids=["by a spreadsheet", "shuffled"])
+def test_a_renamed_patient_keeps_their_place(study, renamed):
+    before = folds(write_cohort(study / "data", 10), test_fraction=0.2)
+    after = folds(write_cohort(study / "data", 10, patient_id=renamed))
+    assert [after[renamed(n)] for n in range(10)] == list(before.values())
+
+
+def test_pooling_two_cohorts_keeps_both_test_sets_and_all_folds(study):
+    manifests = {name: write_cohort(study / name, 8, side=side) for name, side in (("a", 64), ("b", 96))}
+    before = {
+        name + p: fold
+        for name, path in manifests.items()
+        for p, fold in folds(path, test_fraction=0.25).items()
+    }
+    pooled = [(name + f"P{n:02}", f"{name}/P{n:02}.png") for name in manifests for n in range(8)]
+    pd.DataFrame(pooled, columns=["patient_id", "image"]).to_csv(study / "all.csv", index=False)
+    assert folds(study / "all.csv") == before
+
+
+def test_any_of_a_patients_images_identifies_them(study):
+    manifest = write_cohort(study / "data", 12, patient_id=lambda n: f"P{n // 2}")
+    before = folds(manifest, test_fraction=0.3)
+    for half in (0, 1):
+        read_csv(manifest)[half::2].to_csv(study / "data" / f"{half}.csv", index=False)
+        assert folds(study / "data" / f"{half}.csv") == before
 
 
 @pytest.mark.parametrize(
@@ -100,7 +132,7 @@ def test_the_users_own_assignment_is_kept(study):
             "row 3: patient A is in fold 1 and also",
         ),
         ({"patient_id": lambda n: "AABC"[n], "site": str}, {"split_by": "site"}, "one site for patient A"),
-        ({"fold": lambda n: n or ""}, {}, "no fold is given for patient P00"),
+        ({"fold": lambda n: n or "NA"}, {}, "no fold is given for patient P00"),
         ({"fold": lambda n: 1}, {}, "at least two folds"),
         ({"fold": str, "split": lambda n: "" if n else "test"}, {}, "split=test .* also fold 0"),
         ({"split": lambda n: "train"}, {"test_fraction": 0.25}, "free to be sealed"),

@@ -1,12 +1,13 @@
+import copy
 import os
 import shutil
 
 import numpy as np
 import pytest
 from PIL import Image
-from shapely import box
+from shapely import Point, box
 
-from lobule import api
+from lobule import UserError, api
 from lobule.annotations import IGNORE
 from lobule.slides import write_pyramid
 from lobule.tiles.crops import crop
@@ -95,3 +96,38 @@ def test_the_budget_is_spent_on_objects_first(study, budget, chunks):
     manifest = whole_slide_cohort(study, [("foreground", box(2500, 1500, 2520, 1520))])
     tiles = PatientTiles(api.tiles(cohort=manifest, unmarked="background", tile_budget=budget)["P00"])
     assert (len(tiles.places), tiles.class_pixels[:, 1].sum()) == (chunks, 400)
+
+
+@pytest.mark.parametrize("region", [[], [("ROI", box(0, 0, 96, 96))]])
+def test_a_slide_with_only_cells_is_not_free_of_ducts(study, capsys, region):
+    manifest = write_cohort(study, 3, annotations=lambda n: f"P{n:02}_mask.png" if n else "cells.geojson")
+    write_outlines(study / "cells.geojson", [("cell", Point(20, 20)), *region])
+    assert not PatientTiles(api.tiles(cohort=manifest)["P00"]).class_pixels.any()
+    assert "Nothing counts as reviewed for these classes on P00." in capsys.readouterr().out
+
+
+def test_a_mask_per_class_is_not_merged(study):
+    manifest = write_cohort(study, 3, annotations=lambda n: "P00_mask.png;P01_mask.png")
+    with pytest.raises(UserError, match="classes would merge"):
+        api.tiles(cohort=manifest)
+
+
+def test_a_cores_annotations_must_be_in_the_slides_frame(study):
+    columns = {"image": lambda n: "P00.png", "region": lambda n: f"{32 * n} 0 32 96"}
+    with pytest.raises(UserError, match="whole slide's frame"):
+        api.tiles(cohort=write_cohort(study, 3, **columns))
+    files = api.tiles(cohort=write_cohort(study, 3, annotations=lambda n: "P00_mask.png", **columns))
+    pixels, planes = crop(PatientTiles(files["P01"]), 0, 0, 0, 32, 96)
+    image, mask = discs(0)
+    assert (pixels[..., :3] == image[:, 32:64]).all()
+    assert (planes[..., 0] == mask[:, 32:64] // 255).all()
+
+
+def test_open_tiles_are_not_changed_by_another_run(study):
+    manifest = write_cohort(study, 3)
+    tiles = PatientTiles(api.tiles(cohort=manifest)["P00"])
+    Image.fromarray(discs(9)[1]).save(study / "P00_mask.png")
+    api.tiles(cohort=manifest)
+    assert (tiles.decode(0)[1][..., 0] == discs(0)[1] // 255).all()
+    with pytest.raises(UserError, match="Another run rebuilt"):
+        copy.copy(tiles)

@@ -36,7 +36,17 @@ def read_annotations(
     for number, path in enumerate(files):
         source = Source(path, slide, masks)
         table = _read(source).assign(file=np.int32(number))
-        for earlier in tables:
+        for position, earlier in enumerate(tables):
+            if (
+                source.cover
+                and position in annotations.masks
+                and (same := set(table["label"]) & set(earlier["label"]))
+            ):
+                raise source.error(
+                    f"this mask and {files[position].name} both give the label '{min(same)}', "
+                    "so their classes would merge. "
+                    "Combine them into one mask with a value or colour per class."
+                )
             table["id"] = table["id"].mask(table["id"].isin(earlier["id"]), f"{path.stem}:" + table["id"])
         tables.append(table)
         annotations.notes += source.notes

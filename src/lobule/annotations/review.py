@@ -12,7 +12,7 @@ from lobule.annotations.labels import is_region, region_scope
 from lobule.annotations.raster import classified
 from lobule.annotations.stitching import outline_pixels
 from lobule.annotations.table import Annotations, Kind, of_kind
-from lobule.errors import UserError
+from lobule.errors import UserError, listed
 from lobule.frame import Box
 from lobule.slides import Slide, find_tissue
 
@@ -44,7 +44,8 @@ def find_review(
     shapes = classified(annotations.shapes, class_map, kind, annotations.title)
     drawn = {file: set(rows.unique()) & classes for file, rows in shapes.groupby("file")["class_index"]}
 
-    regions = _regions(annotations.shapes, class_map, classes, drawn)
+    others = _other_tasks_files(annotations, class_map, kind)
+    regions = _regions(annotations.shapes, class_map, classes, drawn, others)
     with_regions = {file for file, _, _ in regions}
     # Another task's regions, in that task's own file, say nothing about this one.
     unrelated = drawn and not with_regions & set(drawn) and not any(scope for _, scope, _ in regions)
@@ -63,6 +64,13 @@ def find_review(
         )
         return Review((complete, *searched), complete, notes)
 
+    if others and len(others) == len(annotations.files):
+        note = (
+            f"{annotations.title}: holds no {kind}, so nothing counts. If none were there, "
+            f"add a region such as 'ROI: {listed(class_map.names)}'."
+        )
+        return Review((shapely.Polygon(),) * (len(classes) + 1), shapely.Polygon(), (note,))
+
     masks = annotations.masks if kind == "areas" else {}
     masked = set().union(*(_bare_scope(file, classes, drawn) for file in masks))
     if not slide.whole_slide or (masks and masked == classes):
@@ -80,19 +88,33 @@ def find_review(
     return Review((limit,) * (len(classes) + 1), complete)
 
 
-def _regions(
-    shapes: pd.DataFrame, class_map: ClassMap, classes: set[int], drawn: dict[int, set[int]]
-) -> list[tuple[int, set[int], Geometry]]:
-    """(file, class indices, outline) for each spelling of a region of interest in each file."""
-    marks = shapes["label"].isin(
+def _other_tasks_files(annotations: Annotations, class_map: ClassMap, kind: Kind) -> set[int]:
+    """Files with shapes, but none of this kind. That cells were marked doesn't say that there are no ducts."""
+    shapes = annotations.shapes[~_are_regions(annotations.shapes, class_map)]
+    masks = set(annotations.masks) if kind == "points" else set()
+    return (set(shapes["file"].unique()) | masks) - set(of_kind(shapes, kind)["file"].unique())
+
+
+def _are_regions(shapes: pd.DataFrame, class_map: ClassMap) -> pd.Series:
+    return shapes["label"].isin(
         [name for name in shapes["label"].unique() if is_region(class_map.target(name))]
     )
+
+
+def _regions(
+    shapes: pd.DataFrame, class_map: ClassMap, classes: set[int], drawn: dict[int, set[int]], others: set[int]
+) -> list[tuple[int, set[int], Geometry]]:
+    """(file, class indices, outline) for each spelling of a region of interest in each file."""
+    marks = _are_regions(shapes, class_map)
     outlines = of_kind(shapes[marks], "areas")
     with_regions, with_shapes = set(outlines["file"]), set(shapes["file"][~marks])
+    served = with_shapes - with_regions
     regions = []
     for (file, label), rows in outlines.groupby(["file", "label"]):
         if named := region_scope(class_map.target(label)):
             scope = classes & {class_map.index(name) or IGNORE for name in named}
+        elif file in others or (file not in with_shapes and served and served <= others):
+            scope = set()
         elif file in with_shapes:
             scope = _bare_scope(file, classes, drawn)
         else:  # a file of nothing but regions serves the files that have none

@@ -1,13 +1,15 @@
 """One manifest row, opened."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from pathlib import Path
 
 import cv2
 import numpy as np
 
 from lobule.annotations import Annotations, ClassMap, LabelledAreas, read_annotations
 from lobule.cohort.manifest import Entry
+from lobule.digests import digest_files
 from lobule.frame import Box, Window
 from lobule.settings import Settings
 from lobule.slides import Slide, Tissue, find_tissue, open_slide
@@ -46,7 +48,16 @@ class Case:
 
     @cached_property
     def annotations(self) -> Annotations:
-        return read_annotations(self.entry.annotations, self.slide, masks=self.reading.masks)
+        entry = self.entry
+        if not entry.region:
+            return read_annotations(entry.annotations, self.slide, masks=self.reading.masks)
+        return _shared_annotations(
+            entry.image,
+            self.slide.mpp,
+            entry.annotations,
+            self.reading.masks,
+            digest_files(entry.annotations),
+        )
 
     @cached_property
     def extent(self) -> Box:
@@ -77,3 +88,11 @@ class Case:
     def areas(self, class_map: ClassMap) -> LabelledAreas:
         unmarked = self.reading.unmarked
         return LabelledAreas(self.annotations, class_map, self.slide, region=self.extent, unmarked=unmarked)
+
+
+@lru_cache(8)
+def _shared_annotations(
+    image: Path, mpp: float | None, files: tuple[Path, ...], masks: str, _content: str
+) -> Annotations:
+    """The hundreds of cores on a tissue microarray usually share one file, which is parsed once."""
+    return read_annotations(files, open_slide(image, mpp), masks=masks)

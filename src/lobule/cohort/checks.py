@@ -1,6 +1,6 @@
 """The quick checks: everything that the inventory and the tables reveal, all at once."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import combinations
 from typing import NamedTuple
@@ -73,6 +73,9 @@ def label_problems(inventory: Inventory, class_map: ClassMap, kind: str) -> Iter
     """What would make the labels of `kind` ("areas" or "points") wrong."""
     unmapped: dict[str, list[Entry]] = defaultdict(list)
     unmarked = []
+    rows_of = Counter(
+        path for entry in inventory.cohort.entries for path in (entry.image, *entry.annotations)
+    )
     for entry, facts in inventory.rows():
         for label in class_map.unknown(facts.labels.get(kind, {})):
             unmapped[label].append(entry)
@@ -88,6 +91,14 @@ def label_problems(inventory: Inventory, class_map: ClassMap, kind: str) -> Iter
             unmarked.append(entry.row)
         if facts.outside:
             yield _outside(inventory, entry, facts)
+        cores = rows_of[entry.image] > 1 and all(rows_of[path] == 1 for path in entry.annotations)
+        if cores and facts.in_region < 0.75 * facts.shapes:
+            text = (
+                f"only {facts.in_region} of {facts.shapes} shapes lie in this row's region. Outlines and masks "
+                "must be in the whole slide's frame, not the core's. "
+                "If the file covers other cores, list it in their rows too."
+            )
+            yield at_row(inventory, entry, "outside region", text)
     found = sorted({label for _, facts in inventory.rows() for label in facts.labels.get(kind, {})})
     for label, entries in unmapped.items():
         text = (

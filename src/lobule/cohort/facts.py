@@ -11,8 +11,9 @@ from lobule.annotations import IGNORE, ClassMap, is_region
 from lobule.annotations.table import Kind
 from lobule.cohort.cases import Case
 from lobule.digests import digest, digest_files
-from lobule.errors import UserError
+from lobule.errors import UserError, listed
 from lobule.frame import Box
+from lobule.slides import open_slide
 
 DIMENSIONS: dict[Kind, int] = {"areas": 2, "points": 0}
 DIAMETERS_KEPT = 50
@@ -35,6 +36,7 @@ class Facts:
     diameters: dict[str, list[float]] = field(default_factory=dict)
     """Evenly spaced quantiles of each area label's equivalent diameters, in level-0 pixels."""
     shapes: int = 0
+    in_region: int = 0
     outside: list[str] = field(default_factory=list)
     """Ids of shapes that lie wholly off the image."""
     region_labels: list[str] = field(default_factory=list)
@@ -74,7 +76,7 @@ def gather_facts(case: Case, image_digest: str) -> Facts:
 
 def _content(case: Case, image_digest: str) -> tuple[str, bool]:
     """A whole slide is known by a few squares of its pixels, which survive relabelling and anonymising."""
-    slide = case.slide
+    slide = open_slide(case.entry.image) if case.reading.icc else case.slide
     whole = Box(0, 0, slide.width, slide.height).window(1)
     windows = [block for *_, block in whole.blocks(4096)] if max(whole.width, whole.height) <= 4096 else []
     if not windows:
@@ -98,6 +100,7 @@ def _annotation_facts(case: Case) -> dict:
     dimensions = shapely.get_dimensions(geometries)
     own = shapely.intersects(geometries, shapely.box(*case.extent.corners))
     on_image = shapely.intersects(geometries, shapely.box(0, 0, slide.width, slide.height))
+    lines = shapes["id"][dimensions == 1].tolist()
     labels, diameters = {}, {}
     for kind, dimension in DIMENSIONS.items():
         named = (dimensions == dimension) & shapes["label"].isin(annotations.labels(kind)).to_numpy()
@@ -114,8 +117,10 @@ def _annotation_facts(case: Case) -> dict:
         "labels": labels,
         "diameters": diameters,
         "shapes": len(shapes),
+        "in_region": int(own.sum()),
         "outside": shapes["id"][~on_image].tolist(),
         "region_labels": sorted(filter(is_region, set(shapes["label"]))),
         "masked": bool(annotations.masks),
-        "notes": list(annotations.notes),
+        "notes": annotations.notes
+        + [f"lines are neither areas nor points, and play no part: {listed(lines, 5)}"] * bool(lines),
     }

@@ -1,8 +1,10 @@
 """A study's memory of where each patient was put, so that nobody ever moves."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from itertools import count
 from os.path import relpath
@@ -20,40 +22,56 @@ FORMAT_VERSION = 1
 
 
 @dataclass
+class Place:
+    test: bool | None = None
+    """None until the patient has been put on a side."""
+    folds: dict[str, int] = field(default_factory=dict)
+    """For each scheme (number of folds, seed and repeat)."""
+
+
+@dataclass
 class Ledger:
-    """Patients are keyed by `match_key`. Those who leave the manifest keep their place, should they return."""
+    """Patients who leave the manifest keep their place, should they return."""
 
     name: str
     cohort_id: str
     manifests: list[str] = field(default_factory=list)
-    images: dict[str, str] = field(default_factory=dict)
-    """One image's content for each patient, by which another manifest of the same people is recognised."""
     test_fraction: float = 0.0
-    test: list[str] = field(default_factory=list)
-    development: list[str] = field(default_factory=list)
-    folds: dict[str, dict[str, int]] = field(default_factory=dict)
-    """For each scheme (number of folds, seed and repeat), each patient's fold."""
+    test_scorings: list[dict[str, str]] = field(default_factory=list)
+    places: dict[str, Place] = field(default_factory=dict)
+    images: dict[str, str] = field(default_factory=dict)
+    """Whose each image is, by its content. This knows a patient again under another id or manifest."""
     version: int = FORMAT_VERSION
 
 
 @contextmanager
-def cohort_ledger(inventory: Inventory, root: Path, save: bool) -> Iterator[Ledger]:
-    """The ledger of this cohort, under a lock; it is saved if the block ends well.
+def cohort_ledger(inventory: Inventory, root: Path, save: bool) -> Iterator[tuple[Ledger, dict[str, Place]]]:
+    """This cohort's ledger and each patient's place in it, under a lock. It is saved if the block ends well.
 
     Ids such as `01` recur in unrelated cohorts, so a ledger is matched by images or by the manifest's path.
     """
     folder = root / "splits"
     (root / ".lobule").mkdir(exist_ok=True)
     manifest = Path(relpath(inventory.cohort.path, root)).as_posix()
-    images = {(match_key(e.patient_id), facts.content) for e, facts in inventory.rows() if not facts.blank}
+    images: dict[str, set[str]] = defaultdict(set)
+    for entry, facts in inventory.rows():
+        if not facts.blank:
+            images[entry.patient_id].add(digest(facts.content, entry.region)[:16])
+    everyones = set().union(*images.values())
+
+    def likeness(ledger: Ledger) -> tuple[bool, int]:
+        return manifest in ledger.manifests, len(everyones & ledger.images.keys())
+
     with FileLock(root / ".lobule" / "splits.lock"):
         ledgers = [_read(path) for path in sorted(folder.glob("*/ledger.json"))]
-        ledger = _best_match(ledgers, manifest, images) or Ledger(
-            _unused_name(inventory.cohort.path, ledgers), digest(sorted(images))
-        )
+        related = sorted((ledger for ledger in ledgers if any(likeness(ledger))), key=likeness, reverse=True)
+        related = related or [Ledger(_unused_name(inventory.cohort.path, ledgers), digest(sorted(everyones)))]
+        ledger = related[0]
         ledger.manifests = sorted({*ledger.manifests, manifest})
-        ledger.images = dict(sorted((ledger.images | dict(sorted(images))).items()))
-        yield ledger
+        yield (
+            ledger,
+            {patient: _place(patient, images[patient], related) for patient in inventory.cohort.patients},
+        )
         if save:
             write_json(folder / ledger.name / "ledger.json", asdict(ledger))
 
@@ -62,11 +80,26 @@ def cohort_name(manifest: Path) -> str:
     return file_stem(manifest.absolute().parent.name if manifest.stem == "cohort" else manifest.stem)
 
 
-def _best_match(ledgers: list[Ledger], manifest: str, images: set[tuple[str, str]]) -> Ledger | None:
-    def likeness(ledger: Ledger) -> tuple[bool, int]:
-        return manifest in ledger.manifests, len(images & ledger.images.items())
-
-    return max((ledger for ledger in ledgers if any(likeness(ledger))), key=likeness, default=None)
+def _place(patient: str, images: set[str], related: list[Ledger]) -> Place:
+    """Images outrank ids: a patient who is renamed, or pooled from another cohort, takes their place along."""
+    ledger, key = related[0], match_key(patient)
+    owners = [
+        (known, owner)
+        for known in related
+        for owner in sorted(
+            {known.images[image] for image in images & known.images.keys()}, key=lambda o: (o != key, o)
+        )
+    ]
+    if owners:
+        known, owner = owners[0]
+        if key in ledger.places:
+            key = owner if known is ledger else f"{known.name}/{owner}"
+        ledger.places.setdefault(key, deepcopy(known.places[owner]))
+    place = ledger.places.setdefault(key, Place())
+    if any(known.places[owner].test for known, owner in owners):
+        place.test = True
+    ledger.images.update(dict.fromkeys(sorted(images), key))
+    return place
 
 
 def _unused_name(manifest: Path, ledgers: list[Ledger]) -> str:
@@ -81,7 +114,8 @@ def _read(path: Path) -> Ledger:
         stored = json.loads(path.read_bytes())
         if stored["version"] > FORMAT_VERSION:
             raise UserError(f"{path} was written by a newer Lobule. Upgrade to read it.")
-        return Ledger(**stored | {"name": path.parent.name})
+        places = {key: Place(**place) for key, place in stored["places"].items()}
+        return Ledger(**stored | {"name": path.parent.name, "places": places})
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(
             f"{path} is damaged ({error}). Restore it from git: it records who is in which fold."

@@ -2,17 +2,18 @@
 
 import re
 from collections import defaultdict
-from pathlib import Path
+
+import pandas as pd
 
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.manifest import Cohort
 from lobule.errors import UserError, listed
-from lobule.tables import read_table
+from lobule.tables import is_missing, read_table
 
 TEST = "test"
 
 
-def own_split(cohort: Cohort, path: Path | None) -> list[dict[str, str]]:
+def own_split(cohort: Cohort, path: str | None) -> list[dict[str, str]]:
     """Every patient's fold for each repeat, or nothing if the user assigned none."""
     if path:
         frame = read_table(path, required=("patient_id", "fold"), aliases={"patient_id": ("patient",)}).frame
@@ -20,8 +21,10 @@ def own_split(cohort: Cohort, path: Path | None) -> list[dict[str, str]]:
         rows = list(zip(frame.index, frame["patient_id"], frame["fold"], repeats, strict=True))
     else:
         rows = [(e.row, e.patient_id, str(e.extra.get("fold", "")), "") for e in cohort.entries]
-        if not any(fold for _, _, fold, _ in rows):
-            return []
+    blank = is_missing(pd.Series([fold for _, _, fold, _ in rows], dtype="str"))
+    rows = [row for row, is_blank in zip(rows, blank, strict=True) if not is_blank]
+    if not (rows or path):
+        return []
     source = path or cohort.path
     patients = {match_key(patient): patient for patient in cohort.patients}
     sealed = {entry.patient_id: TEST for entry in cohort.entries if entry.split == TEST}
@@ -30,7 +33,7 @@ def own_split(cohort: Cohort, path: Path | None) -> list[dict[str, str]]:
         # A column of numbers with gaps is often saved as 1.0, 2.0.
         fold = re.sub(r"^(\d+)[.,]0+$", r"\1", match_key(text))
         patient = patients.get(match_key(name))
-        if patient and fold and by_repeat[repeat].setdefault(patient, fold) != fold:
+        if patient and by_repeat[repeat].setdefault(patient, fold) != fold:
             raise UserError(
                 f"{source}, row {row}: patient {patient} is in fold {fold} and also in fold "
                 f"{by_repeat[repeat][patient]}. Give all of a patient's rows one fold."

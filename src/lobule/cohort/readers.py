@@ -21,9 +21,12 @@ _NOT_READERS = rf"patient_id|{'|'.join(PATIENT_HEADERS)}|site|split|fold|date|x|
 _READ = ["slide_id", "object_id", "reader"]
 
 
-def read_readers(path: Path | str) -> pd.DataFrame:
-    """A row per read: the text `slide_id`, `object_id` ("" for a slide), `reader` and `label`, and `row`."""
-    table = read_table(path, ("slide_id",), _COLUMNS)
+def read_readers(path: Path | str, by_row: bool = False) -> pd.DataFrame:
+    """A row per read: the text `slide_id`, `object_id` ("" for a slide), `reader` and `label`, and `row`.
+
+    `by_row` is for a table that stands alone. It needs no `slide_id`, and its reads also get a `patient_id`.
+    """
+    table = _self_contained(path) if by_row else read_table(path, ("slide_id",), _COLUMNS)
     reads = _from_long(table) if "reader" in table.frame else _from_wide(table)
     reads = reads[~is_missing(reads["label"])]
     if reads.empty:
@@ -31,11 +34,29 @@ def read_readers(path: Path | str) -> pd.DataFrame:
     reads = reads.assign(label=_one_notation(reads["label"]), row=reads.index)
     reads["slide_id"] = table.identifiers("slide_id", rows=reads.index).array
     reads["object_id"] = table.frame["object_id"].loc[reads.index].array if "object_id" in table.frame else ""
-    reads = reads[[*_READ, "label", "row"]].reset_index(drop=True)
+    if by_row:
+        reads["patient_id"] = one_spelling(table.identifiers("patient_id", rows=reads.index)).array
+    reads = reads[[*_READ, "label", "row", *["patient_id"] * by_row]].reset_index(drop=True)
     reads = reads.assign(**{name: one_spelling(reads[name]) for name in (*_READ, "label")})
     reads = reads.sort_values([*_READ, "row"]).drop_duplicates([*_READ, "label"])
     _refuse_conflicts(table, reads)
     return reads.reset_index(drop=True)
+
+
+def _self_contained(path: Path | str) -> Table:
+    """Whichever of patient and slide isn't named is taken from the other, or from the object, or from the row."""
+    aliases = _COLUMNS | {"patient_id": PATIENT_HEADERS, "object_id": (*_COLUMNS["object_id"], "id")}
+    table = read_table(path, (), aliases, headless=True)
+    frame = table.frame
+    named = [frame[name] for name in ("slide_id", "patient_id", "object_id") if name in frame]
+    if "reader" in frame and not named:
+        raise UserError(
+            f"{path} doesn't say which reads are of one case. Add a column slide_id or object_id."
+        )
+    unit = named[0] if named else frame.index.to_series().astype("str")
+    missing = [name for name in ("slide_id", "patient_id") if name not in frame]
+    headers = {**table.headers, **{name: name for name in missing}}
+    return Table(table.path, frame.assign(**dict.fromkeys(missing, unit)), headers)
 
 
 def _from_long(table: Table) -> pd.DataFrame:
@@ -53,7 +74,8 @@ def _from_long(table: Table) -> pd.DataFrame:
 def _from_wide(table: Table) -> pd.DataFrame:
     names = table.frame.columns.drop(list(_COLUMNS), errors="ignore")
     names = names[~names.str.fullmatch(_NOT_READERS)]
-    if unnamed := list(names[names.str.fullmatch(r"column_\d+")]):
+    unnamed = list(names[names.str.fullmatch(r"column_\d+")])
+    if 0 < len(unnamed) < len(names):
         raise UserError(f"{table.path}: {listed(unnamed)} has no header. Name its reader, or delete it.")
     if names.empty or "label" in names:
         raise UserError(

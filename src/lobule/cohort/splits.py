@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from lobule.cohort.identifiers import file_stem, match_key
+from lobule.cohort.identifiers import file_stem
 from lobule.cohort.inventory import Inventory
-from lobule.cohort.ledger import Ledger, cohort_ledger
+from lobule.cohort.ledger import Place, cohort_ledger
 from lobule.cohort.manifest import Cohort
 from lobule.cohort.own_split import TEST, own_split
-from lobule.cohort.stratify import deal, draw, strata
+from lobule.cohort.sealed import seal
+from lobule.cohort.stratify import deal, strata
 from lobule.digests import digest
 from lobule.errors import UserError, listed
 from lobule.settings import Settings, SplitBy
@@ -21,6 +22,8 @@ from lobule.tables import write_table
 @dataclass(frozen=True)
 class Fold:
     name: str
+    label: str
+    """As in splits.csv."""
     repeat: int
     training: tuple[str, ...]
     held_out: tuple[str, ...]
@@ -33,6 +36,7 @@ class Split:
     cohort_name: str
     cohort_id: str
     repeats: list[dict[str, str]]
+    is_users_own: bool
 
     @property
     def development(self) -> list[str]:
@@ -48,7 +52,7 @@ class Split:
             for fold in sorted(set(assigned.values()) - {TEST}, key=lambda name: (name.zfill(9), name)):
                 training = tuple(patient for patient in assigned if assigned[patient] not in (fold, TEST))
                 held_out = tuple(patient for patient in assigned if assigned[patient] == fold)
-                yield Fold(f"fold_{file_stem(fold)}{suffix}", repeat, training, held_out)
+                yield Fold(f"fold_{file_stem(fold)}{suffix}", fold, repeat, training, held_out)
 
     def write(self, path: Path) -> None:
         rows = [(*item, repeat) for repeat, assigned in enumerate(self.repeats) for item in assigned.items()]
@@ -58,68 +62,49 @@ class Split:
 
 def split_cohort(inventory: Inventory, settings: Settings, root: Path, save: bool = True) -> Split:
     cohort = inventory.cohort
-    own = own_split(cohort, Path(settings.splits) if settings.splits else None)
+    own = own_split(cohort, settings.splits)
     if settings.repeats > 1 and (own or settings.split_by != SplitBy.kfold):
         raise UserError("repeats: only k-fold splits that Lobule draws can be repeated. Leave `repeats` out.")
-    with cohort_ledger(inventory, root, save) as ledger:
-        sealed = _sealed(cohort, own[0] if own else {}, ledger, settings)
+    with cohort_ledger(inventory, root, save) as (ledger, places):
+        sealed = seal(cohort, own, ledger, places, settings)
         rest = cohort.only(set(cohort.patients) - sealed)
         if settings.split_by != SplitBy.kfold:
             repeats = [_leave_one_out(rest, settings.split_by)]
+        elif own:
+            repeats = own
+            _remember({patient: own[0][patient] for patient in rest.patients}, places, settings)
         else:
-            repeats = own or [_k_fold(rest, ledger, settings, repeat) for repeat in range(settings.repeats)]
+            repeats = [_k_fold(rest, places, settings, repeat) for repeat in range(settings.repeats)]
         repeats = [{p: TEST if p in sealed else assigned[p] for p in cohort.patients} for assigned in repeats]
         if any(len(set(assigned.values()) - {TEST}) < 2 for assigned in repeats):
             raise UserError(
                 f"{cohort.path}: cross-validation needs at least two folds, and this split has fewer."
             )
-    return Split(ledger.name, ledger.cohort_id, repeats)
+    return Split(ledger.name, ledger.cohort_id, repeats, bool(own) and settings.split_by == SplitBy.kfold)
 
 
-def _sealed(cohort: Cohort, own: dict[str, str], ledger: Ledger, settings: Settings) -> set[str]:
-    """The user's word comes first. Otherwise a sealed patient stays sealed, whatever later runs ask."""
-    said = {e.patient_id: e.split == TEST for e in cohort.entries if e.split}
+def _scheme(folds: int, settings: Settings, repeat: int) -> str:
+    return f"folds={folds} split_seed={settings.split_seed} repeat={repeat}"
+
+
+def _remember(own: dict[str, str], places: dict[str, Place], settings: Settings) -> None:
+    """The user's k folds become the study's, for other manifests of these patients, unless it has k already."""
+    names = sorted(set(own.values()), key=lambda name: name.zfill(9))
     for patient, fold in own.items():
-        if said.get(patient) and fold != TEST:
-            raise UserError(
-                f"Patient {patient} has split=test in {cohort.path} and also fold {fold}. Keep one."
-            )
-        said[patient] = fold == TEST
-    before = set(ledger.test)
-    sealed = {patient for patient in cohort.patients if said.get(patient, match_key(patient) in before)}
-    # Once a fraction has been drawn, only newcomers can join it.
-    settled = set(ledger.development) if ledger.test_fraction else set()
-    ledger.test_fraction = settings.test_fraction or ledger.test_fraction
-    if ledger.test_fraction:
-        taken = sealed | said.keys()
-        free = {
-            p: stratum
-            for p, stratum in strata(cohort).items()
-            if p not in taken and match_key(p) not in settled
-        }
-        wanted = max(1, round(ledger.test_fraction * len(cohort.patients)))
-        sealed |= draw(free, wanted - len(sealed), ("test", settings.split_seed))
-        if settings.test_fraction and not sealed:
-            raise UserError(
-                f"test_fraction: no patient of {cohort.path} is free to be sealed, since each has a `split` or "
-                "`fold` already. Mark the test patients there, or leave those cells empty."
-            )
-    ledger.test = sorted(before - set(map(match_key, said)) | set(map(match_key, sealed)))
-    ledger.development = sorted({*ledger.development, *map(match_key, cohort.patients)} - set(ledger.test))
-    return sealed
+        places[patient].folds.setdefault(_scheme(len(names), settings, 0), names.index(fold))
 
 
-def _k_fold(cohort: Cohort, ledger: Ledger, settings: Settings, repeat: int) -> dict[str, str]:
-    scheme = f"folds={settings.folds} split_seed={settings.split_seed} repeat={repeat}"
-    remembered = ledger.folds.setdefault(scheme, {})
-    placed = {p: remembered[match_key(p)] for p in cohort.patients if match_key(p) in remembered}
+def _k_fold(cohort: Cohort, places: dict[str, Place], settings: Settings, repeat: int) -> dict[str, str]:
+    scheme = _scheme(settings.folds, settings, repeat)
+    placed = {patient: place.folds[scheme] for patient, place in places.items() if scheme in place.folds}
     assigned = deal(strata(cohort), placed, settings.folds, scheme)
     if empty := sorted(set(range(settings.folds)) - set(assigned.values())):
         raise UserError(
             f"{cohort.path}: fold {listed(empty)} would be empty, with {len(assigned)} patients outside the test "
             f"set and folds={settings.folds}. Add patients, lower `folds`, or draw again with another `split_seed`."
         )
-    remembered.update({match_key(patient): fold for patient, fold in sorted(assigned.items())})
+    for patient, fold in assigned.items():
+        places[patient].folds[scheme] = fold
     return {patient: str(fold) for patient, fold in assigned.items()}
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 from lobule.cohort.cases import Case
@@ -13,7 +14,7 @@ from lobule.digests import digest
 from lobule.frame import Box, Window
 from lobule.tiles.cutting import Labels, cut_chunks
 from lobule.tiles.scale import Scale
-from lobule.tiles.store import FORMAT_VERSION, Chunk, stored_fingerprint, write_tiles
+from lobule.tiles.store import FORMAT_VERSION, Chunk, PatientTiles, stored_fingerprint, write_tiles
 
 
 @dataclass(frozen=True)
@@ -29,27 +30,35 @@ class Tiling:
 
 def update_tiles(
     inventory: Inventory, patients: Sequence[str], tiling: Tiling, folder: Path
-) -> tuple[dict[str, Path], list[str]]:
-    """Each annotated patient's tile file, and the patients whose file had to be built."""
+) -> tuple[dict[str, PatientTiles], list[str]]:
+    """Each annotated patient's tiles, and the patients whose file had to be built."""
     recipe = digest(
-        FORMAT_VERSION, vars(tiling.scale), tiling.budget, tiling.labelling, vars(inventory.reading)
+        version("lobule"),
+        FORMAT_VERSION,
+        vars(tiling.scale),
+        tiling.budget,
+        tiling.labelling,
+        vars(inventory.reading),
     )
-    paths, built = {}, []
+    # Two manifests of one cohort, such as two readers', would otherwise keep rebuilding each other's tiles.
+    folder /= digest(recipe, inventory.cohort.path.name)[:8]
+    tiles, built = {}, []
     for patient in tracked(patients, "Tiling"):
         entries = [entry for entry in inventory.cohort.patients[patient] if entry.annotations]
         if not entries:
             continue
-        paths[patient] = folder / recipe[:8] / f"{file_stem(patient)}.arrow"
+        path = folder / f"{file_stem(patient)}.arrow"
         fingerprint = digest(recipe, inventory.fingerprint(entries))
-        if stored_fingerprint(paths[patient]) != fingerprint:
+        if stored_fingerprint(path) != fingerprint:
             grids = [tile_grid(inventory, entry, tiling.scale) for entry in entries]
             slides = [
                 {"slide_id": e.slide_id, **grid._asdict()} for e, grid in zip(entries, grids, strict=True)
             ]
             header = {"fingerprint": fingerprint, "classes": tiling.classes + 1, "slides": slides}
-            write_tiles(paths[patient], header, _chunks(inventory, entries, grids, tiling))
+            write_tiles(path, header, _chunks(inventory, entries, grids, tiling))
             built.append(patient)
-    return paths, built
+        tiles[patient] = PatientTiles(path, fingerprint)
+    return tiles, built
 
 
 def tile_grid(inventory: Inventory, entry: Entry, scale: Scale) -> Window:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from lobule.errors import UserError
 from lobule.slides import Slide
 
 # Scanners' nominal 0.25 and 0.5 um/px are off by about this much. Resampling for it would only blur.
@@ -25,6 +26,13 @@ class Scale:
         exact = self.mpp / mpp
         nearest = 2.0 ** round(math.log2(exact))
         return nearest if abs(exact / nearest - 1) <= TOLERANCE else exact
+
+    def pixels_in(self, microns: float) -> float:
+        if self.mpp is None:
+            raise UserError(
+                "This task measures in microns. Give the images' pixel size as `mpp`, and leave `scale` in microns."
+            )
+        return microns / self.mpp
 
     def __str__(self) -> str:
         return f"{self.mpp:g} µm/px" if self.mpp else f"1/{self.pixels:g} of the images' size (no pixel size)"

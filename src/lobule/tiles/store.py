@@ -59,13 +59,18 @@ def stored_fingerprint(path: Path) -> str | None:
 
 
 class PatientTiles:
-    def __init__(self, path: Path) -> None:
+    """Goes on reading the file that it opened, even if another run replaces it."""
+
+    def __init__(self, path: Path, fingerprint: str | None = None) -> None:
         self.path = path
         with pa.memory_map(str(path)) as mapped:
             self._table = pa.ipc.open_file(mapped).read_all()
         header = _header(self._table.schema)
         if header["version"] > FORMAT_VERSION:
             raise UserError(f"{path} was written by a newer Lobule. Upgrade to read it.")
+        self.fingerprint: str = header["fingerprint"]
+        if fingerprint not in (None, self.fingerprint):
+            raise UserError(f"Another run rebuilt {path} from changed files. Start this one again.")
         self.slides: list[dict[str, Any]] = header["slides"]
         self.places = list(
             zip(*(self._table[name].to_pylist() for name in ("slide", "column", "row")), strict=True)
@@ -76,7 +81,13 @@ class PatientTiles:
         )
 
     def __reduce__(self) -> tuple:
-        return PatientTiles, (self.path,)
+        return PatientTiles, (self.path, self.fingerprint)
+
+    def empty_slides(self) -> list[str]:
+        used = {
+            place[0] for place, pixels in zip(self.places, self.class_pixels, strict=True) if pixels.any()
+        }
+        return [slide["slide_id"] for number, slide in enumerate(self.slides) if number not in used]
 
     def decode(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """A chunk's pixels and planes."""

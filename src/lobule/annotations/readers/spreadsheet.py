@@ -33,6 +33,9 @@ def read(source: Source) -> pd.DataFrame:
     for column in frame.columns.intersection(["image", "slide_id", "slide", "filename"]):
         if frame[column].nunique() > 1:
             raise source.error(f"column '{column}' names several images. Give each image a file of its own.")
+    for column in frame.columns.intersection(["label", "id"]):
+        # Refuses a spreadsheet's Total row, which would be one more point.
+        table.identifiers(column, rows=frame.index[frame[column] != ""])
     geometries = _geometries(table, source)
     origin = frame["origin"].str.lower() if "origin" in frame else None
     if origin is None or not origin.isin(ORIGINS).all():
