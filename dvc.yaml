@@ -38,8 +38,9 @@ stages:
         - results/${item}/config.yaml
         - results/${item}/splits.csv
         - results/${item}/folds.csv
+        - results/${item}/patients.csv
       metrics:
         - results/${item}/metrics.json: {cache: false}
       plots:
         - results/${item}/curves.csv: {x: step, y: loss, template: scatter, cache: false}
-        - results/${item}/patients.csv: {x: dice, y: patient_id, template: bar_horizontal_sorted, cache: false}
+        - results/${item}/headline.csv: {x: value, y: metric, template: bar_horizontal, cache: false}

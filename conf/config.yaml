@@ -22,6 +22,7 @@ repeats: 1
 splits: null           # your own table of patient_id and fold
 test_fraction: 0.0
 split_seed: 0
+only_fold: null        # train just the fold of this name, as in splits.csv
 
 # Tiles
 scale: null            # microns per pixel for the network, or `pixels`; null suits it to the objects
@@ -41,7 +42,7 @@ batch_size: 8
 lr: 0.003
 lr_decay: null         # a factor for each tenth of the run; null is a warm-up and a cosine
 weight_decay: 0.01
-threshold: null        # null chooses it on patients set aside, or takes 0.5 if there are too few
+threshold: null        # null chooses it on patients set aside, or takes a preset if there are too few
 loss:
   dice: 1.0            # weight of the Dice term beside cross-entropy
   boundary: gaps       # stress the gaps between close objects, or all `edges`
@@ -54,5 +55,6 @@ augment:
   stain: 0.3
   blur: 1.0            # largest sigma, in the network's pixels
   noise: 0.02
+match_um: 3.0          # how near a predicted point must be to a true one
 device: auto           # or cpu, cuda
 workers: null          # processes that make patches; null is none on a CPU and up to 12 with a GPU

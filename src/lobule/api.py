@@ -54,3 +54,13 @@ def tiles(*overrides: str, **settings: Any) -> dict[str, Path]:
 def train(*overrides: str, **settings: Any) -> Path:
     """Cross-validate a model, and return the run's folder."""
     return _run("train", overrides, settings)
+
+
+def evaluate(*overrides: str, **settings: Any) -> Path:
+    """Score predictions, and return the folder of the results."""
+    return _run("evaluate", overrides, settings)
+
+
+def analyse(*overrides: str, **settings: Any) -> Path:
+    """Run an analysis, and return the folder of the results."""
+    return _run("analyse", overrides, settings)

@@ -11,6 +11,8 @@ Unmarked = StrEnum("Unmarked", ["background", "unknown"])
 Masks = StrEnum("Masks", ["auto", "binary", "index", "colour", "instance"])
 SplitBy = StrEnum("SplitBy", ["kfold", "site", "patient"])
 Device = StrEnum("Device", ["auto", "cpu", "cuda"])
+Consensus = StrEnum("Consensus", ["median", "mean"])
+Side = StrEnum("Side", ["train", "test"])
 Boundary = StrEnum("Boundary", ["gaps", "edges"])
 
 
@@ -70,6 +72,7 @@ class Settings:
     splits: str | None
     test_fraction: float
     split_seed: int
+    only_fold: str | None
 
     scale: Any
     tiles: str | None
@@ -86,9 +89,27 @@ class Settings:
     threshold: float | None
     loss: LossSettings
     augment: Augmentation
+    match_um: float
     device: Device
     workers: int | None
     overwrite: bool
+
+
+@dataclass
+class EvaluateSettings(Settings):
+    predictions: str
+    task: str = "segmentation"
+    split: Side = Side.train
+
+
+@dataclass
+class AnalyseSettings:
+    analysis: str
+    table: str
+    out: str | None = None
+    consensus: Consensus = Consensus.median
+    model: str | None = None
+    order: list[str] | None = None
 
 
 @dataclass

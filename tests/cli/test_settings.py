@@ -34,7 +34,7 @@ def test_a_misspelt_key_is_refused_before_anything_slow_is_imported(study):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("model=imnett", "no model 'imnett'. Choose from: imnet"),
+        ("model=imnett", "no model 'imnett'. Choose from: cellnet"),
         ("data=nothing", "no data 'nothing'"),
         ("width=4", "Did you mean model.network.width?"),
         ("model.network.widht=4", "Did you mean model.network.width"),
@@ -89,12 +89,13 @@ def test_only_the_demo_shrinks_a_run(study, capsys):
 
 @pytest.mark.parametrize("path", sorted(shipped("conf").glob("*/*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_file_composes(study, capsys, path):
+    context = ["model=cellnet"] * (path.stem == "points") + ["cohort=c.csv"] * (path.parent.name == "model")
     own = {
         key: value
         for key, value in yaml.safe_load(path.read_text()).items()
         if not isinstance(value, dict | list)
     }
-    assert own.items() <= shown(capsys, f"{path.parent.name}={path.stem}").items()
+    assert own.items() <= shown(capsys, *context, f"{path.parent.name}={path.stem}").items()
 
 
 def test_a_studys_own_conf_wins(tmp_path, monkeypatch, capsys):
@@ -102,8 +103,8 @@ def test_a_studys_own_conf_wins(tmp_path, monkeypatch, capsys):
     folder.mkdir(parents=True)
     monkeypatch.chdir(folder.parents[1])
     (folder / "imnet.yaml").write_text((shipped("conf") / "model/imnet.yaml").read_text() + "lr: 0.125\n")
-    assert shown(capsys, "model=imnet")["lr"] == 0.125
-    assert shown(capsys, "model=unet")["lr"] != 0.125
+    assert shown(capsys, "model=imnet", "cohort=c.csv")["lr"] == 0.125
+    assert shown(capsys, "model=unet", "cohort=c.csv")["lr"] != 0.125
 
 
 def test_a_sweep_gives_each_job_its_own_folder(study, capsys):

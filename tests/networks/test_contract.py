@@ -1,5 +1,7 @@
 import pytest
+import timm
 import torch
+from safetensors.torch import save_file
 
 from lobule import UserError, load_model
 from lobule.annotations import ClassMap
@@ -14,8 +16,8 @@ from tests.cohorts import discs, settings
 MODELS = sorted(path.stem for path in shipped("conf").glob("model/*.yaml"))
 
 
-def untrained(name):
-    chosen = settings(f"model={name}").model
+def untrained(name, *overrides):
+    chosen = settings(f"model={name}", *overrides).model
     plan = Plan(chosen.task, ClassMap.build(["duct", "nest"]), Scale(0.5), 64, {"duct": 20.0})
     return Model(ModelCard(chosen, plan, False, {"foreground": 0.4}, {"patients": [], "images": []}))
 
@@ -24,7 +26,7 @@ def untrained(name):
 def test_outputs_have_the_input_size_and_reach_every_weight(name):
     model = untrained(name)
     outputs = model(torch.randint(256, (2, 64, 96, 3), dtype=torch.uint8))
-    assert {output.shape for output in outputs} == {(2, 4, 64, 96)}
+    assert {output.shape for output in outputs} == {(2, model.task.outputs(model.card.plan), 64, 96)}
     sum(output.square().mean() for output in outputs).backward()
     assert [
         key for key, weight in model.named_parameters() if weight.grad is None or not weight.grad.any()
@@ -38,7 +40,7 @@ def test_a_saved_model_gives_the_same_scores_without_a_pickle(name, tmp_path):
     loaded = load_model(tmp_path / "model")
     assert {path.name for path in (tmp_path / "model").iterdir()} == {"model.json", "weights.safetensors"}
     assert loaded.card == model.card
-    assert loaded.scores(image).shape == (70, 90, 3)
+    assert loaded.scores(image).shape[:2] == (70, 90)
     assert (loaded.scores(image) == model.scores(image)).all()
 
 
@@ -64,3 +66,26 @@ def test_a_damaged_or_newer_model_is_refused(tmp_path):
     card.write_text(card.read_text().replace('"version": 1', '"version": 99', 1))
     with pytest.raises(UserError, match="newer Lobule"):
         load_model(tmp_path / "model")
+
+
+def test_an_encoder_brings_its_weights_and_normalisation_from_a_file(tmp_path):
+    source = timm.create_model("test_resnet")
+    save_file(source.state_dict(), tmp_path / "lab.safetensors")
+    encoder = "model.network.encoder=test_resnet"
+    model = untrained("encoder_unet", encoder, f"model.network.weights={tmp_path}/lab.safetensors")
+    model.load_pretrained()
+    assert torch.equal(model.network.encoder.layer1[0].conv1.weight, source.layer1[0].conv1.weight)
+    model.save(tmp_path / "model")
+    (tmp_path / "lab.safetensors").unlink()
+    assert (load_model(tmp_path / "model").mean.flatten() / 255).tolist() == pytest.approx(
+        source.pretrained_cfg["mean"]
+    )
+    with pytest.raises(UserError, match="weights=random"):
+        model.load_pretrained()
+
+
+def test_another_encoders_file_is_never_a_silent_random_start(tmp_path):
+    save_file({"unrelated": torch.zeros(1)}, tmp_path / "lab.safetensors")
+    model = untrained("encoder_unet", f"model.network.weights={tmp_path}/lab.safetensors")
+    with pytest.raises(UserError, match="it has no conv_stem"):
+        model.load_pretrained()

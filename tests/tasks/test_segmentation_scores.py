@@ -22,6 +22,7 @@ from lobule.evaluation import Tallies, estimate
 from lobule.frame import Window
 from lobule.slides import write_pyramid
 from lobule.tasks import load_task
+from lobule.tasks.base import Scoring
 from lobule.tasks.segmentation import scoring
 from tests.cohorts import discs, write_outlines
 
@@ -31,7 +32,7 @@ SIDE = 90
 
 def scored(pairs, class_map):
     counts = [
-        (str(n), TASK.tally(truth, prediction, class_map, 0.25))
+        (str(n), TASK.tally(truth, prediction, class_map, Scoring(False, 3)))
         for n, (truth, prediction) in enumerate(pairs)
     ]
     return {

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from lobule.annotations import AreaRaster, ClassMap
 from lobule.cli.main import main
 from lobule.cohort.manifest import read_manifest
 from lobule.frame import Window
+from lobule.study import shipped
 from lobule.training import fold as fold_module
 from lobule.training.module import FoldModule
 from tests.cohorts import TINY, discs, read_csv, write_cohort
@@ -127,10 +129,34 @@ def test_other_work_in_out_is_never_lost(study, cohort):
     before = weights(api.train(*QUICK, "out=run"))
     Image.fromarray(discs(9)[1]).save(study / "data" / "P00_mask.png")
     assert weights(api.train(*QUICK, "out=run")) != before
-    assert weights(study / "run" / "earlier-1") == before
+    assert weights(study / "run.earlier-1") == before
+    assert len(read_manifest(study / "run.earlier-1" / "predictions" / "cohort.csv").entries) == 4
     (study / "mine" / "models").mkdir(parents=True)
     with pytest.raises(UserError, match="aren't a run's"):
-        api.train(*QUICK, "out=mine")
+        api.train(*QUICK, "out=mine", "overwrite=true")
+
+
+def test_only_the_runs_own_files_reach_mlflow(study, cohort):
+    api.train(*QUICK, "out=data")
+    assert {path.suffix for path in study.glob("mlruns/*/*/artifacts/*.*")} == {
+        ".json",
+        ".html",
+        ".yaml",
+        ".csv",
+    }
+    assert not list(study.glob("mlruns/**/cohort.csv"))
+
+
+def test_a_network_is_added_as_the_manual_says_and_editing_it_retrains(study, cohort, monkeypatch):
+    manual = (shipped("docs") / "training.md").read_text().partition("## Adding a network")[2]
+    code, config = re.findall(r"```\w+\n(.*?)```", manual, re.DOTALL)
+    (study / "conf" / "model").mkdir(parents=True)
+    (study / "conf" / "model" / "plain.yaml").write_text(config)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    for text in (code, code + "# edited"):
+        (study / "plain.py").write_text(text)
+        assert main(["train", *QUICK, "model=plain"]) == 0
+    assert len(list(study.glob("runs/data/plain-*/metrics.json"))) == 2
 
 
 def test_checkpoints_are_chosen_on_training_patients_and_test_patients_stay_unread(study, monkeypatch):

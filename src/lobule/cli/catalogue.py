@@ -4,7 +4,14 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from lobule.settings import ConvertSettings, ImportSettings, InitSettings, Settings
+from lobule.settings import (
+    AnalyseSettings,
+    ConvertSettings,
+    EvaluateSettings,
+    ImportSettings,
+    InitSettings,
+    Settings,
+)
 
 
 @dataclass(frozen=True)
@@ -111,6 +118,34 @@ COMMANDS = {
         | {
             "steps=N seed=0": "per fold (default: from the amount of data)",
             "out=DIR": "default: runs/COHORT/MODEL-HASH",
+        },
+    ),
+    "evaluate": Command(
+        "evaluate",
+        EvaluateSettings,
+        "Score any tool's predictions against a cohort",
+        "cohort=data/cohort.csv predictions=theirs/cohort.csv task=points",
+        COHORT
+        | {
+            "predictions=FILE": "a manifest of the same images, with predicted shapes or masks",
+            "task=NAME": "segmentation (default) or points",
+            "split=test": "score the sealed patients, and log that",
+            "match_um=3": "how near a predicted point must be to a true one",
+            "out=DIR": "default: evaluations/NAME",
+        },
+    ),
+    "analyse": Command(
+        "analyse",
+        AnalyseSettings,
+        "Run an analysis",
+        "analysis=agreement table=readers.csv",
+        {
+            "analysis=agreement": "kappas between readers",
+            "table=FILE": "readers' labels, long or wide",
+            "consensus=median|mean": "what settles a case with no majority",
+            "model=NAME": "a reader that is a model, and has no vote",
+            "order=[low,mid,high]": "the labels' order, if they aren't numbers",
+            "out=DIR": "default: analyses/NAME",
         },
     ),
 }

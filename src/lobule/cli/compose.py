@@ -24,13 +24,16 @@ GROUPS = ("model", "data", "experiment")
 
 def compose_settings(schema: type, overrides: list[str]) -> Any:
     classes = [
-        text.partition("=")[2] for text in overrides if text.startswith("classes=") and schema is Settings
+        text.partition("=")[2]
+        for text in overrides
+        if text.startswith("classes=") and issubclass(schema, Settings)
     ]
     overrides = [text for text in overrides if not (classes and text.startswith("classes="))]
     try:
         config = _compose(schema, overrides)
-        if schema is Settings and not config.cohort and not config.data.manifest:
-            config = _compose(schema, [*overrides, "data=demo"])
+        if issubclass(schema, Settings) and not config.cohort and config.data.name in (None, "demo"):
+            task = config.get("task") or config.model.task
+            config = _compose(schema, [*overrides, "data=demo", f"demo={task}"])
         if missing := OmegaConf.missing_keys(config):
             raise UserError(
                 f"Give {listed(f'{key}=...' for key in sorted(missing))}. --help shows an example."
@@ -48,14 +51,23 @@ def _compose(schema: type, overrides: list[str]) -> DictConfig:
     store = ConfigStore.instance()
     store.store("lobule_schema", schema)
     defaults: list[Any] = ["lobule_schema"]
-    if schema is Settings:
-        defaults += ["config", {"model": "imnet"}, {"data": None}, {"experiment": None}]
+    if issubclass(schema, Settings):
+        defaults += [
+            "config",
+            {"model": "imnet"},
+            {"data": None},
+            {"optional demo": None},
+            {"experiment": None},
+        ]
+        # The first folder that has a file wins, so a study's own conf/ comes before the one shipped.
+        folders = dict.fromkeys(
+            folder for folder in (study_root() / "conf", shipped("conf")) if folder.is_dir()
+        )
+        search = ",".join(quoted(f"file://{folder}") for folder in folders)
+        overrides = [f"hydra.searchpath=[{search}]", *overrides]
     store.store("lobule_command", {"defaults": [*defaults, "_self_"]})
-    # The first folder that has a file wins, so a study's own conf/ comes before the one shipped.
-    folders = dict.fromkeys(folder for folder in (study_root() / "conf", shipped("conf")) if folder.is_dir())
-    search = ",".join(quoted(f"file://{folder}") for folder in folders)
     with hydra.initialize(config_path=None, version_base="1.3"):
-        return hydra.compose("lobule_command", [f"hydra.searchpath=[{search}]", *overrides])
+        return hydra.compose("lobule_command", overrides)
 
 
 def _explain(error: Exception, schema: type) -> str:
@@ -77,8 +89,8 @@ def _explain(error: Exception, schema: type) -> str:
     return str(error).partition("Config search path")[0].strip()
 
 
-def _keys(schema: type) -> list[str]:
-    if schema is not Settings:
+def _keys(schema: Any) -> list[str]:
+    if not issubclass(schema, Settings):
         return [field.name for field in fields(schema)]
     tree: Any = OmegaConf.to_container(_compose(schema, []))
     return [*flattened(tree), *GROUPS]

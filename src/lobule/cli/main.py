@@ -7,6 +7,7 @@ from typing import Any
 
 from lobule.cli.catalogue import COMMANDS
 from lobule.errors import UserError
+from lobule.study import study_root
 
 USER_ERROR, INTERRUPTED = 2, 130
 
@@ -36,6 +37,8 @@ def _run(options: argparse.Namespace, overrides: list[str]) -> None:
     from lobule.settings_text import as_yaml
 
     command = COMMANDS[options.command]
+    # A study's own networks lie at its root, as they would be found by `python train.py`.
+    sys.path.append(str(study_root()))
     if options.params:
         overrides = overrides_from(options.params, options.command) + overrides
     jobs = jobs_for(overrides, options.multirun)
@@ -45,8 +48,9 @@ def _run(options: argparse.Namespace, overrides: list[str]) -> None:
         if len(jobs) > 1:
             varied = [text for text in job if any(text not in other for other in jobs)]
             print(f"\n# Job {number + 1} of {len(jobs)}: {' '.join(varied)}", flush=True)
-            if settings.out and options.command != "tiles":
-                settings.out = str(Path(settings.out) / _folder_name(varied))
+            # Tiles, and runs without an `out`, already get a folder for each set of settings.
+            if options.command != "tiles" and (settings.out or options.command != "train"):
+                settings.out = str(Path(settings.out or "multirun") / _folder_name(varied))
         if options.cfg:
             print(as_yaml(settings), end="")
             continue

@@ -26,6 +26,8 @@ TEXT_KEYS = {
     "splits",
     "tiles",
     "pattern",
+    "predictions",
+    "table",
 }
 
 
@@ -35,6 +37,12 @@ def quoted(text: str) -> str:
 
 def override_for(key: str, value: Any) -> str:
     """From a Python value."""
+    if key == "classes" and isinstance(value, Mapping | list):
+        names = [*value, *(value.values() if isinstance(value, Mapping) else ())]
+        if odd := [name for name in names if type(name) not in (str, int)]:
+            raise UserError(
+                f"classes: {odd[0]} is not a name. Put yes and no in quotes, and leave a label out by `skip`."
+            )
     return f"{key}={json.dumps(value, ensure_ascii=False) if key == 'classes' else _literal(value)}"
 
 

@@ -27,9 +27,12 @@ def overrides_from(path: Path, command: str) -> list[str]:
         raise UserError(
             f"{path}: nothing reads {listed(sorted(unknown))}. Put settings under one of: {listed(known)}."
         )
+    models = params.get("models", [])
+    if not isinstance(models, list) or not all(isinstance(name, str) for name in models):
+        raise UserError(f"{path}: `models` should be a list of names, as in [imnet, unet].")
     sections = ["common", *STAGES[: STAGES.index(command) + 1 if command in STAGES else -1]]
     chosen = {key: value for name in sections for key, value in flattened(params.get(name) or {}).items()}
     overrides = [override_for(key, value) for key, value in chosen.items() if value is not None]
-    if command == "tiles" and params.get("models"):
-        overrides.append(f"model={','.join(params['models'])}")
+    if command == "tiles" and models:
+        overrides.append(f"model={','.join(models)}")
     return overrides

@@ -21,11 +21,12 @@ from lobule.files import write_json
 from lobule.report.check import SlidePicture, draw_slide, write_check_report
 from lobule.settings import Settings
 from lobule.study import study_root
-from lobule.tasks import load_task
+from lobule.tasks import Task, load_task
 from lobule.tasks.plan import Plan, find_classes, make_plan
 from lobule.tiles.cache import tile_grid
 from lobule.tiles.cutting import estimate_bytes
 from lobule.training.preparation import survey, warn
+from lobule.training.run_folder import refuse_run_folder
 
 FORMAT_VERSION = 1
 MOST_PICTURES = 400
@@ -34,8 +35,10 @@ MOST_PICTURES = 400
 def run(settings: Settings) -> Path:
     manifest = chosen_manifest(settings)
     inventory, problems = survey(manifest, settings)
-    class_map, plan = _check_labels(inventory, settings, problems)
-    task, troubled = load_task(settings.model.task), {p.slide_id for p in problems if p.severity == "error"}
+    found = {kind for facts in inventory.facts.values() for kind, labels in facts.labels.items() if labels}
+    task = load_task("points" if found == {"points"} else settings.model.task)
+    class_map, plan = _check_labels(inventory, task, settings, problems)
+    troubled = {p.slide_id for p in problems if p.severity == "error"}
     shown = _worth_showing(inventory, problems)
     drawn = sorted(
         {label for facts in inventory.facts.values() for labels in facts.labels.values() for label in labels}
@@ -82,6 +85,7 @@ def run(settings: Settings) -> Path:
         "slides": slides,
     }
     out = Path(settings.out or study_root() / "checks" / cohort_name(manifest))
+    refuse_run_folder(out)
     write_json(out / "check.json", findings)
     write_check_report(out / "report.html", findings, pictures)
     warn([problem.message for problem in problems if problem.severity == "warning"])
@@ -94,11 +98,10 @@ def run(settings: Settings) -> Path:
 
 
 def _check_labels(
-    inventory: Inventory, settings: Settings, problems: list[Problem]
+    inventory: Inventory, task: Task, settings: Settings, problems: list[Problem]
 ) -> tuple[ClassMap, Plan | None]:
     """Goes as far towards a plan as the cohort allows, and leaves the study's split as it is."""
-    found = {kind for facts in inventory.facts.values() for kind, labels in facts.labels.items() if labels}
-    kind = "points" if found == {"points"} else "areas"
+    kind = task.label_kind
     class_map, patients, plan = ClassMap.build([]), list(inventory.cohort.patients), None
     with _noted(problems, "classes"):
         class_map = find_classes(inventory, patients, settings.classes, kind)
@@ -106,10 +109,10 @@ def _check_labels(
     with _noted(problems, "split"):
         split = split_cohort(inventory, settings, study_root(), save=False)
         patients = split.development
-        problems += fold_problems(inventory, split, class_map, kind) if found else []
+        problems += fold_problems(inventory, split, class_map, kind) if class_map.names else []
     with _noted(problems, "plan"):
-        if "areas" in found and class_map.names:
-            plan = make_plan(inventory, set(patients), class_map, settings)
+        if class_map.names:
+            plan = make_plan(inventory, set(patients), class_map, kind, settings)
     return class_map, plan
 
 

@@ -15,7 +15,7 @@ def chosen_manifest(settings: Settings) -> Path:
         return Path(settings.cohort)
     manifest, name = study_root() / str(settings.data.manifest), settings.data.name
     if name == DEMO:
-        return ensure_demo(manifest.parent)
+        ensure_demo(manifest.parent)
     if not manifest.exists():
         raise UserError(
             f"data={name} expects {manifest}. Run `lobule import source={name} path=DIR`, or give `cohort`."

@@ -10,4 +10,5 @@ from lobule.training.preparation import prepare
 
 def run(settings: Settings) -> dict[str, Path]:
     """Returns each patient's tile file."""
-    return prepare(chosen_manifest(settings), replace(settings, tiles=settings.out or settings.tiles)).tiles
+    prepared = prepare(chosen_manifest(settings), replace(settings, tiles=settings.out or settings.tiles))
+    return {patient: tiles.path for patient, tiles in prepared.tiles.items()}

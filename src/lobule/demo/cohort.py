@@ -10,7 +10,7 @@ import pandas as pd
 from lobule.annotations import write_geojson, write_shapes
 from lobule.demo.clinical import PLANTED, Patient, draw_patient
 from lobule.demo.section import cut_section, photograph
-from lobule.demo.truth import annotation_shapes, nucleus_shapes, structure_shapes
+from lobule.demo.truth import annotation_shapes, cell_shapes, nucleus_shapes, structure_shapes
 from lobule.errors import UserError
 from lobule.files import write_json, written_aside
 from lobule.slides import write_pyramid
@@ -45,7 +45,9 @@ def generate_cohort(
             (index, number + 1) for index, person in enumerate(people) for number in range(person.slides)
         ]
         manifest = list(pool.map(write, *zip(*slides, strict=True)))
-        for name, rows in (("cohort", manifest), ("patients", [person.clinical_row() for person in people])):
+        cells = [row | {"annotations": f"annotations/{row['slide_id']}.cells.geojson"} for row in manifest]
+        clinical = [person.clinical_row() for person in people]
+        for name, rows in (("cohort", manifest), ("cells", cells), ("patients", clinical)):
             write_table(folder / f"{name}.csv", pd.DataFrame(rows))
         truth = {"version": TRUTH_VERSION, "synthetic": True, **settings, "planted": asdict(PLANTED)}
         write_json(folder / "truth" / "truth.json", {**truth, "null": ["null_marker"]})
@@ -70,6 +72,7 @@ def _write_slide(
     section = cut_section(rng, patient, name, side_um)
     write_pyramid(folder / image, photograph(rng, section, patient.site, mpp), mpp)
     write_geojson(folder / annotations, annotation_shapes(section, mpp))
+    write_geojson(folder / "annotations" / f"{name}.cells.geojson", cell_shapes(section, mpp))
     write_shapes(folder / "truth" / f"{name}.structures.parquet", structure_shapes(section, mpp))
     write_shapes(folder / "truth" / f"{name}.nuclei.parquet", nucleus_shapes(section, mpp))
     return {

@@ -24,6 +24,21 @@ def annotation_shapes(section: Section, mpp: float) -> pd.DataFrame:
     )
 
 
+def cell_shapes(section: Section, mpp: float) -> pd.DataFrame:
+    """A dot on every nucleus in the middle of the slide, and the region that says so."""
+    side = round(section.side_um / mpp)
+    region = shapely.box(side // 4, side // 4, 3 * side // 4, 3 * side // 4)
+    nuclei = nucleus_shapes(section, mpp)
+    dots = shapely.set_precision(shapely.centroid(nuclei["geometry"].to_numpy()), 1 / STEPS_PER_PIXEL)
+    inside = shapely.contains(region, dots)
+    return shape_table(
+        [region, *dots[inside]],
+        ["ROI", *nuclei["label"][inside]],
+        origin="drawn",
+        ids=[f"{section.id}-cells-roi", *nuclei["id"][inside]],
+    )
+
+
 def structure_shapes(section: Section, mpp: float) -> pd.DataFrame:
     found = list(section.tissue.walk())
     return shape_table(

@@ -8,12 +8,12 @@ from lobule.evaluation.ratios import per_class, ratio
 from lobule.evaluation.tallies import Metrics
 
 
-def kappa(confusion: np.ndarray) -> np.ndarray:
-    """Cohen's kappa, unweighted."""
-    total = confusion.sum(axis=(-2, -1))
-    observed = ratio(np.trace(confusion, axis1=-2, axis2=-1), total)
-    chance = ratio((confusion.sum(axis=-1) * confusion.sum(axis=-2)).sum(axis=-1), total**2)
-    return ratio(observed - chance, 1 - chance)
+def kappa(confusion: np.ndarray, power: int = 0) -> np.ndarray:
+    """Cohen's kappa: unweighted, or with disagreements weighted by their distance to the `power` 1 or 2."""
+    steps = np.abs(np.subtract.outer(*[np.arange(confusion.shape[-1])] * 2))
+    weights = steps**power * (steps > 0)
+    by_chance = (confusion.sum(axis=-1) @ weights * confusion.sum(axis=-2)).sum(axis=-1)
+    return 1 - ratio((confusion * weights).sum(axis=(-2, -1)) * confusion.sum(axis=(-2, -1)), by_chance)
 
 
 def outcomes(confusion: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

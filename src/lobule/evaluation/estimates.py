@@ -11,6 +11,8 @@ from lobule.evaluation.ratios import ratio
 from lobule.evaluation.tallies import Counts, Metrics, Scorer, Tallies
 
 CONFIDENCE = 0.95
+# By the start of a metric's name. All others are shares.
+RANGES = {"kappa": (-1.0, 1.0), "count_error": (0.0, math.inf)}
 # Subtracting a patient's area-weighted counts from a total leaves this much rounding, relative to the total.
 ROUNDING = 1e-12
 
@@ -79,8 +81,8 @@ def _interval(name: str, value: float, without_each: np.ndarray) -> Estimate:
     if size < 2:
         informative, size = without_each, len(without_each)
     margin = float(stdtrit(size - 1, (1 + CONFIDENCE) / 2) * math.sqrt((size - 1) * informative.var()))
-    lowest = -1.0 if name.startswith("kappa") else 0.0
-    return Estimate(value, max(lowest, value - margin), min(1.0, value + margin))
+    lowest, highest = next((span for prefix, span in RANGES.items() if name.startswith(prefix)), (0.0, 1.0))
+    return Estimate(value, max(lowest, value - margin), min(highest, value + margin))
 
 
 def _summed(counts: Counts, group_of_row: np.ndarray) -> Counts:

@@ -24,7 +24,7 @@ class Scorer:
     """
 
     pooled: Callable[[Counts], Metrics]
-    within_folds: Callable[[Counts], Metrics]
+    within_folds: Callable[[Counts], Metrics] = lambda _: {}
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,14 @@ class Tallies:
         )
 
     def save(self, path: Path) -> None:
-        arrays: dict = {"version": FORMAT_VERSION, "patients": self.patients, "folds": self.folds}
+        arrays: dict = {
+            "version": FORMAT_VERSION,
+            "patients": self.patients,
+            "folds": self.folds,
+            **self.counts,
+        }
         with written_aside(path) as aside:
-            np.savez_compressed(aside, **arrays | self.counts)
+            np.savez_compressed(aside, **arrays)
 
     @classmethod
     def load(cls, path: Path) -> "Tallies":

@@ -1,7 +1,7 @@
 """A trained network with all that is needed to use it. On disk: safetensors and JSON, never a pickle."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +45,18 @@ class Model(nn.Module):
         self.card, self.task = card, load_task(card.plan.task)
         self.network = build_network(card.settings.network, self.task.outputs(card.plan))
         self.network.to(memory_format=torch.channels_last)
+        self._set_normalisation()
+
+    def load_pretrained(self) -> None:
+        """Before training, let a network fetch its encoder's weights, whose normalisation the model then takes."""
+        if fetch := getattr(self.network, "load_pretrained", None):
+            mean, std = fetch()
+            self.card.settings = replace(self.card.settings, mean=mean, std=std)
+            self._set_normalisation()
+
+    def _set_normalisation(self) -> None:
         for name in ("mean", "std"):
-            values = torch.tensor(getattr(card.settings, name)).view(1, 3, 1, 1)
+            values = torch.tensor(getattr(self.card.settings, name)).view(1, 3, 1, 1)
             self.register_buffer(name, 255 * values, persistent=False)
 
     def forward(self, pixels: Tensor) -> list[Tensor]:

@@ -11,13 +11,12 @@ import shapely
 
 from lobule.annotations import is_region
 from lobule.cohort.cases import Case
+from lobule.palette import colour_of
 from lobule.report.page import picture_url, write_page
 
 SIDE = 720
 MOST_IDS, LONGEST_ID = 80, 12
 SUBPIXEL_BITS = 4
-# Far from the pinks and purples of H&E.
-PALETTE = ((0, 220, 0), (255, 210, 0), (0, 200, 255), (255, 90, 0), (0, 90, 255), (0, 130, 100), (140, 90, 0))
 OTHER_COLOUR = (0, 0, 0)
 
 
@@ -41,7 +40,7 @@ def draw_slide(case: Case, labels: list[str]) -> SlidePicture:
             shapes["geometry"].to_numpy(), lambda xy: (xy - window[:2]) / window.downsample
         )
         for label in sorted(set(shapes["label"])):
-            colours[label] = PALETTE[labels.index(label) % len(PALETTE)] if label in labels else OTHER_COLOUR
+            colours[label] = colour_of(labels.index(label)) if label in labels else OTHER_COLOUR
             _draw(picture, geometries[(shapes["label"] == label).to_numpy()], colours[label])
         named = np.flatnonzero(~shapes["label"].map(is_region).to_numpy(bool))
         largest = named[np.argsort(-shapely.area(geometries[named]), kind="stable")[:MOST_IDS]]

@@ -82,6 +82,13 @@ class Expected:
         return names
 
 
+def is_data(first: Row, below: Sequence[Row]) -> bool:
+    """Whether a table starts with numbers that recur below them. 1, 2, 3... may number the columns instead."""
+    filled, seen = [cell for cell in first if cell], {cell.strip() for row in below for cell in row}
+    counting = filled == [str(number) for number in range(1, len(filled) + 1)]
+    return all(map(_NUMERIC.fullmatch, filled)) and not counting and seen.issuperset(filled)
+
+
 def _first_full_row(top: Sequence[Row]) -> int:
     """Titles and notes are narrower than the table below them."""
     widths = {position: width for position, row in enumerate(top) if (width := _width(row))}

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from lobule.errors import UserError, listed
 from lobule.tables.blanks import is_missing, is_nameless
 from lobule.tables.delimited import delimited_rows
-from lobule.tables.header import MOST_COLUMNS, ROWS_SEARCHED, Expected, Row, column_name
+from lobule.tables.header import MOST_COLUMNS, ROWS_SEARCHED, Expected, Row, column_name, is_data
 from lobule.tables.numbers import AMBIGUOUS, parse_numbers
 from lobule.tables.writing import unprotected
 
@@ -76,9 +76,15 @@ class Table:
 
 
 def read_table(
-    path: Path | str, required: Sequence[str] = (), aliases: Mapping[str, Sequence[str]] | None = None
+    path: Path | str,
+    required: Sequence[str] = (),
+    aliases: Mapping[str, Sequence[str]] | None = None,
+    headless: bool = False,
 ) -> Table:
-    """Read a CSV, TSV or xlsx file. A column spelt as one of a name's `aliases` gets that name."""
+    """Read a CSV, TSV or xlsx file. A column spelt as one of a name's `aliases` gets that name.
+
+    If `headless`, a table of nothing but numbers needs no header, and its columns are `column_1` and so on.
+    """
     path, expected = Path(path), Expected(required, aliases or {})
     try:
         rows = _rows(path, expected)
@@ -91,6 +97,8 @@ def read_table(
     if len(top[position]) > MOST_COLUMNS:
         raise UserError(f"{path} has over {MOST_COLUMNS:,} columns. Remove those that are not needed.")
     header = _cleaned(pa.array(top[position], pa.large_string())).tolist()
+    if headless and is_data(header, top[position + 1 :]):
+        position, header = position - 1, [f"column_{number}" for number in range(1, len(header) + 1)]
     names = expected.names(path, position + 1, header)
     columns = _columns(path, chain(top[position + 1 :], rows), len(header), first_row=position + 2)
     frame = pd.DataFrame(dict(zip(names, columns, strict=True)))

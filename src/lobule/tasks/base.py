@@ -1,7 +1,7 @@
 """What training, prediction and scoring ask of a task. Only the training half needs torch."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,12 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 Thresholds = Mapping[str, float]
+
+
+class Scoring(NamedTuple):
+    in_microns: bool
+    """Whether every image has a pixel size, so that areas from different scanners can be pooled."""
+    match_um: float
 
 
 class Monitor(Protocol):
@@ -63,7 +69,7 @@ class Task(Protocol):
 
     def decoder(self, plan: Plan, thresholds: Thresholds, grid: Window) -> Decoder: ...
 
-    def tally(self, truth: Case, prediction: Case, class_map: ClassMap, pixel_area: float) -> Counts: ...
+    def tally(self, truth: Case, prediction: Case, class_map: ClassMap, scoring: Scoring) -> Counts: ...
 
     def scorer(self, class_map: ClassMap) -> Scorer: ...
 

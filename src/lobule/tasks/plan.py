@@ -20,6 +20,7 @@ from lobule.tiles.scale import Scale
 OBJECT_PIXELS = 32
 # Nuclei are clear at 20x; finer costs four times as much for little.
 FINEST_MPP, COARSEST_MPP = 0.5, 16.0
+NUCLEUS_UM = 8.0
 OBJECTS_PER_PATCH = 2.5
 SMALLEST_PATCH, LARGEST_PATCH = 96, 512
 
@@ -51,15 +52,17 @@ def find_classes(inventory: Inventory, patients: Collection[str], spec: Any, kin
 
 
 def make_plan(
-    inventory: Inventory, patients: Collection[str], class_map: ClassMap, settings: Settings
+    inventory: Inventory, patients: Collection[str], class_map: ClassMap, kind: str, settings: Settings
 ) -> Plan:
     rows = [facts for entry, facts in inventory.rows() if entry.patient_id in patients and entry.annotations]
-    in_microns = _works_in_microns(inventory, settings)
+    in_microns = _works_in_microns(inventory, settings, needed=kind == "points")
     sizes = _typical_diameters(rows, class_map, in_microns)
+    if kind == "points":
+        sizes = {name: NUCLEUS_UM for facts in rows for name in facts.class_counts(class_map, kind)}
     if not sizes:
         raise UserError(
-            f"{inventory.cohort.path}: the training patients have no outline of any class "
-            f"({listed(class_map.names) or 'none found'}). List masks or outlines in the `annotations` column."
+            f"{inventory.cohort.path}: the training patients have no {kind} of any class "
+            f"({listed(class_map.names) or 'none found'}). Check the `annotations` column, and that the model suits it."
         )
     suited = 2.0 ** math.floor(math.log2(min(sizes.values()) / OBJECT_PIXELS))
     if not in_microns:
@@ -75,19 +78,25 @@ def make_plan(
     return Plan(settings.model.task, class_map, scale, patch, diameters)
 
 
-def _works_in_microns(inventory: Inventory, settings: Settings) -> bool:
+def _works_in_microns(inventory: Inventory, settings: Settings, needed: bool) -> bool:
     """Plain images that all lack a pixel size are taken as they are. A mixture can't be."""
     if settings.scale == "pixels":
+        if needed:
+            raise UserError(
+                "scale=pixels: points are matched in microns. Give the images' pixel size as `mpp` instead."
+            )
         return False
     rows = [(entry, facts) for entry, facts in inventory.rows() if entry.annotations]
-    if not settings.scale and not any(facts.mpp or facts.whole_slide for _, facts in rows):
+    if not (needed or settings.scale) and not any(facts.mpp or facts.whole_slide for _, facts in rows):
         return False
     lacking = [entry for entry, facts in rows if not facts.mpp]
     try:
         return not lacking or bool(inventory.case(lacking[0]).slide.require_mpp())
     except UserError as error:
         place = f"{inventory.cohort.path}, row {listed(entry.row for entry in lacking)}"
-        raise UserError(f"{place}: {error} Or work in pixels, with scale=pixels.") from error
+        raise UserError(
+            f"{place}: {error}" + " Or work in pixels, with scale=pixels." * (not needed)
+        ) from error
 
 
 def _typical_diameters(rows: list[Facts], class_map: ClassMap, in_microns: bool) -> dict[str, float]:

@@ -1,25 +1,26 @@
 """A cross-validated run: every fold in turn, tracked in MLflow, resumable at any point."""
 
+import inspect
 from pathlib import Path
 from typing import Any
 
 from lobule.cohort.identifiers import file_stem
 from lobule.cohort.splits import Fold
 from lobule.console import say
-from lobule.digests import digest
+from lobule.digests import digest, digest_files
+from lobule.errors import UserError, listed
 from lobule.evaluation import Estimate, Tallies, estimate
 from lobule.files import remove, write_text
 from lobule.networks import build_network
 from lobule.settings_text import as_yaml, flattened, plain
 from lobule.study import study_root, tracking_root
-from lobule.tiles.store import PatientTiles
 from lobule.tracking import TrackedRun, Tracker
 from lobule.tracking.provenance import code_tags
 from lobule.training.engine import choose_device
 from lobule.training.fold import fit_fold, score_fold
 from lobule.training.preparation import Prepared
 from lobule.training.results import write_results
-from lobule.training.run_folder import RunFolder, claim_run_folder
+from lobule.training.run_folder import RECORD, SUMMARIES, RunFolder, claim_run_folder
 from lobule.training.schedule import Schedule
 
 # These say where things are or how they run. What they point to is fingerprinted by content.
@@ -40,8 +41,8 @@ MOST_OVERLAYS_TRACKED = 50
 
 def cross_validate(prepared: Prepared) -> tuple[Path, dict[str, Estimate]]:
     settings, split = prepared.settings, prepared.split
-    folds = [fold for fold in split.folds() if prepared.scored(fold)]
-    pixels = {patient: PatientTiles(path).class_pixels.sum() for patient, path in prepared.tiles.items()}
+    folds = _folds_to_run(prepared)
+    pixels = {patient: tiles.class_pixels.sum() for patient, tiles in prepared.tiles.items()}
     per_fold = sum(pixels.get(patient, 0) for fold in folds for patient in fold.training) / len(folds)
     schedule = Schedule.of(settings, per_fold, prepared.plan.patch)
     network = build_network(settings.model.network, prepared.task.outputs(prepared.plan))
@@ -49,10 +50,10 @@ def cross_validate(prepared: Prepared) -> tuple[Path, dict[str, Estimate]]:
     device = choose_device(settings.device)
     say(
         f"Model    {settings.model.name}, {size / 1e6:.1f}M weights; "
-        f"{len(folds)} folds of {schedule.steps} steps on {device}"
+        f"{len(folds)} × {schedule.steps} steps on {device}"
     )
 
-    record = _record(prepared, schedule)
+    record = _record(prepared, schedule, Path(inspect.getfile(type(network))))
     name = f"{file_stem(settings.model.name)}-{record['fingerprint'][:8]}"
     path = Path(settings.out or study_root() / "runs" / split.cohort_name / name)
     tracker = Tracker(tracking_root(), split.cohort_name)
@@ -74,9 +75,21 @@ def cross_validate(prepared: Prepared) -> tuple[Path, dict[str, Estimate]]:
         remove(path / "checkpoints")
         metrics = write_results(prepared, folds, run, record)
         parent.log_metrics(_flat_metrics(metrics))
-        for file in sorted(path.glob("[!.]*.*")):
-            parent.log_artifact(file)
+        for summary in (*SUMMARIES, RECORD):
+            parent.log_artifact(path / summary)
     return path, metrics
+
+
+def _folds_to_run(prepared: Prepared) -> list[Fold]:
+    folds, only = (
+        [fold for fold in prepared.split.folds() if prepared.scored(fold)],
+        prepared.settings.only_fold,
+    )
+    if chosen := [fold for fold in folds if only in (None, fold.label)]:
+        return chosen
+    raise UserError(
+        f"only_fold: there is no fold '{only}'. Choose from: {listed(dict.fromkeys(fold.label for fold in folds))}."
+    )
 
 
 def _run_fold(prepared: Prepared, fold: Fold, schedule: Schedule, run: RunFolder, child: TrackedRun) -> None:
@@ -99,7 +112,7 @@ def _run_fold(prepared: Prepared, fold: Fold, schedule: Schedule, run: RunFolder
     say(f"{fold.name}   {main} {metrics[main].text}")
 
 
-def _record(prepared: Prepared, schedule: Schedule) -> dict[str, Any]:
+def _record(prepared: Prepared, schedule: Schedule, network_code: Path) -> dict[str, Any]:
     inventory, development = prepared.inventory, set(prepared.split.development)
     data = inventory.fingerprint(
         [entry for entry in inventory.cohort.entries if entry.patient_id in development]
@@ -108,6 +121,9 @@ def _record(prepared: Prepared, schedule: Schedule) -> dict[str, Any]:
     tags |= {"task": prepared.plan.task, "synthetic": str(inventory.synthetic).lower()}
     decisive = {key: value for key, value in plain(prepared.settings).items() if key not in INCIDENTAL}
     plan = prepared.plan.to_json()
+    # A network's setting may name a file of weights.
+    files = [Path(value) for value in prepared.settings.model.network.values() if isinstance(value, str)]
+    decisive["files"] = digest_files(filter(Path.is_file, [network_code, *files]))
     fingerprint = digest(decisive, plan, schedule.steps, data, tags["split_hash"], tags["version.lobule"])
     return {"fingerprint": fingerprint, "plan": plan, "steps": schedule.steps, "tags": tags}
 

@@ -18,8 +18,8 @@ from lobule.files import remove, written_aside
 from lobule.inference.model import Model, ModelCard, load_model
 from lobule.inference.predictions import write_prediction
 from lobule.tables import write_table
+from lobule.tasks.base import Scoring
 from lobule.tiles.sampling import UNCHANGED, PatchSampler
-from lobule.tiles.store import PatientTiles
 from lobule.training.engine import choose_device, fit
 from lobule.training.module import Batches, FoldModule
 from lobule.training.preparation import Prepared
@@ -46,9 +46,7 @@ def fit_fold(
     on_round: Callable[[dict[str, float]], None],
 ) -> None:
     settings, plan = prepared.settings, prepared.plan
-    fitting, choosing = (
-        [PatientTiles(prepared.tiles[p]) for p in part] for part in set_aside(prepared, fold)
-    )
+    fitting, choosing = ([prepared.tiles[p] for p in part] for part in set_aside(prepared, fold))
     seed = (settings.seed, int(digest(fold.name)[:8], 16))
     training = Batches(
         PatchSampler(fitting, plan.patch, settings.augment, balanced=True), settings.batch_size, seed
@@ -62,6 +60,7 @@ def fit_fold(
     torch.manual_seed(int(digest(seed)[:8], 16))
     thresholds = prepared.task.thresholds(settings.threshold)
     model = Model(ModelCard(settings.model, plan, settings.icc, thresholds, _seen(prepared, fold)))
+    model.load_pretrained()
     device = choose_device(settings.device)
     # On a CPU the network needs every core, and patches cost next to nothing beside it.
     spare = min(MOST_WORKERS, (os.cpu_count() or 1) - 1) if device == "cuda" else 0
@@ -83,13 +82,12 @@ def _slide_counts(
     prepared: Prepared, fold: Fold, model: Model, run: RunFolder
 ) -> Iterator[tuple[str, Counts]]:
     inventory, task, class_map = prepared.inventory, prepared.task, prepared.plan.class_map
+    scoring = Scoring(bool(prepared.plan.scale.mpp), prepared.settings.match_um)
     for entry in tracked(prepared.scored(fold), f"Predicting {fold.name}"):
         truth = inventory.case(entry)
         wanted = task.labels(truth, class_map).touches
         prediction = replace(truth, entry=write_prediction(model, truth, run.predictions(fold), wanted))
-        # Scanners differ, so pixels are pooled by their area.
-        pixel_area = truth.slide.require_mpp() ** 2 if prepared.plan.scale.mpp else 1.0
-        yield entry.patient_id, task.tally(truth, prediction, class_map, pixel_area)
+        yield entry.patient_id, task.tally(truth, prediction, class_map, scoring)
         with written_aside(run.overlay(fold, entry)) as aside:
             Image.fromarray(task.overlay(truth, prediction, class_map)).save(aside, quality=88, subsampling=0)
 

@@ -17,6 +17,7 @@ from lobule.study import study_root
 from lobule.tasks import Task, load_task
 from lobule.tasks.plan import Plan, find_classes, make_plan
 from lobule.tiles.cache import Tiling, update_tiles
+from lobule.tiles.store import PatientTiles
 
 MOST_WARNINGS_SHOWN = 5
 
@@ -28,8 +29,8 @@ class Prepared:
     split: Split
     task: Task
     plan: Plan
-    tiles: dict[str, Path]
-    """The tile file of each annotated patient outside the test set."""
+    tiles: dict[str, PatientTiles]
+    """Of each annotated patient outside the test set."""
 
     def scored(self, fold: Fold) -> list[Entry]:
         """The annotated images of the patients that a fold holds out."""
@@ -54,7 +55,7 @@ def prepare(manifest: Path, settings: Settings) -> Prepared:
     split = split_cohort(inventory, settings, study_root())
     development = set(split.development)
     class_map = find_classes(inventory, development, settings.classes, task.label_kind)
-    plan = make_plan(inventory, development, class_map, settings)
+    plan = make_plan(inventory, development, class_map, task.label_kind, settings)
     problems += fold_problems(inventory, split, class_map, task.label_kind)
     refuse_errors(problems)
     _describe(inventory, split, plan, problems)
@@ -70,6 +71,12 @@ def prepare(manifest: Path, settings: Settings) -> Prepared:
     tiles, built = update_tiles(inventory, split.development, tiling, folder)
     news = f"built {len(built)} ({listed(built, 5)}), " if built else ""
     say(f"Tiles    {news}kept {len(tiles) - len(built)}, in {folder}")
+    if unreviewed := [name for patient in tiles.values() for name in patient.empty_slides()]:
+        warn(
+            [
+                f"Nothing counts as reviewed for these classes on {listed(unreviewed)}. `lobule check` says why."
+            ]
+        )
     return Prepared(settings, inventory, split, task, plan, tiles)
 
 
@@ -79,6 +86,7 @@ def _describe(inventory: Inventory, split: Split, plan: Plan, warnings: list[Pro
     unannotated = sum(not entry.annotations for entry in cohort.entries)
     counts = [f"{len(cohort.patients)} patients", f"{len(cohort.entries)} images"]
     counts += [f"{sealed} patients sealed for testing"] * bool(sealed)
+    counts += ["your own folds"] * split.is_users_own
     counts += [f"{unannotated} unannotated images left out"] * bool(unannotated)
     say(f"Cohort   {cohort.path}{' (synthetic)' * inventory.synthetic}: {', '.join(counts)}")
     say(f"Plan     classes {listed(plan.class_map.names)}; scale {plan.scale}; patch {plan.patch} px")

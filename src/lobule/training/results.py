@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from lobule.cohort.manifest import write_manifest
 from lobule.cohort.splits import Fold
-from lobule.evaluation import Estimate, Scorer, Tallies, estimate, values_by
-from lobule.files import write_json
+from lobule.evaluation import Estimate, Tallies, estimate
+from lobule.evaluation.files import by_patient, write_metrics
 from lobule.inference.predictions import prediction_entry
 from lobule.report.run import RunSummary, write_run_report
 from lobule.settings_text import as_yaml
@@ -26,7 +25,9 @@ def write_results(
     by_fold = {fold.name: estimate(part, scorer) for fold, part in zip(folds, parts, strict=True)}
     rows = [(fold, name, *metric) for fold, each in by_fold.items() for name, metric in each.items()]
     write_table(run.path / "folds.csv", pd.DataFrame(rows, columns=["fold", "metric", *Estimate._fields]))
-    patients = _by_patient(tallies, scorer)
+    headline = [(name, *metrics[name]) for name in prepared.task.headline]
+    write_table(run.path / "headline.csv", pd.DataFrame(headline, columns=["metric", *Estimate._fields]))
+    patients = by_patient(tallies, scorer)
     write_table(run.path / "patients.csv", patients)
     curves = pd.concat(
         [pd.read_csv(run.curves(fold)).assign(fold=fold.name) for fold in folds], ignore_index=True
@@ -65,14 +66,5 @@ def write_results(
     )
     write_run_report(run.path / "report.html", summary)
     # Last, so that its presence means a finished run.
-    write_json(run.path / "metrics.json", {name: metric._asdict() for name, metric in metrics.items()})
+    write_metrics(run.path / "metrics.json", metrics)
     return metrics
-
-
-def _by_patient(tallies: Tallies, scorer: Scorer) -> pd.DataFrame:
-    table = pd.DataFrame(
-        {"patient_id": np.unique(tallies.patients), **values_by(tallies, scorer, tallies.patients)}
-    )
-    folds = pd.Series(tallies.folds).groupby(tallies.patients).agg(" ".join)
-    table.insert(1, "fold", table["patient_id"].map(folds))
-    return table

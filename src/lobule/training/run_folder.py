@@ -20,11 +20,18 @@ from lobule.files import remove, write_json
 
 FORMAT_VERSION = 1
 RECORD, LOCK = "run.json", ".lock"
-# The record goes last when a run is cleared, so that a kill meanwhile leaves a folder that is still known.
-CONTENTS = (
-    *("metrics.json", "report.html", "config.yaml", "splits.csv", "folds.csv", "patients.csv", "curves.csv"),
-    *("models", "predictions", "overlays", "tallies", "checkpoints", RECORD),
+SUMMARIES = (
+    "metrics.json",
+    "report.html",
+    "config.yaml",
+    "splits.csv",
+    "folds.csv",
+    "patients.csv",
+    "curves.csv",
+    "headline.csv",
 )
+# The record goes last when a run is cleared, so that a kill meanwhile leaves a folder that is still known.
+CONTENTS = (*SUMMARIES, "models", "predictions", "overlays", "tallies", "checkpoints", RECORD)
 
 
 @dataclass(frozen=True)
@@ -54,9 +61,7 @@ class RunFolder:
 @contextmanager
 def claim_run_folder(path: Path, record: dict[str, Any], overwrite: bool) -> Iterator[RunFolder]:
     """Resume the run in `path` if its fingerprint is the same. Any other run there is first moved aside."""
-    if path.is_file() or (
-        not (path / RECORD).exists() and any((path / name).exists() for name in CONTENTS) and not overwrite
-    ):
+    if path.is_file() or (not (path / RECORD).exists() and any((path / name).exists() for name in CONTENTS)):
         raise UserError(
             f"out: {path} holds files that aren't a run's, and training would replace them. Choose another folder."
         )
@@ -78,8 +83,16 @@ def claim_run_folder(path: Path, record: dict[str, Any], overwrite: bool) -> Ite
         yield RunFolder(path, earlier["id"])
 
 
+def refuse_run_folder(out: Path) -> None:
+    """Other commands write files of the same names."""
+    if (out / RECORD).exists():
+        raise UserError(f"out: {out} holds a run, whose results would be replaced. Choose another folder.")
+
+
 def _clear(path: Path, keep: bool) -> None:
-    aside = next(folder for n in count(1) if not (folder := path / f"earlier-{n}").exists())
+    # At the same depth, so that the relative paths in its predictions' manifest still hold.
+    siblings = (path.resolve().with_name(f"{path.resolve().name}.earlier-{n}") for n in count(1))
+    aside = next(folder for folder in siblings if not folder.exists())
     for item in (path / name for name in CONTENTS):
         if keep and item.exists():
             aside.mkdir(exist_ok=True)

@@ -12,7 +12,7 @@ from lobule.cohort.cases import Case
 from lobule.evaluation import Counts, Scorer
 from lobule.frame import Window
 from lobule.settings import LossSettings
-from lobule.tasks.base import Decoder, Monitor, Task, Thresholds
+from lobule.tasks.base import Decoder, Monitor, Scoring, Task, Thresholds
 from lobule.tasks.plan import Plan
 from lobule.tasks.segmentation.decoding import ObjectDecoder
 from lobule.tasks.segmentation.overlay import LEGEND, draw_agreement
@@ -56,7 +56,8 @@ class Segmentation:
     def decoder(self, plan: Plan, thresholds: Thresholds, grid: Window) -> Decoder:
         return ObjectDecoder(plan, thresholds["foreground"], grid)
 
-    def tally(self, truth: Case, prediction: Case, class_map: ClassMap, pixel_area: float) -> Counts:
+    def tally(self, truth: Case, prediction: Case, class_map: ClassMap, scoring: Scoring) -> Counts:
+        pixel_area = truth.slide.require_mpp() ** 2 if scoring.in_microns else 1.0
         return tally_slide(truth, prediction, class_map, pixel_area)
 
     def scorer(self, class_map: ClassMap) -> Scorer:

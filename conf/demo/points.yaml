@@ -1,0 +1,5 @@
+# @package _global_
+data: {manifest: data/demo/cells.csv}
+scale: 1
+patch: 64
+steps: 150

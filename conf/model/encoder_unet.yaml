@@ -1,0 +1,10 @@
+# @package _global_
+model:
+  name: encoder_unet
+  network:
+    _target_: lobule.networks.encoder_unet.EncoderUNet
+    encoder: efficientnet_b0.ra_in1k
+    weights: hub       # or a file, or random
+    width: 32
+    options: {}        # for timm.create_model
+lr: 0.002

@@ -1,0 +1,1 @@
+"""Analyses. Each is a module with `run(settings, out)`."""

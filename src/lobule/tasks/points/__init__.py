@@ -1,0 +1,67 @@
+"""Points: finding cells and their classes.
+
+The network gives a logit for each class, and one more for being at a cell's centre.
+"""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lobule.annotations import ClassMap
+from lobule.cohort.cases import Case
+from lobule.evaluation import Counts, Scorer
+from lobule.frame import Window
+from lobule.settings import LossSettings
+from lobule.tasks.base import Decoder, Monitor, Scoring, Task, Thresholds
+from lobule.tasks.plan import Plan
+from lobule.tasks.points.decoding import PeakDecoder
+from lobule.tasks.points.overlay import LEGEND, draw_points
+from lobule.tasks.points.scoring import points_scorer, tally_slide
+from lobule.tasks.points.targets import PointTargets
+from lobule.tiles.cutting import Labels
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+
+class Points:
+    label_kind = "points"
+    headline: tuple[str, ...] = ("f1_macro", "f1", "precision", "recall", "count_error")
+    legend = LEGEND
+
+    def labels(self, case: Case, class_map: ClassMap) -> Labels:
+        return PointTargets(case, class_map)
+
+    def outputs(self, plan: Plan) -> int:
+        return len(plan.class_map.names) + 1
+
+    def loss(self, plan: Plan, settings: LossSettings) -> "nn.Module":
+        from lobule.tasks.points.loss import PeakLoss
+
+        return PeakLoss(plan)
+
+    def scores(self, logits: "Tensor") -> "Tensor":
+        return logits[:, :-1].softmax(1) * logits[:, -1:].sigmoid()
+
+    def thresholds(self, chosen: float | None) -> Thresholds:
+        return {"peak": 0.3 if chosen is None else chosen}
+
+    def monitor(self, plan: Plan, fixed: Thresholds | None) -> Monitor:
+        from lobule.tasks.points.monitor import PeakMonitor
+
+        return PeakMonitor(plan, fixed)
+
+    def decoder(self, plan: Plan, thresholds: Thresholds, grid: Window) -> Decoder:
+        return PeakDecoder(plan, thresholds["peak"], grid)
+
+    def tally(self, truth: Case, prediction: Case, class_map: ClassMap, scoring: Scoring) -> Counts:
+        return tally_slide(truth, prediction, class_map, scoring.match_um)
+
+    def scorer(self, class_map: ClassMap) -> Scorer:
+        return points_scorer(class_map.names)
+
+    def overlay(self, truth: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:
+        return draw_points(truth, prediction, class_map)
+
+
+TASK: Task = Points()

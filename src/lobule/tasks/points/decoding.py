@@ -1,0 +1,53 @@
+"""From scores to points: each peak is a cell."""
+
+import cv2
+import numpy as np
+import pandas as pd
+import shapely
+
+from lobule.annotations import shape_table
+from lobule.frame import Window
+from lobule.tasks.plan import Plan
+from lobule.tasks.points.reviewed import Marks
+
+# No two nuclei have their centres closer than this.
+SEPARATION_UM = 2.0
+SMOOTHING_UM = 0.5
+
+
+def find_peaks(scores: np.ndarray, plan: Plan, threshold: float) -> tuple[Marks, np.ndarray]:
+    """Cells at pixel centres of `scores`, and their heights."""
+    smooth = np.atleast_3d(
+        cv2.GaussianBlur(np.ascontiguousarray(scores), (0, 0), plan.scale.pixels_in(SMOOTHING_UM))
+    )
+    heights = smooth.sum(axis=2)
+    side = 2 * max(1, round(plan.scale.pixels_in(SEPARATION_UM))) + 1
+    tops = (heights > threshold) & (
+        heights == cv2.dilate(heights, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (side, side)))
+    )
+    # A flat top is one cell.
+    centres = cv2.connectedComponentsWithStats(tops.view(np.uint8))[3][1:]
+    columns, rows = centres.astype(int).T
+    return Marks(centres + 0.5, smooth[rows, columns].argmax(axis=1) + 1), heights[rows, columns]
+
+
+class PeakDecoder:
+    def __init__(self, plan: Plan, threshold: float, grid: Window) -> None:
+        self.plan, self.threshold, self.grid = plan, threshold, grid
+        self.found = [np.empty((0, 4))]
+
+    def add(self, column: int, row: int, scores: np.ndarray, inner: tuple[slice, slice]) -> None:
+        cells, heights = find_peaks(scores, self.plan, self.threshold)
+        rows, columns = inner
+        xy = cells.xy - (columns.start, rows.start)
+        own = ((xy >= 0) & (xy < (columns.stop - columns.start, rows.stop - rows.start))).all(axis=1)
+        self.found.append(np.column_stack([xy + np.array([column, row]), cells.classes, heights])[own])
+
+    def finish(self) -> pd.DataFrame:
+        found = np.concatenate(self.found)
+        x, y, classes, heights = found[np.lexsort((found[:, 0], found[:, 1]))].T
+        grid, names = self.grid, np.array(self.plan.class_map.names)
+        points = shapely.points(grid.x + x * grid.downsample, grid.y + y * grid.downsample)
+        return shape_table(
+            points, names[classes.astype(int) - 1].tolist(), origin="predicted", score=heights.round(3)
+        )

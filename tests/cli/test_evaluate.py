@@ -1,0 +1,56 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn.metrics import f1_score
+
+from lobule import UserError, api
+from tests.cohorts import discs, read_csv, write_cohort
+
+
+@pytest.fixture
+def theirs(study):
+    manifest = write_cohort(
+        study, 6, patient_id=lambda n: f"P{n // 2}", split=lambda n: "test" if n < 2 else ""
+    )
+    for n in range(6):
+        Image.fromarray(discs(n, radius=7 + n)[1]).save(study / f"found{n}.png")
+    return read_csv(manifest).assign(annotations=[f"found{n}.png" for n in range(6)])
+
+
+def dice(predictions, **settings):
+    predictions.to_csv("theirs.csv", index=False)
+    out = api.evaluate(cohort="cohort.csv", predictions="theirs.csv", **settings)
+    return json.loads((out / "metrics.json").read_text())["dice"]["value"]
+
+
+def expected(numbers):
+    return pytest.approx(
+        f1_score(
+            *(
+                np.ravel([discs(n, radius=radius(n))[1] > 0 for n in numbers])
+                for radius in (lambda n: 9, lambda n: 7 + n)
+            )
+        )
+    )
+
+
+def test_test_patients_are_scored_only_on_request_and_that_is_logged(study, theirs):
+    assert dice(theirs) == expected(range(2, 6))
+    assert dice(theirs, split="test") == dice(theirs[::-1], split="test") == expected(range(2))
+    (ledger,) = study.glob("splits/*/ledger.json")
+    assert [scoring["what"] for scoring in json.loads(ledger.read_text())["test_scorings"]] == [
+        "theirs.csv"
+    ] * 2
+
+
+def test_a_patient_is_scored_whole_or_not_at_all(theirs, capsys):
+    assert dice(theirs[:4]) == expected([2, 3])
+    assert "1 of 2 train patients" in capsys.readouterr().out
+    with pytest.raises(UserError, match="no file for slide P05"):
+        dice(theirs[:5])
+    with pytest.raises(UserError, match="split=test"):
+        dice(theirs[:2])
+    with pytest.raises(UserError, match="no such patient_id"):
+        dice(theirs.assign(patient_id="nobody"))
