@@ -102,7 +102,7 @@ def label_problems(inventory: Inventory, class_map: ClassMap, kind: str) -> Iter
     found = sorted({label for _, facts in inventory.rows() for label in facts.labels.get(kind, {})})
     for label, entries in unmapped.items():
         text = (
-            f"the label '{label}' ({len(entries)} slides) is not among the classes ({listed(class_map.names)}). "
+            f"the label '{label}' (images: {len(entries)}) is not among the classes ({listed(class_map.names)}). "
             f"Labels found: {listed(found, 50)}. In `classes`, map it to a class, background, ignore or skip."
         )
         yield at_row(inventory, entries[0], "unmapped label", text)

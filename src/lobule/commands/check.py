@@ -87,10 +87,10 @@ def run(settings: Settings) -> Path:
     out = Path(settings.out or study_root() / "checks" / cohort_name(manifest))
     refuse_run_folder(out)
     write_json(out / "check.json", findings)
-    write_check_report(out / "report.html", findings, pictures)
+    write_check_report(out / "report.html", findings, class_map, pictures)
     warn([problem.message for problem in problems if problem.severity == "warning"])
     say(
-        f"Checked  {findings['patients']} patients, {len(slides)} images: {findings['errors']} errors\n"
+        f"Checked  {findings['patients']} patients, {len(slides)} images. Errors: {findings['errors']}\n"
         f"Report   {out / 'report.html'}"
     )
     refuse_errors(problems)

@@ -9,13 +9,13 @@ import cv2
 import numpy as np
 import shapely
 
-from lobule.annotations import is_region
+from lobule.annotations import ClassMap, is_region
 from lobule.cohort.cases import Case
 from lobule.palette import colour_of
 from lobule.report.page import picture_url, write_page
 
 SIDE = 720
-MOST_IDS, LONGEST_ID = 80, 12
+MOST_IDS, LONGEST_ID = 60, 9
 SUBPIXEL_BITS = 4
 OTHER_COLOUR = (0, 0, 0)
 
@@ -43,6 +43,8 @@ def draw_slide(case: Case, labels: list[str]) -> SlidePicture:
             colours[label] = colour_of(labels.index(label)) if label in labels else OTHER_COLOUR
             _draw(picture, geometries[(shapes["label"] == label).to_numpy()], colours[label])
         named = np.flatnonzero(~shapes["label"].map(is_region).to_numpy(bool))
+        # Shuffled first, so that among points, which have no size, those named are spread over the picture.
+        named = np.random.default_rng(0).permutation(named)
         largest = named[np.argsort(-shapely.area(geometries[named]), kind="stable")[:MOST_IDS]]
         spots = shapely.get_coordinates(shapely.point_on_surface(geometries[largest])).round(1).tolist()
         ids = [(x, y, name) for (x, y), name in zip(spots, shapes["id"].iloc[largest], strict=True)]
@@ -62,5 +64,15 @@ def _draw(picture: np.ndarray, geometries: np.ndarray, colour: tuple[int, ...]) 
     cv2.polylines(picture, dots, False, colour, 5, cv2.LINE_AA, SUBPIXEL_BITS)
 
 
-def write_check_report(path: Path, findings: dict[str, Any], pictures: Mapping[str, SlidePicture]) -> None:
-    write_page(path, "check.html", title="Cohort check", pictures=pictures, longest_id=LONGEST_ID, **findings)
+def write_check_report(
+    path: Path, findings: dict[str, Any], class_map: ClassMap, pictures: Mapping[str, SlidePicture]
+) -> None:
+    write_page(
+        path,
+        "check.html",
+        title="Cohort check",
+        class_map=class_map,
+        pictures=pictures,
+        longest_id=LONGEST_ID,
+        **findings,
+    )
