@@ -22,5 +22,5 @@ def run(settings: Settings) -> Path:
     )
     root = tracking_root()
     say(f"Results  {folder} (open report.html)")
-    say(f"MLflow   {'' if root == Path.cwd() else f'cd {shlex.quote(str(root))} && '}mlflow ui")
+    say(f"MLflow   {'' if root == Path.cwd() else f'cd {shlex.quote(str(root))} && '}mlflow ui   # then choose Model training")
     return folder
