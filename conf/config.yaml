@@ -36,7 +36,8 @@ model:
   std: [0.2, 0.2, 0.2]
   standardise: false   # give each patch zero mean and unit deviation as well
 seed: 0
-steps: null            # per fold; null suits it to the amount of data
+steps: null            # per fold; null is `passes` over the reviewed pixels, from 700 to 10,000
+passes: 25
 patch: null            # pixels; null suits it to the objects
 batch_size: 8
 lr: 0.003

@@ -81,6 +81,7 @@ class Settings:
     model: ModelSettings
     seed: int
     steps: int | None
+    passes: float
     patch: int | None
     batch_size: int
     lr: float

@@ -48,7 +48,7 @@ def test_test_patients_are_scored_only_on_request_and_that_is_logged(study, thei
 def test_a_patient_is_scored_whole_or_not_at_all(theirs, capsys):
     assert dice(theirs[:4]) == expected([2, 3])
     assert "1 of 2 train patients" in capsys.readouterr().out
-    with pytest.raises(UserError, match="no file for slide P05"):
+    with pytest.raises(UserError, match="no prediction for slide P05"):
         dice(theirs[:5])
     with pytest.raises(UserError, match="split=test"):
         dice(theirs[:2])

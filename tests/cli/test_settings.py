@@ -89,7 +89,9 @@ def test_only_the_demo_shrinks_a_run(study, capsys):
 
 @pytest.mark.parametrize("path", sorted(shipped("conf").glob("*/*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_file_composes(study, capsys, path):
-    context = ["model=cellnet"] * (path.stem == "points") + ["cohort=c.csv"] * (path.parent.name == "model")
+    context = {"points": ["model=cellnet"], "classification": ["model=classifier"]}.get(path.stem, []) + [
+        "cohort=c.csv"
+    ] * (path.parent.name == "model")
     own = {
         key: value
         for key, value in yaml.safe_load(path.read_text()).items()

@@ -57,7 +57,7 @@ def test_a_seed_gives_the_same_bytes_and_more_patients_change_nobody(tmp_path):
         elif path.name != "truth.json":
             assert more[path] == content
     other = generated("other", patients=1, seed=1)
-    assert all(other[path] != first[path] for path in first if path.name != "cohort.csv")
+    assert all(other[path] != first[path] for path in first if path.name not in ("cohort.csv", "cells.csv"))
 
 
 def test_the_tissue_does_not_depend_on_the_pixel_size(small, tmp_path):

@@ -25,8 +25,12 @@ def untrained(name, *overrides):
 @pytest.mark.parametrize("name", MODELS)
 def test_outputs_have_the_input_size_and_reach_every_weight(name):
     model = untrained(name)
+    # ResNets start with some scales at zero, which would hide the layers behind them.
+    for weight in model.parameters():
+        weight.data += 0.01 * (weight == 0)
     outputs = model(torch.randint(256, (2, 64, 96, 3), dtype=torch.uint8))
-    assert {output.shape for output in outputs} == {(2, model.task.outputs(model.card.plan), 64, 96)}
+    size = () if model.task.label_kind == "images" else (64, 96)
+    assert {output.shape for output in outputs} == {(2, model.task.outputs(model.card.plan), *size)}
     sum(output.square().mean() for output in outputs).backward()
     assert [
         key for key, weight in model.named_parameters() if weight.grad is None or not weight.grad.any()
@@ -35,13 +39,12 @@ def test_outputs_have_the_input_size_and_reach_every_weight(name):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_saved_model_gives_the_same_scores_without_a_pickle(name, tmp_path):
-    model, image = untrained(name).eval(), discs(0)[0][:70, :90]
+    model, image = untrained(name).eval(), discs(0)[0][None]
     model.save(tmp_path / "model")
     loaded = load_model(tmp_path / "model")
     assert {path.name for path in (tmp_path / "model").iterdir()} == {"model.json", "weights.safetensors"}
     assert loaded.card == model.card
-    assert loaded.scores(image).shape[:2] == (70, 90)
-    assert (loaded.scores(image) == model.scores(image)).all()
+    assert (loaded.batch_scores(image) == model.batch_scores(image)).all()
 
 
 @pytest.mark.parametrize(("width", "weights"), [(8, 7_835_430), (16, 31_305_830), (64, 500_467_430)])

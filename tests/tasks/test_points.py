@@ -92,7 +92,7 @@ def test_targets_decode_to_the_points_whatever_the_blocks(tmp_path, side):
     assert (planes[110:, :, 0] == IGNORE).all()
     peaks = np.exp(-((planes[..., 1] / 24) ** 2) / 2)
     scores = np.dstack([peaks * (planes[..., 0] == index) for index in (1, 2)]).astype(np.float32)
-    decoder = TASK.decoder(plan, TASK.thresholds(None), grid)
+    decoder = TASK.decoder(plan, TASK.thresholds(None, {}), grid)
     for column, row, block in grid.blocks(side):
         decoder.add(column, row, scores, np.s_[row : row + block.height, column : column + block.width])
     found = (

@@ -174,7 +174,7 @@ def test_checkpoints_are_chosen_on_training_patients_and_test_patients_stay_unre
         assert module.best["score"] == max(row["val_dice"] for row in module.curves)
 
     monkeypatch.setattr(fold_module, "fit", spy)
-    run = api.train(*QUICK, "steps=2", "batch_size=16")
+    run = api.train(*QUICK, "steps=1", "batch_size=16")
     splits = read_csv(run / "splits.csv")
     for fold, (fitting, choosing) in enumerate(used):
         assert (len(fitting), len(choosing)) == (18, 3)

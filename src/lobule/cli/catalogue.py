@@ -127,8 +127,8 @@ COMMANDS = {
         "cohort=data/cohort.csv predictions=theirs/cohort.csv task=points",
         COHORT
         | {
-            "predictions=FILE": "a manifest of the same images, with predicted shapes or masks",
-            "task=NAME": "segmentation (default) or points",
+            "predictions=FILE": "a manifest of the same images, with predicted shapes, masks or labels",
+            "task=NAME": "segmentation (default), points or classification",
             "split=test": "score the sealed patients, and log that",
             "match_um=3": "how near a predicted point must be to a true one",
             "out=DIR": "default: evaluations/NAME",

@@ -18,7 +18,9 @@ def between(low: float, high: float) -> Rule:
 POSITIVE: Rule = (lambda value: 0 < value < math.inf, "above 0")
 SHARE: Rule = (lambda value: 0 < value < 1, "between 0 and 1")
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(("steps", "batch_size", "lr", "lr_decay", "tile_budget", "mpp", "match_um"), POSITIVE),
+    **dict.fromkeys(
+        ("steps", "passes", "batch_size", "lr", "lr_decay", "tile_budget", "mpp", "match_um"), POSITIVE
+    ),
     **dict.fromkeys(("weight_decay", "loss.dice", "loss.boundary_weight"), between(0, 1000)),
     **dict.fromkeys(("augment.scale", "augment.stain", "augment.noise"), between(0, 1)),
     "augment.rotation": between(0, 180),

@@ -70,15 +70,17 @@ def _duplicate(inventory: Inventory, first: Entry, second: Entry) -> Problem:
 
 
 def label_problems(inventory: Inventory, class_map: ClassMap, kind: str) -> Iterator[Problem]:
-    """What would make the labels of `kind` ("areas" or "points") wrong."""
+    """What would make the labels of `kind` ("areas", "points" or "images") wrong."""
     unmapped: dict[str, list[Entry]] = defaultdict(list)
     unmarked = []
     rows_of = Counter(
         path for entry in inventory.cohort.entries for path in (entry.image, *entry.annotations)
     )
     for entry, facts in inventory.rows():
-        for label in class_map.unknown(facts.labels.get(kind, {})):
+        for label in class_map.unknown(inventory.labels(entry, kind)):
             unmapped[label].append(entry)
+        if kind == "images":
+            continue
         has_regions = any(
             is_region(class_map.target(label))
             for label in (*facts.region_labels, *facts.labels.get("areas", {}))
@@ -99,7 +101,7 @@ def label_problems(inventory: Inventory, class_map: ClassMap, kind: str) -> Iter
                 "If the file covers other cores, list it in their rows too."
             )
             yield at_row(inventory, entry, "outside region", text)
-    found = sorted({label for _, facts in inventory.rows() for label in facts.labels.get(kind, {})})
+    found = sorted({label for entry, _ in inventory.rows() for label in inventory.labels(entry, kind)})
     for label, entries in unmapped.items():
         text = (
             f"the label '{label}' (images: {len(entries)}) is not among the classes ({listed(class_map.names)}). "
@@ -128,9 +130,9 @@ def _outside(inventory: Inventory, entry: Entry, facts: Facts) -> Problem:
 def fold_problems(inventory: Inventory, split: Split, class_map: ClassMap, kind: str) -> Iterator[Problem]:
     classes_of: dict[str, set[str]] = defaultdict(set)
     annotated = set()
-    for entry, facts in inventory.rows():
-        classes_of[entry.patient_id] |= facts.class_counts(class_map, kind).keys()
-        if entry.annotations:
+    for entry, _ in inventory.rows():
+        classes_of[entry.patient_id] |= inventory.classes(entry, class_map, kind)
+        if entry.has_labels(kind):
             annotated.add(entry.patient_id)
     for fold in split.folds():
         for side, patients in (("held-out", fold.held_out), ("training", fold.training)):

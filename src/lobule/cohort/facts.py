@@ -1,6 +1,5 @@
 """The little that checks, splits and plans need to know about one manifest row."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -42,13 +41,6 @@ class Facts:
     region_labels: list[str] = field(default_factory=list)
     masked: bool = False
     notes: list[str] = field(default_factory=list)
-
-    def class_counts(self, class_map: ClassMap, kind: str) -> Counter[str]:
-        counts: Counter[str] = Counter()
-        for label, count in self.labels.get(kind, {}).items():
-            if count and (name := class_name(class_map, label)):
-                counts[name] += count
-        return counts
 
 
 def class_name(class_map: ClassMap, label: str) -> str | None:

@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 
+from lobule.annotations import ClassMap
 from lobule.cohort.cases import Case, Reading
-from lobule.cohort.facts import Facts, gather_facts
+from lobule.cohort.facts import Facts, class_name, gather_facts
 from lobule.cohort.manifest import Cohort, Entry
 from lobule.console import tracked
 from lobule.digests import digest, digest_files
@@ -31,6 +32,16 @@ class Inventory:
 
     def rows(self) -> list[tuple[Entry, Facts]]:
         return [(e, self.facts[e.slide_id]) for e in self.cohort.entries if e.slide_id in self.facts]
+
+    def labels(self, entry: Entry, kind: str) -> dict[str, int]:
+        """How often each label of this kind occurs in a readable row."""
+        if kind == "images":
+            return {entry.label: 1} if entry.label else {}
+        return self.facts[entry.slide_id].labels.get(kind, {})
+
+    def classes(self, entry: Entry, class_map: ClassMap, kind: str) -> set[str]:
+        names = (class_name(class_map, label) for label, count in self.labels(entry, kind).items() if count)
+        return {name for name in names if name}
 
     def case(self, entry: Entry) -> Case:
         return Case(entry, self.reading)

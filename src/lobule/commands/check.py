@@ -36,7 +36,8 @@ def run(settings: Settings) -> Path:
     manifest = chosen_manifest(settings)
     inventory, problems = survey(manifest, settings)
     found = {kind for facts in inventory.facts.values() for kind, labels in facts.labels.items() if labels}
-    task = load_task("points" if found == {"points"} else settings.model.task)
+    # A cohort that has only one kind of label is checked for the task that uses it, whatever the model.
+    task = load_task("points" if found == {"points"} else settings.model.task if found else "classification")
     class_map, plan = _check_labels(inventory, task, settings, problems)
     troubled = {p.slide_id for p in problems if p.severity == "error"}
     shown = _worth_showing(inventory, problems)
@@ -58,7 +59,7 @@ def run(settings: Settings) -> Path:
             if entry.slide_id in shown or (len(problems) > before and len(pictures) < 2 * MOST_PICTURES):
                 pictures[entry.slide_id] = draw_slide(case, drawn)
         with _noted(problems, "labels", entry):
-            if plan and entry.annotations and entry.slide_id not in troubled:
+            if plan and entry.has_labels(task.label_kind) and entry.slide_id not in troubled:
                 labels, grid = task.labels(case, class_map), tile_grid(inventory, entry, plan.scale)
                 problems += [
                     at_row(inventory, entry, "not reviewed", note, "warning") for note in labels.notes

@@ -35,12 +35,15 @@ def run(settings: EvaluateSettings) -> Path:
     refuse_errors([*problems, *label_problems(inventory, class_map, task.label_kind)])
     if not class_map.names:
         raise UserError(
-            f"task={settings.task} needs {task.label_kind}, and {inventory.cohort.path} has none."
+            f"task={settings.task} needs labelled {task.label_kind}, and {inventory.cohort.path} has none."
         )
 
+    kind = task.label_kind
     on_test, sealed = settings.split == Side.test, sealed_patients(inventory, settings, study_root())
-    eligible = [e for e in inventory.cohort.entries if e.annotations and (e.patient_id in sealed) == on_test]
-    pairs = _pairs(eligible, inventory.cohort, read_manifest(source), settings)
+    eligible = [
+        e for e in inventory.cohort.entries if e.has_labels(kind) and (e.patient_id in sealed) == on_test
+    ]
+    pairs = _pairs(eligible, inventory.cohort, read_manifest(source), kind, settings)
     in_microns = all(inventory.facts[entry.slide_id].mpp for entry, _ in pairs)
     by_model = defaultdict(list)
     for entry, predicted in tracked(pairs, "Scoring"):
@@ -67,7 +70,7 @@ def run(settings: EvaluateSettings) -> Path:
 
 
 def _pairs(
-    eligible: list[Entry], cohort: Cohort, predictions: Cohort, settings: EvaluateSettings
+    eligible: list[Entry], cohort: Cohort, predictions: Cohort, kind: str, settings: EvaluateSettings
 ) -> list[tuple[Entry, Entry]]:
     """Each true row beside the same row with the predicted files. A patient is scored whole or not at all."""
 
@@ -81,13 +84,13 @@ def _pairs(
             "Make them agree."
         )
     rows, patients = (
-        {key(e): e for e in predictions.entries if e.annotations},
+        {key(e): e for e in predictions.entries if e.has_labels(kind)},
         {key(e)[0] for e in predictions.entries},
     )
     eligible = [entry for entry in eligible if key(entry)[0] in patients]
     if missing := [entry.slide_id for entry in eligible if key(entry) not in rows]:
         raise UserError(
-            f"{predictions.path} has no file for slide {listed(missing)}. "
+            f"{predictions.path} has no prediction for slide {listed(missing)}. "
             "Where nothing was found, list a file with no shapes."
         )
     if not eligible:
@@ -99,8 +102,11 @@ def _pairs(
     pairs = []
     for entry in eligible:
         row = rows[key(entry)]
-        extra: dict = {"model": row.extra.get("model") or row.extra.get("fold", "")}
-        if with_maps:
-            extra[probabilities.COLUMN] = predictions.resolve(str(row.extra[probabilities.COLUMN]))
-        pairs.append((entry, replace(entry, annotations=row.annotations, extra=extra)))
+        scores = predictions.resolve(str(row.extra[probabilities.COLUMN])) if with_maps else ""
+        extra: dict = {
+            **row.extra,
+            "model": row.extra.get("model") or row.extra.get("fold", ""),
+            probabilities.COLUMN: scores,
+        }
+        pairs.append((entry, replace(entry, annotations=row.annotations, label=row.label, extra=extra)))
     return pairs

@@ -22,5 +22,6 @@ def run(settings: Settings) -> Path:
     )
     root = tracking_root()
     say(f"Results  {folder} (open report.html)")
-    say(f"MLflow   {'' if root == Path.cwd() else f'cd {shlex.quote(str(root))} && '}mlflow ui   # then choose Model training")
+    go_there = "" if root == Path.cwd() else f"cd {shlex.quote(str(root))} && "
+    say(f"MLflow   {go_there}mlflow ui   # then choose Model training")
     return folder

@@ -68,18 +68,21 @@ class Model(nn.Module):
         outputs = self.network(image)
         return [outputs] if isinstance(outputs, Tensor) else list(outputs)
 
-    @torch.inference_mode()
     def scores(self, pixels: np.ndarray) -> np.ndarray:
-        """The task's scores (height, width, channel) for one image of any size at the model's scale."""
+        """A shape task's scores (height, width, channel) for one image of any size at the model's scale."""
         height, width = pixels.shape[:2]
         padded = cv2.copyMakeBorder(
             pixels, 0, -height % PATCH_MULTIPLE, 0, -width % PATCH_MULTIPLE, cv2.BORDER_REFLECT
         )
+        return np.moveaxis(self.batch_scores(padded[None])[0, :, :height, :width], 0, 2)
+
+    @torch.inference_mode()
+    def batch_scores(self, pixels: np.ndarray) -> np.ndarray:
+        """The task's scores (image, channel, ...) for images whose sides are multiples of 32."""
         device = self.mean.device
         with torch.autocast(device.type, enabled=device.type == "cuda"):
-            logits = self(torch.from_numpy(padded)[None].to(device))[0]
-        scores = self.task.scores(logits.float().contiguous())
-        return scores[0, :, :height, :width].permute(1, 2, 0).cpu().numpy()
+            logits = self(torch.from_numpy(pixels).to(device))[0]
+        return self.task.scores(logits.float().contiguous()).cpu().numpy()
 
     def save(self, folder: Path) -> None:
         card: dict[str, Any] = {"settings": vars(self.card.settings), "plan": self.card.plan.to_json()}

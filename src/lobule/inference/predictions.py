@@ -11,24 +11,21 @@ from lobule.cohort.identifiers import file_stem
 from lobule.cohort.manifest import Entry
 from lobule.frame import Window
 from lobule.inference.model import Model
+from lobule.inference.patches import classify_image
 from lobule.inference.windows import predict_slide
-
-
-def prediction_entry(entry: Entry, folder: Path, model: Path | None = None) -> Entry:
-    """The row with its annotations replaced by the predicted ones in `folder`."""
-    stem = file_stem(entry.slide_id)
-    extra: dict = {
-        **entry.extra,
-        probabilities.COLUMN: folder / f"{stem}.probabilities.tif",
-        "model": model or "",
-    }
-    return replace(entry, annotations=(folder / f"{stem}.geojson",), extra=extra)
+from lobule.tasks.base import ImageTask
 
 
 def write_prediction(
     model: Model, case: Case, folder: Path, wanted: Callable[[Window], bool] | None = None
 ) -> Entry:
-    entry = prediction_entry(case.entry, folder)
-    shapes = predict_slide(model, case, Path(entry.extra[probabilities.COLUMN]), wanted)
-    write_geojson(entry.annotations[0], shapes, case.slide)
-    return entry
+    """The case's row with its label, or its annotations, replaced by the predicted ones. Files go in `folder`."""
+    if isinstance(model.task, ImageTask):
+        return model.task.labelled(
+            case.entry, classify_image(model, case), model.card.plan, model.card.thresholds
+        )
+    stem = file_stem(case.entry.slide_id)
+    shapes, scores = folder / f"{stem}.geojson", folder / f"{stem}.probabilities.tif"
+    write_geojson(shapes, predict_slide(model, case, scores, wanted), case.slide)
+    extra: dict = {**case.entry.extra, probabilities.COLUMN: scores}
+    return replace(case.entry, annotations=(shapes,), extra=extra)

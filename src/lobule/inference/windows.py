@@ -11,6 +11,7 @@ from lobule.cohort.probabilities import write_probabilities
 from lobule.frame import Box, Window
 from lobule.inference.model import Model
 from lobule.settings import PATCH_MULTIPLE
+from lobule.tasks.base import ShapeTask
 
 BLOCK = 768
 
@@ -28,6 +29,7 @@ def predict_slide(
     are multiples of the network's stride, so its pooling meets the same pixels wherever the seams fall.
     """
     plan = model.card.plan
+    assert isinstance(model.task, ShapeTask)
     grid = case.extent.window(plan.scale.downsample(case.slide))
     decoder = model.task.decoder(plan, model.card.thresholds, grid)
     margin = PATCH_MULTIPLE * max(2, plan.patch // 2 // PATCH_MULTIPLE)

@@ -1,7 +1,8 @@
 """Plain `nn.Module`s, one per file.
 
 The contract: a network is built as `Network(outputs=N, **settings)` and takes normalised images
-(batch, 3, height, width) whose sides are multiples of 32. It returns logits; while training it
+(batch, 3, height, width) whose sides are multiples of 32. It returns logits, per pixel or per image as its
+task needs; while training it
 may return a list of them instead, the main output first and auxiliary ones after.
 """
 

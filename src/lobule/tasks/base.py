@@ -1,13 +1,14 @@
 """What training, prediction and scoring ask of a task. Only the training half needs torch."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import pandas as pd
 
 from lobule.annotations import ClassMap
 from lobule.cohort.cases import Case
+from lobule.cohort.manifest import Entry
 from lobule.evaluation import Counts, Scorer
 from lobule.frame import Window
 from lobule.settings import LossSettings
@@ -46,7 +47,7 @@ class Decoder(Protocol):
 
 class Task(Protocol):
     label_kind: str
-    """The shapes that it learns from: "areas" or "points"."""
+    """What it learns from: "areas", "points" or the labels of whole "images"."""
     headline: tuple[str, ...]
     """The metrics shown in the terminal, the one that the monitor follows first."""
     legend: str
@@ -62,12 +63,10 @@ class Task(Protocol):
     def scores(self, logits: "Tensor") -> "Tensor":
         """Values from 0 to 1, starting with a channel per foreground class."""
 
-    def thresholds(self, chosen: float | None) -> Thresholds:
-        """The presets, or those that the user's `threshold` stands for."""
+    def thresholds(self, chosen: float | None, shares: dict[str, float]) -> Thresholds:
+        """Where decisions start from, given the user's `threshold` and each class's share of the training pixels."""
 
     def monitor(self, plan: Plan, fixed: Thresholds | None) -> Monitor: ...
-
-    def decoder(self, plan: Plan, thresholds: Thresholds, grid: Window) -> Decoder: ...
 
     def tally(self, truth: Case, prediction: Case, class_map: ClassMap, scoring: Scoring) -> Counts: ...
 
@@ -75,3 +74,17 @@ class Task(Protocol):
 
     def overlay(self, truth: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:
         """An RGB picture of agreement and errors."""
+
+
+@runtime_checkable
+class ShapeTask(Task, Protocol):
+    """Its network scores every pixel, and its predictions are shapes."""
+
+    def decoder(self, plan: Plan, thresholds: Thresholds, grid: Window) -> Decoder: ...
+
+
+@runtime_checkable
+class ImageTask(Task, Protocol):
+    """Its network scores a patch as a whole, and its predictions are cells of a manifest."""
+
+    def labelled(self, entry: Entry, scores: np.ndarray, plan: Plan, thresholds: Thresholds) -> Entry: ...

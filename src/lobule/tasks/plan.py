@@ -22,6 +22,8 @@ OBJECT_PIXELS = 32
 FINEST_MPP, COARSEST_MPP = 0.5, 16.0
 NUCLEUS_UM = 8.0
 OBJECTS_PER_PATCH = 2.5
+# A labelled image is shrunk to fit one patch of this side, unless that would lose its cells.
+IMAGE_PIXELS, MOST_SHRINKING = 256, 4
 SMALLEST_PATCH, LARGEST_PATCH = 96, 512
 
 
@@ -47,46 +49,75 @@ class Plan:
 
 
 def find_classes(inventory: Inventory, patients: Collection[str], spec: Any, kind: str) -> ClassMap:
-    rows = [facts for entry, facts in inventory.rows() if entry.patient_id in patients]
-    return ClassMap.build(spec, sorted({label for facts in rows for label in facts.labels.get(kind, {})}))
+    entries = [entry for entry, _ in inventory.rows() if entry.patient_id in patients]
+    return ClassMap.build(
+        spec, sorted({label for entry in entries for label in inventory.labels(entry, kind)})
+    )
 
 
 def make_plan(
     inventory: Inventory, patients: Collection[str], class_map: ClassMap, kind: str, settings: Settings
 ) -> Plan:
-    rows = [facts for entry, facts in inventory.rows() if entry.patient_id in patients and entry.annotations]
-    in_microns = _works_in_microns(inventory, settings, needed=kind == "points")
-    sizes = _typical_diameters(rows, class_map, in_microns)
-    if kind == "points":
-        sizes = {name: NUCLEUS_UM for facts in rows for name in facts.class_counts(class_map, kind)}
-    if not sizes:
+    entries = [
+        entry for entry, _ in inventory.rows() if entry.patient_id in patients and entry.has_labels(kind)
+    ]
+    present = sorted({name for entry in entries for name in inventory.classes(entry, class_map, kind)})
+    if not present:
+        what = "`label`" if kind == "images" else f"{kind} in their `annotations`"
         raise UserError(
-            f"{inventory.cohort.path}: the training patients have no {kind} of any class "
-            f"({listed(class_map.names) or 'none found'}). Check the `annotations` column, and that the model suits it."
+            f"{inventory.cohort.path}: the training patients have no {what} of any class "
+            f"({listed(class_map.names) or 'none found'}). Check that column, and that the model suits it."
         )
-    suited = 2.0 ** math.floor(math.log2(min(sizes.values()) / OBJECT_PIXELS))
+    rows, in_microns = (
+        [inventory.facts[entry.slide_id] for entry in entries],
+        _works_in_microns(inventory, kind, settings),
+    )
+    native = median(facts.mpp or 1.0 for facts in rows) if in_microns else 1.0
+    if kind == "images":
+        side = median(max(facts.extent[2:]) for facts in rows)
+        sizes = dict.fromkeys(present, side * native)
+        suited = native * min(2.0 ** math.ceil(math.log2(side / IMAGE_PIXELS)), MOST_SHRINKING)
+    else:
+        sizes = (
+            dict.fromkeys(present, NUCLEUS_UM)
+            if kind == "points"
+            else _typical_diameters(rows, class_map, in_microns)
+        )
+        suited = 2.0 ** math.floor(math.log2(min(sizes.values()) / OBJECT_PIXELS))
+
     if not in_microns:
         scale = Scale(None, 1.0 if settings.scale == "pixels" else max(1.0, suited))
-    elif settings.scale:
-        scale = Scale(float(settings.scale))
     else:
-        native = median(facts.mpp for facts in rows if facts.mpp)
-        scale = Scale(max(min(max(suited, FINEST_MPP), COARSEST_MPP), float(f"{native:.2g}")))
+        scale = Scale(
+            float(settings.scale or max(min(max(suited, FINEST_MPP), COARSEST_MPP), float(f"{native:.2g}")))
+        )
     diameters = {name: round(size / (scale.mpp or scale.pixels), 1) for name, size in sizes.items()}
-    patch = PATCH_MULTIPLE * round(OBJECTS_PER_PATCH * max(diameters.values()) / PATCH_MULTIPLE)
-    patch = settings.patch or min(max(patch, SMALLEST_PATCH), LARGEST_PATCH)
-    return Plan(settings.model.task, class_map, scale, patch, diameters)
+    return Plan(
+        settings.model.task,
+        class_map,
+        scale,
+        settings.patch or _patch(max(diameters.values()), kind),
+        diameters,
+    )
 
 
-def _works_in_microns(inventory: Inventory, settings: Settings, needed: bool) -> bool:
+def _patch(largest: float, kind: str) -> int:
+    if kind == "images":
+        return min(PATCH_MULTIPLE * max(2, math.ceil(largest / PATCH_MULTIPLE)), IMAGE_PIXELS)
+    patch = PATCH_MULTIPLE * round(OBJECTS_PER_PATCH * largest / PATCH_MULTIPLE)
+    return min(max(patch, SMALLEST_PATCH), LARGEST_PATCH)
+
+
+def _works_in_microns(inventory: Inventory, kind: str, settings: Settings) -> bool:
     """Plain images that all lack a pixel size are taken as they are. A mixture can't be."""
+    needed = kind == "points"
     if settings.scale == "pixels":
         if needed:
             raise UserError(
                 "scale=pixels: points are matched in microns. Give the images' pixel size as `mpp` instead."
             )
         return False
-    rows = [(entry, facts) for entry, facts in inventory.rows() if entry.annotations]
+    rows = [(entry, facts) for entry, facts in inventory.rows() if entry.has_labels(kind)]
     if not (needed or settings.scale) and not any(facts.mpp or facts.whole_slide for _, facts in rows):
         return False
     lacking = [entry for entry, facts in rows if not facts.mpp]

@@ -24,6 +24,7 @@ class Tiling:
     scale: Scale
     budget: float
     classes: int
+    kind: str
     labelling: str
     labels: Callable[[Case], Labels]
 
@@ -44,7 +45,7 @@ def update_tiles(
     folder /= digest(recipe, inventory.cohort.path.name)[:8]
     tiles, built = {}, []
     for patient in tracked(patients, "Tiling"):
-        entries = [entry for entry in inventory.cohort.patients[patient] if entry.annotations]
+        entries = [entry for entry in inventory.cohort.patients[patient] if entry.has_labels(tiling.kind)]
         if not entries:
             continue
         path = folder / f"{file_stem(patient)}.arrow"

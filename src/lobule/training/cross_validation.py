@@ -106,7 +106,7 @@ def _run_fold(prepared: Prepared, fold: Fold, schedule: Schedule, run: RunFolder
     child.log_metrics({name: metric.value for name, metric in metrics.items()})
     for file in run.model(fold).iterdir():
         child.log_artifact(file, "model")
-    for entry in prepared.scored(fold)[:MOST_OVERLAYS_TRACKED]:
+    for entry in prepared.pictured(fold)[:MOST_OVERLAYS_TRACKED]:
         child.log_artifact(run.overlay(fold, entry), "overlays")
     main = prepared.task.headline[0]
     say(f"{fold.name}   {main} {metrics[main].text}")

@@ -1,14 +1,16 @@
 """One fold: fit a model on its training patients, then predict and tally the ones it holds out."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 import torch
 from PIL import Image
 
 from lobule.cohort.identifiers import match_key
+from lobule.cohort.manifest import Entry, write_manifest
 from lobule.cohort.splits import Fold
 from lobule.cohort.stratify import draw, strata
 from lobule.console import tracked
@@ -58,7 +60,9 @@ def fit_fold(
         )
 
     torch.manual_seed(int(digest(seed)[:8], 16))
-    thresholds = prepared.task.thresholds(settings.threshold)
+    pixels = np.concatenate([tiles.class_pixels for tiles in fitting]).sum(axis=0)
+    shares = dict(zip(plan.class_map.names, (pixels / pixels.sum())[1:].tolist(), strict=True))
+    thresholds = prepared.task.thresholds(settings.threshold, shares)
     model = Model(ModelCard(settings.model, plan, settings.icc, thresholds, _seen(prepared, fold)))
     model.load_pretrained()
     device = choose_device(settings.device)
@@ -75,25 +79,38 @@ def fit_fold(
 def score_fold(prepared: Prepared, fold: Fold, run: RunFolder) -> None:
     """Score the saved model, from the saved predictions: what is reported is what a user gets."""
     model = load_model(run.model(fold)).to(choose_device(prepared.settings.device))
-    Tallies.of_fold(fold.name, _slide_counts(prepared, fold, model, run)).save(run.tallies(fold))
-
-
-def _slide_counts(
-    prepared: Prepared, fold: Fold, model: Model, run: RunFolder
-) -> Iterator[tuple[str, Counts]]:
     inventory, task, class_map = prepared.inventory, prepared.task, prepared.plan.class_map
     scoring = Scoring(bool(prepared.plan.scale.mpp), prepared.settings.match_um)
-    for entry in tracked(prepared.scored(fold), f"Predicting {fold.name}"):
+    pictured, rows = {entry.slide_id for entry in prepared.pictured(fold)}, []
+
+    def tally(entry: Entry) -> tuple[str, Counts]:
         truth = inventory.case(entry)
-        wanted = task.labels(truth, class_map).touches
-        prediction = replace(truth, entry=write_prediction(model, truth, run.predictions(fold), wanted))
-        yield entry.patient_id, task.tally(truth, prediction, class_map, scoring)
-        with written_aside(run.overlay(fold, entry)) as aside:
-            Image.fromarray(task.overlay(truth, prediction, class_map)).save(aside, quality=88, subsampling=0)
+        predicted = write_prediction(
+            model, truth, run.predictions(fold), task.labels(truth, class_map).touches
+        )
+        extra: dict = {**predicted.extra, "model": run.model(fold)}
+        rows.append(replace(predicted, extra=extra))
+        prediction = replace(truth, entry=predicted)
+        if entry.slide_id in pictured:
+            with written_aside(run.overlay(fold, entry)) as aside:
+                Image.fromarray(task.overlay(truth, prediction, class_map)).save(
+                    aside, quality=88, subsampling=0
+                )
+        return entry.patient_id, task.tally(truth, prediction, class_map, scoring)
+
+    tallies = Tallies.of_fold(
+        fold.name, map(tally, tracked(prepared.scored(fold), f"Predicting {fold.name}"))
+    )
+    write_manifest(run.manifest(fold), rows)
+    tallies.save(run.tallies(fold))
 
 
 def _seen(prepared: Prepared, fold: Fold) -> dict[str, list[str]]:
-    rows = [(entry, facts) for entry, facts in prepared.inventory.rows() if entry.annotations]
+    rows = [
+        (entry, facts)
+        for entry, facts in prepared.inventory.rows()
+        if entry.has_labels(prepared.task.label_kind)
+    ]
     training = set(fold.training)
     rows = [(entry, facts) for entry, facts in rows if entry.patient_id in training]
     return {

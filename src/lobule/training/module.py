@@ -17,7 +17,8 @@ from lobule.settings import Settings
 from lobule.tiles.sampling import PatchSampler
 from lobule.training.schedule import Schedule
 
-VALIDATION_PATCHES = 256
+# Small patches are cheap, and each says less.
+VALIDATION_PATCHES, VALIDATION_PIXELS = 256, 4e6
 
 
 @dataclass
@@ -69,7 +70,8 @@ class FoldModule(LightningModule):
 
     def val_dataloader(self) -> Any:
         batches = self.validation
-        return self._loader(batches, range(math.ceil(VALIDATION_PATCHES / batches.size))) if batches else []
+        patches = max(VALIDATION_PATCHES, VALIDATION_PIXELS / self.model.card.plan.patch**2)
+        return self._loader(batches, range(math.ceil(patches / batches.size))) if batches else []
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         # Dropout too must not depend on where a run was resumed.
@@ -117,7 +119,7 @@ class FoldModule(LightningModule):
         """The best round by the patients set aside, or the last if there were none."""
         if "weights" in self.best:
             self.model.load_state_dict(self.best["weights"])
-            self.model.card.thresholds = self.best["thresholds"]
+            self.model.card.thresholds = {**self.model.card.thresholds, **self.best["thresholds"]}
         return self.model.eval()
 
     def _loader(self, batches: Batches, numbers: range) -> DataLoader:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby, islice
 from pathlib import Path
 
 from lobule.cohort.cases import Reading
@@ -20,6 +21,7 @@ from lobule.tiles.cache import Tiling, update_tiles
 from lobule.tiles.store import PatientTiles
 
 MOST_WARNINGS_SHOWN = 5
+MOST_PICTURES_PER_PATIENT = 10
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,14 @@ class Prepared:
     def scored(self, fold: Fold) -> list[Entry]:
         """The annotated images of the patients that a fold holds out."""
         patients = self.inventory.cohort.patients
-        return [entry for patient in fold.held_out for entry in patients[patient] if entry.annotations]
+        return [
+            e for patient in fold.held_out for e in patients[patient] if e.has_labels(self.task.label_kind)
+        ]
+
+    def pictured(self, fold: Fold) -> list[Entry]:
+        """Those that get an overlay. In a set of tiles a patient may have thousands of images."""
+        by_patient = groupby(self.scored(fold), lambda entry: entry.patient_id)
+        return [entry for _, entries in by_patient for entry in islice(entries, MOST_PICTURES_PER_PATIENT)]
 
 
 def survey(manifest: Path, settings: Settings) -> tuple[Inventory, list[Problem]]:
@@ -58,12 +67,13 @@ def prepare(manifest: Path, settings: Settings) -> Prepared:
     plan = make_plan(inventory, development, class_map, task.label_kind, settings)
     problems += fold_problems(inventory, split, class_map, task.label_kind)
     refuse_errors(problems)
-    _describe(inventory, split, plan, problems)
+    _describe(inventory, split, plan, task.label_kind, problems)
 
     tiling = Tiling(
         plan.scale,
         settings.tile_budget,
         len(class_map.names),
+        task.label_kind,
         digest(plan.task, class_map.to_json()),
         partial(task.labels, class_map=class_map),
     )
@@ -80,10 +90,10 @@ def prepare(manifest: Path, settings: Settings) -> Prepared:
     return Prepared(settings, inventory, split, task, plan, tiles)
 
 
-def _describe(inventory: Inventory, split: Split, plan: Plan, warnings: list[Problem]) -> None:
+def _describe(inventory: Inventory, split: Split, plan: Plan, kind: str, warnings: list[Problem]) -> None:
     cohort = inventory.cohort
     sealed = len(cohort.patients) - len(split.development)
-    unannotated = sum(not entry.annotations for entry in cohort.entries)
+    unannotated = sum(not entry.has_labels(kind) for entry in cohort.entries)
     counts = [f"{len(cohort.patients)} patients", f"{len(cohort.entries)} images"]
     counts += [f"{sealed} patients sealed for testing"] * bool(sealed)
     counts += ["your own folds"] * split.is_users_own

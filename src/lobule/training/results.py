@@ -4,14 +4,12 @@ from typing import Any
 
 import pandas as pd
 
-from lobule.cohort.manifest import write_manifest
 from lobule.cohort.splits import Fold
 from lobule.evaluation import Estimate, Tallies, estimate
 from lobule.evaluation.files import by_patient, write_metrics
-from lobule.inference.predictions import prediction_entry
 from lobule.report.run import RunSummary, write_run_report
 from lobule.settings_text import as_yaml
-from lobule.tables import write_table
+from lobule.tables import read_table, write_table
 from lobule.training.preparation import Prepared
 from lobule.training.run_folder import RunFolder
 
@@ -35,21 +33,17 @@ def write_results(
     write_table(run.path / "curves.csv", curves)
 
     for repeat in sorted({fold.repeat for fold in folds}):
-        entries = [
-            prediction_entry(entry, run.predictions(fold), run.model(fold))
-            for fold in folds
-            if fold.repeat == repeat
-            for entry in prepared.scored(fold)
-        ]
-        write_manifest(
-            run.path / "predictions" / (f"cohort_repeat_{repeat}.csv" if repeat else "cohort.csv"), entries
+        tables = [read_table(run.manifest(fold)).frame for fold in folds if fold.repeat == repeat]
+        name = f"cohort_repeat_{repeat}.csv" if repeat else "cohort.csv"
+        write_table(
+            run.path / "predictions" / name, pd.concat(tables).sort_values(["patient_id", "slide_id"])
         )
 
     overlays = [
         (entry, run.overlay(fold, entry))
         for fold in folds
         if not fold.repeat
-        for entry in prepared.scored(fold)
+        for entry in prepared.pictured(fold)
     ]
     summary = RunSummary(
         title=f"{prepared.settings.model.name} on {prepared.split.cohort_name}",

@@ -51,6 +51,10 @@ class RunFolder:
     def predictions(self, fold: Fold) -> Path:
         return self.path / "predictions" / fold.name
 
+    def manifest(self, fold: Fold) -> Path:
+        """Beside the whole run's, so that their relative paths are the same."""
+        return self.path / "predictions" / f"{fold.name}.csv"
+
     def overlay(self, fold: Fold, entry: Entry) -> Path:
         return self.path / "overlays" / fold.name / f"{file_stem(entry.slide_id)}.jpg"
 

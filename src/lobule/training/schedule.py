@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from lobule.settings import Settings
 
-# Unless `steps` is given, training shows each reviewed pixel about this many times, within these limits.
-PASSES, FEWEST_STEPS, MOST_STEPS = 25, 700, 10_000
+FEWEST_STEPS, MOST_STEPS = 700, 10_000
 # The papers' per-epoch rules (decay of the rate and of auxiliary losses) count tenths of a run.
 EPOCHS = 10
 LONGEST_ROUND = 250
@@ -20,7 +19,7 @@ class Schedule:
 
     @classmethod
     def of(cls, settings: Settings, reviewed_pixels: float, patch: int) -> "Schedule":
-        suited = round(PASSES * reviewed_pixels / (settings.batch_size * patch**2), -2)
+        suited = round(settings.passes * reviewed_pixels / (settings.batch_size * patch**2), -2)
         return cls(settings.steps or int(min(max(suited, FEWEST_STEPS), MOST_STEPS)), settings.lr_decay)
 
     @property

@@ -32,6 +32,10 @@ class Entry:
     """Every other column. Text when read; paths and numbers may be given for writing."""
     row: int = field(default=0, compare=False)
 
+    def has_labels(self, kind: str) -> bool:
+        """Labels of "images" are in the manifest; "areas" and "points" are in annotation files."""
+        return bool(self.label if kind == "images" else self.annotations)
+
 
 @dataclass(frozen=True)
 class Cohort:

@@ -12,7 +12,7 @@ from lobule.cohort.cases import Case
 from lobule.evaluation import Counts, Scorer
 from lobule.frame import Window
 from lobule.settings import LossSettings
-from lobule.tasks.base import Decoder, Monitor, Scoring, Task, Thresholds
+from lobule.tasks.base import Decoder, Monitor, Scoring, ShapeTask, Thresholds
 from lobule.tasks.plan import Plan
 from lobule.tasks.points.decoding import PeakDecoder
 from lobule.tasks.points.overlay import LEGEND, draw_points
@@ -43,7 +43,7 @@ class Points:
     def scores(self, logits: "Tensor") -> "Tensor":
         return logits[:, :-1].softmax(1) * logits[:, -1:].sigmoid()
 
-    def thresholds(self, chosen: float | None) -> Thresholds:
+    def thresholds(self, chosen: float | None, shares: dict[str, float]) -> Thresholds:
         return {"peak": 0.3 if chosen is None else chosen}
 
     def monitor(self, plan: Plan, fixed: Thresholds | None) -> Monitor:
@@ -64,4 +64,4 @@ class Points:
         return draw_points(truth, prediction, class_map)
 
 
-TASK: Task = Points()
+TASK: ShapeTask = Points()

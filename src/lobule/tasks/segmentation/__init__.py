@@ -12,7 +12,7 @@ from lobule.cohort.cases import Case
 from lobule.evaluation import Counts, Scorer
 from lobule.frame import Window
 from lobule.settings import LossSettings
-from lobule.tasks.base import Decoder, Monitor, Scoring, Task, Thresholds
+from lobule.tasks.base import Decoder, Monitor, Scoring, ShapeTask, Thresholds
 from lobule.tasks.plan import Plan
 from lobule.tasks.segmentation.decoding import ObjectDecoder
 from lobule.tasks.segmentation.overlay import LEGEND, draw_agreement
@@ -45,7 +45,7 @@ class Segmentation:
 
         return torch.cat([logits[:, :-1].softmax(1)[:, 1:], logits[:, -1:].sigmoid()], 1)
 
-    def thresholds(self, chosen: float | None) -> Thresholds:
+    def thresholds(self, chosen: float | None, shares: dict[str, float]) -> Thresholds:
         return {"foreground": 0.5 if chosen is None else chosen}
 
     def monitor(self, plan: Plan, fixed: Thresholds | None) -> Monitor:
@@ -67,4 +67,4 @@ class Segmentation:
         return draw_agreement(truth, prediction, class_map)
 
 
-TASK: Task = Segmentation()
+TASK: ShapeTask = Segmentation()

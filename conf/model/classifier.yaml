@@ -1,0 +1,13 @@
+# @package _global_
+model:
+  name: classifier
+  task: classification
+  network:
+    _target_: lobule.networks.classifier.Classifier
+    encoder: resnet18.a1_in1k
+    weights: hub       # or a file, or random
+    options: {}        # for timm.create_model
+batch_size: 32
+lr: 0.001
+# Each pixel repeats its image's one label, so a classifier memorises sooner than a segmenter.
+passes: 8

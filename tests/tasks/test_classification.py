@@ -1,0 +1,91 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from sklearn import metrics as sklearn_metrics
+from torchmetrics.functional.classification import multiclass_calibration_error
+
+from lobule import UserError, api
+from lobule.annotations import ClassMap
+from lobule.cohort.manifest import Entry
+from lobule.tasks import load_task
+from lobule.tasks.plan import Plan
+from lobule.tiles.scale import Scale
+from tests.cohorts import discs, read_csv
+
+
+def tiles(folder, labels):
+    """Four images a patient. Label 1 has larger discs."""
+    rows = []
+    for number, label in enumerate(labels):
+        Image.fromarray(discs(number, 50, radius=12 if label == "1" else 4)[0]).save(folder / f"{number}.png")
+        rows.append({"patient_id": f"P{number // 4}", "image": f"{number}.png", "label": label})
+    pd.DataFrame(rows).to_csv(folder / "cohort.csv", index=False)
+    return read_csv(folder / "cohort.csv")
+
+
+def evaluated(predictions, **settings):
+    predictions.to_csv("theirs.csv", index=False, sep=";", decimal=",")
+    out = api.evaluate(cohort="cohort.csv", predictions="theirs.csv", task="classification", **settings)
+    return {name: metric["value"] for name, metric in json.loads((out / "metrics.json").read_text()).items()}
+
+
+def test_metrics_agree_with_scikit_learn_and_torchmetrics(study):
+    random, names = np.random.default_rng(0), np.array(["a", "b", "c"])
+    true = random.integers(3, size=80)
+    scores = np.exp(random.normal(size=(80, 3)) + np.eye(3)[true])
+    scores /= scores.sum(axis=1, keepdims=True)
+    found = scores.argmax(axis=1)
+    theirs = tiles(study, names[true]).assign(
+        label=names[found], p_a=scores[:, 0], p_b=scores[:, 1], p_c=scores[:, 2]
+    )
+    ours = evaluated(theirs)
+    expected = {
+        "f1": sklearn_metrics.f1_score(true, found, average="macro"),
+        "balanced_accuracy": sklearn_metrics.balanced_accuracy_score(true, found),
+        "kappa": sklearn_metrics.cohen_kappa_score(true, found),
+        "calibration_error": multiclass_calibration_error(
+            torch.tensor(scores), torch.tensor(true), 3, 10
+        ).item(),
+    }
+    assert {name: ours[name] for name in expected} == pytest.approx(expected, abs=1e-6)
+    assert ours["auc"] == pytest.approx(
+        sklearn_metrics.roc_auc_score(true, scores, multi_class="ovr"), abs=1e-3
+    )
+    assert evaluated(theirs.drop(columns=["p_a", "p_b", "p_c"]))["auc"] is None
+    with pytest.raises(UserError, match="probability from 0 to 1"):
+        evaluated(theirs.assign(p_a=50))
+
+
+def test_ignored_labels_are_left_out_and_one_column_serves_two_classes(study):
+    theirs = tiles(study, "01x1" * 2).assign(label=list("0111") * 2, p_1=[0.2, 0.9, 0.99, 0.6] * 2)
+    ours = evaluated(theirs, classes={0: "0", 1: "1", "x": "ignore"})
+    assert (ours["accuracy"], ours["auc"]) == (1, 1)
+
+
+def test_probabilities_take_back_the_classes_real_shares():
+    plan = Plan("classification", ClassMap.build(["rare", "common"]), Scale(None), 64, {})
+    row = load_task("classification").labelled(
+        Entry("p", "s", None), np.array([0.75, 0.25]), plan, {"rare": 0.1, "common": 0.9}
+    )
+    assert (row.label, row.extra) == ("common", {"p_rare": "0.25", "p_common": "0.75"})
+
+
+def test_a_classifier_learns_and_evaluate_gives_its_numbers_again(study):
+    tiles(study, [*"0110" * 4, ""])
+    network = {"network": {"encoder": "test_resnet", "weights": "random"}}
+    run = api.train(
+        "model=classifier", cohort="cohort.csv", model=network, folds=2, steps=60, batch_size=8, lr=0.01
+    )
+    metrics = json.loads((run / "metrics.json").read_text())
+    assert metrics["auc"]["value"] > 0.9
+    assert len(read_csv(run / "predictions" / "cohort.csv")) == 16
+    again = api.evaluate(
+        cohort="cohort.csv", predictions=run / "predictions" / "cohort.csv", task="classification"
+    )
+    assert {name: pytest.approx(metric) for name, metric in metrics.items()} == json.loads(
+        (again / "metrics.json").read_text()
+    )
