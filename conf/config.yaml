@@ -1,4 +1,4 @@
-# Defaults of check, split, tiles and train. Files in model/, data/ and experiment/ apply on top, in that order.
+# Defaults of check, split, tiles, train and evaluate. Files in model/, data/, demo/ and experiment/ apply on top, in that order.
 
 # Input and output
 cohort: null           # the manifest; without it or a `data` preset, the synthetic demo
@@ -48,6 +48,7 @@ loss:
   dice: 1.0            # weight of the Dice term beside cross-entropy
   boundary: gaps       # stress the gaps between close objects, or all `edges`
   boundary_weight: 5.0
+  hausdorff: 0.0       # for points, weight of a Hausdorff term beside cross-entropy
 augment:
   flips: true          # with quarter turns
   rotation: 45.0       # degrees either way

@@ -5,3 +5,4 @@ model:
     _target_: lobule.networks.imnet.IMNet
     width: 8
     published: false
+    inception: true

@@ -37,6 +37,7 @@ class LossSettings:
     dice: float
     boundary: Boundary
     boundary_weight: float
+    hausdorff: float = 0.0
 
 
 @dataclass

@@ -7,6 +7,7 @@ from lobule import UserError, load_model
 from lobule.annotations import ClassMap
 from lobule.inference.model import Model, ModelCard
 from lobule.networks import build_network
+from lobule.networks.drdin import DRDIN
 from lobule.networks.imnet import IMNet
 from lobule.study import shipped
 from lobule.tasks.plan import Plan
@@ -53,6 +54,15 @@ def test_published_imnet_has_the_weights_of_the_authors_layer_table(width, weigh
         network = IMNet(2, width, published=True)
         assert sum(weight.numel() for weight in network.parameters()) == weights
         assert [output.shape for output in network(torch.empty(1, 3, 512, 512))] == [(1, 2, 512, 512)] * 4
+
+
+def test_the_other_published_networks_have_their_layer_tables_weights():
+    with torch.device("meta"):
+        networks = IMNet(2, 64, published=True, inception=False), DRDIN(1, norm=False)
+    assert [sum(weight.numel() for weight in network.parameters()) for network in networks] == [
+        456_257_958,
+        801_169,
+    ]
 
 
 def test_a_model_file_can_name_only_a_network():

@@ -19,6 +19,7 @@ from lobule.frame import Window
 from lobule.tasks import load_task
 from lobule.tasks.base import Scoring
 from lobule.tasks.plan import Plan
+from lobule.tasks.points.loss import FARTHEST, weighted_hausdorff
 from lobule.tiles.scale import Scale
 from tests.cohorts import discs, write_cohort
 from tests.tasks.test_segmentation_scores import on_slide
@@ -131,3 +132,18 @@ def test_cellnet_learns_and_evaluate_gives_its_numbers_again(study):
     assert [path.name for path in run.glob("models/*/")] == ["fold_1"]
     again = api.evaluate(cohort=manifest, predictions=run / "predictions" / "cohort.csv", task="points")
     assert json.loads((again / "metrics.json").read_text()) == metrics
+
+
+def test_the_hausdorff_term_is_the_averaged_distance_and_has_a_gradient():
+    true, predicted = (
+        np.array([(10, 10), (20, 25), (35, 5)]),
+        np.array([(11, 13), (20, 25), (24, 22), (2, 38)]),
+    )
+    at_points, presence = np.zeros((1, 40, 40), bool), torch.zeros(1, 40, 40)
+    at_points[0, *true.T], presence[0, *predicted.T] = True, 1
+    distance = torch.tensor(ndimage.distance_transform_edt(~at_points))
+    value = weighted_hausdorff(presence.requires_grad_(), distance, torch.tensor(at_points))
+    between = cdist(true, predicted).clip(max=FARTHEST)
+    assert value.item() == pytest.approx(between.min(axis=0).mean() + between.min(axis=1).mean())
+    value.backward()
+    assert presence.grad[0, 20, 25] < 0 < presence.grad[0, 2, 38]

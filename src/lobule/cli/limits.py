@@ -21,7 +21,9 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(
         ("steps", "passes", "batch_size", "lr", "lr_decay", "tile_budget", "mpp", "match_um"), POSITIVE
     ),
-    **dict.fromkeys(("weight_decay", "loss.dice", "loss.boundary_weight"), between(0, 1000)),
+    **dict.fromkeys(
+        ("weight_decay", "loss.dice", "loss.hausdorff", "loss.boundary_weight"), between(0, 1000)
+    ),
     **dict.fromkeys(("augment.scale", "augment.stain", "augment.noise"), between(0, 1)),
     "augment.rotation": between(0, 180),
     "augment.distortion": between(0, 0.3),

@@ -57,10 +57,16 @@ class Inception(nn.Module):
 class EncoderStage(nn.Module):
     """Halves the features, and sets beside them new ones from the image resized to match."""
 
-    def __init__(self, layers: Layers, inputs: int, width: int, first: bool) -> None:
+    main: nn.Module
+    side: nn.Module
+
+    def __init__(self, layers: Layers, inputs: int, width: int, first: bool, inception: bool) -> None:
         super().__init__()
-        self.main = Inception(layers, inputs, width, norm=first, norm_after=False)
-        self.side = Inception(layers, 3, width, norm=True, norm_after=True)
+        if inception:
+            self.main = Inception(layers, inputs, width, norm=first, norm_after=False)
+            self.side = Inception(layers, 3, width, norm=True, norm_after=True)
+        else:
+            self.main, self.side = (layers.pair(channels, width, norm=True) for channels in (inputs, 3))
 
     def forward(self, features: Tensor, image: Tensor) -> Tensor:
         pooled = functional.max_pool2d(self.main(features), 2)
@@ -81,14 +87,17 @@ class DecoderStage(nn.Module):
 
 
 class IMNet(nn.Module):
-    """`width=64, published=True` has the authors' layers. Training also returns three auxiliary outputs."""
+    """`width=64, published=True` has the authors' layers. Training also returns three auxiliary outputs.
 
-    def __init__(self, outputs: int, width: int = 8, published: bool = False) -> None:
+    Without `inception` it is Micro-Net (Raza et al. 2019), the paper's baseline.
+    """
+
+    def __init__(self, outputs: int, width: int = 8, published: bool = False, inception: bool = True) -> None:
         super().__init__()
         layers = Layers(published)
         widths = [width * 2**stage for stage in range(STAGES)]
         self.encoder = nn.ModuleList(
-            EncoderStage(layers, size if stage else 3, size, first=not stage)
+            EncoderStage(layers, size if stage else 3, size, first=not stage, inception=inception)
             for stage, size in enumerate(widths)
         )
         deepest = 4 * widths[-1]

@@ -38,7 +38,7 @@ class Points:
     def loss(self, plan: Plan, settings: LossSettings) -> "nn.Module":
         from lobule.tasks.points.loss import PeakLoss
 
-        return PeakLoss(plan)
+        return PeakLoss(plan, settings.hausdorff)
 
     def scores(self, logits: "Tensor") -> "Tensor":
         return logits[:, :-1].softmax(1) * logits[:, -1:].sigmoid()

@@ -6,16 +6,18 @@ from torch.nn import functional
 
 from lobule.annotations import IGNORE
 from lobule.tasks.plan import Plan
-from lobule.tasks.points.targets import CLASS, DISTANCE, STEPS_PER_PIXEL
+from lobule.tasks.points.targets import AT_POINT, CLASS, DISTANCE, STEPS_PER_PIXEL
 
 SIGMA_UM = 1.5
 # Most pixels are easy background, which makes the mean of the peak loss small beside that of the class loss.
 PEAK_WEIGHT = 5.0
+FARTHEST = 8
 
 
 class PeakLoss(nn.Module):
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, hausdorff: float) -> None:
         super().__init__()
+        self.hausdorff = hausdorff
         self.sigma = max(1.0, plan.scale.pixels_in(SIGMA_UM)) * STEPS_PER_PIXEL
 
     def forward(self, outputs: list[Tensor], planes: Tensor, epoch: int) -> Tensor:
@@ -34,4 +36,30 @@ class PeakLoss(nn.Module):
             return PEAK_WEIGHT * finding / reviewed.sum().clamp(min=1) + naming / at_cells.sum().clamp(min=1)
 
         main, *auxiliary = (loss(logits.float().contiguous()) for logits in outputs)
+        if self.hausdorff:
+            distance = planes[..., DISTANCE] / STEPS_PER_PIXEL
+            at_points = (planes[..., DISTANCE] <= AT_POINT) & (classes > 0)
+            presence = outputs[0][:, -1].float().sigmoid() * reviewed
+            main = main + self.hausdorff * weighted_hausdorff(presence, distance, at_points) / FARTHEST
         return main + sum(auxiliary) / epoch
+
+
+def weighted_hausdorff(presence: Tensor, distance: Tensor, at_points: Tensor) -> Tensor:
+    """The averaged Hausdorff distance of Ribera et al. 2019, in pixels, between a map and the true points.
+
+    For a map of 0 and 1 it is the mean distance from a predicted pixel to the nearest point, plus the mean
+    distance from a point to the nearest predicted pixel. Distances stop at `FARTHEST`.
+    """
+    distance = distance.clamp(max=FARTHEST)
+    to_points = (presence * distance).sum() / presence.sum().clamp(min=1)
+    image, row, column = at_points.nonzero()[:, :, None].unbind(1)
+    down, across = torch.cartesian_prod(
+        *[torch.arange(-FARTHEST, FARTHEST + 1, device=presence.device)] * 2
+    ).T
+    around = functional.pad(presence, [FARTHEST] * 4)[
+        image, row + down + FARTHEST, column + across + FARTHEST
+    ]
+    nearest = (FARTHEST - around * (FARTHEST - torch.hypot(down.float(), across.float())).clamp(min=0)).amin(
+        1
+    )
+    return to_points + nearest.sum() / max(1, len(nearest))

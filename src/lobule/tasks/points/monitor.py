@@ -10,7 +10,7 @@ from lobule.tasks.plan import Plan
 from lobule.tasks.points.decoding import find_peaks
 from lobule.tasks.points.reviewed import Marks
 from lobule.tasks.points.scoring import point_counts, points_scorer
-from lobule.tasks.points.targets import CLASS, CLASS_RADIUS_UM, DISTANCE, STEPS_PER_PIXEL
+from lobule.tasks.points.targets import AT_POINT, CLASS, CLASS_RADIUS_UM, DISTANCE
 
 CANDIDATES = (0.3, 0.35, 0.25, 0.4, 0.2, 0.45, 0.15, 0.5, 0.1)
 
@@ -45,8 +45,8 @@ class PeakMonitor:
 
 
 def _marked(planes: np.ndarray) -> Marks:
-    """The true cells, from the pixels that lie within half a diagonal of one."""
+    """The true cells, from the pixels nearest to them."""
     classes = planes[..., CLASS]
-    centres = (planes[..., DISTANCE] <= 0.75 * STEPS_PER_PIXEL) & (classes > 0) & (classes != IGNORE)
+    centres = (planes[..., DISTANCE] <= AT_POINT) & (classes > 0) & (classes != IGNORE)
     xy = cv2.connectedComponentsWithStats(centres.view(np.uint8))[3][1:]
     return Marks(xy + 0.5, classes[tuple(xy.astype(int).T[::-1])])

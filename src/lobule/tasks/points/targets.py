@@ -14,6 +14,8 @@ from lobule.tasks.points.reviewed import reviewed_points
 CLASS, DISTANCE = range(2)
 # The distance plane counts sixteenths of a pixel, and so reaches 16 px.
 STEPS_PER_PIXEL = REACH = 16
+# Half a pixel's diagonal: every point has a pixel this near.
+AT_POINT = 0.75 * STEPS_PER_PIXEL
 CLASS_RADIUS_UM = 3.0
 
 

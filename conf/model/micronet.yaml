@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - imnet
+
+model:
+  name: micronet
+  network: {inception: false}
