@@ -5,9 +5,12 @@ from pathlib import Path
 
 
 def study_root() -> Path:
-    """The nearest DVC project at or above the working folder, or else the working folder."""
+    """The nearest folder, from the working one upwards, that is under DVC or has splits; else the working one."""
     here = Path.cwd()
-    return next((folder for folder in (here, *here.parents) if (folder / ".dvc").is_dir()), here)
+    for folder in (here, *here.parents):
+        if (folder / ".dvc").is_dir() or any(folder.glob("splits/*/ledger.json")):
+            return folder
+    return here
 
 
 def tracking_root() -> Path:

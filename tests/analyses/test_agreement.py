@@ -95,6 +95,7 @@ def test_words_are_weighted_only_when_ordered(study):
     [
         ("A,B\n1,2\n2,ungradable\n", "mixes numbers"),
         ("A\n1\n2\n", "1 readers"),
+        ("No,A,B\n7,1,1\n8,2,2\n", "most labels of No"),
         ("1,2,3\n1,2,3\n2,2,3\n", "header"),
     ],
 )
@@ -102,3 +103,10 @@ def test_unclear_tables_are_refused(study, text, message):
     (study / "t.csv").write_text(text)
     with pytest.raises(UserError, match=message):
         analysed("t.csv")
+
+
+@pytest.mark.parametrize("slide", ["", "slide_id"])
+def test_no_case_is_merged_with_another(study, slide):
+    table = pd.DataFrame({"patient_id": list("pppqqr"), "A": [1, 1, 1, 2, 1, 2], "B": [1, 1, 1, 2, 2, 2]})
+    table.assign(**{slide: list("abcaba")} if slide else {}).to_csv("t.csv", index=False)
+    assert analysed("t.csv")["kappa"]["value"] == pytest.approx(cohen_kappa_score(table["A"], table["B"]))

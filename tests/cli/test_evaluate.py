@@ -3,10 +3,11 @@ import json
 import numpy as np
 import pytest
 from PIL import Image
+from shapely import box
 from sklearn.metrics import f1_score
 
 from lobule import UserError, api
-from tests.cohorts import discs, read_csv, write_cohort
+from tests.cohorts import discs, read_csv, write_cohort, write_outlines
 
 
 @pytest.fixture
@@ -54,3 +55,17 @@ def test_a_patient_is_scored_whole_or_not_at_all(theirs, capsys):
         dice(theirs[:2])
     with pytest.raises(UserError, match="no such patient_id"):
         dice(theirs.assign(patient_id="nobody"))
+
+
+def test_predictions_in_another_frame_are_refused(study, theirs):
+    write_outlines(study / "far.geojson", [("foreground", box(500, 500, 520, 520))])
+    with pytest.raises(UserError, match=r"theirs\.csv, row 4: many shapes lie outside"):
+        dice(theirs.assign(annotations="far.geojson"))
+
+
+def test_only_its_own_results_are_replaced(study, theirs):
+    assert dice(theirs, out="mine") == dice(theirs, out="mine")
+    (study / "patients.csv").write_text("patient_id,age\nP1,50\n")
+    with pytest.raises(UserError, match="didn't write"):
+        dice(theirs, out=".")
+    assert "age" in (study / "patients.csv").read_text()

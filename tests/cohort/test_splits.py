@@ -159,3 +159,9 @@ def test_cores_of_one_slide_are_patients_unless_they_overlap(study):
     )
     with pytest.raises(UserError, match="must not overlap"):
         folds(write_cohort(study, 3, region=lambda n: f"{30 * n} 0 32 96", **columns))
+
+
+def test_the_seal_holds_in_a_subfolder(study, monkeypatch):
+    before = folds(write_cohort(study / "data", 8), test_fraction=0.25)
+    monkeypatch.chdir(study / "data")
+    assert folds("cohort.csv") == before

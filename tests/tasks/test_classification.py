@@ -61,8 +61,10 @@ def test_metrics_agree_with_scikit_learn_and_torchmetrics(study):
 
 
 def test_ignored_labels_are_left_out_and_one_column_serves_two_classes(study):
-    theirs = tiles(study, "01x1" * 2).assign(label=list("0111") * 2, p_1=[0.2, 0.9, 0.99, 0.6] * 2)
-    ours = evaluated(theirs, classes={0: "0", 1: "1", "x": "ignore"})
+    theirs = tiles(study, "01x1" * 2).assign(
+        label=["0.0", "1.0", "1", "invasive"] * 2, p_1=[0.2, 0.9, 0.99, 0.6] * 2
+    )
+    ours = evaluated(theirs, classes={0: "other", 1: "invasive", "x": "ignore"})
     assert (ours["accuracy"], ours["auc"]) == (1, 1)
 
 

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -21,7 +22,7 @@ from lobule.tasks.base import Scoring
 from lobule.tasks.plan import Plan
 from lobule.tasks.points.loss import FARTHEST, weighted_hausdorff
 from lobule.tiles.scale import Scale
-from tests.cohorts import discs, write_cohort
+from tests.cohorts import discs, write_cohort, write_outlines
 from tests.tasks.test_segmentation_scores import on_slide
 
 TASK = load_task("points")
@@ -93,7 +94,7 @@ def test_targets_decode_to_the_points_whatever_the_blocks(tmp_path, side):
     assert (planes[110:, :, 0] == IGNORE).all()
     peaks = np.exp(-((planes[..., 1] / 24) ** 2) / 2)
     scores = np.dstack([peaks * (planes[..., 0] == index) for index in (1, 2)]).astype(np.float32)
-    decoder = TASK.decoder(plan, TASK.thresholds(None, {}), grid)
+    decoder = TASK.decoder(plan, TASK.thresholds(None), grid)
     for column, row, block in grid.blocks(side):
         decoder.add(column, row, scores, np.s_[row : row + block.height, column : column + block.width])
     found = (
@@ -147,3 +148,12 @@ def test_the_hausdorff_term_is_the_averaged_distance_and_has_a_gradient():
     assert value.item() == pytest.approx(between.min(axis=0).mean() + between.min(axis=1).mean())
     value.backward()
     assert presence.grad[0, 20, 25] < 0 < presence.grad[0, 2, 38]
+
+
+def test_an_ignored_area_beside_the_region_does_not_cancel_it(tmp_path):
+    truth, prediction = on_slide(
+        tmp_path, dots("a", (10, 10)), dots("a", (10, 10), (250, 250), (100, 100), (50, 50))
+    )
+    regions = write_outlines(tmp_path / "regions.geojson", [ROI, ("Ignore*", box(90, 90, 110, 110))])
+    both = replace(truth, entry=replace(truth.entry, annotations=(*truth.entry.annotations, regions)))
+    assert scored((both, prediction))["precision"] == 0.5

@@ -35,7 +35,7 @@ def test_gaps_are_ronnebergers_distances():
 def test_touching_objects_come_apart_by_their_cores():
     _, planes = touching_squares()
     scores = np.dstack([planes[..., 0], planes[..., 0] & (planes[..., 1] > 2)]).astype(np.float32)
-    decoder = TASK.decoder(PLAN, TASK.thresholds(None, {}), Window(100, 200, 64, 64))
+    decoder = TASK.decoder(PLAN, TASK.thresholds(None), Window(100, 200, 64, 64))
     decoder.add(0, 0, scores, np.s_[0:64, 0:64])
     shapes = decoder.finish()
     expected = [(105, 210, 125, 230), (125, 210, 145, 230), (105, 234, 125, 254)]
@@ -66,7 +66,7 @@ def test_ignored_pixels_give_no_gradient(boundary):
 def test_the_monitor_finds_the_threshold_unless_it_is_fixed():
     planes = torch.tensor(touching_squares()[1])[None]
     scores = (0.55 + 0.1 * planes[..., 0]).expand(1, 2, 64, 64)
-    free, fixed = TASK.monitor(PLAN, None), TASK.monitor(PLAN, TASK.thresholds(0.2, {}))
+    free, fixed = TASK.monitor(PLAN, None), TASK.monitor(PLAN, TASK.thresholds(0.2))
     for monitor in (free, fixed):
         monitor.update(scores, planes)
     assert free.best() == (1.0, {"foreground": 0.6})

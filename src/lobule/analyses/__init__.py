@@ -1,1 +1,1 @@
-"""Analyses. Each is a module with `run(settings, out)`."""
+"""Analyses. Each is a module with `run(settings, out)`, and the `TABLES` that it writes there."""

@@ -18,11 +18,13 @@ from lobule.report.page import write_page
 from lobule.settings import AnalyseSettings
 from lobule.tables import write_table
 
+TABLES = ("consensus.csv", "by_reader.csv", "by_pair.csv")
 MOST_READERS, MOST_LABELS, MOST_COUNTS = 50, 30, 2e8
 
 
 def run(settings: AnalyseSettings, out: Path) -> None:
     long = read_readers(settings.table, by_row=True)
+    _refuse_other_columns(long, settings.table)
     labels, ordered = _labels(long["label"], settings)
     position = {match_key(label): index for index, label in enumerate(labels)}
     long["index"] = long["label"].map(match_key).map(position)
@@ -75,9 +77,20 @@ def run(settings: AnalyseSettings, out: Path) -> None:
         **facts,
     )
     write_metrics(out / "metrics.json", metrics)
-    say(f"{len(names)} readers, {len(reads)} cases, {len(patients)} patients; labels {listed(labels)}")
+    say(f"Readers {listed(names)}; {len(reads)} cases, {len(patients)} patients; labels {listed(labels)}")
     for name in ("kappa_fleiss", *weightings):
         say(f"{name:16}{metrics[name].text}")
+
+
+def _refuse_other_columns(long: pd.DataFrame, table: str) -> None:
+    """A row number or a diagnosis among the readers would drag every kappa down."""
+    unshared = long.groupby("label")["reader"].transform("nunique") == 1
+    shares = unshared.groupby(long["reader"]).mean()
+    if len(shares) > 1 and (odd := list(shares.index[shares > 0.5])):
+        raise UserError(
+            f"{table}: most labels of {listed(odd)} are used by no other reader. Remove a column that isn't a "
+            "reader's, name it object_id if it numbers the cases, or have all use the same labels."
+        )
 
 
 def _labels(given: pd.Series, settings: AnalyseSettings) -> tuple[list[str], bool]:

@@ -90,9 +90,15 @@ def find_review(
 
 def _other_tasks_files(annotations: Annotations, class_map: ClassMap, kind: Kind) -> set[int]:
     """Files with shapes, but none of this kind. That cells were marked doesn't say that there are no ducts."""
-    shapes = annotations.shapes[~_are_regions(annotations.shapes, class_map)]
+    shapes = _findings(annotations.shapes, class_map)
     masks = set(annotations.masks) if kind == "points" else set()
     return (set(shapes["file"].unique()) | masks) - set(of_kind(shapes, kind)["file"].unique())
+
+
+def _findings(shapes: pd.DataFrame, class_map: ClassMap) -> pd.DataFrame:
+    """Regions of interest and ignored shapes say where to look, and may serve any task."""
+    ignored = [name for name in shapes["label"].unique() if class_map.index(name) == IGNORE]
+    return shapes[~_are_regions(shapes, class_map) & ~shapes["label"].isin(ignored)]
 
 
 def _are_regions(shapes: pd.DataFrame, class_map: ClassMap) -> pd.Series:
@@ -105,9 +111,8 @@ def _regions(
     shapes: pd.DataFrame, class_map: ClassMap, classes: set[int], drawn: dict[int, set[int]], others: set[int]
 ) -> list[tuple[int, set[int], Geometry]]:
     """(file, class indices, outline) for each spelling of a region of interest in each file."""
-    marks = _are_regions(shapes, class_map)
-    outlines = of_kind(shapes[marks], "areas")
-    with_regions, with_shapes = set(outlines["file"]), set(shapes["file"][~marks])
+    outlines = of_kind(shapes[_are_regions(shapes, class_map)], "areas")
+    with_regions, with_shapes = set(outlines["file"]), set(_findings(shapes, class_map)["file"])
     served = with_shapes - with_regions
     regions = []
     for (file, label), rows in outlines.groupby(["file", "label"]):

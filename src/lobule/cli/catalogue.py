@@ -131,7 +131,7 @@ COMMANDS = {
             "task=NAME": "segmentation (default), points or classification",
             "split=test": "score the sealed patients, and log that",
             "match_um=3": "how near a predicted point must be to a true one",
-            "out=DIR": "default: evaluations/NAME",
+            "out=DIR": "default: evaluations/TASK-SPLIT-HASH",
         },
     ),
     "analyse": Command(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import shapely
 
 from lobule.annotations import Annotations, ClassMap, LabelledAreas, read_annotations
 from lobule.cohort.manifest import Entry
@@ -84,6 +85,10 @@ class Case:
     @cached_property
     def _tissue_sums(self) -> np.ndarray:
         return cv2.integral(self.tissue.mask.view(np.uint8))
+
+    def shapes_off_image(self) -> list[str]:
+        shapes, image = self.annotations.shapes, shapely.box(0, 0, self.slide.width, self.slide.height)
+        return shapes["id"][~shapely.intersects(shapes["geometry"].to_numpy(), image)].tolist()
 
     def areas(self, class_map: ClassMap) -> LabelledAreas:
         unmarked = self.reading.unmarked

@@ -14,6 +14,8 @@ from lobule.errors import UserError, listed
 from lobule.frame import Box
 
 MOST_PROBLEMS_SHOWN = 40
+# A few stray shapes are common; more mean that the file belongs to another image, frame or scale.
+STRAY_SHARE = 0.25
 
 
 class Problem(NamedTuple):
@@ -94,7 +96,7 @@ def label_problems(inventory: Inventory, class_map: ClassMap, kind: str) -> Iter
         if facts.outside:
             yield _outside(inventory, entry, facts)
         cores = rows_of[entry.image] > 1 and all(rows_of[path] == 1 for path in entry.annotations)
-        if cores and facts.in_region < 0.75 * facts.shapes:
+        if cores and facts.in_region < (1 - STRAY_SHARE) * facts.shapes:
             text = (
                 f"only {facts.in_region} of {facts.shapes} shapes lie in this row's region. Outlines and masks "
                 "must be in the whole slide's frame, not the core's. "
@@ -118,8 +120,7 @@ def label_problems(inventory: Inventory, class_map: ClassMap, kind: str) -> Iter
 
 
 def _outside(inventory: Inventory, entry: Entry, facts: Facts) -> Problem:
-    # A few strays are common; many mean that the file belongs to another image or another scale.
-    many = len(facts.outside) > 0.25 * facts.shapes
+    many = len(facts.outside) > STRAY_SHARE * facts.shapes
     text = (
         f"{len(facts.outside)} of {facts.shapes} shapes in {listed(path.name for path in entry.annotations)} lie "
         f"outside {entry.image.name} (ids {listed(facts.outside, 5)}). Were they drawn on this image, at full size?"

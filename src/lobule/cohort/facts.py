@@ -86,12 +86,11 @@ def _content(case: Case, image_digest: str) -> tuple[str, bool]:
 
 
 def _annotation_facts(case: Case) -> dict:
-    annotations, slide = case.annotations, case.slide
+    annotations = case.annotations
     shapes = annotations.shapes
     geometries = shapes["geometry"].to_numpy()
     dimensions = shapely.get_dimensions(geometries)
     own = shapely.intersects(geometries, shapely.box(*case.extent.corners))
-    on_image = shapely.intersects(geometries, shapely.box(0, 0, slide.width, slide.height))
     lines = shapes["id"][dimensions == 1].tolist()
     labels, diameters = {}, {}
     for kind, dimension in DIMENSIONS.items():
@@ -110,7 +109,7 @@ def _annotation_facts(case: Case) -> dict:
         "diameters": diameters,
         "shapes": len(shapes),
         "in_region": int(own.sum()),
-        "outside": shapes["id"][~on_image].tolist(),
+        "outside": case.shapes_off_image(),
         "region_labels": sorted(filter(is_region, set(shapes["label"]))),
         "masked": bool(annotations.masks),
         "notes": annotations.notes

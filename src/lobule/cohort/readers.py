@@ -36,10 +36,11 @@ def read_readers(path: Path | str, by_row: bool = False) -> pd.DataFrame:
     reads["object_id"] = table.frame["object_id"].loc[reads.index].array if "object_id" in table.frame else ""
     if by_row:
         reads["patient_id"] = one_spelling(table.identifiers("patient_id", rows=reads.index)).array
-    reads = reads[[*_READ, "label", "row", *["patient_id"] * by_row]].reset_index(drop=True)
+    keys = ["patient_id"] * by_row + _READ
+    reads = reads[[*keys, "label", "row"]].reset_index(drop=True)
     reads = reads.assign(**{name: one_spelling(reads[name]) for name in (*_READ, "label")})
-    reads = reads.sort_values([*_READ, "row"]).drop_duplicates([*_READ, "label"])
-    _refuse_conflicts(table, reads)
+    reads = reads.sort_values([*keys, "row"]).drop_duplicates([*keys, "label"])
+    _refuse_conflicts(table, reads, keys)
     return reads.reset_index(drop=True)
 
 
@@ -53,7 +54,10 @@ def _self_contained(path: Path | str) -> Table:
         raise UserError(
             f"{path} doesn't say which reads are of one case. Add a column slide_id or object_id."
         )
-    unit = named[0] if named else frame.index.to_series().astype("str")
+    rows = frame.index.to_series().astype("str")
+    if not {"reader", "slide_id", "object_id"} & set(frame):
+        frame = frame.assign(object_id=rows)
+    unit = named[0] if named else rows
     missing = [name for name in ("slide_id", "patient_id") if name not in frame]
     headers = {**table.headers, **{name: name for name in missing}}
     return Table(table.path, frame.assign(**dict.fromkeys(missing, unit)), headers)
@@ -92,11 +96,11 @@ def _one_notation(labels: pd.Series) -> pd.Series:
     return labels.str.replace(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", regex=True)
 
 
-def _refuse_conflicts(table: Table, reads: pd.DataFrame) -> None:
-    conflicting = reads[reads.duplicated(_READ, keep=False)]
+def _refuse_conflicts(table: Table, reads: pd.DataFrame, keys: list[str]) -> None:
+    conflicting = reads[reads.duplicated(keys, keep=False)]
     if conflicting.empty:
         return
-    (slide, item, reader), first = next(iter(conflicting.groupby(_READ)))
+    (*_, slide, item, reader), first = next(iter(conflicting.groupby(keys)))
     what = f"object {item} of slide {slide}" if item else f"slide {slide}"
     others = sorted(set(conflicting["row"]) - set(first["row"]))
     also = f" See also rows {listed(others)}." if others else ""

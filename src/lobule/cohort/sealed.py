@@ -8,11 +8,16 @@ from lobule.cohort.ledger import Ledger, Place, cohort_ledger
 from lobule.cohort.manifest import Cohort
 from lobule.cohort.own_split import TEST, own_split
 from lobule.cohort.stratify import draw, strata
+from lobule.console import say
 from lobule.errors import UserError, listed
 from lobule.settings import Settings
 
 
 def sealed_patients(inventory: Inventory, settings: Settings, root: Path) -> set[str]:
+    if settings.test_fraction:
+        raise UserError(
+            "test_fraction: a test set is drawn before training, by `lobule split`. Leave it out here."
+        )
     with cohort_ledger(inventory, root, save=True) as (ledger, places):
         return seal(inventory.cohort, own_split(inventory.cohort, settings.splits), ledger, places, settings)
 
@@ -56,6 +61,8 @@ def seal(
                 f"test_fraction: no patient of {cohort.path} is free to be sealed, since each has a `split` or "
                 "`fold` already. Mark the test patients there, or leave those cells empty."
             )
+    if used := sorted(patient for patient in sealed if places[patient].test is False):
+        say(f"Warning  Sealing {listed(used)}, whom earlier runs may have trained on.", style="yellow")
     for patient, place in places.items():
         place.test = bool(place.test) or patient in sealed
     return {patient for patient, place in places.items() if place.test}

@@ -15,6 +15,7 @@ from lobule.cohort.manifest import Entry
 from lobule.cohort.slow_checks import patient_table_problems, reader_table_problems, shape_problems
 from lobule.cohort.splits import split_cohort
 from lobule.commands.manifest_choice import chosen_manifest
+from lobule.commands.output_folder import claim_output
 from lobule.console import say, tracked
 from lobule.errors import UserError
 from lobule.files import write_json
@@ -26,7 +27,6 @@ from lobule.tasks.plan import Plan, find_classes, make_plan
 from lobule.tiles.cache import tile_grid
 from lobule.tiles.cutting import estimate_bytes
 from lobule.training.preparation import survey, warn
-from lobule.training.run_folder import refuse_run_folder
 
 FORMAT_VERSION = 1
 MOST_PICTURES = 400
@@ -36,8 +36,10 @@ def run(settings: Settings) -> Path:
     manifest = chosen_manifest(settings)
     inventory, problems = survey(manifest, settings)
     found = {kind for facts in inventory.facts.values() for kind, labels in facts.labels.items() if labels}
-    # A cohort that has only one kind of label is checked for the task that uses it, whatever the model.
-    task = load_task("points" if found == {"points"} else settings.model.task if found else "classification")
+    found |= {"images" for entry in inventory.cohort.entries if entry.label}
+    # The default model may not suit the cohort, whose labels are then checked for a task that does.
+    tasks = map(load_task, (settings.model.task, "segmentation", "points", "classification"))
+    task = next((task for task in tasks if task.label_kind in found), load_task(settings.model.task))
     class_map, plan = _check_labels(inventory, task, settings, problems)
     troubled = {p.slide_id for p in problems if p.severity == "error"}
     shown = _worth_showing(inventory, problems)
@@ -86,7 +88,7 @@ def run(settings: Settings) -> Path:
         "slides": slides,
     }
     out = Path(settings.out or study_root() / "checks" / cohort_name(manifest))
-    refuse_run_folder(out)
+    claim_output(out, "check", "check.json", "report.html")
     write_json(out / "check.json", findings)
     write_check_report(out / "report.html", findings, class_map, pictures)
     warn([problem.message for problem in problems if problem.severity == "warning"])

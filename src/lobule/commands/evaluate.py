@@ -5,31 +5,32 @@ from dataclasses import replace
 from pathlib import Path
 
 from lobule.cohort import probabilities
-from lobule.cohort.checks import label_problems, refuse_errors
+from lobule.cohort.checks import STRAY_SHARE, label_problems, refuse_errors
 from lobule.cohort.identifiers import match_key
-from lobule.cohort.ledger import cohort_name
 from lobule.cohort.manifest import Cohort, Entry, read_manifest
 from lobule.cohort.sealed import note_test_scoring, sealed_patients
 from lobule.commands.manifest_choice import chosen_manifest
 from lobule.commands.metrics_table import print_metrics
+from lobule.commands.output_folder import claim_output
 from lobule.console import say, tracked
+from lobule.digests import digest
 from lobule.errors import UserError, listed
 from lobule.evaluation import Tallies, estimate
 from lobule.evaluation.files import by_patient, write_metrics
 from lobule.settings import EvaluateSettings, Side
+from lobule.settings_text import plain
 from lobule.study import study_root
 from lobule.tables import write_table
 from lobule.tasks import load_task
 from lobule.tasks.base import Scoring
 from lobule.tasks.plan import find_classes
 from lobule.training.preparation import survey
-from lobule.training.run_folder import refuse_run_folder
 
 
 def run(settings: EvaluateSettings) -> Path:
     task, source = load_task(settings.task), Path(settings.predictions)
-    out = Path(settings.out or study_root() / "evaluations" / f"{cohort_name(source)}-{settings.split.value}")
-    refuse_run_folder(out)
+    name = f"{settings.task}-{settings.split.value}-{digest(plain(settings), str(source.resolve()))[:8]}"
+    out = Path(settings.out or study_root() / "evaluations" / name)
     inventory, problems = survey(chosen_manifest(settings), settings)
     class_map = find_classes(inventory, inventory.cohort.patients, settings.classes, task.label_kind)
     refuse_errors([*problems, *label_problems(inventory, class_map, task.label_kind)])
@@ -40,6 +41,10 @@ def run(settings: EvaluateSettings) -> Path:
 
     kind = task.label_kind
     on_test, sealed = settings.split == Side.test, sealed_patients(inventory, settings, study_root())
+    if on_test and not sealed:
+        raise UserError(
+            "split=test: this cohort has no test patients. Mark them in the manifest's `split` column."
+        )
     eligible = [
         e for e in inventory.cohort.entries if e.has_labels(kind) and (e.patient_id in sealed) == on_test
     ]
@@ -48,10 +53,19 @@ def run(settings: EvaluateSettings) -> Path:
     by_model = defaultdict(list)
     for entry, predicted in tracked(pairs, "Scoring"):
         truth = inventory.case(entry)
-        counts = task.tally(
-            truth, replace(truth, entry=predicted), class_map, Scoring(in_microns, settings.match_um)
-        )
+        prediction = replace(truth, entry=predicted)
+        try:
+            if kind != "images" and len(prediction.shapes_off_image()) > STRAY_SHARE * len(
+                prediction.annotations
+            ):
+                raise UserError(
+                    f"many shapes lie outside {entry.image.name}. Give them in its level-0 pixels."
+                )
+            counts = task.tally(truth, prediction, class_map, Scoring(in_microns, settings.match_um))
+        except UserError as error:
+            raise UserError(f"{source}, row {predicted.row}: {error}") from error
         by_model[str(predicted.extra["model"])].append((entry.patient_id, counts))
+    claim_output(out, "evaluate", "metrics.json", "patients.csv")
     tallies = Tallies.joined([Tallies.of_fold(model, slides) for model, slides in by_model.items()])
     if on_test:
         times = note_test_scoring(inventory, study_root(), str(source))
@@ -108,5 +122,7 @@ def _pairs(
             "model": row.extra.get("model") or row.extra.get("fold", ""),
             probabilities.COLUMN: scores,
         }
-        pairs.append((entry, replace(entry, annotations=row.annotations, label=row.label, extra=extra)))
+        pairs.append(
+            (entry, replace(entry, annotations=row.annotations, label=row.label, row=row.row, extra=extra))
+        )
     return pairs

@@ -6,6 +6,7 @@ from pathlib import Path
 from lobule.cohort.checks import refuse_errors
 from lobule.cohort.splits import split_cohort
 from lobule.commands.manifest_choice import chosen_manifest
+from lobule.commands.output_folder import claim_output
 from lobule.console import say
 from lobule.errors import listed
 from lobule.settings import Settings
@@ -17,7 +18,8 @@ def run(settings: Settings) -> Path:
     inventory, problems = survey(chosen_manifest(settings), settings)
     refuse_errors(problems)
     split = split_cohort(inventory, settings, study_root())
-    path = Path(settings.out or study_root() / "splits" / split.cohort_name) / "splits.csv"
+    out = Path(settings.out or study_root() / "splits" / split.cohort_name)
+    path = claim_output(out, "split", "splits.csv") / "splits.csv"
     split.write(path)
     sizes = sorted(Counter(split.repeats[0].values()).items())
     say(f"Patients per fold: {listed(f'{fold}: {count}' for fold, count in sizes)}\nWrote {path}")

@@ -1,7 +1,7 @@
 """A trained network with all that is needed to use it. On disk: safetensors and JSON, never a pickle."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,8 @@ class ModelCard:
     thresholds: Thresholds
     seen: dict[str, list[str]]
     """Fingerprints of the `patients` (cohort and id) and `images` (content) that shaped it."""
+    shares: dict[str, float] = field(default_factory=dict)
+    """Of the training images, those that have each class."""
 
 
 class Model(nn.Module):

@@ -22,7 +22,7 @@ def write_prediction(
     """The case's row with its label, or its annotations, replaced by the predicted ones. Files go in `folder`."""
     if isinstance(model.task, ImageTask):
         return model.task.labelled(
-            case.entry, classify_image(model, case), model.card.plan, model.card.thresholds
+            case.entry, classify_image(model, case), model.card.plan, model.card.shares
         )
     stem = file_stem(case.entry.slide_id)
     shapes, scores = folder / f"{stem}.geojson", folder / f"{stem}.probabilities.tif"

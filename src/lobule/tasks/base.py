@@ -63,8 +63,8 @@ class Task(Protocol):
     def scores(self, logits: "Tensor") -> "Tensor":
         """Values from 0 to 1, starting with a channel per foreground class."""
 
-    def thresholds(self, chosen: float | None, shares: dict[str, float]) -> Thresholds:
-        """Where decisions start from, given the user's `threshold` and each class's share of the training pixels."""
+    def thresholds(self, chosen: float | None) -> Thresholds:
+        """The presets, or those that the user's `threshold` stands for."""
 
     def monitor(self, plan: Plan, fixed: Thresholds | None) -> Monitor: ...
 
@@ -87,4 +87,6 @@ class ShapeTask(Task, Protocol):
 class ImageTask(Task, Protocol):
     """Its network scores a patch as a whole, and its predictions are cells of a manifest."""
 
-    def labelled(self, entry: Entry, scores: np.ndarray, plan: Plan, thresholds: Thresholds) -> Entry: ...
+    def labelled(
+        self, entry: Entry, scores: np.ndarray, plan: Plan, shares: Mapping[str, float]
+    ) -> Entry: ...

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
 import pandas as pd
 import torch
 from PIL import Image
@@ -60,10 +59,12 @@ def fit_fold(
         )
 
     torch.manual_seed(int(digest(seed)[:8], 16))
-    pixels = np.concatenate([tiles.class_pixels for tiles in fitting]).sum(axis=0)
-    shares = dict(zip(plan.class_map.names, (pixels / pixels.sum())[1:].tolist(), strict=True))
-    thresholds = prepared.task.thresholds(settings.threshold, shares)
-    model = Model(ModelCard(settings.model, plan, settings.icc, thresholds, _seen(prepared, fold)))
+    thresholds = prepared.task.thresholds(settings.threshold)
+    model = Model(
+        ModelCard(
+            settings.model, plan, settings.icc, thresholds, _seen(prepared, fold), _shares(prepared, fold)
+        )
+    )
     model.load_pretrained()
     device = choose_device(settings.device)
     # On a CPU the network needs every core, and patches cost next to nothing beside it.
@@ -99,7 +100,7 @@ def score_fold(prepared: Prepared, fold: Fold, run: RunFolder) -> None:
         return entry.patient_id, task.tally(truth, prediction, class_map, scoring)
 
     tallies = Tallies.of_fold(
-        fold.name, map(tally, tracked(prepared.scored(fold), f"Predicting {fold.name}"))
+        fold.name, map(tally, tracked(prepared.labelled(fold.held_out), f"Predicting {fold.name}"))
     )
     write_manifest(run.manifest(fold), rows)
     tallies.save(run.tallies(fold))
@@ -111,11 +112,16 @@ def _seen(prepared: Prepared, fold: Fold) -> dict[str, list[str]]:
         for entry, facts in prepared.inventory.rows()
         if entry.has_labels(prepared.task.label_kind)
     ]
-    training = set(fold.training)
-    rows = [(entry, facts) for entry, facts in rows if entry.patient_id in training]
+    rows = [(entry, prepared.inventory.facts[entry.slide_id]) for entry in prepared.labelled(fold.training)]
     return {
         "patients": sorted(
             {digest(prepared.split.cohort_id, match_key(entry.patient_id)) for entry, _ in rows}
         ),
         "images": sorted({facts.content for _, facts in rows if not facts.blank}),
     }
+
+
+def _shares(prepared: Prepared, fold: Fold) -> dict[str, float]:
+    class_map, kind = prepared.plan.class_map, prepared.task.label_kind
+    each = [prepared.inventory.classes(entry, class_map, kind) for entry in prepared.labelled(fold.training)]
+    return {name: sum(name in classes for classes in each) / len(each) for name in class_map.names}

@@ -119,7 +119,7 @@ class FoldModule(LightningModule):
         """The best round by the patients set aside, or the last if there were none."""
         if "weights" in self.best:
             self.model.load_state_dict(self.best["weights"])
-            self.model.card.thresholds = {**self.model.card.thresholds, **self.best["thresholds"]}
+            self.model.card.thresholds = self.best["thresholds"]
         return self.model.eval()
 
     def _loader(self, batches: Batches, numbers: range) -> DataLoader:

@@ -1,5 +1,6 @@
 """From settings to a checked cohort, its split, a plan and tiles. None of it needs torch."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby, islice
@@ -34,16 +35,14 @@ class Prepared:
     tiles: dict[str, PatientTiles]
     """Of each annotated patient outside the test set."""
 
-    def scored(self, fold: Fold) -> list[Entry]:
-        """The annotated images of the patients that a fold holds out."""
-        patients = self.inventory.cohort.patients
-        return [
-            e for patient in fold.held_out for e in patients[patient] if e.has_labels(self.task.label_kind)
-        ]
+    def labelled(self, patients: Iterable[str]) -> list[Entry]:
+        """These patients' images that have the task's kind of label."""
+        entries, kind = self.inventory.cohort.patients, self.task.label_kind
+        return [entry for patient in patients for entry in entries[patient] if entry.has_labels(kind)]
 
     def pictured(self, fold: Fold) -> list[Entry]:
-        """Those that get an overlay. In a set of tiles a patient may have thousands of images."""
-        by_patient = groupby(self.scored(fold), lambda entry: entry.patient_id)
+        """The held-out images that get an overlay. In a set of tiles a patient may have thousands of images."""
+        by_patient = groupby(self.labelled(fold.held_out), lambda entry: entry.patient_id)
         return [entry for _, entries in by_patient for entry in islice(entries, MOST_PICTURES_PER_PATIENT)]
 
 

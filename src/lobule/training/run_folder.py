@@ -87,12 +87,6 @@ def claim_run_folder(path: Path, record: dict[str, Any], overwrite: bool) -> Ite
         yield RunFolder(path, earlier["id"])
 
 
-def refuse_run_folder(out: Path) -> None:
-    """Other commands write files of the same names."""
-    if (out / RECORD).exists():
-        raise UserError(f"out: {out} holds a run, whose results would be replaced. Choose another folder.")
-
-
 def _clear(path: Path, keep: bool) -> None:
     # At the same depth, so that the relative paths in its predictions' manifest still hold.
     siblings = (path.resolve().with_name(f"{path.resolve().name}.earlier-{n}") for n in count(1))

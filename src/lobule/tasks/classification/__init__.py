@@ -1,5 +1,6 @@
 """Classification of whole images, by the manifest's `label`. The network gives a logit for each class."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -48,20 +49,20 @@ class Classification:
     def scores(self, logits: "Tensor") -> "Tensor":
         return logits.softmax(1)
 
-    def thresholds(self, chosen: float | None, shares: dict[str, float]) -> Thresholds:
+    def thresholds(self, chosen: float | None) -> Thresholds:
         if chosen is not None:
             raise UserError("threshold: an image takes its likeliest class. Leave `threshold` out.")
-        return shares
+        return {}
 
     def monitor(self, plan: Plan, fixed: Thresholds | None) -> Monitor:
         from lobule.tasks.classification.training import AucMonitor
 
         return AucMonitor(plan.class_map.names)
 
-    def labelled(self, entry: Entry, scores: np.ndarray, plan: Plan, thresholds: Thresholds) -> Entry:
+    def labelled(self, entry: Entry, scores: np.ndarray, plan: Plan, shares: Mapping[str, float]) -> Entry:
         names = plan.class_map.names
         # Training showed the classes equally often. Their real shares turn its scores into probabilities.
-        weighted = scores * [thresholds[name] for name in names]
+        weighted = scores * [shares[name] for name in names]
         columns = {
             probability_column(name): f"{p:.6g}"
             for name, p in zip(names, weighted / weighted.sum(), strict=True)

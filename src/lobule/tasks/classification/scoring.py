@@ -32,7 +32,7 @@ def tally_image(truth: Entry, prediction: Entry, class_map: ClassMap) -> Counts:
             f"Slide {truth.slide_id}: the predicted label '{prediction.label}' is ignored. Predict a class."
         )
     rows = slice(0 if true is None else 1)
-    probabilities = _probabilities(prediction, class_map.names)
+    probabilities = _probabilities(prediction, class_map)
     return class_counts(
         np.array([true or 0])[rows] - 1,
         np.array([predicted or 0])[rows] - 1,
@@ -83,9 +83,13 @@ def classification_scorer(classes: Sequence[str]) -> Scorer:
     return Scorer(pooled, lambda counts: per_class("auc", auc(counts["scores"]), classes))
 
 
-def _probabilities(prediction: Entry, names: Sequence[str]) -> np.ndarray | None:
-    """One row. With two classes, either column will do."""
-    columns = list(map(probability_column, names))
+def _probabilities(prediction: Entry, class_map: ClassMap) -> np.ndarray | None:
+    """One row. A column may be named after its class or after the class's one label; of two, either will do."""
+    names, columns = class_map.names, []
+    for index, name in enumerate(names, 1):
+        labels = [label for label in class_map.targets if class_map.index(label) == index]
+        spellings = list(map(probability_column, [name, *(labels if len(labels) == 1 else ())]))
+        columns.append(next((column for column in spellings if column in prediction.extra), spellings[0]))
     if not any(column in prediction.extra for column in columns):
         return None
     try:

@@ -12,11 +12,13 @@ from lobule.frame import Window
 
 def class_of(entry: Entry, class_map: ClassMap) -> int | None:
     """The index of the row's label; None if that is ignored or skipped."""
-    index = class_map.index(entry.label or "")
+    label = entry.label or ""
+    # A column of whole numbers is often saved as 0.0 and 1.0.
+    index = class_map.index(label) or class_map.index(label.removesuffix(".0"))
     if not index:
         raise UserError(
-            f"Slide {entry.slide_id}, row {entry.row}: the label '{entry.label}' is none of the classes "
-            f"({listed(class_map.names)}). Map it in `classes`; an image's class can't be named background."
+            f"Slide {entry.slide_id}: the label '{entry.label}' is none of the classes "
+            f"({listed(class_map.names)}). In `classes`, list it or map it to a class, ignore or skip."
         )
     return None if index in (IGNORE, SKIP) else index
 

@@ -43,7 +43,7 @@ class Points:
     def scores(self, logits: "Tensor") -> "Tensor":
         return logits[:, :-1].softmax(1) * logits[:, -1:].sigmoid()
 
-    def thresholds(self, chosen: float | None, shares: dict[str, float]) -> Thresholds:
+    def thresholds(self, chosen: float | None) -> Thresholds:
         return {"peak": 0.3 if chosen is None else chosen}
 
     def monitor(self, plan: Plan, fixed: Thresholds | None) -> Monitor:

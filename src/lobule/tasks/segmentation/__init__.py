@@ -45,7 +45,7 @@ class Segmentation:
 
         return torch.cat([logits[:, :-1].softmax(1)[:, 1:], logits[:, -1:].sigmoid()], 1)
 
-    def thresholds(self, chosen: float | None, shares: dict[str, float]) -> Thresholds:
+    def thresholds(self, chosen: float | None) -> Thresholds:
         return {"foreground": 0.5 if chosen is None else chosen}
 
     def monitor(self, plan: Plan, fixed: Thresholds | None) -> Monitor:
