@@ -28,7 +28,9 @@ class WithEncoder(nn.Module):
         return list(expected["mean"]), list(expected["std"])
 
     def _fetch(self) -> dict[str, Tensor]:
-        source = {} if self.weights == "hub" else {"pretrained_cfg_overlay": {"file": self.weights}}
+        source: dict[str, Any] = (
+            {} if self.weights == "hub" else {"pretrained_cfg_overlay": {"file": self.weights}}
+        )
         # It warns of the classifier's weights, which an encoder has no use for.
         logging.getLogger("timm").setLevel(logging.ERROR)
         try:

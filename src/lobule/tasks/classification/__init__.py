@@ -81,7 +81,9 @@ class Classification:
         picture, _ = truth.slide.thumbnail(PICTURE_SIDE, truth.extent)
         right = class_of(truth.entry, class_map) == class_of(prediction.entry, class_map)
         width = max(2, len(picture) // 30)
-        return cv2.copyMakeBorder(picture, *[width] * 4, cv2.BORDER_CONSTANT, value=RIGHT if right else WRONG)
+        return cv2.copyMakeBorder(
+            picture, width, width, width, width, cv2.BORDER_CONSTANT, value=RIGHT if right else WRONG
+        )
 
 
 TASK: ImageTask = Classification()

@@ -23,7 +23,7 @@ def class_of(entry: Entry, class_map: ClassMap) -> int | None:
     return None if index in (IGNORE, SKIP) else index
 
 
-@dataclass(frozen=True)
+@dataclass
 class ImageTargets:
     index: int | None
     notes: list[str] = field(default_factory=list)
