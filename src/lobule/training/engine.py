@@ -67,6 +67,9 @@ def fit(module: FoldModule, device: str, name: str, checkpoint: Path) -> None:
         except SIGTERMException:
             # Lightning would exit with status 0, and DVC would record the stage as done.
             raise SystemExit(128 + signal.SIGTERM) from None
+        except SystemExit:
+            # Lightning answers Ctrl-C with a silent exit.
+            raise KeyboardInterrupt from None
         except torch.OutOfMemoryError as error:
             raise UserError("The GPU ran out of memory. Lower `batch_size` or `patch`.") from error
 
