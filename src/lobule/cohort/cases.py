@@ -1,6 +1,6 @@
 """One manifest row, opened."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import shapely
 
 from lobule.annotations import Annotations, ClassMap, LabelledAreas, read_annotations
 from lobule.cohort.manifest import Entry
-from lobule.digests import digest_files
+from lobule.digests import digest, digest_files
 from lobule.frame import Box, Window
 from lobule.settings import Settings
 from lobule.slides import Slide, Tissue, find_tissue, open_slide
@@ -38,6 +38,7 @@ class Case:
 
     entry: Entry
     reading: Reading
+    _areas: dict[str, LabelledAreas] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def slide(self) -> Slide:
@@ -91,8 +92,13 @@ class Case:
         return shapes["id"][~shapely.intersects(shapes["geometry"].to_numpy(), image)].tolist()
 
     def areas(self, class_map: ClassMap) -> LabelledAreas:
-        unmarked = self.reading.unmarked
-        return LabelledAreas(self.annotations, class_map, self.slide, region=self.extent, unmarked=unmarked)
+        """Built once, since predicting, scoring and drawing a slide each ask for them."""
+        key, unmarked = digest(class_map.to_json()), self.reading.unmarked
+        if key not in self._areas:
+            self._areas[key] = LabelledAreas(
+                self.annotations, class_map, self.slide, region=self.extent, unmarked=unmarked
+            )
+        return self._areas[key]
 
 
 @lru_cache(8)

@@ -71,6 +71,8 @@ class FoldModule(LightningModule):
     def val_dataloader(self) -> Any:
         batches = self.validation
         patches = max(VALIDATION_PATCHES, VALIDATION_PIXELS / self.model.card.plan.patch**2)
+        # Never more than half as many as a round trains on, or a short run would mostly validate.
+        patches = min(patches, self.schedule.round_steps * self.batches.size / 2)
         return self._loader(batches, range(math.ceil(patches / batches.size))) if batches else []
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
