@@ -133,6 +133,7 @@ def test_any_of_a_patients_images_identifies_them(study):
         ),
         ({"patient_id": lambda n: "AABC"[n], "site": str}, {"split_by": "site"}, "one site for patient A"),
         ({"fold": lambda n: n or "NA"}, {}, "no fold is given for patient P00"),
+        ({"fold": lambda n: n or "#REF!"}, {}, "no fold is given for patient P00"),
         ({"fold": lambda n: 1}, {}, "at least two folds"),
         ({"fold": str, "split": lambda n: "" if n else "test"}, {}, "split=test .* also fold 0"),
         ({"split": lambda n: "train"}, {"test_fraction": 0.25}, "free to be sealed"),

@@ -8,7 +8,7 @@ import pandas as pd
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.manifest import Cohort
 from lobule.errors import UserError, listed
-from lobule.tables import is_missing, read_table
+from lobule.tables import is_missing, is_nameless, read_table
 
 TEST = "test"
 
@@ -21,7 +21,8 @@ def own_split(cohort: Cohort, path: str | None) -> list[dict[str, str]]:
         rows = list(zip(frame.index, frame["patient_id"], frame["fold"], repeats, strict=True))
     else:
         rows = [(e.row, e.patient_id, str(e.extra.get("fold", "")), "") for e in cohort.entries]
-    blank = is_missing(pd.Series([fold for _, _, fold, _ in rows], dtype="str"))
+    cells = pd.Series([fold for _, _, fold, _ in rows], dtype="str")
+    blank = is_missing(cells) | is_nameless(cells)
     rows = [row for row, is_blank in zip(rows, blank, strict=True) if not is_blank]
     if not (rows or path):
         return []
