@@ -12,3 +12,8 @@ def listed(items: Iterable[object], most: int = 12) -> str:
     names = [str(item) for item in items]
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def refuse_newer(source: object, stored_version: int, known_version: int) -> None:
+    if stored_version > known_version:
+        raise UserError(f"{source} was written by a newer Lobule. Upgrade to read it.")

@@ -15,7 +15,7 @@ from filelock import FileLock
 from lobule.cohort.identifiers import file_stem, match_key
 from lobule.cohort.inventory import Inventory
 from lobule.digests import digest
-from lobule.errors import UserError
+from lobule.errors import UserError, refuse_newer
 from lobule.files import write_json
 
 FORMAT_VERSION = 1
@@ -112,8 +112,7 @@ def _unused_name(manifest: Path, ledgers: list[Ledger]) -> str:
 def _read(path: Path) -> Ledger:
     try:
         stored = json.loads(path.read_bytes())
-        if stored["version"] > FORMAT_VERSION:
-            raise UserError(f"{path} was written by a newer Lobule. Upgrade to read it.")
+        refuse_newer(path, stored["version"], FORMAT_VERSION)
         places = {key: Place(**place) for key, place in stored["places"].items()}
         return Ledger(**stored | {"name": path.parent.name, "places": places})
     except (ValueError, KeyError, TypeError) as error:

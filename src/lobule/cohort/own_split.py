@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 
 import pandas as pd
 
@@ -39,9 +40,7 @@ def own_split(cohort: Cohort, path: str | None) -> list[dict[str, str]]:
                 f"{source}, row {row}: patient {patient} is in fold {fold} and also in fold "
                 f"{by_repeat[repeat][patient]}. Give all of a patient's rows one fold."
             )
-    assignments = [
-        sealed | by_repeat[repeat] for repeat in sorted(by_repeat, key=lambda r: r.zfill(9)) or [""]
-    ]
+    assignments = [sealed | by_repeat[repeat] for repeat in in_order(by_repeat) or [""]]
     for assigned in assignments:
         if missing := sorted(cohort.patients.keys() - assigned.keys()):
             raise UserError(
@@ -52,3 +51,8 @@ def own_split(cohort: Cohort, path: str | None) -> list[dict[str, str]]:
                 f"{source}: patient {listed(torn)} is a test patient in only some repeats. Use all or none."
             )
     return assignments
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Names of folds or repeats, with 2 before 10."""
+    return sorted(names, key=lambda name: (name.zfill(9), name))

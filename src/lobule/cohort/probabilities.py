@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lobule.cohort.cases import Case
-from lobule.errors import UserError
+from lobule.errors import refuse_newer
 from lobule.files import write_json
 from lobule.frame import Window
 from lobule.slides import Raster, open_raster, write_tiled
@@ -46,8 +46,7 @@ class ProbabilityMap:
         if not path:
             return None
         header = json.loads(Path(path).with_suffix(".json").read_bytes())
-        if header["version"] > FORMAT_VERSION:
-            raise UserError(f"{path} was written by a newer Lobule. Upgrade to read it.")
+        refuse_newer(path, header["version"], FORMAT_VERSION)
         return cls(
             open_raster(path), Window(**header["grid"]), [header["classes"].index(name) for name in classes]
         )

@@ -10,7 +10,7 @@ from lobule.cohort.identifiers import file_stem
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.ledger import Place, cohort_ledger
 from lobule.cohort.manifest import Cohort
-from lobule.cohort.own_split import TEST, own_split
+from lobule.cohort.own_split import TEST, in_order, own_split
 from lobule.cohort.sealed import seal
 from lobule.cohort.stratify import deal, strata
 from lobule.digests import digest
@@ -49,7 +49,7 @@ class Split:
     def folds(self) -> Iterator[Fold]:
         for repeat, assigned in enumerate(self.repeats):
             suffix = f"_repeat_{repeat}" if len(self.repeats) > 1 else ""
-            for fold in sorted(set(assigned.values()) - {TEST}, key=lambda name: (name.zfill(9), name)):
+            for fold in in_order(set(assigned.values()) - {TEST}):
                 training = tuple(patient for patient in assigned if assigned[patient] not in (fold, TEST))
                 held_out = tuple(patient for patient in assigned if assigned[patient] == fold)
                 yield Fold(f"fold_{file_stem(fold)}{suffix}", fold, repeat, training, held_out)
@@ -89,7 +89,7 @@ def _scheme(folds: int, settings: Settings, repeat: int) -> str:
 
 def _remember(own: dict[str, str], places: dict[str, Place], settings: Settings) -> None:
     """The user's k folds become the study's, for other manifests of these patients, unless it has k already."""
-    names = sorted(set(own.values()), key=lambda name: name.zfill(9))
+    names = in_order(set(own.values()))
     for patient, fold in own.items():
         places[patient].folds.setdefault(_scheme(len(names), settings, 0), names.index(fold))
 

@@ -97,10 +97,8 @@ def _pairs(
             f"{predictions.path}, row {listed(strangers)}: {cohort.path} has no such patient_id and slide_id. "
             "Make them agree."
         )
-    rows, patients = (
-        {key(e): e for e in predictions.entries if e.has_labels(kind)},
-        {key(e)[0] for e in predictions.entries},
-    )
+    rows = {key(entry): entry for entry in predictions.entries if entry.has_labels(kind)}
+    patients = {key(entry)[0] for entry in predictions.entries}
     eligible = [entry for entry in eligible if key(entry)[0] in patients]
     if missing := [entry.slide_id for entry in eligible if key(entry) not in rows]:
         raise UserError(

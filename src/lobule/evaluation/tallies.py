@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lobule.errors import UserError
+from lobule.errors import refuse_newer
 from lobule.files import written_aside
 
 FORMAT_VERSION = 1
@@ -68,6 +68,5 @@ class Tallies:
     def load(cls, path: Path) -> "Tallies":
         with np.load(path) as stored:
             arrays = dict(stored)
-        if arrays.pop("version") > FORMAT_VERSION:
-            raise UserError(f"{path} was written by a newer Lobule. Upgrade to read it.")
+        refuse_newer(path, arrays.pop("version"), FORMAT_VERSION)
         return cls(arrays.pop("patients"), arrays.pop("folds"), arrays)

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from lobule.errors import UserError, listed
+from lobule.errors import UserError, listed, refuse_newer
 from lobule.files import write_json, written_aside
 from lobule.networks import build_network
 from lobule.settings import PATCH_MULTIPLE, ModelSettings
@@ -106,8 +106,7 @@ def load_model(path: str | Path) -> Model:
         )
     try:
         stored = json.loads((folder / CARD).read_bytes())
-        if stored.pop("version") > FORMAT_VERSION:
-            raise UserError(f"{folder} was written by a newer Lobule. Upgrade to read it.")
+        refuse_newer(folder, stored.pop("version"), FORMAT_VERSION)
         parts = {"settings": ModelSettings(**stored["settings"]), "plan": Plan.from_json(stored["plan"])}
         model = Model(ModelCard(**stored | parts))
         model.network.load_state_dict(load_file(folder / WEIGHTS))

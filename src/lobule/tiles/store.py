@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from lobule.annotations import IGNORE
-from lobule.errors import UserError
+from lobule.errors import UserError, refuse_newer
 from lobule.files import written_aside
 
 FORMAT_VERSION = 1
@@ -66,8 +66,7 @@ class PatientTiles:
         with pa.memory_map(str(path)) as mapped:
             self._table = pa.ipc.open_file(mapped).read_all()
         header = _header(self._table.schema)
-        if header["version"] > FORMAT_VERSION:
-            raise UserError(f"{path} was written by a newer Lobule. Upgrade to read it.")
+        refuse_newer(path, header["version"], FORMAT_VERSION)
         self.fingerprint: str = header["fingerprint"]
         if fingerprint not in (None, self.fingerprint):
             raise UserError(f"Another run rebuilt {path} from changed files. Start this one again.")

@@ -81,10 +81,8 @@ def cross_validate(prepared: Prepared) -> tuple[Path, dict[str, Estimate]]:
 
 
 def _folds_to_run(prepared: Prepared) -> list[Fold]:
-    folds, only = (
-        [fold for fold in prepared.split.folds() if prepared.labelled(fold.held_out)],
-        prepared.settings.only_fold,
-    )
+    folds = [fold for fold in prepared.split.folds() if prepared.labelled(fold.held_out)]
+    only = prepared.settings.only_fold
     if chosen := [fold for fold in folds if only in (None, fold.label)]:
         return chosen
     raise UserError(

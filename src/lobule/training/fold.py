@@ -107,11 +107,6 @@ def score_fold(prepared: Prepared, fold: Fold, run: RunFolder) -> None:
 
 
 def _seen(prepared: Prepared, fold: Fold) -> dict[str, list[str]]:
-    rows = [
-        (entry, facts)
-        for entry, facts in prepared.inventory.rows()
-        if entry.has_labels(prepared.task.label_kind)
-    ]
     rows = [(entry, prepared.inventory.facts[entry.slide_id]) for entry in prepared.labelled(fold.training)]
     return {
         "patients": sorted(
