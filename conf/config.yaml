@@ -4,11 +4,16 @@
 cohort: null           # the manifest; without it or a `data` preset, the synthetic demo
 data: {name: null, manifest: null}
 patients: null         # a table of clinical variables
-readers: null          # a table of several readers' labels
+readers: null          # a table of several readers' labels; classification and grading learn their consensus
+consensus: median      # or mean: what settles a case with no majority
+table: null            # for tabular models: a table of features,
+target: null           # its column to predict,
+features: null         # and those to use; null is the model's own choice
 out: null
 overwrite: false       # replace another run in `out`, rather than move it aside
 
 # What the files mean
+labels: null           # classify whole images, areas or points; null is whichever the cohort has
 classes: null          # a list of classes or a map from labels; null makes each label a class
 unmarked: null         # background or unknown, for whole slides without regions of interest
 masks: auto            # or binary, index, colour, instance
@@ -23,6 +28,7 @@ splits: null           # your own table of patient_id and fold
 test_fraction: 0.0
 split_seed: 0
 only_fold: null        # train just the fold of this name, as in splits.csv
+final: false           # also fit one model on all training patients
 
 # Tiles
 scale: null            # microns per pixel for the network, or `pixels`; null suits it to the objects
@@ -35,11 +41,15 @@ model:
   mean: [0.75, 0.62, 0.75]
   std: [0.2, 0.2, 0.2]
   standardise: false   # give each patch zero mean and unit deviation as well
+  flips: false         # predict four flipped views and average them
+start_from: null       # a run whose weights to start from
 seed: 0
 steps: null            # per fold; null is `passes` over the reviewed pixels, from 700 to 10,000
 passes: 25
 patch: null            # pixels; null suits it to the objects
 batch_size: 8
+optimizer: adamw       # or sgd, adagrad
+momentum: 0.9          # of sgd
 lr: 0.003
 lr_decay: null         # a factor for each tenth of the run; null is a warm-up and a cosine
 weight_decay: 0.01
@@ -49,6 +59,7 @@ loss:
   boundary: gaps       # stress the gaps between close objects, or all `edges`
   boundary_weight: 5.0
   hausdorff: 0.0       # for points, weight of a Hausdorff term beside cross-entropy
+  agreement: 1.0       # for grading, weight of the head that learns how many readers agree
 augment:
   flips: true          # with quarter turns
   rotation: 45.0       # degrees either way
@@ -57,6 +68,11 @@ augment:
   stain: 0.3
   blur: 1.0            # largest sigma, in the network's pixels
   noise: 0.02
+border: {of: null, um: 1.5}  # learn a band along this class's outlines as one more class
+largest_tile: 3.0      # when classifying areas, the largest random tile, in patches
+margin_um: 90.0        # for grading, the surroundings of a lesion's box,
+crops: 10              # and how many crops of it vote
+tuned_on: []           # fingerprints of the patients that chose these settings; `tune` fills it in
 match_um: 3.0          # how near a predicted point must be to a true one
 device: auto           # or cpu, cuda
 workers: null          # processes that make patches; null is none on a CPU and up to 12 with a GPU

@@ -15,10 +15,10 @@ from lobule.settings_text import flattened
 
 def _run(name: str, overrides: tuple[str, ...], settings: dict[str, Any]) -> Any:
     command = COMMANDS[name]
-    (job,) = jobs_for(
-        [*overrides, *(override_for(*item) for item in flattened(settings).items())], multirun=False
-    )
-    return command.run(compose_settings(command.schema, job))
+    given = [*overrides, *(override_for(*item) for item in flattened(settings).items())]
+    schema = command.schema_for(given)
+    (job,) = jobs_for(schema, given, multirun=False)
+    return command.run(compose_settings(schema, job))
 
 
 def init(*overrides: str, **settings: Any) -> Path:
@@ -54,6 +54,21 @@ def tiles(*overrides: str, **settings: Any) -> dict[str, Path]:
 def train(*overrides: str, **settings: Any) -> Path:
     """Cross-validate a model, and return the run's folder."""
     return _run("train", overrides, settings)
+
+
+def predict(*overrides: str, **settings: Any) -> Path:
+    """Apply a run, or a chain of runs, to slides, and return the manifest of the predictions."""
+    return _run("predict", overrides, settings)
+
+
+def export(*overrides: str, **settings: Any) -> Path:
+    """Write a run's model as ONNX, and return the file."""
+    return _run("export", overrides, settings)
+
+
+def compare(*overrides: str, **settings: Any) -> Path:
+    """Compare runs patient by patient, and return the folder of the results."""
+    return _run("compare", overrides, settings)
 
 
 def evaluate(*overrides: str, **settings: Any) -> Path:

@@ -1,17 +1,22 @@
 """The commands: what each does, and the settings that users most often need."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
+from lobule.analyses import analysis_names, load_analysis
 from lobule.settings import (
     AnalyseSettings,
     ConvertSettings,
     EvaluateSettings,
+    ExportSettings,
     ImportSettings,
     InitSettings,
+    PredictSettings,
     Settings,
 )
+from lobule.settings.comparison import CompareSettings
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,11 @@ class Command:
     summary: str
     example: str
     settings: dict[str, str]
+
+    def schema_for(self, overrides: list[str]) -> type:
+        """Each analysis has settings of its own."""
+        name = _analysis_named(overrides) if self.schema is AnalyseSettings else None
+        return load_analysis(name).SETTINGS if name else self.schema
 
     def run(self, settings: Any) -> Any:
         return import_module(f"lobule.commands.{self.module}").run(settings)
@@ -120,32 +130,80 @@ COMMANDS = {
             "out=DIR": "default: runs/COHORT/MODEL-HASH",
         },
     ),
+    "predict": Command(
+        "predict",
+        PredictSettings,
+        "Apply a run, or a chain of runs, to slides",
+        "run=runs/demo/imnet-1a2b3c4d 'images=slides/*.svs'",
+        {
+            "run=DIR or run=[A,B,C]": "a run's folder, one model's, or a chain of them",
+            "cohort=FILE or images=GLOB": "the slides (default: the synthetic demo)",
+            "mpp=0.5": "the pixel size of images that state none",
+            "within=LABEL": "only inside the cohort's outlines with this label, such as ROI",
+            "models=best|ensemble|one|any": "which folds predict a patient (default: best)",
+            "flips=true": "average four flipped views",
+            "probabilities=true": "also write probability maps",
+            "uncertainty=true": "also write how much folds and flips disagree",
+            "launcher=NAME": "where slides are predicted",
+            "out=DIR": "default: predictions/NAME",
+        },
+    ),
     "evaluate": Command(
         "evaluate",
         EvaluateSettings,
-        "Score any tool's predictions against a cohort",
+        "Score a run, or any tool's predictions, against a cohort",
         "cohort=data/cohort.csv predictions=theirs/cohort.csv task=points",
         COHORT
         | {
-            "predictions=FILE": "a manifest of the same images, with predicted shapes, masks or labels",
-            "task=NAME": "segmentation (default), points or classification",
+            "run=DIR": "a run to score on the test patients, or on an external cohort",
+            "predictions=FILE": "or else a manifest of the same images, with predicted shapes, masks or labels",
+            "task=NAME": "segmentation (default), points, boxes, classification or grading",
             "split=test": "score the sealed patients, and log that",
             "match_um=3": "how near a predicted point must be to a true one",
             "out=DIR": "default: evaluations/TASK-SPLIT-HASH",
         },
     ),
+    "compare": Command(
+        "compare",
+        CompareSettings,
+        "Compare runs, patient by patient",
+        "runs=[runs/demo/imnet-1a2b3c4d,runs/demo/unet-5e6f7a8b]",
+        {"runs=[A,B,...]": "run folders or MLflow ids", "out=DIR": "default: comparisons/HASH"},
+    ),
     "analyse": Command(
-        "analyse",
-        AnalyseSettings,
-        "Run an analysis",
-        "analysis=agreement table=readers.csv",
+        "analyse", AnalyseSettings, "Run an analysis", "analysis=agreement table=readers.csv", {}
+    ),
+    "export": Command(
+        "export",
+        ExportSettings,
+        "Write a model as ONNX, with its pre-processing",
+        "run=runs/demo/imnet-1a2b3c4d",
         {
-            "analysis=agreement": "kappas between readers",
-            "table=FILE": "readers' labels, long or wide",
-            "consensus=median|mean": "what settles a case with no majority",
-            "model=NAME": "a reader that is a model, and has no vote",
-            "order=[low,mid,high]": "the labels' order, if they aren't numbers",
-            "out=DIR": "default: analyses/NAME",
+            "run=DIR": "a run's folder, or one model's",
+            "fold=NAME": "as in splits.csv (default: the final model, else the first fold's)",
+            "out=DIR": "default: exports/RUN",
         },
     ),
 }
+
+
+def analysis_help(arguments: list[str]) -> Command:
+    """`analyse` with the settings of the analysis that is named, or else with the list of analyses."""
+    command, name = COMMANDS["analyse"], _analysis_named(arguments)
+    if name in analysis_names():
+        analysis = load_analysis(name)
+        example = f"analysis={name} {analysis.EXAMPLE.removeprefix(f'analysis={name}').strip()}"
+        return replace(
+            command, summary=_first_line(analysis).rstrip("."), example=example, settings=analysis.HELP
+        )
+    listing = {f"analysis={name}": _first_line(load_analysis(name)) for name in analysis_names()}
+    return replace(command, settings=listing | {"analysis=NAME --help": "that analysis's settings"})
+
+
+def _analysis_named(arguments: list[str]) -> str | None:
+    named = [text.partition("=")[2].strip("'\"") for text in arguments if text.startswith("analysis=")]
+    return named[-1] if named else None
+
+
+def _first_line(module: ModuleType) -> str:
+    return str(module.__doc__).splitlines()[0]

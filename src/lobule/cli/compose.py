@@ -19,21 +19,19 @@ from lobule.settings import Settings
 from lobule.settings_text import flattened
 from lobule.study import shipped, study_root
 
-GROUPS = ("model", "data", "experiment")
+GROUPS = ("model", "data", "experiment", "launcher")
 
 
 def compose_settings(schema: type, overrides: list[str]) -> Any:
-    classes = [
-        text.partition("=")[2]
-        for text in overrides
-        if text.startswith("classes=") and issubclass(schema, Settings)
-    ]
+    has_classes = any(field.name == "classes" for field in fields(schema))
+    classes = [text.partition("=")[2] for text in overrides if has_classes and text.startswith("classes=")]
     overrides = [text for text in overrides if not (classes and text.startswith("classes="))]
     try:
         config = _compose(schema, overrides)
-        if issubclass(schema, Settings) and not config.cohort and config.data.name in (None, "demo"):
-            task = config.get("task") or config.model.task
-            config = _compose(schema, [*overrides, "data=demo", f"demo={task}"])
+        if issubclass(schema, Settings) and _uses_demo(config):
+            presets = [f"demo={config.get('task') or config.model.task}"]
+            presets += [f"demo/model={quoted(config.model.name)}"] * ("task" not in config)
+            config = _compose(schema, [*overrides, "data=demo", *presets])
         if missing := OmegaConf.missing_keys(config):
             raise UserError(
                 f"Give {listed(f'{key}=...' for key in sorted(missing))}. --help shows an example."
@@ -47,6 +45,10 @@ def compose_settings(schema: type, overrides: list[str]) -> Any:
     return settings
 
 
+def _uses_demo(config: DictConfig) -> bool:
+    return not (config.cohort or config.table or config.get("run")) and config.data.name in (None, "demo")
+
+
 def _compose(schema: type, overrides: list[str]) -> DictConfig:
     store = ConfigStore.instance()
     store.store("lobule_schema", schema)
@@ -57,8 +59,11 @@ def _compose(schema: type, overrides: list[str]) -> DictConfig:
             {"model": "imnet"},
             {"data": None},
             {"optional demo": None},
+            {"optional demo/model": None},
             {"experiment": None},
         ]
+    if any(field.name == "launcher" for field in fields(schema)):
+        defaults.insert(1, {"launcher": "local"})
         # The first folder that has a file wins, so a study's own conf/ comes before the one shipped.
         folders = dict.fromkeys(
             folder for folder in (study_root() / "conf", shipped("conf")) if folder.is_dir()

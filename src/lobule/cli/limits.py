@@ -17,17 +17,30 @@ def between(low: float, high: float) -> Rule:
 
 POSITIVE: Rule = (lambda value: 0 < value < math.inf, "above 0")
 SHARE: Rule = (lambda value: 0 < value < 1, "between 0 and 1")
+WHOLE_PATCH: Rule = (lambda side: 32 <= side <= 1024 and not side % 16, "a multiple of 16 from 32 to 1024")
 RULES: dict[str, Rule] = {
     **dict.fromkeys(
-        ("steps", "passes", "batch_size", "lr", "lr_decay", "tile_budget", "mpp", "match_um"), POSITIVE
+        ("steps", "passes", "batch_size", "lr", "lr_decay", "tile_budget", "mpp", "match_um", "border.um"),
+        POSITIVE,
     ),
     **dict.fromkeys(
-        ("weight_decay", "loss.dice", "loss.hausdorff", "loss.boundary_weight"), between(0, 1000)
+        (
+            "weight_decay",
+            "loss.dice",
+            "loss.hausdorff",
+            "loss.agreement",
+            "margin_um",
+            "loss.boundary_weight",
+        ),
+        between(0, 1000),
     ),
     **dict.fromkeys(("augment.scale", "augment.stain", "augment.noise"), between(0, 1)),
     "augment.rotation": between(0, 180),
     "augment.distortion": between(0, 0.3),
     "augment.blur": between(0, 10),
+    "momentum": between(0, 1),
+    "largest_tile": between(1, 8),
+    "crops": between(1, 100),
     "seed": between(0, 2**32 - 1),
     "workers": between(0, 256),
     "folds": between(2, 1000),
@@ -50,6 +63,10 @@ RULES: dict[str, Rule] = {
 
 
 def check_limits(settings: Any) -> None:
-    for key, value in flattened(plain(settings)).items():
-        if value is not None and key in RULES and not RULES[key][0](value):
-            raise UserError(f"{key}={value} is out of range. It must be {RULES[key][1]}.")
+    given = flattened(plain(settings))
+    rules = RULES | (
+        {"patch": WHOLE_PATCH} if given.get("model.task") in ("classification", "grading") else {}
+    )
+    for key, value in given.items():
+        if value is not None and key in rules and not rules[key][0](value):
+            raise UserError(f"{key}={value} is out of range. It must be {rules[key][1]}.")

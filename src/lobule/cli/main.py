@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from lobule.cli.catalogue import COMMANDS
+from lobule.cli.catalogue import COMMANDS, analysis_help
 from lobule.errors import UserError
 from lobule.study import study_root
 
@@ -13,7 +13,7 @@ USER_ERROR, INTERRUPTED = 2, 130
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = _parser()
+    parser = _parser(sys.argv[1:] if arguments is None else arguments)
     # What argparse doesn't know is left over, so that flags and settings can come in any order.
     options, overrides = parser.parse_known_args(arguments)
     if not options.command:
@@ -41,9 +41,10 @@ def _run(options: argparse.Namespace, overrides: list[str]) -> None:
     sys.path.append(str(study_root()))
     if options.params:
         overrides = overrides_from(options.params, options.command) + overrides
-    jobs = jobs_for(overrides, options.multirun)
+    schema = command.schema_for(overrides)
+    jobs = jobs_for(schema, overrides, options.multirun)
     # All are validated first, so that a mistake in the last job isn't found hours in.
-    all_settings: list[Any] = [compose_settings(command.schema, job) for job in jobs]
+    all_settings: list[Any] = [compose_settings(schema, job) for job in jobs]
     for number, (job, settings) in enumerate(zip(jobs, all_settings, strict=True)):
         if len(jobs) > 1:
             varied = [text for text in job if any(text not in other for other in jobs)]
@@ -67,7 +68,7 @@ def _folder_name(varied: list[str]) -> str:
     return file_stem("_".join(text.replace("=", "-") for text in varied))
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(arguments: list[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "lobule",
         description="Train and evaluate the networks of breast histopathology, patient by patient.",
@@ -75,6 +76,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, command in COMMANDS.items():
+        if name == "analyse" and name in arguments:
+            command = analysis_help(arguments)
         lines = "".join(f"\n  {setting:30}{meaning}" for setting, meaning in command.settings.items())
         each = commands.add_parser(
             name,

@@ -6,29 +6,21 @@ from collections.abc import Mapping
 from itertools import product
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from lobule.errors import UserError
+from lobule.settings import FileName, PredictSettings
 
-# Taken as typed: Hydra can't parse `Müller/c.csv` or `data (1)/c.csv`, and would read `007` as a number.
-TEXT_KEYS = {
-    "cohort",
-    "out",
-    "path",
-    "annotations",
-    "image",
-    "patients",
-    "readers",
-    "splits",
-    "tiles",
-    "pattern",
-    "predictions",
-    "table",
-}
+
+def typed_keys(schema: type) -> dict[str, bool]:
+    """The settings that name files, and whether each is a list of them."""
+    hints = {name: repr(hint) for name, hint in get_type_hints(schema, include_extras=True).items()}
+    keys = {name: "list[" in hint for name, hint in hints.items() if repr(FileName) in hint}
+    return keys | {"run": True} if schema is PredictSettings else keys
 
 
 def quoted(text: str) -> str:
@@ -46,18 +38,22 @@ def override_for(key: str, value: Any) -> str:
     return f"{key}={json.dumps(value, ensure_ascii=False) if key == 'classes' else _literal(value)}"
 
 
-def jobs_for(arguments: list[str], multirun: bool) -> list[list[str]]:
+def jobs_for(schema: type, arguments: list[str], multirun: bool) -> list[list[str]]:
     """The overrides of each job: one job, or with `multirun` every combination of the listed values."""
-    return [list(job) for job in product(*(_alternatives(argument, multirun) for argument in arguments))]
+    typed = typed_keys(schema)
+    return [list(job) for job in product(*(_alternatives(text, multirun, typed) for text in arguments))]
 
 
-def _alternatives(argument: str, multirun: bool) -> list[str]:
+def _alternatives(argument: str, multirun: bool, typed: dict[str, bool]) -> list[str]:
     key, equals, text = argument.partition("=")
     if not equals and not key.startswith("~"):
         raise UserError(
             f"'{argument}' is not a setting. Write settings as key=value, without spaces around the =."
         )
-    if key in TEXT_KEYS and text != "null" and not re.fullmatch(r"'.*'|\".*\"", text):
+    if key in typed and text != "null" and not re.fullmatch(r"\[?['\"].*['\"]\]?", text):
+        if typed[key]:
+            parts = [text] if Path(text).exists() else text.removeprefix("[").removesuffix("]").split(",")
+            return [f"{key}=[{','.join(quoted(_from_home(part.strip())) for part in parts if part.strip())}]"]
         several = multirun and key == "cohort" and not Path(text).exists()
         return [f"{key}={quoted(_from_home(part))}" for part in (text.split(",") if several else [text])]
     if key == "classes":

@@ -1,7 +1,7 @@
 """What each manifest row holds, remembered until its files change so that large slides are hashed once."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -52,10 +52,16 @@ class Inventory:
         return digest(rows, self.reading.icc, self.reading.masks, self.reading.unmarked)
 
 
+def image_inventory(cohort: Cohort, reading: Reading, root: Path) -> Inventory:
+    """Its facts are of the images alone, so no annotation file is read for it."""
+    bare = Cohort(cohort.path, tuple(replace(entry, annotations=()) for entry in cohort.entries))
+    return replace(take_inventory(bare, reading, root), cohort=cohort)
+
+
 def take_inventory(cohort: Cohort, reading: Reading, root: Path) -> Inventory:
-    cache = (
-        root / ".lobule" / "inventory" / f"{digest(str(cohort.path), CACHE_VERSION, version('lobule'))}.json"
-    )
+    folders = sorted({str(path.parent) for entry in cohort.entries[:1] for path in entry.annotations})
+    name = digest(str(cohort.path), folders, CACHE_VERSION, version("lobule"))
+    cache = root / ".lobule" / "inventory" / f"{name}.json"
     known = json.loads(cache.read_bytes()) if cache.exists() else {}
     image_digests: dict[Path, str] = {}
     records, facts, unreadable = {}, {}, {}

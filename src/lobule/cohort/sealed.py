@@ -10,10 +10,10 @@ from lobule.cohort.own_split import TEST, own_split
 from lobule.cohort.stratify import draw, strata
 from lobule.console import say
 from lobule.errors import UserError, listed
-from lobule.settings import Settings
+from lobule.settings import Splitting
 
 
-def sealed_patients(inventory: Inventory, settings: Settings, root: Path) -> set[str]:
+def sealed_patients(inventory: Inventory, settings: Splitting, root: Path) -> set[str]:
     if settings.test_fraction:
         raise UserError(
             "test_fraction: a test set is drawn before training, by `lobule split`. Leave it out here."
@@ -30,7 +30,7 @@ def note_test_scoring(inventory: Inventory, root: Path, what: str) -> int:
 
 
 def seal(
-    cohort: Cohort, own: list[dict[str, str]], ledger: Ledger, places: dict[str, Place], settings: Settings
+    cohort: Cohort, own: list[dict[str, str]], ledger: Ledger, places: dict[str, Place], settings: Splitting
 ) -> set[str]:
     """Those that the user names, and those drawn. A sealed patient stays sealed, whatever later runs ask."""
     said = {e.patient_id: e.split == TEST for e in cohort.entries if e.split}

@@ -15,7 +15,7 @@ from lobule.cohort.sealed import seal
 from lobule.cohort.stratify import deal, strata
 from lobule.digests import digest
 from lobule.errors import UserError, listed
-from lobule.settings import Settings, SplitBy
+from lobule.settings import SplitBy, Splitting
 from lobule.tables import write_table
 
 
@@ -60,7 +60,7 @@ class Split:
         write_table(path, table if len(self.repeats) > 1 else table.drop(columns="repeat"))
 
 
-def split_cohort(inventory: Inventory, settings: Settings, root: Path, save: bool = True) -> Split:
+def split_cohort(inventory: Inventory, settings: Splitting, root: Path, save: bool = True) -> Split:
     cohort = inventory.cohort
     own = own_split(cohort, settings.splits)
     if settings.repeats > 1 and (own or settings.split_by != SplitBy.kfold):
@@ -83,18 +83,18 @@ def split_cohort(inventory: Inventory, settings: Settings, root: Path, save: boo
     return Split(ledger.name, ledger.cohort_id, repeats, bool(own) and settings.split_by == SplitBy.kfold)
 
 
-def _scheme(folds: int, settings: Settings, repeat: int) -> str:
+def _scheme(folds: int, settings: Splitting, repeat: int) -> str:
     return f"folds={folds} split_seed={settings.split_seed} repeat={repeat}"
 
 
-def _remember(own: dict[str, str], places: dict[str, Place], settings: Settings) -> None:
+def _remember(own: dict[str, str], places: dict[str, Place], settings: Splitting) -> None:
     """The user's k folds become the study's, for other manifests of these patients, unless it has k already."""
     names = in_order(set(own.values()))
     for patient, fold in own.items():
         places[patient].folds.setdefault(_scheme(len(names), settings, 0), names.index(fold))
 
 
-def _k_fold(cohort: Cohort, places: dict[str, Place], settings: Settings, repeat: int) -> dict[str, str]:
+def _k_fold(cohort: Cohort, places: dict[str, Place], settings: Splitting, repeat: int) -> dict[str, str]:
     scheme = _scheme(settings.folds, settings, repeat)
     placed = {patient: place.folds[scheme] for patient, place in places.items() if scheme in place.folds}
     assigned = deal(strata(cohort), placed, settings.folds, scheme)

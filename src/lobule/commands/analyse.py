@@ -1,24 +1,61 @@
 """`lobule analyse`."""
 
-import pkgutil
 from importlib import import_module
 from pathlib import Path
 
-from lobule import analyses
+import pandas as pd
+
+from lobule.analyses import load_analysis
+from lobule.analyses.findings import Excluded, Findings
+from lobule.cohort.identifiers import file_stem
+from lobule.cohort.ledger import cohort_name
 from lobule.commands.output_folder import claim_output
 from lobule.console import say
-from lobule.errors import UserError, listed
+from lobule.digests import digest, digest_files
+from lobule.evaluation.files import write_metrics
+from lobule.files import write_text
+from lobule.report.document import FIGURES, Section, document_files, write_document
 from lobule.settings import AnalyseSettings
-from lobule.study import study_root
+from lobule.settings_text import as_yaml, flattened, plain
+from lobule.study import study_root, tracking_root
+from lobule.tables import write_table
 
 
 def run(settings: AnalyseSettings) -> Path:
-    names = [module.name for module in pkgutil.iter_modules(analyses.__path__)]
-    if settings.analysis not in names:
-        raise UserError(f"There is no analysis '{settings.analysis}'. Choose from: {listed(names)}.")
-    analysis = import_module(f"{analyses.__name__}.{settings.analysis}")
-    out = Path(settings.out or study_root() / "analyses" / f"{settings.analysis}-{Path(settings.table).stem}")
-    claim_output(out, "analyse", "metrics.json", "report.html", *analysis.TABLES)
-    analysis.run(settings, out)
+    findings: Findings = import_module(f"{load_analysis(settings.analysis).__name__}.run").run(settings)
+    source = getattr(settings, "table", None) or getattr(settings, "cohort", None) or "demo"
+    name = f"{settings.analysis}-{cohort_name(Path(source))}"
+    out = Path(settings.out or study_root() / "analyses" / file_stem(name))
+    excluded = pd.DataFrame(findings.excluded, columns=Excluded._fields)
+    sections = [
+        *findings.sections,
+        Section("Patients", tables={"patients": findings.patients}),
+        Section("Left out", "" if len(excluded) else "Nobody and nothing.", tables={"excluded": excluded}),
+    ]
+    files = [*document_files(sections), *(f"{stem}.csv" for stem in findings.files)]
+    claim_output(out, "analyse", "metrics.json", "config.yaml", *files)
+    for stem, table in findings.files.items():
+        write_table(out / f"{stem}.csv", table)
+    write_text(out / "config.yaml", as_yaml(settings))
+    write_document(out, findings.title, findings.synthetic, findings.summary, sections)
+    write_metrics(out / "metrics.json", findings.metrics)
+    say(findings.summary + "\nSynthetic data." * findings.synthetic)
+    if len(excluded):
+        say(f"Left out {len(excluded)} slides or patients; excluded.csv says why.", style="yellow")
     say(f"Results  {out} (open report.html)")
+    _track(name, settings, findings, out)
     return out
+
+
+def _track(name: str, settings: AnalyseSettings, findings: Findings, out: Path) -> None:
+    from lobule.tracking import Tracker
+
+    key = digest(plain(settings), digest_files([out / "metrics.json", out / "patients.csv"]))
+    tags = {"analysis": settings.analysis, "synthetic": str(findings.synthetic).lower()}
+    with Tracker(tracking_root(), "analyses").run(key, name, tags) as tracked:
+        tracked.log_params(flattened(plain(settings)))
+        tracked.log_metrics({name: metric.value for name, metric in findings.metrics.items()})
+        for file in ("report.html", "metrics.json", "patients.csv", "excluded.csv"):
+            tracked.log_artifact(out / file)
+        for figure in sorted(out.glob(f"{FIGURES}/*.svg")):
+            tracked.log_artifact(figure, FIGURES)

@@ -3,16 +3,24 @@
 from pathlib import Path
 
 from lobule.errors import UserError, listed
-from lobule.files import write_text
+from lobule.files import remove, write_text
+
+# What these commands wrote before their marks listed it.
+UNLISTED = ("metrics.json", "report.html", "check.json", "splits.csv", "patients.csv")
+UNLISTED_TABLES = ("consensus.csv", "by_reader.csv", "by_pair.csv")
 
 
 def claim_output(out: Path, command: str, *names: str) -> Path:
-    """A command may replace its own earlier results, and nothing else."""
+    """A command may replace its own earlier results, and nothing else. Those that it won't write again go."""
     mark = out / f".lobule-{command}"
-    if not mark.exists():
-        if taken := [name for name in names if (out / name).exists()]:
-            raise UserError(
-                f"out: {out} has a {listed(taken)} that `lobule {command}` didn't write. Choose another folder."
-            )
-        write_text(mark, "")
+    earlier = mark.read_text(encoding="utf-8").splitlines() if mark.exists() else []
+    own = earlier or ([*UNLISTED, *UNLISTED_TABLES] if mark.exists() else [])
+    if taken := [name for name in names if (out / name).exists() and name not in own]:
+        raise UserError(
+            f"out: {out} has a {listed(taken)} that `lobule {command}` didn't write. Choose another folder."
+        )
+    for stale in [path for path in out.glob("*") if path.name in earlier]:
+        if stale.is_dir() or stale.name not in names:
+            remove(stale)
+    write_text(mark, "\n".join(names))
     return out

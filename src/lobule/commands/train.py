@@ -12,6 +12,10 @@ from lobule.training.preparation import prepare
 
 
 def run(settings: Settings) -> Path:
+    if settings.model.task == "tabular":
+        from lobule.training import tabular
+
+        return tabular.run(settings)
     prepared = prepare(chosen_manifest(settings), settings)
     # Only now, so that a mistake in the cohort is reported without waiting for torch.
     from lobule.training.cross_validation import cross_validate

@@ -1,0 +1,114 @@
+"""The slides that an analysis measures: people's annotations and models' predictions alike."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import pandas as pd
+
+from lobule.analyses.findings import Exclude, Excluded
+from lobule.annotations.labels import label_key
+from lobule.annotations.table import Kind, of_kind
+from lobule.cohort.cases import Case, Reading
+from lobule.cohort.checks import image_problems, refuse_errors
+from lobule.cohort.identifiers import match_key
+from lobule.cohort.inventory import Inventory, image_inventory
+from lobule.cohort.manifest import Entry, read_manifest
+from lobule.cohort.patients import read_patients
+from lobule.cohort.sealed import note_test_scoring, sealed_patients
+from lobule.cohort.splits import split_cohort
+from lobule.console import tracked
+from lobule.errors import UserError, listed
+from lobule.settings import SlideAnalysisSettings, SplitBy, Splitting
+from lobule.study import study_root
+
+Result = TypeVar("Result")
+SEALED, NOT_SEALED = "sealed for testing; split=test or split=all takes them in", "not a test patient"
+
+
+@dataclass
+class OpenCohort:
+    inventory: Inventory
+    """Of the images alone, and of every row."""
+    entries: list[Entry]
+    splitting: Splitting
+    clinical: pd.DataFrame | None
+    excluded: list[Excluded]
+    is_demo: bool
+
+    @property
+    def synthetic(self) -> bool:
+        return self.inventory.synthetic
+
+    @property
+    def folder(self) -> Path:
+        return self.inventory.cohort.path.parent
+
+    @property
+    def cases(self) -> Iterator[Case]:
+        """One at a time, since a case keeps its shapes once they are read."""
+        return map(self.inventory.case, self.entries)
+
+    def folds(self) -> dict[str, str]:
+        """Each patient's fold in the study's split. Sealed patients have the fold "test"."""
+        return split_cohort(self.inventory, self.splitting, study_root()).repeats[0]
+
+    def measure(self, function: Callable[[Case], Result]) -> list[tuple[Entry, Result]]:
+        results, path = [], self.inventory.cohort.path
+        for entry in tracked(self.entries, "Measuring"):
+            try:
+                results.append((entry, function(self.inventory.case(entry))))
+            except Exclude as reason:
+                self.excluded.append(Excluded(entry.patient_id, entry.slide_id, str(reason)))
+            except UserError as error:
+                raise UserError(f"{path}, row {entry.row}: {error}") from error
+        if not results:
+            reasons = listed(dict.fromkeys(excluded.reason for excluded in self.excluded), 3)
+            raise UserError(f"{path}: every slide is excluded ({reasons}). Check `cohort` and `classes`.")
+        return results
+
+
+def open_cohort(settings: SlideAnalysisSettings, demo: str = "truth") -> OpenCohort:
+    """`demo` names the demo's manifest that stands in for a `cohort`."""
+    root, patients = study_root(), settings.patients
+    if settings.cohort:
+        manifest = Path(settings.cohort)
+    else:
+        from lobule.demo import ensure_manifest
+
+        manifest = ensure_manifest(root / "data" / "demo", demo)
+        patients = patients or str(manifest.with_name("patients.csv"))
+    reading = Reading(
+        settings.mpp, False, settings.masks.value, settings.unmarked and settings.unmarked.value
+    )
+    cohort = read_manifest(manifest)
+    inventory = image_inventory(cohort, reading, root)
+    refuse_errors(image_problems(inventory))
+    splitting = Splitting(settings.folds, 1, SplitBy.kfold, settings.splits, 0.0, settings.split_seed)
+    sealed, side = sealed_patients(inventory, splitting, root), settings.split.value
+    if sealed and side != "train":
+        note_test_scoring(inventory, root, f"analysis={settings.analysis}")
+
+    entries, excluded = [], []
+    for patient, rows in cohort.patients.items():
+        if side != "all" and (patient in sealed) != (side == "test"):
+            excluded.append(Excluded(patient, "", SEALED if patient in sealed else NOT_SEALED))
+            continue
+        entries += [entry for entry in rows if entry.annotations]
+        excluded += [Excluded(patient, e.slide_id, "no annotation file") for e in rows if not e.annotations]
+    clinical = read_patients(patients) if patients else None
+    if clinical is not None:
+        spelling = {match_key(patient): patient for patient in cohort.patients}
+        clinical = clinical.rename(index=lambda patient: spelling.get(match_key(patient), patient))
+    return OpenCohort(inventory, entries, splitting, clinical, excluded, not settings.cohort)
+
+
+def labelled(case: Case, settings: SlideAnalysisSettings, kind: Kind, *labels: str) -> pd.DataFrame:
+    """The shapes that have these labels once `classes` has renamed them, spelt as they are asked for."""
+    shapes, wanted = case.annotations.shapes, {label_key(label): label for label in labels}
+    given = settings.classes if isinstance(settings.classes, dict) else {}
+    renamed = {label_key(str(label)): label_key(str(target)) for label, target in given.items()}
+    keys = {label: label_key(label) for label in shapes["label"].unique()}
+    spelt = shapes["label"].map({label: wanted.get(renamed.get(key, key)) for label, key in keys.items()})
+    return of_kind(shapes.assign(label=spelt.astype("str"))[spelt.notna()], kind).reset_index(drop=True)

@@ -1,0 +1,75 @@
+"""A page of sections, whose tables and figures are also written as CSV and SVG."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from lobule.files import written_aside
+from lobule.report.figures import figure_svg
+from lobule.report.page import data_url, picture_url, write_page
+from lobule.tables import write_table
+
+MOST_ROWS_SHOWN, MOST_COLUMNS_SHOWN = 200, 24
+FIGURES = "figures"
+
+
+@dataclass
+class Section:
+    """The keys of `tables` and `figures` are their files' stems. A blank line in `text` starts a paragraph."""
+
+    title: str
+    text: str = ""
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    figures: dict[str, Figure] = field(default_factory=dict)
+    pictures: list[tuple[str, np.ndarray]] = field(default_factory=list)
+
+
+def document_files(sections: Sequence[Section]) -> list[str]:
+    return ["report.html", FIGURES, *(f"{name}.csv" for section in sections for name in section.tables)]
+
+
+def write_document(out: Path, title: str, synthetic: bool, summary: str, sections: Sequence[Section]) -> None:
+    shown = [_written(out, section) for section in sections]
+    write_page(
+        out / "report.html",
+        "document.html",
+        title=title,
+        synthetic=synthetic,
+        summary=summary,
+        sections=shown,
+    )
+
+
+def _written(out: Path, section: Section) -> dict[str, Any]:
+    for name, table in section.tables.items():
+        write_table(out / f"{name}.csv", table)
+    figures = {name: figure_svg(figure) for name, figure in section.figures.items()}
+    for name, svg in figures.items():
+        with written_aside(out / FIGURES / f"{name}.svg") as aside:
+            aside.write_bytes(svg)
+    return {
+        "title": section.title,
+        "text": section.text,
+        "tables": [_excerpt(name, table) for name, table in section.tables.items()],
+        "figures": {name: data_url(svg, "svg+xml") for name, svg in figures.items()},
+        "pictures": [(caption, picture_url(pixels)) for caption, pixels in section.pictures],
+    }
+
+
+def _excerpt(name: str, table: pd.DataFrame) -> dict[str, Any]:
+    part = table.iloc[:MOST_ROWS_SHOWN, :MOST_COLUMNS_SHOWN]
+    rows = [list(map(cell_text, row)) for row in part.itertuples(index=False)]
+    return {"name": name, "columns": list(part.columns), "rows": rows, "whole": part.shape == table.shape}
+
+
+def cell_text(value: Any) -> str:
+    if pd.isna(value):
+        return ""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+    return str(value)
