@@ -68,18 +68,22 @@ def _write_slide(
     folder: Path, rng: np.random.Generator, patient: Patient, number: int, side_um: float, mpp: float
 ) -> dict[str, str]:
     name = f"{patient.id}-{number}"
-    image, annotations = f"slides/{name}.tif", f"annotations/{name}.geojson"
+    row = manifest_row(patient, name, "geojson")
     section = cut_section(rng, patient, name, side_um)
-    write_pyramid(folder / image, photograph(rng, section, patient.site, mpp), mpp)
-    write_geojson(folder / annotations, annotation_shapes(section, mpp))
+    write_pyramid(folder / row["image"], photograph(rng, section, patient.site, mpp), mpp)
+    write_geojson(folder / row["annotations"], annotation_shapes(section, mpp))
     write_geojson(folder / "annotations" / f"{name}.cells.geojson", cell_shapes(section, mpp))
     write_shapes(folder / "truth" / f"{name}.structures.parquet", structure_shapes(section, mpp))
     write_shapes(folder / "truth" / f"{name}.nuclei.parquet", nucleus_shapes(section, mpp))
+    return row
+
+
+def manifest_row(patient: Patient, slide_id: str, ending: str) -> dict[str, str]:
     return {
         "patient_id": patient.id,
-        "slide_id": name,
-        "image": image,
-        "annotations": annotations,
+        "slide_id": slide_id,
+        "image": f"slides/{slide_id}.tif",
+        "annotations": f"annotations/{slide_id}.{ending}",
         "site": patient.site,
         "label": patient.group,
         "synthetic": "true",

@@ -1,0 +1,73 @@
+"""The demo's manifests, each written when it is first asked for."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+from filelock import FileLock
+
+from lobule.annotations import write_geojson, write_shapes
+from lobule.console import say
+from lobule.demo import labels, tdlu
+from lobule.demo.cohort import generate_cohort, manifest_row
+from lobule.demo.readers import GRADE_PANEL, INVOLUTION_PANEL
+from lobule.demo.stored import StoredSlide, stored_slides
+from lobule.errors import UserError, listed
+from lobule.tables import write_table
+
+
+class Labels(NamedTuple):
+    """Annotations of the H&E slides, in files that end with `ending`."""
+
+    ending: str
+    shapes: Callable[[StoredSlide], pd.DataFrame]
+
+    def __call__(self, slide: StoredSlide) -> Iterator[dict[str, str]]:
+        row = manifest_row(slide.patient, slide.id, self.ending)
+        if not (path := slide.folder / row["annotations"]).exists():
+            (write_geojson if path.suffix == ".geojson" else write_shapes)(path, self.shapes(slide))
+        yield row
+
+
+Rows = Callable[[StoredSlide], Iterator[dict[str, str]]]
+# Each writes the files of a slide that are not there yet, and yields the slide's rows.
+DERIVED: dict[str, Rows] = {
+    "truth": Labels("truth.parquet", labels.truth),
+    "nuclei": Labels("nuclei.parquet", labels.nuclei),
+    "truth_nuclei": Labels("truth_nuclei.parquet", labels.truth_nuclei),
+    "tdlu": Labels("tdlu.geojson", tdlu.in_boxes),
+    "truth_tdlu": Labels("truth_tdlu.parquet", tdlu.everywhere),
+    "lobules": Labels("lobules.geojson", labels.lobules),
+    "compartments": Labels("compartments.parquet", labels.compartments),
+    "grades": Labels("grades.geojson", labels.grades),
+    "ck5": Labels("ck5.geojson", labels.ck5),
+}
+READS: dict[str, dict[str, Rows]] = {
+    "lobules": {"lobule_readers": INVOLUTION_PANEL.reads},
+    "grades": {"grade_readers": GRADE_PANEL.reads},
+}
+MANIFESTS = ("cohort", "cells", *DERIVED)
+
+
+def ensure_manifest(folder: Path, name: str) -> Path:
+    """The manifest `name` of the demo in `folder`. What is missing is drawn; what is there is left alone."""
+    if name not in MANIFESTS:
+        raise UserError(
+            f"The demo has no manifest '{name}'. Choose one of {listed(MANIFESTS, len(MANIFESTS))}."
+        )
+    manifest = folder / f"{name}.csv"
+    # The manifest comes last, so that whoever finds it finds everything.
+    tables = {**READS.get(name, {}), name: DERIVED[name]} if name in DERIVED else {}
+    if manifest.exists() and all((folder / f"{table}.csv").exists() for table in tables):
+        return manifest
+    real = folder.resolve()
+    with FileLock(real.with_name(f".{real.name}.lock")):
+        if not (folder / "cohort.csv").exists():
+            say(f"Drawing the synthetic demo cohort into {folder}")
+            generate_cohort(folder)
+        for table, rows in tables.items():
+            if not (path := folder / f"{table}.csv").exists():
+                say(f"Adding {path.name} to the synthetic demo")
+                write_table(path, pd.DataFrame(row for slide in stored_slides(folder) for row in rows(slide)))
+    return manifest
