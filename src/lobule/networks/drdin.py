@@ -6,7 +6,9 @@ from torch.nn import functional
 
 
 class SummedInception(nn.Module):
-    def __init__(self, inputs: int, width: int, norm: bool) -> None:
+    """`norm` puts batch norm after every convolution, and `norm_between` only between the paired ones."""
+
+    def __init__(self, inputs: int, width: int, norm: bool, norm_between: bool = False) -> None:
         super().__init__()
 
         def conv(channels: int, kernel: int) -> nn.Module:
@@ -15,8 +17,11 @@ class SummedInception(nn.Module):
                 layer, nn.BatchNorm2d(width) if norm else nn.Identity(), nn.ReLU(inplace=True)
             )
 
-        paired = (nn.Sequential(conv(inputs, kernel), conv(width, 3)) for kernel in (1, 3))
-        self.branches = nn.ModuleList([*paired, conv(inputs, 1)])
+        def pair(kernel: int) -> nn.Module:
+            between = [nn.BatchNorm2d(width)] if norm_between else []
+            return nn.Sequential(conv(inputs, kernel), *between, conv(width, 3))
+
+        self.branches = nn.ModuleList([pair(1), pair(3), conv(inputs, 1)])
 
     def forward(self, features: Tensor) -> Tensor:
         first, second, third = (branch(features) for branch in self.branches)
