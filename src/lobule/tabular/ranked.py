@@ -1,0 +1,162 @@
+"""A classifier on the few best of many features. A row is a patient, and all is learnt from the rows fitted."""
+
+from collections.abc import Sequence
+from itertools import product
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from scipy.special import softmax
+from sklearn import config_context
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.model_selection import StratifiedKFold
+from sklearn.svm import SVC
+from sklearn.utils import Tags
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from lobule.errors import UserError, listed
+from lobule.evaluation.ranking import auc
+from lobule.tabular.ranking import RANKERS, top_features
+
+CLASSIFIERS = ("lda", "qda", "svm")
+INNER_FOLDS = 5
+# Added to the variances of scaled features: a class of three patients has a singular covariance.
+RIDGE = 0.01
+
+Pair = tuple[str, str]
+# An SVC, or the classes' means and covariances: nothing that skops would need to be told to trust.
+Fitted = SVC | tuple[np.ndarray, np.ndarray]
+
+
+class Trial(NamedTuple):
+    columns: np.ndarray
+    logits: np.ndarray
+
+
+class RankedClassifier(ClassifierMixin, BaseEstimator):
+    """Scales, fills gaps with the mean, keeps the `top` features by `ranker`, and fits `classifier`.
+
+    "auto" chooses the ranker or the classifier by cross-validation within the rows given to `fit`.
+    Classes weigh the same whatever their size, so probabilities are those of a balanced cohort.
+    """
+
+    def __init__(
+        self, ranker: str = "wilcoxon", classifier: str = "lda", top: int = 3, random_state: int = 0
+    ) -> None:
+        self.ranker = ranker
+        self.classifier = classifier
+        self.top = top
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any) -> Self:
+        pairs = list(product(_options("ranker", self.ranker), _options("classifier", self.classifier)))
+        if self.top < 1:
+            raise UserError(f"top={self.top} keeps no feature. Use 1 or more.")
+        features, y = validate_data(self, X, y, dtype=float, ensure_all_finite="allow-nan")
+        check_classification_targets(y)
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise ValueError("The patients are all of one class; at least two are needed.")
+        self.ranker_, self.classifier_ = best_pair(features, labels, pairs, self.top, self.random_state)
+        self.centre_, self.spread_ = scaling(features)
+        features = scaled(features, self.centre_, self.spread_)
+        self.chosen_ = top_features(features, labels, self.ranker_, self.top)
+        self.model_ = _fit(self.classifier_, features[:, self.chosen_], labels)
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        features = validate_data(self, X, dtype=float, ensure_all_finite="allow-nan", reset=False)
+        features = scaled(features, self.centre_, self.spread_)
+        return softmax(_logits(self.model_, features[:, self.chosen_]), axis=1)
+
+    def predict(self, X: Any) -> np.ndarray:
+        likeliest = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[likeliest]
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+
+def trials(
+    train: np.ndarray, labels: np.ndarray, test: np.ndarray, pairs: Sequence[Pair], top: int
+) -> dict[Pair, Trial]:
+    """What a RankedClassifier of each pair says of `test`. Pairs share their scaling, rankings and equal fits."""
+    centre, spread = scaling(train)
+    train, test = scaled(train, centre, spread), scaled(test, centre, spread)
+    chosen = {ranker: top_features(train, labels, ranker, top) for ranker in {pair[0] for pair in pairs}}
+    keys = {(ranker, classifier): (classifier, tuple(sorted(chosen[ranker]))) for ranker, classifier in pairs}
+    with config_context(assume_finite=True, skip_parameter_validation=True):
+        logits = {
+            (classifier, columns): _logits(_fit(classifier, train[:, columns], labels), test[:, columns])
+            for classifier, columns in set(keys.values())
+        }
+    return {pair: Trial(chosen[pair[0]], logits[keys[pair]]) for pair in pairs}
+
+
+def best_pair(features: np.ndarray, labels: np.ndarray, pairs: Sequence[Pair], top: int, seed: int) -> Pair:
+    """The pair of highest cross-validated AUC; the first, if a class has too few patients to hold one out."""
+    folds = min(INNER_FOLDS, np.bincount(labels).min())
+    if len(pairs) == 1 or folds < 2:
+        return pairs[0]
+    total = np.zeros(len(pairs))
+    for train, test in StratifiedKFold(folds, shuffle=True, random_state=seed).split(features, labels):
+        tried = trials(features[train], labels[train], features[test], pairs, top)
+        total += [mean_auc(tried[pair].logits, labels[test]) for pair in pairs]
+    return pairs[total.argmax()]
+
+
+def mean_auc(logits: np.ndarray, labels: np.ndarray) -> float:
+    """Each class against the rest, from log odds, which do not round to ties as probabilities do."""
+    classes = logits.shape[1]
+    values = []
+    for label in range(1 if classes == 2 else 0, classes):
+        odds = logits[:, label] - np.logaddexp.reduce(np.delete(logits, label, axis=1), axis=1)
+        place = np.searchsorted(np.sort(odds), odds) + len(odds) * (labels == label)
+        values.append(auc(np.bincount(place, minlength=2 * len(odds)).reshape(2, -1)))
+    return float(sum(values) / len(values))
+
+
+def scaling(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each feature's mean and spread. The spread of one that varies only by rounding is infinite, which mutes it."""
+    known = np.isfinite(features)
+    count = np.maximum(known.sum(axis=0), 1)
+    centre = np.where(known, features, 0).sum(axis=0) / count
+    spread = np.sqrt((np.where(known, features - centre, 0) ** 2).sum(axis=0) / count)
+    return centre, np.where(spread > 1e-12 * np.abs(centre), spread, np.inf)
+
+
+def scaled(features: np.ndarray, centre: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(features), features - centre, 0) / spread
+
+
+def _options(setting: str, choice: str) -> tuple[str, ...]:
+    known = RANKERS if setting == "ranker" else CLASSIFIERS
+    if choice not in (*known, "auto"):
+        raise UserError(f"There is no {setting} '{choice}'. Choose one of {listed(known)} or auto.")
+    return known if choice == "auto" else (choice,)
+
+
+def _fit(classifier: str, features: np.ndarray, labels: np.ndarray) -> Fitted:
+    if classifier == "svm":
+        return SVC(kernel="linear", class_weight="balanced").fit(features, labels)
+    groups = [features[labels == label] for label in range(labels.max() + 1)]
+    means = np.array([group.mean(axis=0) for group in groups])
+    deviations = [group - mean for group, mean in zip(groups, means, strict=True)]
+    covariances = np.array([each.T @ each / max(len(each) - 1, 1) for each in deviations])
+    if classifier == "lda":
+        covariances[:] = covariances.mean(axis=0)
+    return means, covariances + RIDGE * np.eye(features.shape[1])
+
+
+def _logits(model: Fitted, features: np.ndarray) -> np.ndarray:
+    if isinstance(model, SVC):
+        # Margins, not Platt's calibration, which can turn the order round in a small cohort.
+        margins = model.decision_function(features)
+        return np.column_stack([-margins, margins]) if margins.ndim == 1 else margins
+    means, covariances = model
+    deviations = features - means[:, None]
+    distances = (deviations @ np.linalg.inv(covariances) * deviations).sum(axis=2)
+    return -(distances.T + np.linalg.slogdet(covariances).logabsdet) / 2
