@@ -72,9 +72,11 @@ def _write_slide(
     section = cut_section(rng, patient, name, side_um)
     write_pyramid(folder / row["image"], photograph(rng, section, patient.site, mpp), mpp)
     write_geojson(folder / row["annotations"], annotation_shapes(section, mpp))
-    write_geojson(folder / "annotations" / f"{name}.cells.geojson", cell_shapes(section, mpp))
+    nuclei = nucleus_shapes(section, mpp)
+    cells = cell_shapes(name, nuclei, round(side_um / mpp))
+    write_geojson(folder / "annotations" / f"{name}.cells.geojson", cells)
     write_shapes(folder / "truth" / f"{name}.structures.parquet", structure_shapes(section, mpp))
-    write_shapes(folder / "truth" / f"{name}.nuclei.parquet", nucleus_shapes(section, mpp))
+    write_shapes(folder / "truth" / f"{name}.nuclei.parquet", nuclei)
     return row
 
 

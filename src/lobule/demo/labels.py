@@ -6,7 +6,7 @@ import shapely
 
 from lobule.annotations import shape_table
 from lobule.demo.stored import StoredSlide
-from lobule.demo.truth import STEPS_PER_PIXEL
+from lobule.demo.truth import STEPS_PER_PIXEL, cell_shapes, dots
 
 CK5_MISSING_SHARE = 0.04
 CK5_RIPPLE_UM = 2.5
@@ -33,13 +33,12 @@ def touching(shapes: pd.DataFrame, region: shapely.Geometry) -> pd.DataFrame:
     return shapes[shapely.intersects(region, shapes["geometry"].to_numpy())]
 
 
-def dots(slide: StoredSlide) -> pd.DataFrame:
-    centres = shapely.centroid(slide.nuclei["geometry"].to_numpy())
-    return slide.nuclei.assign(geometry=shapely.set_precision(centres, 1 / STEPS_PER_PIXEL))
+def cells(slide: StoredSlide) -> pd.DataFrame:
+    return cell_shapes(slide.id, slide.nuclei, slide.side)
 
 
 def truth(slide: StoredSlide) -> pd.DataFrame:
-    return reviewed(slide.id, [slide.whole], slide.find("tissue", "duct", "invasive"), dots(slide))
+    return reviewed(slide.id, [slide.whole], slide.find("tissue", "duct", "invasive"), dots(slide.nuclei))
 
 
 def truth_nuclei(slide: StoredSlide) -> pd.DataFrame:

@@ -1,6 +1,8 @@
 """The demo's manifests, each written when it is first asked for."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +11,7 @@ from filelock import FileLock
 
 from lobule.annotations import write_geojson, write_shapes
 from lobule.console import say
-from lobule.demo import labels, tdlu
+from lobule.demo import artefacts, ihc, labels, tdlu
 from lobule.demo.cohort import generate_cohort, manifest_row
 from lobule.demo.readers import GRADE_PANEL, INVOLUTION_PANEL
 from lobule.demo.stored import StoredSlide, stored_slides
@@ -33,6 +35,7 @@ class Labels(NamedTuple):
 Rows = Callable[[StoredSlide], Iterator[dict[str, str]]]
 # Each writes the files of a slide that are not there yet, and yields the slide's rows.
 DERIVED: dict[str, Rows] = {
+    "cells": Labels("cells.geojson", labels.cells),
     "truth": Labels("truth.parquet", labels.truth),
     "nuclei": Labels("nuclei.parquet", labels.nuclei),
     "truth_nuclei": Labels("truth_nuclei.parquet", labels.truth_nuclei),
@@ -42,12 +45,15 @@ DERIVED: dict[str, Rows] = {
     "compartments": Labels("compartments.parquet", labels.compartments),
     "grades": Labels("grades.geojson", labels.grades),
     "ck5": Labels("ck5.geojson", labels.ck5),
+    "tissue": artefacts.marked_copy,
+    "ihc": partial(ihc.sections, whole=False),
+    "truth_ihc": partial(ihc.sections, whole=True),
 }
 READS: dict[str, dict[str, Rows]] = {
     "lobules": {"lobule_readers": INVOLUTION_PANEL.reads},
     "grades": {"grade_readers": GRADE_PANEL.reads},
 }
-MANIFESTS = ("cohort", "cells", *DERIVED)
+MANIFESTS = ("cohort", *DERIVED)
 
 
 def ensure_manifest(folder: Path, name: str) -> Path:
@@ -61,8 +67,7 @@ def ensure_manifest(folder: Path, name: str) -> Path:
     tables = {**READS.get(name, {}), name: DERIVED[name]} if name in DERIVED else {}
     if manifest.exists() and all((folder / f"{table}.csv").exists() for table in tables):
         return manifest
-    real = folder.resolve()
-    with FileLock(real.with_name(f".{real.name}.lock")):
+    with _alone_in(folder.resolve()):
         if not (folder / "cohort.csv").exists():
             say(f"Drawing the synthetic demo cohort into {folder}")
             generate_cohort(folder)
@@ -71,3 +76,18 @@ def ensure_manifest(folder: Path, name: str) -> Path:
                 say(f"Adding {path.name} to the synthetic demo")
                 write_table(path, pd.DataFrame(row for slide in stored_slides(folder) for row in rows(slide)))
     return manifest
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """The lock lies beside the folder, which must be empty when the demo is drawn, and is not left for git.
+
+    Removing it can let a third process in early. That one would only write the same bytes, aside.
+    """
+    lock = folder.with_name(f".{folder.name}.lock")
+    try:
+        with FileLock(lock):
+            yield
+    finally:
+        with suppress(OSError):
+            lock.unlink()

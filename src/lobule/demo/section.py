@@ -11,7 +11,7 @@ from lobule.demo.clinical import Patient
 from lobule.demo.fields import fibre_directions
 from lobule.demo.layout import lay_out
 from lobule.demo.render import render
-from lobule.demo.stains import scan
+from lobule.demo.stains import STAINS, scan
 from lobule.demo.structures import Structure
 
 
@@ -37,4 +37,4 @@ def cut_section(rng: np.random.Generator, patient: Patient, slide_id: str, side_
 def photograph(rng: np.random.Generator, section: Section, site: str, mpp: float) -> np.ndarray:
     side = round(section.side_um / mpp)
     dyes = render(rng, section.tissue, section.nuclei, section.nuclear_outlines, section.fibres, side, mpp)
-    return scan(rng, *dyes, site, mpp)
+    return scan(rng, *dyes, STAINS[site], mpp)

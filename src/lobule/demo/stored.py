@@ -14,6 +14,7 @@ import shapely
 from lobule.annotations import read_annotations
 from lobule.demo.clinical import Patient, draw_patient
 from lobule.demo.cohort import TRUTH_VERSION
+from lobule.demo.truth import middle
 from lobule.errors import UserError, refuse_newer
 
 
@@ -32,6 +33,10 @@ class StoredSlide:
     def id(self) -> str:
         return f"{self.patient.id}-{self.number}"
 
+    @property
+    def image(self) -> Path:
+        return self.folder / "slides" / f"{self.id}.tif"
+
     @cached_property
     def structures(self) -> pd.DataFrame:
         return read_annotations(self.folder / "truth" / f"{self.id}.structures.parquet").shapes
@@ -46,7 +51,7 @@ class StoredSlide:
 
     @property
     def middle(self) -> shapely.Polygon:
-        return shapely.box(self.side // 4, self.side // 4, 3 * self.side // 4, 3 * self.side // 4)
+        return middle(self.side)
 
     def find(self, *labels: str) -> pd.DataFrame:
         return self.structures[self.structures["label"].isin(labels)]

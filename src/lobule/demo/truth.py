@@ -24,19 +24,25 @@ def annotation_shapes(section: Section, mpp: float) -> pd.DataFrame:
     )
 
 
-def cell_shapes(section: Section, mpp: float) -> pd.DataFrame:
+def cell_shapes(slide_id: str, nuclei: pd.DataFrame, side: int) -> pd.DataFrame:
     """A dot on every nucleus in the middle of the slide, and the region that says so."""
-    side = round(section.side_um / mpp)
-    region = shapely.box(side // 4, side // 4, 3 * side // 4, 3 * side // 4)
-    nuclei = nucleus_shapes(section, mpp)
-    dots = shapely.set_precision(shapely.centroid(nuclei["geometry"].to_numpy()), 1 / STEPS_PER_PIXEL)
-    inside = shapely.contains(region, dots)
+    region, cells = middle(side), dots(nuclei)
+    cells = cells[shapely.contains(region, cells["geometry"].to_numpy())]
     return shape_table(
-        [region, *dots[inside]],
-        ["ROI", *nuclei["label"][inside]],
+        [region, *cells["geometry"]],
+        ["ROI", *cells["label"]],
         origin="drawn",
-        ids=[f"{section.id}-cells-roi", *nuclei["id"][inside]],
+        ids=[f"{slide_id}-cells-roi", *cells["id"]],
     )
+
+
+def middle(side: int) -> shapely.Polygon:
+    return shapely.box(side // 4, side // 4, 3 * side // 4, 3 * side // 4)
+
+
+def dots(nuclei: pd.DataFrame) -> pd.DataFrame:
+    centres = shapely.centroid(nuclei["geometry"].to_numpy())
+    return nuclei.assign(geometry=shapely.set_precision(centres, 1 / STEPS_PER_PIXEL))
 
 
 def structure_shapes(section: Section, mpp: float) -> pd.DataFrame:
