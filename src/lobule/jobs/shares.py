@@ -1,0 +1,73 @@
+"""Dividing this machine's cores, memory and GPUs among jobs."""
+
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+from joblib import cpu_count
+from threadpoolctl import threadpool_limits
+
+from lobule.errors import UserError
+from lobule.settings import Device
+from lobule.settings.launcher import Launcher, Place
+
+USUAL_JOB_BYTES = 3e9
+USABLE_MEMORY = 0.75
+CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def settled(launcher: Launcher, count: int, device: Device, job_bytes: float = USUAL_JOB_BYTES) -> Launcher:
+    """With `jobs` and `threads` chosen for `count` calls. The choice doesn't depend on the machine's load."""
+    if launcher.name != Place.local:
+        return launcher
+    cores, gpus = usable_cores(), gpu_groups(device, launcher.devices)
+    side_by_side = max(1, cores // (launcher.threads or launcher.devices))
+    # Processes scale better than threads, and three jobs on two cores end sooner at once than as two and then one.
+    suited = math.ceil(count / max(1, count // side_by_side))
+    fitting = max(1, int(USABLE_MEMORY * _memory() / (job_bytes * launcher.devices)))
+    jobs = min(count, launcher.jobs or len(gpus) or min(suited, fitting))
+    return replace(launcher, jobs=jobs, threads=launcher.threads or max(1, cores // jobs))
+
+
+def usable_cores() -> int:
+    """Within the CPU affinity, a container's quota and OMP_NUM_THREADS."""
+    cores, asked = cpu_count(only_physical_cores=True), os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(cores, int(asked))) if asked.isdecimal() else cores
+
+
+def gpu_groups(device: Device, size: int) -> list[str]:
+    """CUDA_VISIBLE_DEVICES for each job that can have `size` GPUs to itself."""
+    if device == Device.cpu:
+        return []
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if 0 < count < size:
+        raise UserError(f"launcher.devices={size}, but PyTorch finds {count} GPUs. Lower it.")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else [str(number) for number in range(count)]
+    return [",".join(names[start : start + size]) for start in range(0, count - size + 1, size)]
+
+
+@contextmanager
+def limited_threads(count: int | None) -> Iterator[None]:
+    """In the libraries loaded so far. A new process tells later ones by OMP_NUM_THREADS."""
+    with ExitStack() as restore:
+        if count and (torch := sys.modules.get("torch")):
+            restore.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(count)
+        if count and (cv2 := sys.modules.get("cv2")):
+            restore.callback(cv2.setNumThreads, cv2.getNumThreads())
+            cv2.setNumThreads(count)
+        restore.enter_context(threadpool_limits(count, "blas"))
+        yield
+
+
+def _memory() -> int:
+    limits = [path.read_text().strip() for path in CONTAINER_LIMITS if path.exists()]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdecimal())])
