@@ -1,0 +1,110 @@
+"""One slide's lobules, given or found, each with its measures."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import shapely
+from shapely import Geometry
+
+from lobule.analyses.findings import Exclude
+from lobule.analyses.involution import InvolutionSettings
+from lobule.analyses.involution.measures import Measures, measure_lobule
+from lobule.analyses.involution.outlines import circle_area, lobular_outlines
+from lobule.analyses.involution.tissues import BORDER, CLASSES, EPITHELIUM, Tissues
+from lobule.analyses.slides import labelled
+from lobule.annotations import is_region
+from lobule.annotations.geometry import moved
+from lobule.annotations.labels import label_key, region_scope
+from lobule.cohort.cases import Case
+
+LOBULE = "lobule"
+MOST_UNREVIEWED = 0.1
+# Nests of carcinoma with a speck of such stroma among them have less; tightly packed acini have over twice this.
+MOST_EPITHELIUM_TO_STROMA = 9.0
+
+
+class Lobule(NamedTuple):
+    id: str
+    outline: Geometry
+    """In level-0 pixels."""
+    measures: Measures
+
+
+class SlideLobules(NamedTuple):
+    given: bool
+    lobules: list[Lobule]
+    left_out: dict[str, str]
+    """Reasons, by the lobule's id."""
+    labels: set[str]
+
+
+def tissues_of(case: Case, settings: InvolutionSettings) -> Tissues:
+    return Tissues(labelled(case, settings, "areas", *CLASSES, BORDER), case.slide.require_mpp())
+
+
+def lobules_of(case: Case, regions: pd.DataFrame | None, settings: InvolutionSettings) -> SlideLobules:
+    """Without `regions` the lobules are found."""
+    tissues, mpp = tissues_of(case, settings), case.slide.require_mpp()
+    if not len(tissues.of(EPITHELIUM)):
+        raise Exclude(f"no area is labelled {EPITHELIUM}")
+    outlines = lobular_outlines(tissues, settings.widest_acinus_um, settings.gap_um)
+    extent, reviewed = shapely.box(*case.extent.corners), _reviewed(case, settings)
+    result = SlideLobules(regions is not None, [], {}, set(tissues.labels))
+    for name, region, body in _found(outlines, mpp) if regions is None else _given(regions, outlines, mpp):
+        outline = moved(region, 0, 1 / mpp)
+        # The other cores of a tissue microarray are other patients'.
+        if case.entry.region and not extent.intersects(outline.centroid):
+            continue
+        measures = measure_lobule(
+            tissues, region, body, settings.smallest_acinus_um2, settings.large_lumen_um2
+        )
+        if regions is None and not _is_lobule(measures, settings):
+            continue
+        judged = outline if body.is_empty else moved(body, 0, 1 / mpp)
+        if (judged - reviewed).area > MOST_UNREVIEWED * judged.area:
+            result.left_out[name] = "over a tenth of it is ignored, or outside what was reviewed"
+        elif not measures.tdlu_area_um2:
+            result.left_out[name] = "it holds no epithelium or intralobular stroma"
+        else:
+            result.lobules.append(Lobule(name, outline, measures))
+    return result
+
+
+def _found(outlines: np.ndarray, mpp: float) -> Iterator[tuple[str, Geometry, Geometry]]:
+    """Named by place: a running number could be taken for that of a lobule which somebody has read."""
+    for outline in sorted(outlines, key=lambda outline: (outline.centroid.y, outline.centroid.x)):
+        yield f"at-{outline.centroid.x / mpp:.0f}-{outline.centroid.y / mpp:.0f}", outline, outline
+
+
+def _given(
+    regions: pd.DataFrame, outlines: np.ndarray, mpp: float
+) -> Iterator[tuple[str, Geometry, Geometry]]:
+    tree = shapely.STRtree(outlines)
+    for name, region in zip(regions["id"], moved(regions["geometry"].to_numpy(), 0, mpp), strict=True):
+        yield name, region, region & shapely.union_all(outlines[tree.query(region, "intersects")])
+
+
+def _is_lobule(measures: Measures, settings: InvolutionSettings) -> bool:
+    return (
+        measures.acini_count >= settings.fewest_acini
+        and measures.mean_acinus_area_um2 <= circle_area(settings.widest_acinus_um)
+        and measures.epithelium_to_stroma <= MOST_EPITHELIUM_TO_STROMA
+    )
+
+
+def _reviewed(case: Case, settings: InvolutionSettings) -> Geometry:
+    """The regions of interest that were searched for epithelium, or else the image, less what is ignored."""
+    renamed = settings.classes if isinstance(settings.classes, dict) else {}
+    spellings = {EPITHELIUM, *(str(k) for k, target in renamed.items() if label_key(target) == EPITHELIUM)}
+    searched = [
+        label
+        for label in case.annotations.shapes["label"].unique()
+        if is_region(label)
+        and set(map(label_key, region_scope(label) or spellings)) & set(map(label_key, spellings))
+    ]
+    regions = labelled(case, settings, "areas", *searched)["geometry"]
+    ignored = labelled(case, settings, "areas", "ignore", "ignore*")["geometry"]
+    extent = shapely.box(*case.extent.corners)
+    return (extent & shapely.union_all(regions) if len(regions) else extent) - shapely.union_all(ignored)

@@ -1,0 +1,127 @@
+"""`lobule analyse analysis=involution`."""
+
+from dataclasses import replace
+
+import pandas as pd
+
+from lobule.analyses.agreement.readers import Agreement, agreement_of
+from lobule.analyses.findings import Findings
+from lobule.analyses.involution import InvolutionSettings
+from lobule.analyses.involution.associations import van_der_waerden
+from lobule.analyses.involution.figures import SIGNIFICANT, measures_against
+from lobule.analyses.involution.levels import IDS, LEVELS, forest_levels, with_levels
+from lobule.analyses.involution.measures import MEASURES
+from lobule.analyses.involution.sections import clinical_associations, correlations, gallery
+from lobule.analyses.involution.survey import survey_lobules, with_demo_files
+from lobule.analyses.slides import OpenCohort, open_cohort
+from lobule.evaluation import Estimate
+from lobule.report.document import Section
+from lobule.settings import Consensus
+from lobule.settings.kinds import Sides
+from lobule.tables import column_name
+
+DEMO, FOREST = "truth_tdlu", "forest"
+
+
+def run(settings: InvolutionSettings) -> Findings:
+    cohort = open_cohort(settings, DEMO)
+    settings = with_demo_files(settings, cohort)
+    lobules, reads = _measured(cohort, settings)
+    measures = [name for name in MEASURES if lobules[name].notna().any()]
+    by_patient = lobules.groupby("patient_id")
+    scores = van_der_waerden(by_patient[measures].mean())
+    findings = Findings(
+        title="TDLU involution",
+        synthetic=cohort.synthetic,
+        summary=f"{len(lobules)} lobules of {len(scores)} patients, "
+        f"with a median of {lobules['acini_count'].median():g} acini.",
+        metrics={"lobules": Estimate(len(lobules), None, None)},
+        patients=by_patient[MEASURES].mean(),
+        excluded=cohort.excluded,
+        sections=[gallery(lobules, cohort, settings)],
+        files={"lobules": lobules.drop(columns="outline")},
+    )
+    if reads is not None:
+        _add_levels(findings, lobules, reads, _forest(lobules, measures, cohort, settings), measures)
+    findings.sections.append(correlations(scores))
+    if section := clinical_associations(findings.patients, scores, cohort, settings):
+        findings.sections.append(section)
+        _add_associations(findings, section, column_name(settings.age))
+    findings.patients.insert(0, "lobules", by_patient.size())
+    findings.patients = findings.patients.join(scores.add_prefix("score_")).reset_index()
+    return findings
+
+
+def lobule_table(settings: InvolutionSettings) -> pd.DataFrame:
+    """lobules.csv alone, without the forest, the statistics or the figures."""
+    cohort = open_cohort(settings, DEMO)
+    return _measured(cohort, with_demo_files(settings, cohort))[0].drop(columns="outline")
+
+
+def _measured(cohort: OpenCohort, settings: InvolutionSettings) -> tuple[pd.DataFrame, pd.DataFrame | None]:
+    lobules = survey_lobules(cohort, settings)
+    return with_levels(lobules, settings.readers, cohort) if settings.readers else (lobules, None)
+
+
+def _forest(
+    lobules: pd.DataFrame, measures: list[str], cohort: OpenCohort, settings: InvolutionSettings
+) -> pd.Series:
+    training = lobules
+    if settings.split == Sides.test:
+        others = replace(settings, split=Sides.train)
+        training, _ = _measured(open_cohort(others, DEMO), others)
+    return forest_levels(lobules, training, measures, cohort.folds(), settings.seed)
+
+
+def _add_levels(
+    findings: Findings, lobules: pd.DataFrame, reads: pd.DataFrame, forest: pd.Series, measures: list[str]
+) -> None:
+    levels = lobules[[*IDS, "level"]].assign(**{FOREST: forest})
+    findings.files["levels"] = levels
+    means = levels.groupby("patient_id")[["level", FOREST]].mean().astype(float)
+    findings.patients = findings.patients.join(means.set_axis(["mean_level", "mean_forest_level"], axis=1))
+    read = lobules[lobules["level"].notna()]
+    counts = read["level"].value_counts().reindex(range(len(LEVELS)), fill_value=0)
+    findings.sections.append(
+        Section(
+            "Levels",
+            "Level 0 is no involution and 5 is complete. A dot is a lobule, at its readers' consensus. "
+            "The forest learns that consensus from the measures, and never sees the patient whom it grades.",
+            tables={"level_counts": counts.rename_axis("level").reset_index(name="lobules")},
+            figures={"measures_by_level": measures_against(read, measures, "level", "Consensus level")},
+        )
+    )
+    if agreement := _agreement(reads, levels.dropna()):
+        findings.metrics |= agreement.metrics
+        findings.sections.append(agreement.section("Agreement"))
+        kappas = {
+            "between readers": "kappa_linear",
+            "for the forest against their consensus": f"kappa_linear/{FOREST}",
+        }
+        said = [
+            f"{findings.metrics[name].text} {who}" for who, name in kappas.items() if name in findings.metrics
+        ]
+        findings.summary += f" Linear kappa is {', and '.join(said)}."
+
+
+def _agreement(reads: pd.DataFrame, graded: pd.DataFrame) -> Agreement | None:
+    by_forest = graded[IDS].assign(reader=FOREST, label=graded[FOREST].astype("str"))
+    everyone = pd.concat([reads[by_forest.columns], by_forest], ignore_index=True)
+    if everyone["reader"].nunique() < 2:
+        return None
+    return agreement_of(everyone, model=FOREST if len(graded) else None, rule=Consensus.mean, order=LEVELS)
+
+
+def _add_associations(findings: Findings, section: Section, age: str) -> None:
+    if (table := section.tables.get("associations")) is None:
+        return
+    for row in table[table["variable"] == age].dropna(subset="slope").to_dict("records"):
+        findings.metrics[f"age_slope/{row['measure']}"] = Estimate(row["slope"], row["low"], row["high"])
+    q = (
+        table["q_adjusted"].where(table["variable"] != age, table["q"])
+        if "q_adjusted" in table
+        else table["q"]
+    )
+    found = table.loc[q < SIGNIFICANT, "variable"].value_counts(sort=False)
+    said = ", ".join(f"{variable} ({count} of the measures)" for variable, count in found.items())
+    findings.summary += f" Associated at q < {SIGNIFICANT}: {said or 'no clinical variable'}."

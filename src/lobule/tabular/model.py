@@ -1,0 +1,108 @@
+"""A fitted classifier with all that is needed to use it. On disk: skops and JSON, never a pickle."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+from zipfile import ZIP_DEFLATED, BadZipFile
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+
+from lobule.errors import UserError, listed, refuse_newer
+from lobule.files import write_json, written_aside
+from lobule.tables import column_name
+
+FORMAT_VERSION = 1
+CARD, ESTIMATOR = "tabular.json", "estimator.skops"
+# Beyond these, skops itself trusts NumPy's arrays and scikit-learn's estimators.
+TRUSTED_TYPES = ("lobule.tabular.ranked.RankedClassifier", "numpy.dtype", "sklearn.tree._tree.Tree")
+
+
+@dataclass(frozen=True)
+class TabularCard:
+    name: str
+    target: str
+    features: list[str]
+    classes: list[str]
+    seen: dict[str, list[str]] = field(default_factory=dict)
+    """Fingerprints of the `patients` (cohort and id) and `images` (content) that shaped it."""
+
+
+@dataclass(frozen=True)
+class TabularModel:
+    """The estimator's classes are positions in `card.classes`; it may have met only some."""
+
+    card: TabularCard
+    estimator: Any
+
+    @classmethod
+    def fit(
+        cls, card: TabularCard, estimator: Any, frame: pd.DataFrame, labels: np.ndarray
+    ) -> "TabularModel":
+        try:
+            return cls(card, clone(estimator).fit(_values(frame, card.features), labels))
+        except ValueError as error:
+            raise UserError(
+                f"{card.name} can't be fitted: {str(error).splitlines()[0]} Check `model.network` and `features`."
+            ) from error
+
+    def probabilities(self, frame: pd.DataFrame) -> np.ndarray:
+        values, result = _values(frame, self.card.features), np.zeros((len(frame), len(self.card.classes)))
+        if len(frame):
+            result[:, self.estimator.classes_] = self.estimator.predict_proba(values)
+        return result
+
+    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """For each row, the likeliest class as `predicted`, and `p_CLASS` for every class."""
+        probabilities, classes = self.probabilities(frame), self.card.classes
+        result = pd.DataFrame(probabilities, frame.index, [column_name(f"p_{name}") for name in classes])
+        result.insert(0, "predicted", np.array(classes)[probabilities.argmax(axis=1)])
+        return result
+
+    def save(self, folder: Path) -> None:
+        from skops.io import dump
+
+        with written_aside(folder) as aside:
+            write_json(aside / CARD, {"version": FORMAT_VERSION} | asdict(self.card))
+            dump(self.estimator, aside / ESTIMATOR, compression=ZIP_DEFLATED)
+
+
+def load_tabular(path: str | Path, trusted: Sequence[str] = ()) -> TabularModel:
+    """Load one fold's model. `trusted` names the types of your own classes that it may hold."""
+    from skops.io import load
+    from skops.io.exceptions import UntrustedTypesFoundException
+
+    folder = Path(path)
+    if not (folder / CARD).is_file():
+        inside = sorted(card.parent for card in folder.glob(f"**/{CARD}"))
+        raise UserError(
+            f"{folder} holds no {CARD}. Give a tabular model's folder: {listed(inside) or 'RUN/models/fold_0'}."
+        )
+    try:
+        stored = json.loads((folder / CARD).read_bytes())
+        refuse_newer(folder, stored.pop("version"), FORMAT_VERSION)
+        return TabularModel(TabularCard(**stored), load(folder / ESTIMATOR, [*TRUSTED_TYPES, *trusted]))
+    except UntrustedTypesFoundException as error:
+        raise UserError(
+            f"{folder / ESTIMATOR}: {error} If you know them to be safe, name them: load_tabular(path, trusted=[...])."
+        ) from error
+    except (ValueError, KeyError, TypeError, OSError, BadZipFile) as error:
+        raise UserError(f"The model in {folder} is damaged ({error}). Copy it again from its run.") from error
+
+
+def _values(frame: pd.DataFrame, features: list[str]) -> np.ndarray:
+    """Columns are found by name, in any order and however a spreadsheet spells them."""
+    columns = {column_name(str(name)): name for name in frame.columns}
+    if missing := [name for name in features if name not in columns]:
+        raise UserError(
+            f"The table lacks {listed(missing)}, which the model was trained on. Add each column."
+        )
+    try:
+        return frame[[columns[name] for name in features]].to_numpy(float, na_value=np.nan)
+    except ValueError as error:
+        raise UserError(
+            f"The model's features must be numbers ({error}). Leave a missing one blank."
+        ) from error
