@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -6,6 +7,8 @@ import pytest
 from sklearn.metrics import cohen_kappa_score
 
 from lobule import UserError, api
+from lobule.analyses.agreement import AgreementSettings
+from lobule.analyses.agreement.run import run
 from lobule.evaluation.readers import consensus
 from lobule.settings import Consensus
 from tests.cohorts import read_csv
@@ -14,6 +17,11 @@ WEIGHTS = {"kappa": None, "kappa_linear": "linear", "kappa_quadratic": "quadrati
 
 
 def analysed(table, **settings):
+    findings = run(AgreementSettings(analysis="agreement", table=str(table), **settings))
+    return {name: metric._asdict() for name, metric in findings.metrics.items()}
+
+
+def written(table, **settings):
     return json.loads(
         (api.analyse(analysis="agreement", table=table, out="out", **settings) / "metrics.json").read_text()
     )
@@ -48,13 +56,20 @@ def test_pairs_agree_with_scikit_learn_and_long_with_wide(study, wide):
         assert metrics[f"{name}/A v B"]["value"] == pytest.approx(
             cohen_kappa_score(both["A"], both["B"], weights=weights)
         )
-    assert "<b>AI" not in (study / "out" / "report.html").read_text()
 
 
 def test_a_model_is_placed_among_the_readers_without_a_vote(study, wide):
     wide.drop(columns="<b>AI").to_csv("people.csv", index=False)
     wide.to_csv("all.csv", index=False)
-    people, metrics = analysed("people.csv"), analysed("all.csv", model="<b>ai")
+    people, metrics = analysed("people.csv"), written("all.csv", model="<b>ai")
+    assert "<b>AI" not in Path("out/report.html").read_text()
+    assert len(read_csv("out/by_pair.csv")) == 6 * 3 and len(read_csv("out/by_reader.csv")) == 4 * 3
+    assert read_csv("out/patients.csv")["reads"].astype(int).sum() == 230
+    pairs = [metrics[f"kappa/<b>AI v {name}"]["value"] for name in "ABC"]
+    assert metrics["kappa_model"]["value"] == pytest.approx(np.mean(pairs))
+    assert metrics["kappa_model_less_people"]["value"] == pytest.approx(
+        np.mean(pairs) - people["kappa"]["value"]
+    )
     assert people.items() <= metrics.items()
     agreed = read_csv("out/consensus.csv").astype(int).sort_values("object_id")["consensus"]
     assert metrics["kappa/<b>AI"]["value"] == pytest.approx(

@@ -62,7 +62,10 @@ def reader_counts(
 
 
 def reader_scorer(names: Sequence[str], voters: np.ndarray, ordered: bool) -> Scorer:
-    """`kappa/A v B` for a pair, `kappa/A` against the others' consensus, and `kappa` for the voters' mean pair."""
+    """`kappa/A v B` for a pair, `kappa/A` against the others' consensus, and `kappa` for the voters' mean pair.
+
+    With a reader who has no vote, `kappa_model` is the mean of the other pairs.
+    """
     pairs = list(combinations(range(len(names)), 2))
     voting_pairs = np.array([voters[a] and voters[b] for a, b in pairs])
 
@@ -73,6 +76,9 @@ def reader_scorer(names: Sequence[str], voters: np.ndarray, ordered: bool) -> Sc
         for metric, power in list(WEIGHTINGS.items())[: None if ordered else 1]:
             paired, alone = kappa(counts["pairs"], power), kappa(counts["others"], power)
             metrics[metric] = mean_of_defined(paired[:, voting_pairs])
+            if not voters.all():
+                metrics[f"{metric}_model"] = mean_of_defined(paired[:, ~voting_pairs])
+                metrics[f"{metric}_model_less_people"] = metrics[f"{metric}_model"] - metrics[metric]
             metrics |= {f"{metric}/{name}": alone[:, index] for index, name in enumerate(names)}
             metrics |= {
                 f"{metric}/{names[a]} v {names[b]}": paired[:, index] for index, (a, b) in enumerate(pairs)

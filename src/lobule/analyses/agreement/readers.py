@@ -1,0 +1,142 @@
+"""Agreement from a long table of reads, for every analysis that compares readers."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+
+from lobule.analyses.agreement.labels import label_indices, ordered_labels
+from lobule.analyses.agreement.matrices import confusion_figure
+from lobule.cohort.identifiers import match_key
+from lobule.errors import UserError, listed
+from lobule.evaluation import Estimate, Tallies, estimate
+from lobule.evaluation.readers import MISSING, WEIGHTINGS, consensus, reader_counts, reader_scorer
+from lobule.report.document import Section
+from lobule.settings import Consensus
+
+CASE = ["patient_id", "slide_id", "object_id"]
+MOST_READERS, MOST_LABELS, MOST_COUNTS = 50, 30, 2e8
+MOST_MATRICES = 12
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """`reads` is (case, reader): an index into `labels`, or MISSING. Labels with no order have no `rule`."""
+
+    metrics: dict[str, Estimate]
+    cases: pd.DataFrame
+    reads: np.ndarray
+    readers: list[str]
+    labels: list[str]
+    model: str | None
+    rule: Consensus | None
+    confusions: dict[str, np.ndarray]
+    """Summed over patients: "pairs" in the order of `pairs`, and "others" for each reader against the rest."""
+
+    @property
+    def pairs(self) -> list[tuple[str, str]]:
+        return list(combinations(self.readers, 2))
+
+    @property
+    def weightings(self) -> list[str]:
+        return [name for name in WEIGHTINGS if name in self.metrics]
+
+    @property
+    def consensus(self) -> pd.DataFrame:
+        """A row per case, with the people's `consensus`, or "" where they have none."""
+        people = [name != self.model for name in self.readers]
+        agreed = consensus(self.reads[:, people], len(self.labels), self.rule)
+        return self.cases.assign(consensus=np.array([*self.labels, ""])[agreed])
+
+    def section(self, title: str) -> Section:
+        """Tables and figures are named after the title, so that a report can hold several."""
+        prefix = re.sub(r"\W+", "_", title.lower()).strip("_")
+        pairs = {f"{first} v {second}": f"/{first} v {second}" for first, second in self.pairs}
+        means = {"Mean of the people's pairs": ""}
+        if self.model:
+            means |= {"Mean of the model's pairs": "_model", "Model's less people's": "_model_less_people"}
+        alone = {f"{name} (model)" if name == self.model else name: f"/{name}" for name in self.readers}
+        tables = {
+            f"{prefix}_readers": self._table("against the others' consensus", alone, "others"),
+            f"{prefix}_pairs": self._table("pair", pairs | means, "pairs"),
+        }
+        compared, matrices = self.pairs, self.confusions["pairs"]
+        if len(compared) > MOST_MATRICES:
+            compared, matrices = [(name, "the others") for name in self.readers], self.confusions["others"]
+        figure = confusion_figure(matrices[:MOST_MATRICES], compared[:MOST_MATRICES], self.labels)
+        return Section(title, self._text(), tables=tables, figures={f"{prefix}_confusion": figure})
+
+    def _table(self, heading: str, suffixes: dict[str, str], counted: str) -> pd.DataFrame:
+        cases = [f"{count:.0f}" for count in self.confusions[counted].sum(axis=(1, 2))]
+        kappas = {
+            name: [self.metrics[name + suffix].text for suffix in suffixes.values()]
+            for name in self.weightings
+        }
+        blanks = [""] * (len(suffixes) - len(cases))
+        return pd.DataFrame({heading: list(suffixes), "cases": cases + blanks, **kappas})
+
+    def _text(self) -> str:
+        tie = f"a tie goes to the {self.rule}, rounded up" if self.rule else "cases with a tie are left out"
+        text = (
+            f"{len(self.readers)} readers labelled {len(self.cases)} cases of "
+            f"{self.cases['patient_id'].nunique()} patients as {', '.join(self.labels)}; "
+            f"{(self.reads == MISSING).sum()} reads are missing. The people's Fleiss' kappa is "
+            f"{self.metrics['kappa_fleiss'].text}. Intervals are 95%, over patients. "
+            f"The consensus is the commonest label; {tie}."
+        )
+        if self.model:
+            text += (
+                " The model has no vote, so its consensus has one more reader than anyone else's. "
+                "The means of the pairs compare like with like."
+            )
+        return text
+
+
+def agreement_of(
+    reads: pd.DataFrame,
+    *,
+    model: str | None = None,
+    rule: Consensus,
+    order: Sequence[str] | None = None,
+    source: str = "The readers' table",
+) -> Agreement:
+    """`reads` has the text columns patient_id, slide_id, object_id, reader and label. Messages name `source`."""
+    labels, ordered = ordered_labels(reads["label"], order, source)
+    wide = reads.assign(index=label_indices(reads["label"], labels)).pivot(
+        index=CASE, columns="reader", values="index"
+    )
+    names = sorted(wide.columns, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(9), name))
+    voters = np.array([match_key(name) != match_key(model or "") for name in names])
+    if model and voters.all():
+        raise UserError(f"model: {source} has no reader '{model}'. Choose from: {listed(names)}.")
+    patient_of_case, patients = pd.factorize(wide.index.get_level_values("patient_id"))
+    _check_size(source, len(patients), len(names), len(labels))
+
+    indices, tie_rule = wide[names].fillna(MISSING).to_numpy(int), rule if ordered else None
+    counts = reader_counts(indices, patient_of_case, len(labels), voters, tie_rule)
+    tallies = Tallies(patients.to_numpy(str), np.zeros(len(patients)), counts)
+    return Agreement(
+        metrics=estimate(tallies, reader_scorer(names, voters, ordered)),
+        cases=wide.index.to_frame(index=False),
+        reads=indices,
+        readers=names,
+        labels=labels,
+        model=names[voters.argmin()] if model else None,
+        rule=tie_rule,
+        confusions={name: counts[name].sum(axis=0) for name in ("pairs", "others")},
+    )
+
+
+def _check_size(source: str, patients: int, readers: int, labels: int) -> None:
+    if not 2 <= readers <= MOST_READERS or labels > MOST_LABELS:
+        raise UserError(
+            f"{source} has {readers} readers and {labels} labels; agreement takes 2 to {MOST_READERS} readers and "
+            f"up to {MOST_LABELS} labels. Remove columns that aren't readers."
+        )
+    if patients * (readers * labels) ** 2 > MOST_COUNTS:
+        raise UserError(
+            f"{source}: patients × (readers × labels)² is over {MOST_COUNTS:,.0f}. Analyse fewer readers at once."
+        )

@@ -1,0 +1,51 @@
+"""`analysis=agreement`."""
+
+import numpy as np
+import pandas as pd
+
+from lobule.analyses.agreement import AgreementSettings
+from lobule.analyses.agreement.labels import refuse_other_columns
+from lobule.analyses.agreement.readers import Agreement, agreement_of
+from lobule.analyses.findings import Findings
+from lobule.cohort.readers import read_readers
+from lobule.errors import listed
+from lobule.evaluation import Estimate
+from lobule.evaluation.readers import MISSING, votes
+
+
+def run(settings: AgreementSettings) -> Findings:
+    reads = read_readers(settings.table, by_row=True)
+    refuse_other_columns(reads, settings.table)
+    found = agreement_of(
+        reads, model=settings.model, rule=settings.consensus, order=settings.order, source=settings.table
+    )
+    patients = _patients(found)
+    kappas = "; ".join(f"{name} {found.metrics[name].text}" for name in ("kappa_fleiss", *found.weightings))
+    return Findings(
+        title="Agreement between readers",
+        synthetic=False,
+        summary=f"Readers {listed(found.readers)}; {len(found.cases)} cases, {len(patients)} patients; "
+        f"labels {listed(found.labels)}.\n\n{kappas}.",
+        metrics=found.metrics,
+        patients=patients,
+        sections=[found.section("Kappa")],
+        files={
+            "consensus": found.consensus,
+            "by_reader": _kappas(found, "reader", found.readers),
+            "by_pair": _kappas(found, "pair", [f"{first} v {second}" for first, second in found.pairs]),
+        },
+    )
+
+
+def _kappas(found: Agreement, heading: str, compared: list[str]) -> pd.DataFrame:
+    rows = [(who, name, *found.metrics[f"{name}/{who}"]) for who in compared for name in found.weightings]
+    return pd.DataFrame(rows, columns=[heading, "metric", *Estimate._fields])
+
+
+def _patients(found: Agreement) -> pd.DataFrame:
+    counts = {
+        "cases": 1,
+        "reads": (found.reads != MISSING).sum(axis=1),
+        "disputed_cases": np.count_nonzero(votes(found.reads, len(found.labels)), axis=1) > 1,
+    }
+    return found.cases[["patient_id"]].assign(**counts).groupby("patient_id", as_index=False).sum()
