@@ -1,0 +1,55 @@
+"""A slide's lesions, their grades, and which predicted lesion is which drawn one."""
+
+import numpy as np
+import pandas as pd
+import shapely
+
+from lobule.analyses.grading import GradingSettings
+from lobule.analyses.slides import labelled
+from lobule.annotations.labels import is_region, label_key
+from lobule.annotations.table import of_kind
+from lobule.cohort.cases import Case
+from lobule.errors import UserError, listed
+from lobule.evaluation.objects import MATCH_IOU
+
+
+def areas_of(case: Case, settings: GradingSettings) -> pd.DataFrame:
+    """The case's areas, with a `grade` where their label or their `grade` measurement gives one."""
+    areas = of_kind(case.annotations.shapes, "areas")
+    areas = areas[~areas["label"].map(is_region).to_numpy(bool)]
+    if case.entry.region:
+        spots = shapely.point_on_surface(areas["geometry"].to_numpy())
+        areas = areas[shapely.intersects(spots, shapely.box(*case.extent.corners))]
+    by_label = labelled(case, settings, "areas", *settings.order).set_index("id")["label"]
+    grades = areas["id"].map(by_label).astype("str")
+    if "grade" in areas:
+        given = areas["grade"][grades.isna()].dropna()
+        text = given.map(lambda grade: f"{grade:g}" if isinstance(grade, float) else str(grade))
+        grades = grades.fillna(
+            as_grades(text, settings, f"{case.annotations.title}: the measurement `grade`")
+        )
+    return areas.assign(grade=grades).reset_index(drop=True)
+
+
+def as_grades(given: pd.Series, settings: GradingSettings, source: str) -> pd.Series:
+    """Spelt as in `order`."""
+    grades = given.map(label_key).map({label_key(grade): grade for grade in settings.order}).astype("str")
+    if grades.isna().any():
+        raise UserError(
+            f"{source} has {listed(given[grades.isna()].unique())}, but the grades are {listed(settings.order)}. "
+            "Leave a grade that wasn't given empty, or list the grades as order=[...]."
+        )
+    return grades
+
+
+def match_lesions(drawn: pd.DataFrame, predicted: pd.DataFrame) -> pd.DataFrame:
+    """One-to-one pairs of row positions, `drawn` and `predicted`, whose `iou` is above one half."""
+    first, second = drawn["geometry"].to_numpy(), predicted["geometry"].to_numpy()
+    rows, partners = shapely.STRtree(second).query(first, predicate="intersects")
+    common = shapely.area(shapely.intersection(first[rows], second[partners]))
+    iou = common / (shapely.area(first[rows]) + shapely.area(second[partners]) - common)
+    same_id = drawn["id"].to_numpy()[rows] == predicted["id"].to_numpy()[partners]
+    pairs = pd.DataFrame({"drawn": rows, "predicted": partners, "iou": iou})
+    # Outlines may overlap each other, and then one can match two.
+    pairs = pairs.iloc[np.lexsort((~same_id, -iou.round(6)))]
+    return pairs[pairs["iou"] > MATCH_IOU].drop_duplicates("drawn").drop_duplicates("predicted")
