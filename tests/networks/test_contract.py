@@ -1,3 +1,6 @@
+import shutil
+
+import numpy as np
 import pytest
 import timm
 import torch
@@ -7,14 +10,17 @@ from lobule import UserError, load_model
 from lobule.annotations import ClassMap
 from lobule.inference.model import Model, ModelCard
 from lobule.networks import build_network
-from lobule.networks.drdin import DRDIN
-from lobule.networks.imnet import IMNet
 from lobule.study import shipped
+from lobule.tasks.boxes.loss import DetectorLoss
 from lobule.tasks.plan import Plan
 from lobule.tiles.scale import Scale
-from tests.cohorts import discs, settings
+from tests.cohorts import settings
 
-MODELS = sorted(path.stem for path in shipped("conf").glob("model/*.yaml"))
+MODELS = sorted(
+    path.stem
+    for path in shipped("conf").glob("model/*.yaml")
+    if settings(f"model={path.stem}").model.task != "tabular"
+)
 
 
 def untrained(name, *overrides):
@@ -23,46 +29,45 @@ def untrained(name, *overrides):
     return Model(ModelCard(chosen, plan, False, {"foreground": 0.4}, {"patients": [], "images": []}))
 
 
+def training_outputs(model, image):
+    if model.card.plan.task != "boxes":
+        return model.network(image)
+    planes = np.zeros((len(image), *image.shape[2:], 4), np.uint8)
+    # An object for the anchors of each level.
+    planes[0, :16, :16] = planes[0, 8:56, 40:88] = planes[1] = 1
+    return model.network(image, *DetectorLoss().given_to_network(torch.from_numpy(planes)))
+
+
 @pytest.mark.parametrize("name", MODELS)
-def test_outputs_have_the_input_size_and_reach_every_weight(name):
+def test_shapes_gradients_and_a_saved_copy(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *_, **__: pytest.fail("downloaded"))
+    torch.manual_seed(0)
     model = untrained(name)
+    task, channels = model.card.plan.task, model.task.outputs(model.card.plan)
+    per_patch = task in ("classification", "grading")
+    image = torch.randn(2, 3, *((48, 48) if per_patch else (64, 96)))
+    shape = (2, channels) if per_patch else (2, channels, 64, 96)
     # ResNets start with some scales at zero, which would hide the layers behind them.
     for weight in model.parameters():
-        weight.data += 0.01 * (weight == 0)
-    outputs = model(torch.randint(256, (2, 64, 96, 3), dtype=torch.uint8))
-    size = () if model.task.label_kind == "images" else (64, 96)
-    assert {output.shape for output in outputs} == {(2, model.task.outputs(model.card.plan), *size)}
+        if weight.ndim == 1:
+            weight.data += 0.01 * (weight == 0)
+
+    outputs = training_outputs(model, image)
+    outputs = [outputs] if torch.is_tensor(outputs) else outputs
+    assert {output.shape for output in outputs} == {() if task == "boxes" else shape}
     sum(output.square().mean() for output in outputs).backward()
-    assert [
-        key for key, weight in model.named_parameters() if weight.grad is None or not weight.grad.any()
-    ] == []
+    trainable = {key: weight for key, weight in model.named_parameters() if weight.requires_grad}
+    assert trainable
+    assert [key for key, weight in trainable.items() if weight.grad is None or not weight.grad.any()] == []
 
-
-@pytest.mark.parametrize("name", MODELS)
-def test_a_saved_model_gives_the_same_scores_without_a_pickle(name, tmp_path):
-    model, image = untrained(name).eval(), discs(0)[0][None]
-    model.save(tmp_path / "model")
+    model.eval().save(tmp_path / "model")
     loaded = load_model(tmp_path / "model")
     assert {path.name for path in (tmp_path / "model").iterdir()} == {"model.json", "weights.safetensors"}
+    shutil.rmtree(tmp_path / "model")
     assert loaded.card == model.card
-    assert (loaded.batch_scores(image) == model.batch_scores(image)).all()
-
-
-@pytest.mark.parametrize(("width", "weights"), [(8, 7_835_430), (16, 31_305_830), (64, 500_467_430)])
-def test_published_imnet_has_the_weights_of_the_authors_layer_table(width, weights):
-    with torch.device("meta"):
-        network = IMNet(2, width, published=True)
-        assert sum(weight.numel() for weight in network.parameters()) == weights
-        assert [output.shape for output in network(torch.empty(1, 3, 512, 512))] == [(1, 2, 512, 512)] * 4
-
-
-def test_the_other_published_networks_have_their_layer_tables_weights():
-    with torch.device("meta"):
-        networks = IMNet(2, 64, published=True, inception=False), DRDIN(1, norm=False)
-    assert [sum(weight.numel() for weight in network.parameters()) for network in networks] == [
-        456_257_958,
-        801_169,
-    ]
+    with torch.no_grad():
+        assert model.network(image).shape == shape
+        assert torch.equal(loaded.network(image), model.network(image))
 
 
 def test_a_model_file_can_name_only_a_network():

@@ -2,8 +2,9 @@
 
 The contract: a network is built as `Network(outputs=N, **settings)` and takes normalised images
 (batch, 3, height, width) whose sides are multiples of 32. It returns logits, per pixel or per image as its
-task needs; while training it
-may return a list of them instead, the main output first and auxiliary ones after.
+task needs; while training it may return a list of them instead, the main output first and auxiliary ones after.
+Patch classifiers also take multiples of 16, and box detectors have a contract of their own, in `detector`.
+A network that can't be traced to ONNX sets `exportable = False`.
 """
 
 import pkgutil
