@@ -1,0 +1,127 @@
+"""Which of a slide's nuclei are measured, and where they lie."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import shapely
+from scipy.spatial import KDTree
+
+from lobule.analyses.findings import Exclude
+from lobule.analyses.morphometry import MorphometrySettings
+from lobule.analyses.slides import labelled
+from lobule.annotations.geometry import polygon_parts
+from lobule.annotations.labels import FOREGROUND, is_region, label_key, region_scope
+from lobule.annotations.table import of_kind
+from lobule.cohort.cases import Case
+from lobule.errors import UserError
+
+LABELS = ("nucleus", FOREGROUND)
+MOST_NUCLEI = 2_000_000
+LONGEST_UM = 100
+# Further than any two nuclei of a slide are.
+REGIONS_APART_UM = 1e6
+# Lengths this close are equal, so that rounding never decides what is joined or chosen.
+TIE_UM = 1e-6
+
+
+@dataclass(frozen=True)
+class Nuclei:
+    """Outlines and `area` are in level-0 pixels. A region is one connected part of `area`."""
+
+    outlines: np.ndarray
+    centres_um: np.ndarray
+    region: np.ndarray
+    cut: np.ndarray
+    """By the image's edge, so that the outline is not the nucleus's own."""
+    area: shapely.Geometry
+    mpp: float
+
+    @classmethod
+    def within(
+        cls, outlines: np.ndarray, area: shapely.Geometry, image: shapely.Geometry, mpp: float
+    ) -> "Nuclei":
+        """Those whose centres lie in the area. One that was drawn twice counts once."""
+        regions, _ = polygon_parts(area & image)
+        points = shapely.centroid(outlines)
+        centres = shapely.get_coordinates(points)
+        region, inside = shapely.STRtree(points).query(regions, predicate="contains")
+        order = np.sort(np.unique(centres[inside] @ [1, 1j], return_index=True)[1])
+        kept, area = inside[order], shapely.multipolygons(regions)
+        bounds, limits = shapely.bounds(outlines[kept]), shapely.bounds(image)
+        cut = np.hstack([bounds[:, :2] <= limits[:2], bounds[:, 2:] >= limits[2:]]).any(axis=1)
+        return cls(outlines[kept], centres[kept] * mpp, region[order], cut, area, mpp)
+
+    def __len__(self) -> int:
+        return len(self.outlines)
+
+    @cached_property
+    def tree(self) -> KDTree:
+        """A third axis holds the regions apart, so that a nucleus has neighbours only in its own."""
+        return KDTree(np.column_stack([self.centres_um, self.region * REGIONS_APART_UM]))
+
+    def lengths(self, pairs: np.ndarray) -> np.ndarray:
+        return np.linalg.norm(self.centres_um[pairs[:, 0]] - self.centres_um[pairs[:, 1]], axis=1)
+
+
+def find_nuclei(case: Case, settings: MorphometrySettings) -> tuple[Nuclei, int]:
+    """The nuclei to measure, and how many outlines were too small or too large to be one."""
+    mpp, image = case.slide.require_mpp(), shapely.box(*case.extent.corners)
+    shapes = _nucleus_shapes(case, settings)
+    area = _regions(case, settings, image) & _searched(case, settings, shapes, image)
+    outlines = _largest_parts(shapes["geometry"].to_numpy())
+    sizes, bounds = shapely.area(outlines) * mpp**2, shapely.bounds(outlines) * mpp
+    plausible = (settings.smallest_um2 <= sizes) & (sizes <= settings.largest_um2)
+    plausible &= (bounds[:, 2:] - bounds[:, :2]).max(axis=1) <= LONGEST_UM
+    if not plausible.any():
+        raise Exclude("no outline has the size of a nucleus; check mpp, smallest_um2 and largest_um2")
+    nuclei = Nuclei.within(outlines[plausible], area, image, mpp)
+    if not len(nuclei):
+        raise Exclude("no nucleus lies in the regions")
+    if len(nuclei) > MOST_NUCLEI:
+        raise UserError(
+            f"{len(nuclei):,} nuclei lie in the regions, and the limit is {MOST_NUCLEI:,} a row. "
+            "Give the slide several rows, each with its own `slide_id` and `region`."
+        )
+    return nuclei, int((~plausible).sum())
+
+
+def _nucleus_shapes(case: Case, settings: MorphometrySettings) -> pd.DataFrame:
+    shapes = labelled(case, settings, "areas", *(settings.nuclei or LABELS))
+    if "nucleus" in shapes:
+        cells = shapes if settings.nuclei else case.annotations.shapes
+        cells = cells[cells["nucleus"].notna()]
+        shapes = pd.concat([shapes[shapes["nucleus"].isna()], cells.assign(geometry=cells["nucleus"])])
+    if shapes.empty:
+        raise Exclude("no outlines of nuclei; name their label with nuclei=[LABEL]")
+    return shapes
+
+
+def _regions(case: Case, settings: MorphometrySettings, image: shapely.Geometry) -> shapely.Geometry:
+    if settings.regions is None or label_key(settings.regions) == "none":
+        return image
+    regions = labelled(case, settings, "areas", settings.regions)
+    if regions.empty:
+        raise Exclude(f"no '{settings.regions}' outline; regions=none takes the whole image")
+    return shapely.union_all(regions["geometry"].to_numpy())
+
+
+def _searched(
+    case: Case, settings: MorphometrySettings, nuclei: pd.DataFrame, image: shapely.Geometry
+) -> shapely.Geometry:
+    """Beyond the regions of interest nobody outlined nuclei, and their absence would pass for empty space."""
+    shapes, files = case.annotations.shapes, set(nuclei["file"].unique())
+    own = {label_key(label) for label in settings.nuclei or LABELS}
+    marked = of_kind(shapes[shapes["label"].isin(list(filter(is_region, shapes["label"].unique())))], "areas")
+    outlines = [
+        outline
+        for label, file, outline in marked[["label", "file", "geometry"]].itertuples(index=False)
+        if (own & set(map(label_key, scope)) if (scope := region_scope(label)) else file in files)
+    ]
+    return shapely.union_all(outlines) if outlines else image
+
+
+def _largest_parts(outlines: np.ndarray) -> np.ndarray:
+    parts, source = polygon_parts(outlines)
+    return parts[pd.Series(shapely.area(parts)).groupby(source).idxmax().to_numpy(int)]

@@ -1,0 +1,156 @@
+"""`analysis=morphometry`."""
+
+import numpy as np
+import pandas as pd
+
+from lobule.analyses.findings import Excluded, Findings
+from lobule.analyses.morphometry import Distance, MorphometrySettings
+from lobule.analyses.morphometry.contrasts import FEWEST_IN_CLASS, Contrast, run_contrast
+from lobule.analyses.morphometry.features import FEATURES
+from lobule.analyses.morphometry.figures import spoken
+from lobule.analyses.morphometry.maps import feature_maps
+from lobule.analyses.morphometry.risk import CONTRASTS, higher_risk, read_risks
+from lobule.analyses.morphometry.second_cohort import learnt_signature, open_second
+from lobule.analyses.morphometry.sections import (
+    chosen_section,
+    cluster_section,
+    contrast_section,
+    feature_tests,
+    stacked,
+    tests_section,
+)
+from lobule.analyses.morphometry.survey import Survey, survey
+from lobule.analyses.morphometry.validation import add_second_cohort
+from lobule.analyses.slides import OpenCohort, open_cohort
+from lobule.console import tracked
+from lobule.errors import UserError, listed
+from lobule.evaluation import Estimate
+from lobule.report.document import Section
+from lobule.report.glossary import counted
+
+RANGES = {
+    "smallest_um2": (0.1, 1000),
+    "largest_um2": (1, 10_000),
+    "fewest_nuclei": (1, 1_000_000),
+    "link_um": (1, 50),
+    "smoothing_um": (0.1, 20),
+    "texture_mpp": (0.1, 4),
+    "rounds": (2, 10_000),
+    "top": (1, 20),
+    "components": (2, 50),
+}
+
+
+def run(settings: MorphometrySettings) -> Findings:
+    _check(settings)
+    cohort = open_cohort(settings, demo="truth_nuclei")
+    known = read_risks(cohort.clinical, settings.score, settings.patients)
+    second = open_second(cohort, settings) if settings.second_cohort else None
+    found = survey(cohort, settings)
+
+    # Sorted, so that the splits don't depend on the order of anyone's rows.
+    risks = known.loc[sorted(set(known.index) & set(found.measured.index))].rename_axis("patient_id")
+    features, patients = found.features.loc[risks.index], found.features
+    if len(known):
+        patients = patients.assign(risk=known["risk"].reindex(patients.index))
+        unscored = found.measured.index.difference(risks.index)
+        cohort.excluded += [
+            Excluded(patient, "", "no score: measured, but in no contrast") for patient in unscored
+        ]
+    findings = Findings(
+        "Nuclear morphometry",
+        cohort.synthetic,
+        f"{len(FEATURES)} features of {counted(len(found.measured), 'patient')}, "
+        f"from {found.measured['graph_nuclei'].sum():,.0f} nuclei.",
+        {"patients": Estimate(len(found.measured), None, None)},
+        patients.reset_index(),
+        cohort.excluded,
+    )
+    signature = settings.signature or []
+    if len(risks):
+        signature = _add_risk_study(findings, features, risks, settings)
+    else:
+        findings.summary += " No patient has a `score` in `patients=`, so the features are given alone."
+    if second:
+        add_second_cohort(findings, second, features[signature], risks["risk"], settings)
+    findings.sections.append(_slides_section(cohort, found, risks, settings))
+    return findings
+
+
+def _add_risk_study(
+    findings: Findings, features: pd.DataFrame, risks: pd.DataFrame, settings: MorphometrySettings
+) -> list[str]:
+    """Returns the signature."""
+    contrasts: dict[str, Contrast] = {}
+    skipped: dict[str, str] = {}
+    for name in tracked(list(CONTRASTS), "Classifying"):
+        labels = higher_risk(risks["risk"], name)
+        lower, higher = np.bincount(labels, minlength=2)
+        if min(lower, higher) < FEWEST_IN_CLASS:
+            skipped[name] = f"{higher} against {lower} patients; each side needs {FEWEST_IN_CLASS}"
+            continue
+        contrasts[name] = contrast = run_contrast(
+            features.loc[labels.index], labels.to_numpy(), settings.rounds, settings.top, settings.seed
+        )
+        findings.metrics |= {
+            f"auc/{name}": contrast.nested,
+            f"auc_optimistic/{name}": Estimate(float(contrast.pairs["auc"].max()), None, None),
+        }
+    if contrasts:
+        name = next(iter(contrasts))
+        findings.summary += (
+            f" For {spoken(name)} risk the nested AUC is {findings.metrics[f'auc/{name}'].text}; the best of "
+            f"twelve, which is optimistic, is {findings.metrics[f'auc_optimistic/{name}'].text}."
+        )
+    if skipped:
+        findings.summary += f" Too few patients for {listed(map(spoken, skipped))}."
+
+    signature = list(dict.fromkeys(settings.signature or learnt_signature(contrasts, settings.top)))
+    findings.sections.append(contrast_section(contrasts, skipped, settings))
+    if contrasts:
+        findings.sections.append(chosen_section(contrasts, signature, findings.patients))
+        findings.files["rounds"] = stacked(
+            {name: each.splits.set_index("split") for name, each in contrasts.items()}
+        )
+    findings.sections += [
+        tests_section(feature_tests(features, risks)),
+        cluster_section(features, risks, settings),
+    ]
+    findings.files["signature"] = pd.DataFrame({"feature": signature})
+    return signature
+
+
+def _slides_section(
+    cohort: OpenCohort, found: Survey, risks: pd.DataFrame, settings: MorphometrySettings
+) -> Section:
+    fullest = found.slides.sort_values("nuclei").groupby("patient_id")["slide_id"].last()
+    shown = {fullest.index[0]: ""}
+    if len(risks):
+        ends = (risks["score"].idxmin(), risks["score"].idxmax())
+        shown = {patient: f", {risks['risk'][patient]} risk" for patient in ends}
+    entries = {entry.slide_id: entry for entry in cohort.entries}
+    pictures = []
+    for patient, risk in shown.items():
+        case = cohort.inventory.case(entries[fullest[patient]])
+        pictures += feature_maps(case, settings, f"{fullest[patient]}{risk}")
+    return Section("What was measured", tables={"slides": found.slides}, pictures=pictures)
+
+
+def _check(settings: MorphometrySettings) -> None:
+    for key, (low, high) in RANGES.items():
+        if not low <= getattr(settings, key) <= high:
+            raise UserError(
+                f"{key}={getattr(settings, key)} is out of range. It must be from {low} to {high}."
+            )
+    if settings.distance == Distance.pearson and settings.components < 3:
+        raise UserError(
+            "distance=pearson needs components=3 or more: two numbers always correlate by +1 or -1, so it would "
+            "only ask which component is the larger. Raise components, or use distance=euclidean."
+        )
+    if unknown := [name for name in settings.signature or [] if name not in FEATURES]:
+        raise UserError(
+            f"signature: {listed(unknown)} is not a feature. Use names from the header of patients.csv."
+        )
+    for key, needed in (("outcome", "second_patients"), ("second_patients", "second_cohort")):
+        if getattr(settings, key) and not getattr(settings, needed):
+            raise UserError(f"{key}= needs {needed}=FILE as well.")
