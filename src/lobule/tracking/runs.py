@@ -3,14 +3,18 @@
 import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run
+from lobule.tracking.secrets import redacted
+from lobule.tracking.store import TrackingFailed, explained, open_experiment
+from lobule.tracking.writers import only_machine
 
-from lobule.tracking.store import open_experiment
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
 
 KEY_TAG = "lobule.key"
 LONGEST_PARAM = 6000
@@ -24,26 +28,51 @@ def metric_name(name: str) -> str:
 
 @dataclass(frozen=True)
 class TrackedRun:
-    client: MlflowClient
+    client: "MlflowClient"
     id: str
     root: Path
 
+    @explained()
     def log_params(self, params: Mapping[str, object]) -> None:
+        from mlflow.entities import Param
+
         # MLflow refuses to change a value, and a resumed run may differ in harmless ones such as `workers`.
         logged = self.client.get_run(self.id).data.params
-        new = [Param(key, str(value)[:LONGEST_PARAM]) for key, value in params.items() if key not in logged]
-        self.client.log_batch(self.id, params=new)
+        new = {
+            key: redacted(str(value))[:LONGEST_PARAM] for key, value in params.items() if key not in logged
+        }
+        self.client.log_batch(self.id, params=[Param(*item) for item in new.items()])
 
+    @explained()
     def log_metrics(self, values: Mapping[str, float | None], step: int = 0) -> None:
+        from mlflow.entities import Metric
+
         now = int(time.time() * 1000)
         defined = {metric_name(name): value for name, value in values.items() if value is not None}
         self.client.log_batch(self.id, [Metric(name, value, now, step) for name, value in defined.items()])
 
+    @explained()
+    def last_step(self, metric: str) -> int:
+        """Or -1 before its first value."""
+        return max((point.step for point in self.client.get_metric_history(self.id, metric)), default=-1)
+
+    @explained()
     def log_artifact(self, path: Path, under: str | None = None) -> None:
+        """A file, or all that a folder holds."""
         absolute = str(path.absolute())
+        log = self.client.log_artifacts if path.is_dir() else self.client.log_artifact
         # Artifact locations are relative to the study.
         with chdir(self.root):
-            self.client.log_artifact(self.id, absolute, under)
+            log(self.id, absolute, under)
+
+    @explained()
+    def end(self, status: str) -> None:
+        self.client.set_terminated(self.id, status)
+
+    def end_by(self, error: BaseException) -> None:
+        # If MLflow is down as well, the first error is the one to report.
+        with suppress(TrackingFailed):
+            self.end("FAILED" if isinstance(error, Exception) else "KILLED")
 
 
 class Tracker:
@@ -51,7 +80,8 @@ class Tracker:
 
     def __init__(self, root: Path, experiment: str) -> None:
         self.root = root
-        self.client, self.experiment = open_experiment(root, experiment)
+        with only_machine(root):
+            self.client, self.experiment = open_experiment(root, experiment)
 
     def is_finished(self, key: str) -> bool:
         found = self._find(key)
@@ -61,19 +91,24 @@ class Tracker:
     def run(
         self, key: str, name: str, tags: Mapping[str, str], parent: TrackedRun | None = None
     ) -> Iterator[TrackedRun]:
+        with only_machine(self.root):
+            run = self.start(key, name, tags, parent)
+            try:
+                yield run
+            except BaseException as error:
+                run.end_by(error)
+                raise
+            run.end("FINISHED")
+
+    @explained()
+    def start(self, key: str, name: str, tags: Mapping[str, str], parent: TrackedRun | None) -> TrackedRun:
+        """For children that overlap in time. The caller ends them."""
         tags = {**tags, KEY_TAG: key, **({"mlflow.parentRunId": parent.id} if parent else {})}
         run_id = (self._find(key) or self.client.create_run(self.experiment, None, tags, name)).info.run_id
         self.client.update_run(run_id, "RUNNING")
-        status = "KILLED"
-        try:
-            yield TrackedRun(self.client, run_id, self.root)
-            status = "FINISHED"
-        except Exception:
-            status = "FAILED"
-            raise
-        finally:
-            self.client.set_terminated(run_id, status)
+        return TrackedRun(self.client, run_id, self.root)
 
-    def _find(self, key: str) -> Run | None:
+    @explained()
+    def _find(self, key: str) -> "Run | None":
         found = self.client.search_runs([self.experiment], f"tags.`{KEY_TAG}` = '{key}'", max_results=1)
         return found[0] if found else None

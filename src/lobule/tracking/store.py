@@ -1,36 +1,78 @@
-"""Where MLflow keeps a study's runs."""
+"""Where MLflow keeps a study's runs, and what to say when it can't."""
 
 import logging
 import os
 import sqlite3
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock
-from mlflow import MlflowClient
+
+from lobule.errors import UserError
+from lobule.tracking.secrets import redacted
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+LONGEST_REASON = 400
 
 
-def open_experiment(root: Path, name: str) -> tuple[MlflowClient, str]:
+class TrackingFailed(UserError):
+    """MLflow's server, database or disk can't be used just now."""
+
+
+def chosen_uri() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI", "")
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    # Each database driver, transport and artifact store raises its own kinds.
+    except Exception as error:
+        uri = chosen_uri()
+        reason = redacted(" ".join(str(error).split()), uri)[:LONGEST_REASON]
+        remedy = "Check the server and MLFLOW_TRACKING_URI" if uri else "Check the study's disk"
+        # Without its cause, which may quote the password.
+        raise TrackingFailed(
+            f"MLflow at {redacted(uri) or 'mlflow.db'} failed: {reason}\n{remedy}, and run the same command again."
+        ) from None
+
+
+@explained()
+def open_experiment(root: Path, name: str) -> tuple["MlflowClient", str]:
     """A client and the experiment's id: on `MLFLOW_TRACKING_URI` if set, else where a bare `mlflow ui` looks."""
+    import sqlalchemy
+    from mlflow import MlflowClient
+
     logging.getLogger("mlflow").setLevel(logging.WARNING)
-    if os.environ.get("MLFLOW_TRACKING_URI"):
-        client = MlflowClient()
-        return client, _experiment_id(client, name)
-    database = root / "mlflow.db"
+    # MLflow would wait four minutes for a server that is down, and print two links for every run.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    uri, database = chosen_uri(), root / "mlflow.db"
+    if uri.startswith(("postgresql", "mysql", "mssql")):
+        # MLflow would retry for minutes, with warnings that can quote part of a password.
+        sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
     # Two first runs at once would both try to create the tables.
     with FileLock(root / "mlflow.db.lock"):
-        client = MlflowClient(f"sqlite:///{database.as_posix()}")
+        client = MlflowClient(uri or f"sqlite:///{database.as_posix()}")
         experiment = _experiment_id(client, name)
-        # MLflow's API makes the location absolute, and a study that is moved would lose its artifacts.
-        with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
-            connection.execute(
-                "UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?",
-                (f"mlruns/{experiment}", experiment),
-            )
+        if not uri:
+            # MLflow's API makes the location absolute, and a study that is moved would lose its artifacts.
+            with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
+                connection.execute(
+                    "UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?",
+                    (f"mlruns/{experiment}", experiment),
+                )
     return client, experiment
 
 
-def _experiment_id(client: MlflowClient, name: str) -> str:
+def _experiment_id(client: "MlflowClient", name: str) -> str:
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
         return client.create_experiment(name, tags={"mlflow.experimentKind": "custom_model_development"})

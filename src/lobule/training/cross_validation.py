@@ -1,4 +1,4 @@
-"""A cross-validated run: every fold in turn, tracked in MLflow, resumable at any point."""
+"""A cross-validated run: its folds sent to the launcher, tracked in MLflow, resumable at any point."""
 
 import inspect
 from pathlib import Path
@@ -9,34 +9,27 @@ from lobule.cohort.splits import Fold
 from lobule.console import say
 from lobule.digests import digest, digest_files
 from lobule.errors import UserError, listed
-from lobule.evaluation import Estimate, Tallies, estimate
+from lobule.evaluation import Estimate
 from lobule.files import remove, write_text
+from lobule.jobs import runs_here
 from lobule.networks import build_network
+from lobule.settings import Device
+from lobule.settings.launcher import Launcher, Place
 from lobule.settings_text import as_yaml, flattened, plain
 from lobule.study import study_root, tracking_root
-from lobule.tracking import TrackedRun, Tracker
+from lobule.tracking import Tracker
 from lobule.tracking.provenance import code_tags
+from lobule.tracking.secrets import redacted
 from lobule.training.engine import choose_device
-from lobule.training.fold import fit_fold, score_fold
+from lobule.training.fold_jobs import fetch_weights, fold_launcher
+from lobule.training.fold_tracking import FoldTracking
+from lobule.training.launching import complete_folds
 from lobule.training.preparation import Prepared
-from lobule.training.results import write_results
-from lobule.training.run_folder import RECORD, SUMMARIES, RunFolder, claim_run_folder
+from lobule.training.results import RESULT_FILES, RESULT_FOLDERS, write_results
+from lobule.training.run_folder import CONFIG, INCIDENTAL, RECORD, SPLITS, claim_run_folder
 from lobule.training.schedule import Schedule
 
-# These say where things are or how they run. What they point to is fingerprinted by content.
-INCIDENTAL = {
-    "cohort",
-    "data",
-    "out",
-    "patients",
-    "readers",
-    "splits",
-    "tiles",
-    "device",
-    "workers",
-    "overwrite",
-}
-MOST_OVERLAYS_TRACKED = 50
+FINAL = "final"
 
 
 def cross_validate(prepared: Prepared) -> tuple[Path, dict[str, Estimate]]:
@@ -47,10 +40,11 @@ def cross_validate(prepared: Prepared) -> tuple[Path, dict[str, Estimate]]:
     schedule = Schedule.of(settings, per_fold, prepared.plan.patch)
     network = build_network(settings.model.network, prepared.task.outputs(prepared.plan))
     size = sum(parameter.numel() for parameter in network.parameters())
-    device = choose_device(settings.device)
+    to_fit = folds + [Fold(FINAL, FINAL, 0, tuple(split.development), ())] * settings.final
+    launcher = fold_launcher(prepared, schedule, network, len(to_fit))
     say(
         f"Model    {settings.model.name}, {size / 1e6:.1f}M weights; "
-        f"{len(folds)} × {schedule.steps} steps on {device}"
+        f"{len(to_fit)} × {schedule.steps} steps on {_place(launcher, settings.device)}"
     )
 
     record = _record(prepared, schedule, Path(inspect.getfile(type(network))))
@@ -62,22 +56,31 @@ def cross_validate(prepared: Prepared) -> tuple[Path, dict[str, Estimate]]:
         claim_run_folder(path, record, settings.overwrite) as run,
         tracker.run(run.id, name, tags) as parent,
     ):
-        write_text(path / "config.yaml", as_yaml(settings))
-        split.write(path / "splits.csv")
+        write_text(path / CONFIG, redacted(as_yaml(settings)))
+        split.write(path / SPLITS)
         parent.log_params(flattened(plain(settings) | {"plan": record["plan"], "steps": schedule.steps}))
-        for fold in folds:
-            key = digest(run.id, fold.name)
-            if run.tallies(fold).exists() and run.model(fold).exists() and tracker.is_finished(key):
-                say(f"{fold.name}   finished earlier")
-                continue
-            with tracker.run(key, fold.name, tags, parent) as child:
-                _run_fold(prepared, fold, schedule, run, child)
+        if not runs_here(launcher, len(to_fit)) and not all(run.model(fold).exists() for fold in to_fit):
+            fetch_weights(settings, network)
+        tracking = FoldTracking(prepared, run, tracker, parent, tags)
+        complete_folds(to_fit, schedule, launcher, tracking)
         remove(path / "checkpoints")
         metrics = write_results(prepared, folds, run, record)
+        if tracking.outage:
+            say(f"Results  {path} is complete, but not yet in MLflow")
+            raise tracking.outage
         parent.log_metrics(_flat_metrics(metrics))
-        for summary in (*SUMMARIES, RECORD):
-            parent.log_artifact(path / summary)
+        for file in (*RESULT_FILES, CONFIG, SPLITS, RECORD):
+            parent.log_artifact(path / file)
+        for folder in RESULT_FOLDERS:
+            parent.log_artifact(path / folder, folder)
     return path, metrics
+
+
+def _place(launcher: Launcher, device: Device) -> str:
+    shared = f", each on {launcher.devices} devices" * (launcher.devices > 1)
+    if launcher.name == Place.slurm:
+        return f"Slurm{shared}"
+    return choose_device(device) + f", {launcher.jobs} at once" * (launcher.jobs != 1) + shared
 
 
 def _folds_to_run(prepared: Prepared) -> list[Fold]:
@@ -90,26 +93,6 @@ def _folds_to_run(prepared: Prepared) -> list[Fold]:
     )
 
 
-def _run_fold(prepared: Prepared, fold: Fold, schedule: Schedule, run: RunFolder, child: TrackedRun) -> None:
-    def log_round(row: dict[str, float]) -> None:
-        child.log_metrics({name: value for name, value in row.items() if name != "step"}, int(row["step"]))
-
-    child.log_params({"model.name": prepared.settings.model.name, "fold": fold.name})
-    if not run.model(fold).exists():
-        remove(run.tallies(fold))
-        fit_fold(prepared, fold, schedule, run, log_round)
-    if not run.tallies(fold).exists():
-        score_fold(prepared, fold, run)
-    metrics = estimate(Tallies.load(run.tallies(fold)), prepared.task.scorer(prepared.plan.class_map))
-    child.log_metrics({name: metric.value for name, metric in metrics.items()})
-    for file in run.model(fold).iterdir():
-        child.log_artifact(file, "model")
-    for entry in prepared.pictured(fold)[:MOST_OVERLAYS_TRACKED]:
-        child.log_artifact(run.overlay(fold, entry), "overlays")
-    main = prepared.task.headline[0]
-    say(f"{fold.name}   {main} {metrics[main].text}")
-
-
 def _record(prepared: Prepared, schedule: Schedule, network_code: Path) -> dict[str, Any]:
     inventory, development = prepared.inventory, set(prepared.split.development)
     data = inventory.fingerprint(
@@ -118,6 +101,8 @@ def _record(prepared: Prepared, schedule: Schedule, network_code: Path) -> dict[
     tags = code_tags(tracking_root()) | {"data_hash": data, "split_hash": prepared.split.fingerprint}
     tags |= {"task": prepared.plan.task, "synthetic": str(inventory.synthetic).lower()}
     decisive = {key: value for key, value in plain(prepared.settings).items() if key not in INCIDENTAL}
+    # Ranks draw other patches than one process does.
+    decisive["devices"] = prepared.settings.launcher.devices
     plan = prepared.plan.to_json()
     # A network's setting may name a file of weights.
     files = [Path(value) for value in prepared.settings.model.network.values() if isinstance(value, str)]

@@ -1,6 +1,8 @@
 """Where each part of a run lies, and who may write there."""
 
+import errno
 import json
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,27 +19,36 @@ from lobule.cohort.splits import Fold
 from lobule.console import say
 from lobule.errors import UserError
 from lobule.files import remove, write_json
+from lobule.jobs.slurm_queue import cancel_submitted
 
 FORMAT_VERSION = 1
 RECORD, LOCK = "run.json", ".lock"
-SUMMARIES = (
-    "metrics.json",
-    "report.html",
-    "config.yaml",
-    "splits.csv",
-    "folds.csv",
-    "patients.csv",
-    "curves.csv",
-    "headline.csv",
-)
+CONFIG, SPLITS = "config.yaml", "splits.csv"
 # The record goes last when a run is cleared, so that a kill meanwhile leaves a folder that is still known.
-CONTENTS = (*SUMMARIES, "models", "predictions", "overlays", "tallies", "checkpoints", RECORD)
+CONTENTS = (
+    *("metrics.json", "report.html", CONFIG, SPLITS, "experiment.yaml", "tallies.npz", "truth.json"),
+    *("folds.csv", "patients.csv", "curves.csv", "headline.csv", "figures", "tables"),
+    *("models", "predictions", "overlays", "tallies", "checkpoints", RECORD),
+)
+# These say where things are or how they run. What they point to is fingerprinted by content.
+INCIDENTAL = {
+    *("cohort", "data", "out", "patients", "readers", "splits", "tiles", "start_from"),
+    *("device", "workers", "launcher", "overwrite", "final"),
+}
+# The workers of a run that was killed hold its lock for a moment longer.
+LOCK_SECONDS = 2
+NO_ROOM = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
     id: str
+
+    @property
+    def jobs(self) -> Path:
+        """Slurm's logs. Like checkpoints, they last until the run has finished."""
+        return self.path / "checkpoints" / "jobs"
 
     def checkpoint(self, fold: Fold) -> Path:
         return self.path / "checkpoints" / f"{fold.name}.ckpt"
@@ -71,12 +82,13 @@ def claim_run_folder(path: Path, record: dict[str, Any], overwrite: bool) -> Ite
         )
     path.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(path / LOCK, timeout=0).acquire()
+        lock = FileLock(path / LOCK, timeout=LOCK_SECONDS).acquire()
     except Timeout:
         raise UserError(
             f"Another process is training into {path}. Wait for it, or choose another `out`."
         ) from None
-    with lock:
+    with lock, _full_disk_explained(path):
+        cancel_submitted(RunFolder(path, "").jobs)
         earlier = json.loads((path / RECORD).read_bytes()) if (path / RECORD).exists() else {}
         if earlier.get("fingerprint") != record["fingerprint"]:
             _clear(path, keep=bool(earlier) and not overwrite)
@@ -85,6 +97,20 @@ def claim_run_folder(path: Path, record: dict[str, Any], overwrite: bool) -> Ite
         for leftover in list(path.glob("**/.partial-*")):
             remove(leftover)
         yield RunFolder(path, earlier["id"])
+
+
+@contextmanager
+def _full_disk_explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    # Libraries wrap the system's error in their own, and keep only its words.
+    except Exception as error:
+        if not any(words in str(error) for words in NO_ROOM):
+            raise
+        raise UserError(
+            f"The disk or your quota is full, while training into {path}. What had finished is whole. "
+            "Make room, and the same command carries on."
+        ) from error
 
 
 def _clear(path: Path, keep: bool) -> None:

@@ -1,0 +1,198 @@
+"""Folds in other processes, and what happens when something dies."""
+
+import errno
+import json
+import os
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+from mlflow import MlflowClient
+from safetensors.torch import load_file
+
+from lobule import UserError, api, load_model
+from lobule.cli.main import main
+from lobule.jobs import run_calls
+from lobule.settings import Launcher
+from lobule.tracking.secrets import redacted
+from lobule.training import fold_jobs
+from lobule.training.module import FoldModule
+from lobule.training.results import RESULT_FILES, RESULT_FOLDERS
+from lobule.training.run_folder import CONTENTS
+from tests.cohorts import TINY, read_csv, write_cohort
+from tests.training.test_train import tracked, weights
+
+QUICK = [*TINY, "cohort=data/cohort.csv", "folds=2", "steps=4", "device=cpu", "launcher.threads=1"]
+AT_ONCE = "launcher.jobs=2"
+
+
+@pytest.fixture(autouse=True)
+def cohort(study):
+    return write_cohort(study / "data", 5)
+
+
+def statuses(study):
+    return {run.info.run_name.split("-")[0]: run.info.status for run in tracked(study)[1]}
+
+
+def written(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+def at_step(monkeypatch, step, action):
+    """Workers are forks of the test, so they see this too."""
+    usual = FoldModule.training_step
+
+    def training_step(module, batch):
+        if module.global_step == step:
+            action(module)
+        return usual(module, batch)
+
+    monkeypatch.setattr(FoldModule, "training_step", training_step)
+
+
+def test_a_killed_worker_costs_only_its_own_steps_and_the_result_is_that_of_one_process(
+    study, monkeypatch, capsys
+):
+    def kill_one(module):
+        if len(module.model.card.seen["patients"]) == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with monkeypatch.context() as patch:
+        at_step(patch, 2, kill_one)
+        assert main(["train", *QUICK, AT_ONCE, "out=run"]) == 2
+    assert "was killed by SIGKILL" in capsys.readouterr().err
+    assert sorted(statuses(study).values()) == ["FAILED", "FAILED", "FINISHED"]
+    (survivor,) = (study / "run").glob("models/*/")
+    before = written(survivor)
+
+    run = api.train(*QUICK, AT_ONCE, "out=run")
+    assert written(survivor) == before
+    client, (_, *children) = tracked(study)
+    assert list(statuses(study).values()) == ["FINISHED"] * 3
+    for child in children:
+        assert [point.step for point in client.get_metric_history(child.info.run_id, "loss")] == [1, 2, 3, 4]
+    in_turn = api.train(*QUICK, "launcher.jobs=1", "out=in_turn")
+    assert weights(run) == weights(in_turn)
+    assert all(
+        (run / name).read_text() == (in_turn / name).read_text() for name in ("metrics.json", "curves.csv")
+    )
+    assert {path.name for path in run.iterdir()} - {".lock"} <= set(CONTENTS)
+    assert {*RESULT_FILES, *RESULT_FOLDERS} <= set(CONTENTS)
+
+
+def test_a_final_model_is_added_without_retraining_or_changing_the_score(study):
+    run = api.train(*QUICK, "out=run")
+    before, metrics = written(run / "models"), (run / "metrics.json").read_text()
+    api.train(*QUICK, "out=run", "final=true")
+    assert before.items() <= written(run / "models").items()
+    assert (run / "metrics.json").read_text() == metrics
+    assert len(load_model(run / "models" / "final").card.seen["patients"]) == 5
+    assert not list(run.glob("predictions/final*"))
+    assert statuses(study) == dict.fromkeys(["imnet", "fold_0", "fold_1", "final"], "FINISHED")
+
+
+def test_two_ranks_learn_one_model_from_different_batches_and_count_each_patient_once(study, monkeypatch):
+    def record(module):
+        state = {"pixels": torch.from_numpy(module.batches[3][0]), "weights": list(module.parameters())}
+        torch.save(state, study / f"{len(module.model.card.seen['patients'])}-{module.global_rank}.pt")
+
+    at_step(monkeypatch, 3, record)
+    run = api.train(*QUICK, "launcher.devices=2", "batch_size=4", AT_ONCE)
+    first, second = (torch.load(study / f"3-{rank}.pt") for rank in (0, 1))
+    assert len(first["pixels"]) == len(second["pixels"]) == 2
+    assert not first["pixels"].equal(second["pixels"])
+    assert all(map(torch.equal, first["weights"], second["weights"]))
+
+    everyone = [f"P{number:02}" for number in range(5)]
+    assert read_csv(run / "patients.csv")["patient_id"].tolist() == everyone
+    assert read_csv(run / "predictions" / "cohort.csv")["patient_id"].tolist() == everyone
+    client, (_, *children) = tracked(study)
+    assert [len(client.get_metric_history(child.info.run_id, "loss")) for child in children] == [4, 4]
+    assert load_file(run / "models" / "fold_0" / "weights.safetensors")
+    with pytest.raises(UserError, match="multiple of 2"):
+        api.train(*QUICK, "launcher.devices=2", "batch_size=3")
+
+
+def test_a_killed_rank_is_reported_and_the_fold_resumes_to_the_same_weights(study, monkeypatch):
+    job = [*QUICK, "launcher.devices=2", "only_fold=0"]
+    with monkeypatch.context() as patch:
+        at_step(patch, 2, lambda module: module.global_rank and os.kill(os.getpid(), signal.SIGKILL))
+        with pytest.raises(UserError, match="was killed by SIGKILL"):
+            api.train(*job, "out=killed")
+    assert weights(api.train(*job, "out=killed")) == weights(api.train(*job, "out=whole"))
+
+
+def test_training_outlasts_mlflow_and_is_tracked_by_the_same_command(study, monkeypatch):
+    def refuse(*_, **__):
+        raise ConnectionError("refused")
+
+    with monkeypatch.context() as patch:
+        at_step(patch, 2, lambda _: patch.setattr(MlflowClient, "log_batch", refuse))
+        with pytest.raises(UserError, match=r"MLflow at mlflow\.db failed: refused"):
+            api.train(*QUICK, "out=run")
+    before = written(study / "run" / "models")
+    assert json.loads((study / "run" / "metrics.json").read_text())
+    api.train(*QUICK, "out=run")
+    assert written(study / "run" / "models") == before
+    client, runs = tracked(study)
+    assert [run.info.status for run in runs] == ["FINISHED"] * 3
+    assert [len(client.get_metric_history(run.info.run_id, "loss")) for run in runs] == [0, 4, 4]
+
+
+def test_a_full_disk_is_named_and_leaves_finished_folds_whole(study, monkeypatch):
+    usual = Path.write_bytes
+
+    def write_bytes(path, content):
+        if "fold_1.ckpt" in path.name:
+            usual(path, content[:100])
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return usual(path, content)
+
+    monkeypatch.setattr(Path, "write_bytes", write_bytes)
+    with pytest.raises(UserError, match="disk or your quota is full"):
+        api.train(*QUICK, "out=run")
+    assert load_model(study / "run" / "models" / "fold_0")
+    assert not list((study / "run").rglob("*.ckpt"))
+
+
+def test_two_first_runs_at_once_share_tiles_and_tracking(study):
+    calls = [lambda seed=seed: api.train(*QUICK, f"seed={seed}") for seed in (0, 1)]
+    runs = dict(run_calls(calls, Launcher(jobs=2), study))
+    assert [run.info.status for run in tracked(study)[1]] == ["FINISHED"] * 6
+    assert len(list(study.glob("tiles/**/*.arrow"))) == 5
+    assert weights(runs[1]) == weights(api.train(*QUICK, "seed=1", "out=alone", "tiles=own"))
+
+
+def test_a_second_machine_is_kept_out_of_sqlite_only_while_the_first_writes(study, monkeypatch):
+    monkeypatch.setattr(fold_jobs, "fit_fold", lambda *_: pytest.fail("trained"))
+    with FileLock(study / ".lobule" / "writers" / f"0@not-{socket.gethostname()}"):
+        with pytest.raises(UserError, match="second machine"):
+            api.train(*QUICK)
+        assert not (study / "mlflow.db").exists()
+    with pytest.raises(pytest.fail.Exception, match="trained"):
+        api.train(*QUICK)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "at postgresql+psycopg2://ann:s3cret@db:5432/x failed",
+            "at postgresql+psycopg2://ann:***@db:5432/x failed",
+        ),
+        ("'https://ann@lab.org:p@ss/w#rd@host/'", "'https://ann@lab.org:***@host/'"),
+        ("redis://:s3cret@host", "redis://:***@host"),
+        ("postgresql://db/x?user=ann&password=s3cret&a=1", "postgresql://db/x?user=ann&password=***&a=1"),
+        ("http://host:5000/path by ann@lab.org", "http://host:5000/path by ann@lab.org"),
+    ],
+)
+def test_passwords_are_hidden(text, expected):
+    assert redacted(text) == expected
+
+
+def test_a_piece_of_a_password_quoted_as_a_host_is_hidden():
+    assert redacted('no host "tail@db"', "postgresql://ann:head@Tail@db/x") == 'no host "***@db"'
