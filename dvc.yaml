@@ -33,10 +33,15 @@ stages:
         - results/${item}/predictions: {persist: true}
         - results/${item}/overlays: {persist: true}
         - results/${item}/tallies: {persist: true}
+        - results/${item}/figures: {persist: true}
+        - results/${item}/tables: {persist: true}
         - results/${item}/report.html: {persist: true}
         - results/${item}/run.json: {persist: true}
         - results/${item}/config.yaml
+        - results/${item}/experiment.yaml
         - results/${item}/splits.csv
+        - results/${item}/tallies.npz
+        - results/${item}/truth.json
         - results/${item}/folds.csv
         - results/${item}/patients.csv
       metrics:

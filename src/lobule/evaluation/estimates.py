@@ -13,6 +13,7 @@ from lobule.evaluation.tallies import Counts, Metrics, Scorer, Tallies
 CONFIDENCE = 0.95
 # By the start of a metric's name. All others are shares.
 RANGES = {"kappa": (-1.0, 1.0), "count_error": (0.0, math.inf)}
+LOWER_IS_BETTER = ("count_error", "calibration_error", "fpr", "fnr")
 # Subtracting a patient's area-weighted counts from a total leaves this much rounding, relative to the total.
 ROUNDING = 1e-12
 
@@ -31,11 +32,59 @@ class Estimate(NamedTuple):
         return f"{self.value:.3f}" + ("" if self.low is None else f" ({self.low:.3f} to {self.high:.3f})")
 
 
+class Jackknife(NamedTuple):
+    """A value, and what it becomes without each patient in turn."""
+
+    value: float
+    without_each: np.ndarray
+
+    @property
+    def informative(self) -> np.ndarray:
+        """Patients who lack a class say nothing of it, and must not lend it degrees of freedom."""
+        moved = self.without_each[np.abs(self.without_each - self.value) > ROUNDING]
+        return moved if len(moved) >= 2 else self.without_each
+
+    @property
+    def freedom(self) -> int:
+        return len(self.informative) - 1
+
+    @property
+    def variance(self) -> float:
+        if len(self.without_each) < 2 or np.isnan(self.without_each).any():
+            return math.nan
+        return float(self.freedom * self.informative.var())
+
+
 def estimate(tallies: Tallies, scorer: Scorer) -> dict[str, Estimate]:
+    return {
+        name: interval(each.value, each.variance, each.freedom, metric_range(name))
+        for name, each in jackknife(tallies, scorer).items()
+    }
+
+
+def jackknife(tallies: Tallies, scorer: Scorer) -> dict[str, Jackknife]:
+    """Patients are in the order of `np.unique`."""
     patients, patient_of_row = np.unique(tallies.patients, return_inverse=True)
     everyone = values_by(tallies, scorer, np.zeros(len(patient_of_row), int))
     without = _without_each_patient(tallies, scorer, patient_of_row, len(patients))
-    return {name: _interval(name, float(everyone[name][0]), without[name]) for name in everyone}
+    return {name: Jackknife(float(everyone[name][0]), without[name]) for name in everyone}
+
+
+def interval(value: float, variance: float, freedom: float, bounds: tuple[float, float]) -> Estimate:
+    if math.isnan(value):
+        return Estimate(None, None, None)
+    if math.isnan(variance):
+        return Estimate(value, None, None)
+    margin = float(stdtrit(freedom, (1 + CONFIDENCE) / 2) * math.sqrt(variance))
+    return Estimate(value, max(bounds[0], value - margin), min(bounds[1], value + margin))
+
+
+def metric_range(name: str) -> tuple[float, float]:
+    return next((span for prefix, span in RANGES.items() if name.startswith(prefix)), (0.0, 1.0))
+
+
+def is_better_lower(name: str) -> bool:
+    return name.startswith(LOWER_IS_BETTER)
 
 
 def values_by(tallies: Tallies, scorer: Scorer, keys: np.ndarray) -> Metrics:
@@ -43,20 +92,20 @@ def values_by(tallies: Tallies, scorer: Scorer, keys: np.ndarray) -> Metrics:
     groups, group_of_row = np.unique(keys, return_inverse=True)
     fold_of_row = np.unique(tallies.folds, return_inverse=True)[1]
     cells, cell_of_row = np.unique(np.column_stack([group_of_row, fold_of_row]), axis=0, return_inverse=True)
-    metrics = scorer.pooled(_summed(tallies.counts, group_of_row))
-    for name, values in scorer.within_folds(_summed(tallies.counts, cell_of_row)).items():
+    metrics = scorer.pooled(summed(tallies.counts, group_of_row))
+    for name, values in scorer.within_folds(summed(tallies.counts, cell_of_row)).items():
         total, defined = (np.bincount(cells[:, 0], part, len(groups)) for part in _value_and_count(values))
         metrics[name] = ratio(total, defined)
     return metrics
 
 
 def _without_each_patient(tallies: Tallies, scorer: Scorer, patient_of_row: np.ndarray, size: int) -> Metrics:
-    by_patient = _summed(tallies.counts, patient_of_row)
-    metrics = scorer.pooled({name: _less(count.sum(axis=0), count) for name, count in by_patient.items()})
+    by_patient = summed(tallies.counts, patient_of_row)
+    metrics = scorer.pooled({name: less(count.sum(axis=0), count) for name, count in by_patient.items()})
 
     fold_of_row = np.unique(tallies.folds, return_inverse=True)[1]
-    by_fold = _summed(tallies.counts, fold_of_row)
-    reduced = {name: _less(by_fold[name][fold_of_row], count) for name, count in tallies.counts.items()}
+    by_fold = summed(tallies.counts, fold_of_row)
+    reduced = {name: less(by_fold[name][fold_of_row], count) for name, count in tallies.counts.items()}
     whole_folds = scorer.within_folds(by_fold)
     for name, values in scorer.within_folds(reduced).items():
         # Leaving a patient out changes only the folds that hold them.
@@ -70,22 +119,7 @@ def _without_each_patient(tallies: Tallies, scorer: Scorer, patient_of_row: np.n
     return metrics
 
 
-def _interval(name: str, value: float, without_each: np.ndarray) -> Estimate:
-    if math.isnan(value):
-        return Estimate(None, None, None)
-    if len(without_each) < 2 or np.isnan(without_each).any():
-        return Estimate(value, None, None)
-    # Patients who lack a class say nothing of it, and must not lend it degrees of freedom.
-    informative = without_each[np.abs(without_each - value) > ROUNDING]
-    size = len(informative)
-    if size < 2:
-        informative, size = without_each, len(without_each)
-    margin = float(stdtrit(size - 1, (1 + CONFIDENCE) / 2) * math.sqrt((size - 1) * informative.var()))
-    lowest, highest = next((span for prefix, span in RANGES.items() if name.startswith(prefix)), (0.0, 1.0))
-    return Estimate(value, max(lowest, value - margin), min(highest, value + margin))
-
-
-def _summed(counts: Counts, group_of_row: np.ndarray) -> Counts:
+def summed(counts: Counts, group_of_row: np.ndarray) -> Counts:
     rows = len(group_of_row)
     membership = sparse.csr_array((np.ones(rows), (group_of_row, np.arange(rows))))
     return {
@@ -94,7 +128,7 @@ def _summed(counts: Counts, group_of_row: np.ndarray) -> Counts:
     }
 
 
-def _less(total: np.ndarray, part: np.ndarray) -> np.ndarray:
+def less(total: np.ndarray, part: np.ndarray) -> np.ndarray:
     rest = total - part
     return np.where(rest > total * ROUNDING, rest, 0.0)
 

@@ -25,6 +25,8 @@ class Scorer:
 
     pooled: Callable[[Counts], Metrics]
     within_folds: Callable[[Counts], Metrics] = lambda _: {}
+    per_patient: Callable[[Counts], Counts] = lambda counts: counts
+    """Adds to one patient's counts what only all their slides together can say."""
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,15 @@ class Tallies:
     counts: Counts
 
     @classmethod
-    def of_fold(cls, fold: str, slides: Iterable[tuple[str, Counts]]) -> "Tallies":
+    def of_fold(
+        cls, fold: str, slides: Iterable[tuple[str, Counts]], scorer: Scorer | None = None
+    ) -> "Tallies":
         """Add up the counts of each patient's slides."""
         totals: dict[str, Counts] = {}
         for patient, counts in slides:
             before = totals.get(patient, {})
             totals[patient] = {name: before.get(name, 0) + count for name, count in counts.items()}
-        rows = list(totals.values())
+        rows = [scorer.per_patient(counts) if scorer else counts for counts in totals.values()]
         stacked = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
         return cls(np.array(list(totals)), np.array([fold] * len(rows)), stacked)
 
@@ -52,6 +56,12 @@ class Tallies:
             np.concatenate([part.patients for part in parts]),
             np.concatenate([part.folds for part in parts]),
             {name: np.concatenate([part.counts[name] for part in parts]) for name in parts[0].counts},
+        )
+
+    def only(self, patients: Iterable[str]) -> "Tallies":
+        rows = np.isin(self.patients, list(patients))
+        return Tallies(
+            self.patients[rows], self.folds[rows], {name: count[rows] for name, count in self.counts.items()}
         )
 
     def save(self, path: Path) -> None:

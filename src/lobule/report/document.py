@@ -15,7 +15,8 @@ from lobule.report.page import data_url, picture_url, write_page
 from lobule.tables import write_table
 
 MOST_ROWS_SHOWN, MOST_COLUMNS_SHOWN = 200, 24
-FIGURES = "figures"
+SMALL_PICTURE = 200
+FIGURES, TABLES = "figures", "tables"
 
 
 @dataclass
@@ -27,13 +28,25 @@ class Section:
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     figures: dict[str, Figure] = field(default_factory=dict)
     pictures: list[tuple[str, np.ndarray]] = field(default_factory=list)
+    shown: dict[str, pd.DataFrame] = field(default_factory=dict)
+    """What the page shows in place of the table with the same key, whose file keeps the plain numbers."""
+    code: str = ""
+    folded: bool = False
+    """For specialists: only the title shows until it is clicked."""
 
 
 def document_files(sections: Sequence[Section]) -> list[str]:
     return ["report.html", FIGURES, *(f"{name}.csv" for section in sections for name in section.tables)]
 
 
-def write_document(out: Path, title: str, synthetic: bool, summary: str, sections: Sequence[Section]) -> None:
+def write_document(
+    out: Path,
+    title: str,
+    synthetic: bool,
+    summary: str,
+    sections: Sequence[Section],
+    warnings: Sequence[str] = (),
+) -> None:
     shown = [_written(out, section) for section in sections]
     write_page(
         out / "report.html",
@@ -42,6 +55,7 @@ def write_document(out: Path, title: str, synthetic: bool, summary: str, section
         synthetic=synthetic,
         summary=summary,
         sections=shown,
+        warnings=warnings,
     )
 
 
@@ -52,12 +66,11 @@ def _written(out: Path, section: Section) -> dict[str, Any]:
     for name, svg in figures.items():
         with written_aside(out / FIGURES / f"{name}.svg") as aside:
             aside.write_bytes(svg)
-    return {
-        "title": section.title,
-        "text": section.text,
-        "tables": [_excerpt(name, table) for name, table in section.tables.items()],
+    return vars(section) | {
+        "tables": [_excerpt(name, table) for name, table in (section.tables | section.shown).items()],
         "figures": {name: data_url(svg, "svg+xml") for name, svg in figures.items()},
         "pictures": [(caption, picture_url(pixels)) for caption, pixels in section.pictures],
+        "small_pictures": all(pixels.shape[1] < SMALL_PICTURE for _, pixels in section.pictures),
     }
 
 

@@ -25,5 +25,5 @@ def data_url(content: bytes, kind: str) -> str:
 
 def picture_url(pixels: np.ndarray) -> str:
     encoded = io.BytesIO()
-    Image.fromarray(pixels).save(encoded, "JPEG", quality=80)
+    Image.fromarray(pixels).save(encoded, "JPEG", quality=80, subsampling=0)
     return data_url(encoded.getvalue(), "jpeg")

@@ -1,45 +1,161 @@
 """The page of a cross-validated run."""
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
+from PIL import Image
 
+from lobule.cohort.inventory import Inventory
 from lobule.cohort.manifest import Entry
-from lobule.evaluation import Estimate
-from lobule.report.curves import curves_svg
-from lobule.report.page import data_url, write_page
+from lobule.cohort.splits import Split
+from lobule.evaluation import Estimate, Scorer, Tallies
+from lobule.evaluation.estimates import is_better_lower
+from lobule.evaluation.files import by_patient
+from lobule.report.curves import curves_figure
+from lobule.report.document import Section, write_document
+from lobule.report.flow import flow_section
+from lobule.report.glossary import Glossary, counted, optimism
+from lobule.report.methods import in_words, methods_text
+from lobule.report.scores import score_sections, score_sentence
+from lobule.settings import Settings
 from lobule.tasks import Task
 from lobule.tasks.plan import Plan
 
-MOST_PICTURES = 9
+MOST_PICTURES, MOST_METRICS_SHOWN = 6, 4
+EXPERIMENT = "experiment.yaml"
+
+
+class Overlay(NamedTuple):
+    caption: str
+    path: Path
 
 
 @dataclass(frozen=True)
 class RunSummary:
-    title: str
-    synthetic: bool
+    settings: Settings
+    experiment: str
+    inventory: Inventory
+    clinical: pd.DataFrame | None
+    split: Split
+    labelled: list[Entry]
     task: Task
     plan: Plan
     record: dict[str, Any]
-    config: str
+    scorer: Scorer
+    tallies: Tallies
     metrics: dict[str, Estimate]
     by_fold: dict[str, dict[str, Estimate]]
-    patients: pd.DataFrame
     curves: pd.DataFrame
-    overlays: list[tuple[Entry, Path]]
+    overlays: dict[str, Overlay]
+    """One for each patient."""
+    tuned_on: int
+    test_scorings: int
 
 
-def write_run_report(path: Path, run: RunSummary) -> None:
-    patients = run.patients.sort_values(run.task.headline[0], kind="stable").to_dict("records")
-    first_slide = {entry.patient_id: (entry, picture) for entry, picture in reversed(run.overlays)}
-    worst = [first_slide[row["patient_id"]] for row in patients if row["patient_id"] in first_slide]
-    write_page(
-        path,
-        "run.html",
-        **vars(run) | {"patients": patients, "curves": data_url(curves_svg(run.curves), "svg+xml")},
-        pictures=[
-            (entry, data_url(picture.read_bytes(), "jpeg")) for entry, picture in worst[:MOST_PICTURES]
-        ],
+def write_run_report(out: Path, run: RunSummary) -> None:
+    cohort, classes, words = run.inventory.cohort, run.plan.class_map.names, Glossary(run.tallies.counts)
+    patients, ranking = by_patient(run.tallies, run.scorer), words.of_one_patient(run.task.headline)
+    worst_first = patients.sort_values(ranking, ascending=not is_better_lower(ranking), kind="stable")
+    names = list(dict.fromkeys([ranking, *run.task.headline]))
+    shown = worst_first[["patient_id", "fold", *names]].dropna(axis="columns", how="all")
+    headline, *details = score_sections(run.tallies, run.scorer, run.task, classes, cohort, run.clinical)
+    sealed = cohort.patients.keys() - set(run.split.development)
+    sections = [
+        headline,
+        _worst_cases(run, worst_first, ranking, words),
+        *details,
+        flow_section(cohort, sealed, run.labelled, set(patients["patient_id"]), run.clinical),
+        Section(
+            "Methods",
+            methods_text(run.settings, run.plan, run.split, run.record, run.curves, "auc" in run.metrics),
+        ),
+        _reproduction(run),
+        Section(
+            "Each patient",
+            "The worst come first. An empty cell is undefined.",
+            {"patients": patients},
+            shown={"patients": shown.rename(columns=words.title).rename(columns={"patient id": "Patient"})},
+            folded=True,
+        ),
+        _folds(run, words),
+        Section("All settings", code=run.experiment, folded=True),
+    ]
+    summary = (
+        f"{score_sentence(run.tallies, run.metrics, run.task.headline)} "
+        f"The {'classes are' if len(classes) > 1 else 'class is'} {in_words(classes)}. "
+        f"Each patient was predicted by a model that was not trained on them. {_test_set(len(sealed), run)}"
+    )
+    title = f"{run.settings.model.name} on {run.split.cohort_name}"
+    warnings = [optimism("this run", run.tuned_on)] * bool(run.tuned_on)
+    write_document(out, title, run.inventory.synthetic, summary, sections, warnings)
+
+
+def _test_set(sealed: int, run: RunSummary) -> str:
+    if not sealed and not run.test_scorings:
+        return "The cohort has no sealed test set."
+    scorings = (
+        f"had been scored {counted(run.test_scorings, 'time')}"
+        if run.test_scorings
+        else "had never been scored"
+    )
+    return f"When this page was written, the study's sealed test set {scorings}."
+
+
+def _worst_cases(run: RunSummary, worst_first: pd.DataFrame, metric: str, words: Glossary) -> Section:
+    pictures = []
+    for patient, value in worst_first[["patient_id", metric]].to_numpy():
+        if patient in run.overlays and len(pictures) < MOST_PICTURES:
+            caption, path = run.overlays[patient]
+            score = "undefined" if np.isnan(value) else f"{value:.2f}"
+            with Image.open(path) as picture:
+                pictures.append(
+                    (f"Patient {patient}: {words.title(metric)} {score}. {caption}", np.array(picture))
+                )
+    classes = run.plan.class_map.names
+    return Section(
+        "Worst cases",
+        f"One image of each of the {counted(len(pictures), 'patient')} on whom the model did worst. "
+        + run.task.legend
+        + f" The classes' order is {', '.join(classes)}."
+        * (len(classes) > 1 and "in order" in run.task.legend),
+        pictures=pictures,
+    )
+
+
+def _folds(run: RunSummary, words: Glossary) -> Section:
+    rows = [(fold, name, *metric) for fold, each in run.by_fold.items() for name, metric in each.items()]
+    names = run.task.headline[:MOST_METRICS_SHOWN]
+    shown = [(fold, *(each[name].text for name in names)) for fold, each in run.by_fold.items()]
+    return Section(
+        "Each fold, and its training",
+        tables={
+            "folds": pd.DataFrame(rows, columns=["fold", "metric", *Estimate._fields]),
+            "curves": run.curves,
+        },
+        figures={"curves": curves_figure(run.curves)},
+        shown={
+            "folds": pd.DataFrame(shown, columns=["Fold", *map(words.title, names)]),
+            "curves": pd.DataFrame(),
+        },
+        folded=True,
+    )
+
+
+def _reproduction(run: RunSummary) -> Section:
+    name = f"rerun_{run.record['fingerprint'][:8]}"
+    commands = [
+        "mkdir -p conf/experiment",
+        f"cp RUN/{EXPERIMENT} conf/experiment/{name}.yaml",
+        f"lobule train {shlex.quote(f'model={run.settings.model.name}')} experiment={name} out={name}",
+    ]
+    return Section(
+        "How to reproduce it",
+        f"Run this in the study, with this run's folder for RUN. Its {EXPERIMENT} is under All settings below. "
+        "With the same images, annotations and folds, the new run has the same data_hash and split_hash.",
+        {"tables/provenance": pd.DataFrame(run.record["tags"].items(), columns=["record", "value"])},
+        code="\n".join(commands),
     )

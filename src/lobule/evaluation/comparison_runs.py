@@ -1,0 +1,149 @@
+"""Which runs are set against which, and on which patients."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations, product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lobule.cohort.identifiers import match_key
+from lobule.digests import digest
+from lobule.errors import UserError, listed
+from lobule.evaluation.comparison import FEWEST_SEEDS
+from lobule.evaluation.tallies import Scorer, Tallies
+from lobule.evaluation.truths import Truths
+
+LONGEST_NAME = 40
+
+
+@dataclass(frozen=True)
+class ScoredRun:
+    name: str
+    source: str
+    """As the user gave it."""
+    settings: dict[str, Any]
+    """By dotted keys, those that decide the result, with `seed`, `data_hash` and `split_hash`."""
+    scoring: dict[str, Any]
+    """What must be the same in two runs for their tallies to mean the same."""
+    scorer: Scorer
+    headline: tuple[str, ...]
+    tallies: Tallies
+    truths: Truths | None
+    """Older runs have only their `data_hash`."""
+    synthetic: bool
+    overlays: Mapping[str, Path]
+    """By `match_key`, a picture of each patient who has one."""
+    legend: str
+
+
+class Contender(NamedTuple):
+    """One run's fitted models, or a recipe with a run for each seed."""
+
+    name: str
+    runs: tuple[ScoredRun, ...]
+
+
+def on_shared_patients(runs: Sequence[ScoredRun]) -> tuple[list[ScoredRun], dict[str, str]]:
+    """The runs, cut to the patients whom all scored against the same truth; and why each other is left out."""
+    _require_one_scoring(runs)
+    recorded = all(run.truths for run in runs)
+    truths = [
+        {
+            match_key(patient): run.truths.patients[patient]
+            if recorded and run.truths
+            else run.settings["data_hash"]
+            for patient in run.tallies.patients.tolist()
+        }
+        for run in runs
+    ]
+    spelling = {match_key(name): name for run in reversed(runs) for name in run.tallies.patients.tolist()}
+    left_out = {}
+    for key, patient in sorted(spelling.items()):
+        if lacking := [run.name for run, truth in zip(runs, truths, strict=True) if key not in truth]:
+            left_out[patient] = f"not scored by {listed(lacking, 3)}"
+        elif len({truth[key] for truth in truths}) > 1:
+            left_out[patient] = "scored against different annotations"
+    shared = set(spelling.values()) - left_out.keys()
+    if len(shared) < 2:
+        reasons = listed(f"{number} {reason}" for reason, number in Counter(left_out.values()).items())
+        older = [run.source for run in runs if not run.truths]
+        raise UserError(
+            f"runs: a comparison needs two patients in common, and these have {len(shared)} ({reasons or 'in all'}). "
+            "Train them on the same cohort and annotations."
+            + f" Or repeat the command that made {listed(older)}, which then records each patient's annotations."
+            * bool(older)
+        )
+    names = [np.array([spelling[match_key(name)] for name in run.tallies.patients.tolist()]) for run in runs]
+    kept = set.intersection(*(set(run.tallies.counts) for run in runs))
+    return [
+        replace(
+            run,
+            tallies=Tallies(spelt, run.tallies.folds, {name: run.tallies.counts[name] for name in kept}).only(
+                shared
+            ),
+        )
+        for run, spelt in zip(runs, names, strict=True)
+    ], left_out
+
+
+def pairs_of(runs: Sequence[ScoredRun]) -> list[tuple[Contender, Contender]]:
+    """Two recipes meet as recipes if both have enough seeds, and otherwise run by run."""
+    by_recipe = defaultdict(list)
+    for run in runs:
+        by_recipe[recipe_of(run)].append(run)
+    # The same seed twice is a copy, or changed code: either way it doesn't measure the recipe's noise.
+    recipes = [
+        part
+        for group in by_recipe.values()
+        for part in (
+            [group] if len({run.settings["seed"] for run in group}) == len(group) else [[r] for r in group]
+        )
+    ]
+    if len(recipes) == 1:
+        recipes = [[run] for run in runs]
+    pairs = []
+    for first, second in combinations(map(Contender, _recipe_names(recipes), map(tuple, recipes)), 2):
+        if min(len(first.runs), len(second.runs)) >= FEWEST_SEEDS:
+            pairs.append((first, second))
+        else:
+            pairs += [(_alone(one), _alone(other)) for one, other in product(first.runs, second.runs)]
+    return pairs
+
+
+def recipe_of(run: ScoredRun) -> str:
+    return digest(run.settings | {"seed": None})
+
+
+def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for each in settings for key in each)
+    return [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
+
+
+def _alone(run: ScoredRun) -> Contender:
+    return Contender(run.name, (run,))
+
+
+def _recipe_names(recipes: list[list[ScoredRun]]) -> list[str]:
+    """The model, with what sets the recipe apart from others of that model if that is short."""
+    names = []
+    for first, *_ in recipes:
+        model = first.settings["model.name"]
+        alike = [other.settings for other, *_ in recipes if other.settings["model.name"] == model]
+        name = " ".join(
+            [model, *(f"{key}={first.settings.get(key)}" for key in differing(alike) if key != "seed")]
+        )
+        names.append(name if len(name) <= LONGEST_NAME else f"{model} as in {first.name}")
+    return names
+
+
+def _require_one_scoring(runs: Sequence[ScoredRun]) -> None:
+    first = runs[0]
+    for run in runs[1:]:
+        for key in differing([first.scoring, run.scoring]):
+            raise UserError(
+                f"runs: {first.source} and {run.source} weren't scored alike: they differ in {key} "
+                f"({first.scoring.get(key)} and {run.scoring.get(key)}). Train them with the same."
+            )

@@ -1,0 +1,200 @@
+"""The page of a comparison."""
+
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from lobule.cohort.identifiers import match_key
+from lobule.evaluation.comparison import FEWEST_SEEDS, LEVEL
+from lobule.evaluation.comparison_runs import Contender, ScoredRun, differing, recipe_of
+from lobule.evaluation.comparison_tables import FIRST_BETTER, MODELS, RECIPES, UNDEFINED, WITHIN_NOISE
+from lobule.report.document import Section
+from lobule.report.forest import forest
+from lobule.report.glossary import Glossary, counted, optimism
+
+MOST_PATIENTS_SHOWN, MOST_PATIENTS_PICTURED, MOST_PAIRS_TOLD = 5, 3, 10
+
+
+@dataclass(frozen=True)
+class Comparison:
+    runs: list[ScoredRun]
+    pairs: list[tuple[Contender, Contender]]
+    table: pd.DataFrame
+    patients: pd.DataFrame
+    left_out: dict[str, str]
+
+    @property
+    def words(self) -> Glossary:
+        return Glossary(self.runs[0].tallies.counts)
+
+    @property
+    def main(self) -> pd.DataFrame:
+        return self.table[self.table["main"]]
+
+
+def comparison_warnings(comparison: Comparison) -> list[str]:
+    return [
+        optimism(run.name, run.truths.tuned_on)
+        for run in comparison.runs
+        if run.truths and run.truths.tuned_on
+    ]
+
+
+def comparison_summary(comparison: Comparison) -> str:
+    rows, kinds = comparison.main.to_dict("records"), set(comparison.table["about"])
+    paragraphs = [_sentence(row, comparison.words) for row in rows[:MOST_PAIRS_TOLD]]
+    scope = [f"The runs are paired on {counted(comparison.patients['patient_id'].nunique(), 'patient')}"]
+    scope[0] += f"; {len(comparison.left_out)} more could not be paired." if comparison.left_out else "."
+    if len(rows) > MOST_PAIRS_TOLD:
+        scope.append(f"comparison.csv has all {len(rows)} pairs.")
+    if RECIPES in kinds:
+        scope.append(
+            "What is said of recipes allows for the spread between training seeds as well as between patients."
+        )
+    if len(set(map(recipe_of, comparison.runs))) == 1:
+        scope.append(
+            "They have the same settings but for the seed, so a difference between them is training noise."
+        )
+    elif MODELS in kinds:
+        scope.append(
+            "What is said of fitted models holds only for them: trained again, they could change places. "
+            f"To compare recipes, give {FEWEST_SEEDS} or more seeds of each (lobule train -m seed=0,1,2)."
+        )
+    return "\n\n".join([*paragraphs, " ".join(scope)])
+
+
+def comparison_sections(comparison: Comparison) -> list[Section]:
+    runs, left_out = (
+        comparison.runs,
+        pd.DataFrame(comparison.left_out.items(), columns=["patient_id", "reason"]),
+    )
+    keys = differing([run.settings for run in runs])
+    settings = pd.DataFrame(
+        [(key, *(str(run.settings.get(key, "")) for run in runs)) for key in keys],
+        columns=["setting", *(run.name for run in runs)],
+    )
+    command = [
+        f"runs=[{','.join(run.source for run in runs)}]",
+        f"metric={comparison.main['metric'].iloc[0]}",
+    ]
+    return [
+        _differences(comparison),
+        _patients(comparison),
+        Section(
+            "Settings that differ",
+            "None." * (not keys)
+            + "The runs have different folds, so patients were predicted by models with different training sets."
+            * ("split_hash" in keys),
+            {"settings": settings},
+        ),
+        Section(
+            "Patients left out",
+            "Only patients whom every run scored against the same annotations are paired."
+            + " Here that is all of them." * (not len(left_out)),
+            {"excluded": left_out},
+        ),
+        Section("Methods", _methods(set(comparison.table["about"]))),
+        Section("How to reproduce it", code=shlex.join(["lobule", "compare", *command])),
+    ]
+
+
+def _sentence(row: dict[Any, Any], words: Glossary) -> str:
+    first, second, title = row["first"], row["second"], words.title(row["metric"])
+    scope = "As recipes" if row["about"] == RECIPES else "As fitted models"
+    if row["verdict"] == UNDEFINED:
+        return f"{first} and {second} can't be compared in {title}: too few patients define it."
+    if row["verdict"] == WITHIN_NOISE:
+        finding = f"the difference between {first} and {second} is within noise"
+    else:
+        better, worse = (first, second) if row["verdict"] == FIRST_BETTER else (second, first)
+        finding = f"{better} is better than {worse}"
+    interval = "" if np.isnan(row["low"]) else f"95% interval {row['low']:+.3f} to {row['high']:+.3f}; "
+    return (
+        f"{scope}, {finding}. {title} is {row['first_value']:.3f} for {first} and {row['second_value']:.3f} for "
+        f"{second}, a change of {row['difference']:+.3f} ({interval}p = {row['p_holm']:.2g})."
+    )
+
+
+def _differences(comparison: Comparison) -> Section:
+    table, main, words = comparison.table, comparison.main, comparison.words
+    title = words.title(main["metric"].iloc[0])
+    rows = [
+        (
+            row["first"],
+            row["second"],
+            words.title(row["metric"]),
+            f"{row['first_value']:.3f} → {row['second_value']:.3f}".replace("nan", "undefined"),
+            _signed(row["difference"])
+            + f" ({row['low']:+.3f} to {row['high']:+.3f})" * (row["low"] <= row["high"]),
+            *("" if np.isnan(p) else f"{p:.2g}" for p in (row["p"], row["p_holm"])),
+            row["verdict"],
+        )
+        for row in table.to_dict("records")
+    ]
+    columns = ["First", "Second", "Metric", "Values", "Change (95% interval)", "p", "p, corrected", "Verdict"]
+    labels = [f"{first} → {second}" for first, second in main[["first", "second"]].to_numpy()]
+    return Section(
+        "Differences",
+        f"A change is the second less the first. {title} is the main metric, and the others are supporting evidence. "
+        f"A verdict needs a corrected p of {LEVEL} or less. Within noise doesn't mean equal: the interval shows "
+        "how large a difference could still be there.",
+        {"comparison": table},
+        {
+            "differences": forest(
+                labels, main.rename(columns={"difference": "value"}), 0, f"Change in {title}"
+            )
+        },
+        shown={"comparison": pd.DataFrame(rows, columns=columns)},
+    )
+
+
+def _patients(comparison: Comparison) -> Section:
+    table, title = comparison.patients, comparison.words.title(comparison.patients["metric"].iloc[0])
+    top = (
+        table[table["difference"].abs() > 0]
+        .groupby(["first", "second"], sort=False)
+        .head(MOST_PATIENTS_SHOWN)
+    )
+    rows = [
+        (patient, first, second, f"{one:.3f} → {other:.3f}", _signed(change))
+        for patient, first, second, _, one, other, change in top.to_numpy()
+    ]
+    first, second = comparison.pairs[0]
+    pictures = []
+    for patient in top["patient_id"][(top["first"] == first.name) & (top["second"] == second.name)]:
+        paths = [side.runs[0].overlays.get(match_key(patient)) for side in (first, second)]
+        if paths[0] and paths[1] and len(pictures) < MOST_PATIENTS_PICTURED:
+            left, right = (np.array(Image.open(path)) for path in (paths[0], paths[1]))
+            if left.shape == right.shape:
+                caption = f"Patient {patient}: {first.runs[0].name} on the left, {second.runs[0].name} on the right."
+                pictures.append((caption, np.hstack([left, np.full_like(left[:, :8], 255), right])))
+    return Section(
+        "Patients on whom they differ most",
+        f"No patient's {title} differs." * (not rows) + comparison.runs[0].legend * bool(pictures),
+        {"patients": table},
+        pictures=pictures,
+        shown={"patients": pd.DataFrame(rows, columns=["Patient", "First", "Second", title, "Change"])},
+    )
+
+
+def _methods(kinds: set[str]) -> str:
+    return (
+        "Runs were compared on the out-of-fold predictions of the patients whom all had scored. "
+        + "For fitted models, the 95% interval of a difference is from a paired jackknife over patients, with "
+        "Student's t, and the two-sided p-value from permuting each patient's results between the two models. "
+        * (MODELS in kinds)
+        + "For recipes, each metric was averaged over seeds. The variance between seeds was added to that from a "
+        "paired jackknife over patients, with their interaction counted once, and the 95% interval and two-sided "
+        "p-value are from Student's t with Satterthwaite's degrees of freedom. "
+        * (RECIPES in kinds)
+        + "Holm's correction was applied over all pairs for the main metric, and over all pairs and metrics for the "
+        "others. Intervals are not corrected."
+    )
+
+
+def _signed(change: float) -> str:
+    return "" if np.isnan(change) else f"{change:+.3f}"

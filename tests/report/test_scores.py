@@ -1,0 +1,99 @@
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.calibration import calibration_curve
+from sklearn.metrics import confusion_matrix, roc_auc_score
+
+from lobule.cohort.manifest import Cohort, Entry
+from lobule.evaluation import Tallies
+from lobule.report.figures import figure_svg, new_figure
+from lobule.report.groups import groups_of
+from lobule.report.scores import score_sections
+from lobule.tasks.classification.scoring import class_counts, classification_scorer
+
+CLASSES = ["benign", "tumour"]
+
+
+@pytest.fixture(scope="module")
+def scored():
+    """Twelve patients of forty images, in two folds that are calibrated differently."""
+    random = np.random.default_rng(0)
+    images = pd.DataFrame({"patient": np.repeat(np.arange(12), 40), "true": random.integers(0, 2, 480)})
+    images["fold"] = images["patient"] % 2
+    images["p"] = 1 / (1 + np.exp(-random.normal(1.5 * images["true"] - 2 * images["fold"])))
+    images["called"] = (images["p"] > 0.5).astype(int)
+
+    def counts(rows):
+        return class_counts(
+            rows["true"].to_numpy(), rows["called"].to_numpy(), 2, np.c_[1 - rows["p"], rows["p"]]
+        )
+
+    tallies = Tallies.joined(
+        [Tallies.of_fold(str(n % 2), [(f"P{n}", counts(rows))]) for n, rows in images.groupby("patient")]
+    )
+    entries = [
+        Entry(f"P{n}", f"P{n}", Path("image.png"), site="north" if n < 5 else "south") for n in range(12)
+    ]
+    clinical = pd.DataFrame({"age": np.arange(40.0, 51)}, index=[f"p{n}" for n in range(11)])
+    task = SimpleNamespace(headline=("auc", "accuracy"))
+    sections = score_sections(
+        tallies, classification_scorer(CLASSES), task, CLASSES, Cohort(Path(), entries), clinical
+    )
+    return images, {name: table for section in sections for name, table in section.tables.items()}
+
+
+def test_the_area_under_the_roc_curve_is_the_mean_of_the_folds_aucs(scored):
+    images, tables = scored
+    expected = np.mean([roc_auc_score(rows["true"], rows["p"]) for _, rows in images.groupby("fold")])
+    curve = tables["tables/roc"]
+    assert np.trapezoid(curve["sensitivity"], curve["false_positive_rate"]) == pytest.approx(
+        expected, abs=0.003
+    )
+    assert roc_auc_score(images["true"], images["p"]) < expected - 0.03
+
+
+def test_calibration_and_confusion_are_scikit_learns(scored):
+    images, tables = scored
+    observed, stated = calibration_curve(
+        images["true"] == images["called"], np.maximum(images["p"], 1 - images["p"]), n_bins=10
+    )
+    assert tables["tables/calibration"][["observed", "stated"]].to_numpy() == pytest.approx(
+        np.c_[observed, stated]
+    )
+    assert (
+        tables["tables/confusion"]["count"].tolist()
+        == confusion_matrix(images["true"], images["called"]).ravel().tolist()
+    )
+
+
+def test_each_subgroup_is_scored_on_its_own_patients(scored):
+    images, tables = scored
+    right = (images["true"] == images["called"]).groupby(images["patient"]).mean()
+    groups = {
+        "north": right[:5],
+        "south": right[5:],
+        "≤ 45": right[:6],
+        "> 45": right[6:11],
+        "not given": right[11:],
+    }
+    found = tables["tables/subgroups"].query("metric == 'accuracy'").set_index("group")
+    assert found["patients"].to_dict() == {name: len(values) for name, values in groups.items()}
+    assert found["value"].to_dict() == pytest.approx({name: values.mean() for name, values in groups.items()})
+
+
+def test_a_measurement_that_most_patients_top_out_is_still_cut_in_two():
+    values = pd.Series([*range(10), *[100] * 20], dtype=float)
+    assert [(name, len(patients)) for name, patients in groups_of(values)] == [("≤ 9", 10), ("> 9", 20)]
+
+
+def test_names_in_figures_are_not_mathematics_but_powers_of_ten_are():
+    figure, axes = new_figure()
+    axes.bar([r"$\a{$", "$b$"], [1, 1000], label="$c_$")
+    axes.set(yscale="log", ylabel="$d^$")
+    axes.legend()
+    svg = figure_svg(figure).decode()
+    assert all(f">{name}</text>" in svg for name in (r"$\a{$", "$b$", "$c_$", "$d^$"))
+    assert "mathdefault{10^{2}}$</text>" not in svg
