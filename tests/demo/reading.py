@@ -8,6 +8,9 @@ import pandas as pd
 import shapely
 from rasterio.features import rasterize
 
+from lobule.annotations import read_annotations
+from lobule.demo import ensure_manifest
+
 
 class Demo:
     def __init__(self, folder):
@@ -33,10 +36,22 @@ class Demo:
     def outlines(self, slide, *labels):
         return self.structures.query("slide == @slide and label in @labels")["geometry"].tolist()
 
-    def pixels(self, slide):
-        with openslide.OpenSlide(self.folder / self.slides.loc[slide, "image"]) as image:
+    def pixels(self, slide, manifest="cohort"):
+        with openslide.OpenSlide(self.folder / self.manifest(manifest).loc[slide, "image"]) as image:
             return np.asarray(image.read_region((0, 0), 0, image.dimensions))[..., :3]
 
     def mask(self, outlines):
         side = round(self.truth["side_um"] / self.mpp)
         return rasterize(list(outlines), (side, side)) > 0
+
+    def manifest(self, name):
+        return pd.read_csv(ensure_manifest(self.folder, name)).set_index("slide_id")
+
+    def annotations(self, name):
+        """Each slide's shapes, and the union of its regions of interest."""
+        for slide, path in self.manifest(name)["annotations"].items():
+            read = read_annotations(self.folder / path)
+            assert read.notes == []
+            shapes = read.shapes.set_index("id")
+            is_region = shapes["label"] == "ROI"
+            yield slide, shapes[~is_region], shapely.union_all(shapes.loc[is_region, "geometry"])

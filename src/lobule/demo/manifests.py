@@ -11,9 +11,8 @@ from filelock import FileLock
 
 from lobule.annotations import write_geojson, write_shapes
 from lobule.console import say
-from lobule.demo import artefacts, ihc, labels, tdlu
+from lobule.demo import artefacts, ihc, labels, readers, tdlu
 from lobule.demo.cohort import generate_cohort, manifest_row
-from lobule.demo.readers import GRADE_PANEL, INVOLUTION_PANEL
 from lobule.demo.stored import StoredSlide, stored_slides
 from lobule.errors import UserError, listed
 from lobule.tables import write_table
@@ -50,8 +49,8 @@ DERIVED: dict[str, Rows] = {
     "truth_ihc": partial(ihc.sections, whole=True),
 }
 READS: dict[str, dict[str, Rows]] = {
-    "lobules": {"lobule_readers": INVOLUTION_PANEL.reads},
-    "grades": {"grade_readers": GRADE_PANEL.reads},
+    "lobules": {"lobule_readers": readers.INVOLUTION_PANEL.reads},
+    "grades": {"grade_readers": readers.GRADE_PANEL.reads},
 }
 MANIFESTS = ("cohort", *DERIVED)
 
@@ -74,7 +73,8 @@ def ensure_manifest(folder: Path, name: str) -> Path:
         for table, rows in tables.items():
             if not (path := folder / f"{table}.csv").exists():
                 say(f"Adding {path.name} to the synthetic demo")
-                write_table(path, pd.DataFrame(row for slide in stored_slides(folder) for row in rows(slide)))
+                found = [row for slide in stored_slides(folder) for row in rows(slide)]
+                write_table(path, pd.DataFrame(found, columns=None if table == name else readers.COLUMNS))
     return manifest
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from lobule.demo.stored import StoredSlide
 
+COLUMNS = ["slide_id", "object_id", "reader", "label"]
 MISSING_SHARE = 0.03
 UNGRADABLE_IF_UNCLEAR = 0.6
 
@@ -33,12 +34,7 @@ class Panel(NamedTuple):
                 seen = np.clip(round(level + rng.normal(reader.bias, reader.noise)), *self.scale)
                 label = "ungradable" if unclear and rng.random() < UNGRADABLE_IF_UNCLEAR else str(seen)
                 if rng.random() >= MISSING_SHARE:
-                    yield {
-                        "slide_id": slide.id,
-                        "object_id": object_id,
-                        "reader": f"R{number}",
-                        "label": label,
-                    }
+                    yield dict(zip(COLUMNS, (slide.id, object_id, f"R{number}", label), strict=True))
 
 
 GRADE_PANEL = Panel("duct", "grade", (1, 3), (Reader(0, 0.3), Reader(0.2, 0.4), Reader(-0.2, 0.5)))

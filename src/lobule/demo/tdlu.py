@@ -40,8 +40,10 @@ def _classified(slide: StoredSlide) -> pd.DataFrame:
 def _boxes(slide: StoredSlide) -> list[shapely.Polygon]:
     """A box round each lobule. The one nearest to the lobe of fat is stretched to take some in."""
     subjects, fat = np.array(slide.find("lobule")["geometry"]), slide.find("fat")
+    if not len(subjects):  # A small slide may have had no room for one, and must still say what was reviewed.
+        return [slide.middle]
     lobe = shapely.union_all(fat.loc[fat["parent"].isin(slide.find("tissue")["id"]), "geometry"])
-    if len(subjects) and not lobe.is_empty:
+    if not lobe.is_empty:
         nearest = shapely.distance(subjects, lobe).argmin()
         subjects[nearest] = subjects[nearest].union(shapely.shortest_line(subjects[nearest], lobe))
     corners = shapely.bounds(subjects) + MARGIN_UM / slide.mpp * np.array([-1, -1, 1, 1])
