@@ -9,7 +9,7 @@ from lobule.evaluation.confusion import kappa
 
 _BOOKKEEPING = re.compile(
     r"(.*_)?(id|fold|repeat|split)|(centr(e|oid)_)?[xy]|row|index|n[or]|number|site|scanner|batch|year|mpp"
-    r"|patient|case|slide|(column|unnamed)_\d+"
+    r"|n_.*|patient|case|slide|(column|unnamed)_\d+"
 )
 _VERDICTS = re.compile(
     r"(.*_)?(score|odx|oncotype|label|class|level|risk|target|outcome|consensus|majority|predicted|prediction"
@@ -29,7 +29,7 @@ def unfit_as_feature(name: str, values: np.ndarray, target: str, labels: pd.Seri
     if not len(values):
         return "empty"
     if _BOOKKEEPING.fullmatch(name):
-        return "an identifier, a place or a batch"
+        return "an identifier, a place, a batch or a sample size"
     if _MEASUREMENTS.fullmatch(name):
         return None
     if _VERDICTS.fullmatch(name) or f"_{target}_" in f"_{name}_":

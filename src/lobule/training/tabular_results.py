@@ -1,0 +1,93 @@
+"""The files that sum up a tabular run, from its folds' tallies and predictions."""
+
+import pandas as pd
+
+from lobule.cohort.identifiers import match_key
+from lobule.cohort.splits import Fold
+from lobule.digests import digest
+from lobule.evaluation import Estimate, Tallies, estimate
+from lobule.evaluation.files import by_patient, write_metrics
+from lobule.evaluation.truths import TALLIES_FILE, TRUTH_FILE, Truths
+from lobule.report.document import FIGURES, TABLES, Section, write_document
+from lobule.report.scores import score_sections, score_sentence
+from lobule.settings import Settings
+from lobule.settings_text import as_yaml
+from lobule.tables import read_table, write_table
+from lobule.training.results import clinical_table
+from lobule.training.run_folder import RunFolder
+from lobule.training.tabular_data import TabularData
+from lobule.training.tabular_scoring import TabularScoring
+
+RESULTS = (
+    *("metrics.json", "report.html", "headline.csv", "patients.csv", "folds.csv"),
+    *(TALLIES_FILE, TRUTH_FILE, FIGURES, TABLES),
+)
+
+
+def write_tabular_results(
+    data: TabularData, folds: list[Fold], run: RunFolder, settings: Settings
+) -> dict[str, Estimate]:
+    scoring, cohort = TabularScoring(data.classes), data.inventory.cohort
+    parts = {fold.name: Tallies.load(run.tallies(fold)) for fold in folds}
+    tallies = Tallies.joined(list(parts.values()))
+    metrics = estimate(tallies, scoring.scorer)
+    tallies.save(run.path / TALLIES_FILE)
+    _truths(data, set(tallies.patients), settings).save(run.path / TRUTH_FILE)
+    for repeat in sorted({fold.repeat for fold in folds}):
+        rows = pd.concat(read_table(run.manifest(fold)).frame for fold in folds if fold.repeat == repeat)
+        name = f"out_of_fold_repeat_{repeat}.csv" if repeat else "out_of_fold.csv"
+        write_table(run.path / "predictions" / name, rows.sort_values("patient_id", kind="stable"))
+
+    clinical = clinical_table(settings, cohort.path)
+    sections = [
+        *score_sections(tallies, scoring.scorer, scoring, data.classes, cohort, clinical),
+        _inputs(data),
+        _details(parts, tallies, scoring),
+        Section("All settings", code=as_yaml(settings), folded=True),
+    ]
+    summary = (
+        f"{score_sentence(tallies, metrics, scoring.headline)} It predicts {data.target} "
+        f"({', '.join(data.classes)}) for {len(data.ids)} rows, each by a model that was not trained on its patient."
+    )
+    title = f"{settings.model.name} on {data.split.cohort_name}"
+    write_document(run.path, title, data.inventory.synthetic, summary, sections)
+    # Last, so that its presence means a finished run.
+    write_metrics(run.path / "metrics.json", metrics)
+    return metrics
+
+
+def _truths(data: TabularData, scored: set[str], settings: Settings) -> Truths:
+    """Features are left out, so that runs on other measurements of the same rows can be paired."""
+    rows = data.ids.assign(label=[data.classes[index] for index in data.labels])
+    patients = {
+        str(patient): digest(sorted(theirs.drop(columns="patient_id").to_numpy().tolist()))
+        for patient, theirs in rows[rows["patient_id"].isin(scored)].groupby("patient_id")
+    }
+    fingerprints = {digest(data.split.cohort_id, match_key(patient)) for patient in patients}
+    return Truths(patients, len(fingerprints.intersection(settings.tuned_on)))
+
+
+def _inputs(data: TabularData) -> Section:
+    columns = [(name, "feature", missing) for name, missing in data.values.isna().sum().items()]
+    unused = [(name, f"not used: {reason}", None) for name, reason in data.unused.items()]
+    table = pd.DataFrame([*unused, *columns], columns=["column", "role", "missing"]).astype(
+        {"missing": "Int64"}
+    )
+    flow = pd.DataFrame(data.flow.items(), columns=["rows", "count"])
+    return Section("Rows and features", tables={f"{TABLES}/rows": flow, f"{TABLES}/features": table})
+
+
+def _details(parts: dict[str, Tallies], tallies: Tallies, scoring: TabularScoring) -> Section:
+    by_fold = {fold: estimate(part, scoring.scorer) for fold, part in parts.items()}
+    rows = [(fold, name, *metric) for fold, each in by_fold.items() for name, metric in each.items()]
+    folds = pd.DataFrame(rows, columns=["fold", "metric", *Estimate._fields])
+    patients = by_patient(tallies, scoring.scorer)
+    return Section(
+        "Each fold and patient",
+        tables={"folds": folds, "patients": patients},
+        shown={
+            "folds": folds[folds["metric"].isin(scoring.headline)],
+            "patients": patients[["patient_id", "fold", "accuracy"]].sort_values("accuracy", kind="stable"),
+        },
+        folded=True,
+    )
