@@ -58,7 +58,7 @@ class Agreement:
         means = {"Mean of the people's pairs": ""}
         if self.model:
             means |= {"Mean of the model's pairs": "_model", "Model's less people's": "_model_less_people"}
-        alone = {f"{name} (model)" if name == self.model else name: f"/{name}" for name in self.readers}
+        alone = {name: f"/{name}" for name in self.readers}
         tables = {
             f"{prefix}_readers": self._table("against the others' consensus", alone, "others"),
             f"{prefix}_pairs": self._table("pair", pairs | means, "pairs"),
@@ -89,7 +89,7 @@ class Agreement:
         )
         if self.model:
             text += (
-                " The model has no vote, so its consensus has one more reader than anyone else's. "
+                f" '{self.model}' has no vote, so its consensus has one more reader than anyone else's. "
                 "The means of the pairs compare like with like."
             )
         return text

@@ -10,14 +10,13 @@ from lobule.analyses.inertia import InertiaSettings
 from lobule.analyses.inertia.colours import nearest
 from lobule.analyses.inertia.detection import Detection
 from lobule.analyses.inertia.measuring import Measured, pixel_grid, tile_maps
-from lobule.analyses.inertia.tile_map import CLASSES, COMPARTMENTS, TileMap
+from lobule.analyses.inertia.tile_map import COMPARTMENTS, TileMap
 from lobule.cohort.cases import Case
 from lobule.frame import Window
 from lobule.palette import PALETTE
 from lobule.report.figures import new_figure
 
 SIDE, MOST_FOLDS_DRAWN = 640, 10
-TINTS = np.array(PALETTE)
 LEGEND = (
     "In the tile maps, epithelium is green, stroma yellow and other tissue blue; the box is the field beside "
     "it. Clusters run from the darkest to the lightest: green, yellow, light blue, orange, dark blue."
@@ -57,21 +56,26 @@ def overlays(case: Case, measured: Measured, settings: InertiaSettings) -> list[
     field = _field(tiles, pixel_grid(case, settings))
     whole, window = case.slide.thumbnail(SIDE, case.extent)
     classes = tiles.under(window)
-    whole[classes > 0] = 0.65 * whole[classes > 0] + 0.35 * TINTS[: len(CLASSES)][classes[classes > 0] - 1]
+    whole = _tinted(whole, classes > 0, classes[classes > 0] - 1)
     corners = (np.reshape(field.corners, (2, 2)) - window[:2]) / window.downsample
-    cv2.rectangle(whole, *corners.round().astype(int).tolist(), (0, 0, 0), 2)  # type: ignore[call-overload]
+    top_left, bottom_right = corners.round().astype(int).tolist()
+    cv2.rectangle(whole, top_left, bottom_right, (0, 0, 0), 2)
     pictures = [("tile map", whole)]
 
     rgb, classes = case.slide.read_window(field), tiles.under(field)
-    grey = cv2.cvtColor(cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
     for name, index in COMPARTMENTS.items():
-        part, inside, picture = measured.compartments[name], classes == index, grey.copy()
+        part, inside = measured.compartments[name], classes == index
         if part.halves is not None:
             inside[inside] = nearest(rgb[inside], part.halves) == 0
         clusters = nearest(rgb[inside], part.clusters[settings.clusters].centres)
-        picture[inside] = 0.4 * grey[inside] + 0.6 * TINTS[clusters]
-        pictures.append((f"clusters of {name}", picture))
+        pictures.append((f"clusters of {name}", _tinted(rgb, inside, clusters)))
     return pictures
+
+
+def _tinted(rgb: np.ndarray, inside: np.ndarray, tints: np.ndarray) -> np.ndarray:
+    picture = cv2.cvtColor(cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
+    picture[inside] = (picture[inside] + np.array(PALETTE)[tints]) // 2
+    return picture
 
 
 def _field(tiles: TileMap, pixels: Window) -> Window:

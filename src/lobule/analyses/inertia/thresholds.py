@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 
 MOST_THRESHOLDS = 48
-# Among equally good ways to widen the quadrant, the one that moves both thresholds together wins.
+# Among equally good ways to widen the quadrant, the one that leans most on a single threshold wins.
 TIE_BREAK = 1e-6
 
 
@@ -36,8 +36,10 @@ def fit_quadrants(values: np.ndarray, cancer: np.ndarray) -> Quadrants:
 
 
 def _widened(values: np.ndarray, cancer: np.ndarray, signs: np.ndarray) -> tuple[float, Quadrants]:
-    """Dynamic programming over pairs of thresholds. A step adds the normal patients it takes in, each
-    weighted by the cancers still outside, which sums to the Mann-Whitney statistic."""
+    """Dynamic programming over pairs of thresholds.
+
+    A step gains the normal patients that it takes in times the cancers still outside, which sums to Mann-Whitney's U.
+    """
     signed = (values * signs).T
     cuts = [_cuts(column) for column in signed]
     across, up = (column <= cut[:, None] for column, cut in zip(signed, cuts, strict=True))
@@ -46,7 +48,7 @@ def _widened(values: np.ndarray, cancer: np.ndarray, signs: np.ndarray) -> tuple
     def gain(before: tuple[int, int], after: tuple[int, int]) -> float:
         outside = cancers[-1, -1] - (cancers[before] + cancers[after]) / 2
         lopsided = abs(after[0] / len(cuts[0]) - after[1] / len(cuts[1]))
-        return (normals[after] - normals[before]) * outside - TIE_BREAK * lopsided
+        return (normals[after] - normals[before]) * outside + TIE_BREAK * lopsided
 
     best: dict[tuple[int, int], tuple[float, tuple[int, int]]] = {(0, 0): (0.0, (0, 0))}
     for i, j in list(np.ndindex(normals.shape))[1:]:

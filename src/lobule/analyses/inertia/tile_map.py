@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 import pandas as pd
 import shapely
+from scipy.spatial.distance import cdist
 
 from lobule.analyses.inertia.colours import Colours, nearest
 from lobule.annotations import IGNORE, AreaRaster, ClassMap
@@ -18,7 +19,9 @@ CLASSES = ("epithelium", "stroma", "other")
 COMPARTMENTS = {"epithelium": 1, "stroma": 2}
 OTHER = 3
 GLASS = (242, 242, 242)
-MOST_TILES = 25_000_000
+# At 1, the clean-up would take up to half of a correctly labelled stroma: whatever is dense or rich in cells.
+NEARER = 4
+MOST_TILES = 16_000_000
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,8 @@ class TileMap:
     def without_strays(self, rgb: np.ndarray) -> "TileMap":
         """Split each compartment in two by its tiles' mean colours, `rgb`.
 
-        Any compartment splits in two, so the smaller cluster becomes `other` only if it looks more like the
-        other compartment, or like glass, than like the larger one.
+        Any compartment splits in two, so a tile of the smaller cluster becomes `other` only if it looks much
+        more like the other compartment, or like glass, than like the larger cluster.
         """
         masks = [self.classes == index for index in COMPARTMENTS.values()]
         if not all(mask.any() for mask in masks):
@@ -80,9 +83,9 @@ class TileMap:
         typical = np.array([*(centres[half] for centres, half in zip(halves, larger, strict=True)), GLASS])
         classes = self.classes.copy()
         for own, mask in enumerate(masks):
-            stray = nearest(halves[own], typical) != own
-            stray[larger[own]] = False
-            classes[mask] = np.where(stray[members[own]], OTHER, classes[mask])
+            distances = cdist(rgb[mask], typical)
+            stray = (members[own] != larger[own]) & (distances.min(axis=1) * NEARER < distances[:, own])
+            classes[mask] = np.where(stray, OTHER, classes[mask])
         return replace(self, classes=classes)
 
     def under(self, window: Window) -> np.ndarray:
