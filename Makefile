@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install run test
+.PHONY: install run test test-services
 
 install: .venv/.installed
 
@@ -19,4 +19,9 @@ test: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/services
+
+# Starts its own PostgreSQL, MLflow, S3 and Slurm on loopback. docs/clusters.md lists the programs that it needs.
+test-services: install
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,services]'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rs tests/services

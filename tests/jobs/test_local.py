@@ -11,9 +11,10 @@ import psutil
 import pytest
 import torch
 
-from lobule import UserError
+from lobule import UserError, lanes
 from lobule.jobs import run_calls, settled, shares, worker
 from lobule.jobs.outcomes import JobLost
+from lobule.jobs.sweep import run_together
 from lobule.settings import Device, Launcher
 
 
@@ -51,9 +52,22 @@ def test_one_job_runs_here_and_carries_on_after_a_failure(tmp_path):
 
 def test_results_come_as_they_end_and_leaving_stops_the_rest(tmp_path):
     before = set(psutil.Process().children())
-    outcomes = run_calls([partial(time.sleep, 600), os.getpid], Launcher(jobs=2), tmp_path)
-    assert next(outcomes)[0] == 1
+
+    def slow():
+        try:
+            (tmp_path / "busy").touch()
+            time.sleep(600)
+        finally:
+            (tmp_path / "busy").unlink()
+
+    def quick():
+        while not (tmp_path / "busy").exists():
+            time.sleep(0.01)
+
+    outcomes = run_calls([slow, quick], Launcher(jobs=2), tmp_path)
+    assert next(outcomes) == (1, None)
     outcomes.close()
+    assert not (tmp_path / "busy").exists()
     assert set(psutil.Process().children()) <= before
 
 
@@ -103,7 +117,7 @@ list(run_calls([linger] * 2, Launcher(jobs=2), pathlib.Path()))
     ],
 )
 def test_cores_and_memory_are_divided(monkeypatch, cores, gigabytes, count, asked, expected):
-    monkeypatch.setattr(shares, "cpu_count", lambda **_: 32)
+    monkeypatch.setattr(lanes, "_cores", lambda: 32)
     monkeypatch.setenv("OMP_NUM_THREADS", str(cores))
     monkeypatch.setattr(shares, "_memory", lambda: gigabytes * 1e9)
     launcher = settled(Launcher(**asked), count, Device.cpu)
@@ -127,3 +141,12 @@ def test_slurm_is_refused_where_there_is_none(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(UserError, match="login node"):
         list(run_calls([os.getpid], Launcher("slurm"), tmp_path))
+
+
+def test_the_runs_of_a_sweep_are_told_apart_and_fail_alone(capfd):
+    def refuse():
+        raise UserError("no")
+
+    with pytest.raises(UserError, match="Job 1: no"):
+        run_together({1: refuse, 2: partial(print, "one\ntwo")})
+    assert capfd.readouterr().out == "[2] one\n[2] two\n"

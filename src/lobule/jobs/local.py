@@ -9,7 +9,7 @@ from lobule.jobs.shares import gpu_groups
 from lobule.jobs.worker import Worker
 from lobule.settings import Device, Launcher
 
-WAIT_SECONDS = 1
+WAIT_SECONDS, CLEAN_UP_SECONDS = 1, 10
 
 
 def run_locally(
@@ -41,4 +41,6 @@ def run_locally(
                 yield ended
     finally:
         for worker in workers.values():
-            worker.stop()
+            worker.ask_to_stop()
+        for worker in workers.values():
+            worker.stop(CLEAN_UP_SECONDS)

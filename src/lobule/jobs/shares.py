@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import psutil
-from joblib import cpu_count
 from threadpoolctl import threadpool_limits
 
 from lobule.errors import UserError
+from lobule.lanes import usable_cores
 from lobule.settings import Device
 from lobule.settings.launcher import Launcher, Place
 
@@ -34,12 +34,6 @@ def settled(launcher: Launcher, count: int, device: Device, job_bytes: float = U
     return replace(launcher, jobs=jobs, threads=launcher.threads or max(1, cores // jobs))
 
 
-def usable_cores() -> int:
-    """Within the CPU affinity, a container's quota and OMP_NUM_THREADS."""
-    cores, asked = cpu_count(only_physical_cores=True), os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, min(cores, int(asked))) if asked.isdecimal() else cores
-
-
 def gpu_groups(device: Device, size: int) -> list[str]:
     """CUDA_VISIBLE_DEVICES for each job that can have `size` GPUs to itself."""
     if device == Device.cpu:
@@ -56,8 +50,11 @@ def gpu_groups(device: Device, size: int) -> list[str]:
 
 @contextmanager
 def limited_threads(count: int | None) -> Iterator[None]:
-    """In the libraries loaded so far. A new process tells later ones by OMP_NUM_THREADS."""
+    """In the libraries loaded so far, and by OMP_NUM_THREADS in the others."""
     with ExitStack() as restore:
+        if count:
+            restore.callback(_set_variable, os.environ.get("OMP_NUM_THREADS"))
+            _set_variable(str(count))
         if count and (torch := sys.modules.get("torch")):
             restore.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(count)
@@ -66,6 +63,12 @@ def limited_threads(count: int | None) -> Iterator[None]:
             cv2.setNumThreads(count)
         restore.enter_context(threadpool_limits(count, "blas"))
         yield
+
+
+def _set_variable(threads: str | None) -> None:
+    os.environ.pop("OMP_NUM_THREADS", None)
+    if threads is not None:
+        os.environ["OMP_NUM_THREADS"] = threads
 
 
 def _memory() -> int:

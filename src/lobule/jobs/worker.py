@@ -60,7 +60,12 @@ class Worker:
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         return JobLost(f"A worker {how}. If memory ran out, lower `launcher.jobs` or `batch_size`.")
 
-    def stop(self) -> None:
+    def ask_to_stop(self) -> None:
+        """Its call gets to clean up, as by cancelling what it sent to Slurm."""
+        self.process.terminate()
+
+    def stop(self, patience: float = 0) -> None:
+        self.process.join(patience)
         if self.process.is_alive():
             os.kill(self.process.pid or 0, getattr(signal, "SIGKILL", signal.SIGTERM))
         self.process.join()
@@ -77,6 +82,7 @@ def _serve(connection: Connection, parent: int, threads: int, variables: dict[st
     os.environ.update(variables)
     # Ctrl-C is the parent's to answer.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     # A daemon may have no children, and data loaders are children.
     multiprocessing.current_process().daemon = False

@@ -10,7 +10,10 @@ from lobule.console import say
 from lobule.digests import digest, digest_files
 from lobule.errors import UserError, listed
 from lobule.evaluation import Estimate
+from lobule.evaluation.flat import flat_metrics
 from lobule.files import remove, write_text
+from lobule.inference.runs import FINAL
+from lobule.inference.runtimes import choose_device
 from lobule.jobs import runs_here
 from lobule.networks import build_network
 from lobule.settings import Device
@@ -20,22 +23,19 @@ from lobule.study import study_root, tracking_root
 from lobule.tracking import Tracker
 from lobule.tracking.provenance import code_tags
 from lobule.tracking.secrets import redacted
-from lobule.training.engine import choose_device
 from lobule.training.fold_jobs import fetch_weights, fold_launcher
 from lobule.training.fold_tracking import FoldTracking
 from lobule.training.launching import complete_folds
 from lobule.training.preparation import Prepared
 from lobule.training.results import RESULT_FILES, RESULT_FOLDERS, write_results
 from lobule.training.run_folder import CONFIG, INCIDENTAL, RECORD, SPLITS, claim_run_folder
-from lobule.training.schedule import Schedule
-
-FINAL = "final"
+from lobule.training.schedule import Schedule, covered_pixels
 
 
 def cross_validate(prepared: Prepared) -> tuple[Path, dict[str, Estimate]]:
     settings, split = prepared.settings, prepared.split
     folds = _folds_to_run(prepared)
-    pixels = {patient: tiles.class_pixels.sum() for patient, tiles in prepared.tiles.items()}
+    pixels = {patient: covered_pixels(prepared.plan, tiles) for patient, tiles in prepared.tiles.items()}
     per_fold = sum(pixels.get(patient, 0) for fold in folds for patient in fold.training) / len(folds)
     schedule = Schedule.of(settings, per_fold, prepared.plan.patch)
     network = build_network(settings.model.network, prepared.task.outputs(prepared.plan))
@@ -68,7 +68,7 @@ def cross_validate(prepared: Prepared) -> tuple[Path, dict[str, Estimate]]:
         if tracking.outage:
             say(f"Results  {path} is complete, but not yet in MLflow")
             raise tracking.outage
-        parent.log_metrics(_flat_metrics(metrics))
+        parent.log_metrics(flat_metrics(metrics))
         for file in (*RESULT_FILES, CONFIG, SPLITS, RECORD):
             parent.log_artifact(path / file)
         for folder in RESULT_FOLDERS:
@@ -101,6 +101,7 @@ def _record(prepared: Prepared, schedule: Schedule, network_code: Path) -> dict[
     tags = code_tags(tracking_root()) | {"data_hash": data, "split_hash": prepared.split.fingerprint}
     tags |= {"task": prepared.plan.task, "synthetic": str(inventory.synthetic).lower()}
     decisive = {key: value for key, value in plain(prepared.settings).items() if key not in INCIDENTAL}
+    decisive["start"] = prepared.start_digest
     # Ranks draw other patches than one process does.
     decisive["devices"] = prepared.settings.launcher.devices
     plan = prepared.plan.to_json()
@@ -109,13 +110,3 @@ def _record(prepared: Prepared, schedule: Schedule, network_code: Path) -> dict[
     decisive["files"] = digest_files(filter(Path.is_file, [network_code, *files]))
     fingerprint = digest(decisive, plan, schedule.steps, data, tags["split_hash"], tags["version.lobule"])
     return {"fingerprint": fingerprint, "plan": plan, "steps": schedule.steps, "tags": tags}
-
-
-def _flat_metrics(metrics: dict[str, Estimate]) -> dict[str, float | None]:
-    """`dice/duct` with `dice_low/duct` and `dice_high/duct`."""
-    flat = {}
-    for name, metric in metrics.items():
-        base, slash, label = name.partition("/")
-        for suffix, value in (("", metric.value), ("_low", metric.low), ("_high", metric.high)):
-            flat[base + suffix + slash + label] = value
-    return flat

@@ -21,17 +21,8 @@ from rich.progress import Progress
 from lobule.console import progress_bar
 from lobule.errors import UserError
 from lobule.files import written_aside
-from lobule.settings import Device
 from lobule.training.module import FoldModule
 from lobule.training.ranks import train_in_ranks
-
-
-def choose_device(asked: Device) -> str:
-    if asked == Device.cuda and not torch.cuda.is_available():
-        raise UserError(
-            "device=cuda, but PyTorch finds no GPU. Check the driver with nvidia-smi, or use device=cpu."
-        )
-    return "cuda" if asked != Device.cpu and torch.cuda.is_available() else "cpu"
 
 
 class StepBar(Callback):

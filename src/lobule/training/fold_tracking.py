@@ -9,6 +9,7 @@ from lobule.console import say
 from lobule.digests import digest
 from lobule.evaluation import Estimate
 from lobule.tracking import TrackedRun, Tracker, TrackingFailed
+from lobule.training.fold import tracked_model
 from lobule.training.fold_jobs import read_curves
 from lobule.training.preparation import Prepared
 from lobule.training.run_folder import RunFolder
@@ -50,7 +51,8 @@ class FoldTracking:
         with self._outage_noted():
             child = self._child(fold)
             child.log_metrics({name: metric.value for name, metric in metrics.items()})
-            child.log_artifact(self.run.model(fold), "model")
+            with tracked_model(self.run.model(fold)) as model:
+                child.log_artifact(model, "model")
             for entry in self.prepared.pictured(fold)[:MOST_OVERLAYS_TRACKED]:
                 child.log_artifact(self.run.overlay(fold, entry), "overlays")
             self.children.pop(fold.name).end("FINISHED")
