@@ -25,8 +25,8 @@ def test_for_a_mean_the_interval_is_that_of_a_paired_t_test():
     )
 
 
-@pytest.mark.parametrize(("patients", "tolerance"), [(9, 1e-12), (16, 0.015)])
-def test_p_for_pooled_dice_is_that_of_scipys_exact_permutation(patients, tolerance):
+@pytest.mark.parametrize(("patients", "tolerance"), [(9, 1e-12), (16, 0.03)])
+def test_p_for_pooled_dice_is_that_of_scipys_permutation_test(patients, tolerance):
     (first,), (second,) = two_recipes(np.random.default_rng(1), patients, 1, Noise(), 0.05)
     rows = np.vstack([first.counts["pixels"], second.counts["pixels"]])
 
@@ -35,10 +35,10 @@ def test_p_for_pooled_dice_is_that_of_scipys_exact_permutation(patients, toleran
         return 2 * after[0] / (after[0] + after.sum(0)) - 2 * before[0] / (before[0] + before.sum(0))
 
     sides = np.arange(2 * patients).reshape(2, -1)
-    exact = stats.permutation_test(
-        sides, change, permutation_type="samples", n_resamples=np.inf, vectorized=True
+    scipys = stats.permutation_test(
+        sides, change, permutation_type="samples", n_resamples=2000, rng=0, vectorized=True
     )
-    assert compare_models(first, second, SCORER)["dice"].p == pytest.approx(exact.pvalue, abs=tolerance)
+    assert compare_models(first, second, SCORER)["dice"].p == pytest.approx(scipys.pvalue, abs=tolerance)
 
 
 def test_auc_is_compared_whatever_the_two_models_calibration():

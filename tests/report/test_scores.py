@@ -7,11 +7,14 @@ import pytest
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
+from lobule.annotations import ClassMap
 from lobule.cohort.manifest import Cohort, Entry
 from lobule.evaluation import Tallies
+from lobule.report.document import write_document
 from lobule.report.figures import figure_svg, new_figure
 from lobule.report.groups import groups_of
 from lobule.report.scores import score_sections
+from lobule.tasks import load_task
 from lobule.tasks.classification.scoring import class_counts, classification_scorer
 
 CLASSES = ["benign", "tumour"]
@@ -97,3 +100,58 @@ def test_names_in_figures_are_not_mathematics_but_powers_of_ten_are():
     svg = figure_svg(figure).decode()
     assert all(f">{name}</text>" in svg for name in (r"$\a{$", "$b$", "$c_$", "$d^$"))
     assert "mathdefault{10^{2}}$</text>" not in svg
+
+
+def ranked_boxes():
+    """From the highest score down: right, right, false, right."""
+    ranked = np.zeros((3, 2, 1001))
+    ranked[:, [1, 1, 0, 1], [50, 150, 250, 350]] = 1
+    return {"boxes": np.array([[3, 1, 4, 3, 4, 0]] * 3), "ranked": ranked}
+
+
+GRADES = {
+    "confusion": np.array([[3, 1], [0, 2]]),
+    "grades": np.array([[4, 2], [3, 3]]),
+    "percentile": np.array([80, 1]),
+    "patient_confusion": np.array([[0, 0], [0, 1]]),
+}
+POINTS = {
+    "points": np.array([[8, 1, 2, 1, 8, 10]] * 3),
+    "froc": np.array([[8, 1, 2, 0.5]] * 10 + [[4, 0, 6, 0.5]] * 10),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "counts", "expected"),
+    [
+        ("points", POINTS, {"froc": [[0, 2, 0.8]], "outcomes": [["benign", 16, 4, 2]]}),
+        (
+            "boxes",
+            ranked_boxes(),
+            {
+                "precision_recall": [["benign", 0.25, 1], ["benign", 0.5, 1], ["benign", 0.5, 2 / 3]],
+                "calibration": [["benign", 0.65, 1, 2], ["benign", 0.75, 0, 2]],
+                "outcomes": [["benign", 6, 2, 2]],
+            },
+        ),
+        (
+            "grading",
+            GRADES,
+            {
+                "confusion": [["benign", "benign", 6, 0.75]],
+                "patient_confusion": [["benign", "benign", 0, np.nan]],
+            },
+        ),
+    ],
+)
+def test_each_task_gets_the_plots_that_its_tallies_allow(tmp_path, name, counts, expected):
+    task, tallies = load_task(name), Tallies.of_fold("0", [("A", counts), ("B", counts)])
+    cohort = Cohort(Path(), [Entry(patient, patient, Path("image.png")) for patient in "AB"])
+    sections = score_sections(tallies, task.scorer(ClassMap.build(CLASSES)), task, CLASSES, cohort, None)
+    write_document(tmp_path, name, True, "", sections)
+    assert {path.stem for path in tmp_path.glob("figures/*")} == set(expected)
+    for plot, rows in expected.items():
+        table = pd.read_csv(tmp_path / "tables" / f"{plot}.csv")
+        assert table.head(len(rows)).to_numpy().ravel().tolist() == pytest.approx(
+            [cell for row in rows for cell in row], nan_ok=True
+        )

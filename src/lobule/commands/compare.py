@@ -16,6 +16,7 @@ from lobule.report.document import FIGURES, document_files, write_document
 from lobule.report.glossary import Glossary, main_metric
 from lobule.settings.comparison import CompareSettings
 from lobule.study import study_root, tracking_root
+from lobule.tracking import Tracker
 
 MOST_PAIRS = 120
 
@@ -59,8 +60,6 @@ def _metrics(run: ScoredRun, chosen: str | None) -> list[str]:
 
 
 def _track(name: str, comparison: Comparison, synthetic: bool, out: Path, files: list[str]) -> None:
-    from lobule.tracking import Tracker
-
     key, tags = digest_files([out / "comparison.csv"]), {"synthetic": str(synthetic).lower()}
     with Tracker(tracking_root(), EXPERIMENT).run(key, name, tags) as tracked:
         tracked.log_params(
@@ -68,4 +67,4 @@ def _track(name: str, comparison: Comparison, synthetic: bool, out: Path, files:
         )
         for file in files:
             tracked.log_artifact(out / file)
-        tracked.log_artifact(out / FIGURES / "differences.svg", FIGURES)
+        tracked.log_artifact(out / FIGURES, FIGURES)

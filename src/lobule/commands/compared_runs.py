@@ -23,10 +23,14 @@ from lobule.study import study_root, tracking_root
 from lobule.tables import read_table
 from lobule.tasks import load_task
 from lobule.tasks.plan import Plan
-from lobule.training.run_folder import FORMAT_VERSION, INCIDENTAL, RECORD
+from lobule.tracking.runs import KEY_TAG, Tracker
+from lobule.tracking.store import explained
+from lobule.training.run_folder import CONFIG, FORMAT_VERSION, INCIDENTAL, RECORD
+from lobule.training.tabular_scoring import TabularScoring
 
 EXPERIMENT = "comparisons"
-NEEDED = (RECORD, "config.yaml", "metrics.json", TALLIES_FILE, TRUTH_FILE)
+NEEDED = (RECORD, CONFIG, "metrics.json", TALLIES_FILE, TRUTH_FILE)
+NOT_OF_RECIPE = INCIDENTAL - {"start_from"}
 MOST_RUNS = 60
 
 
@@ -60,11 +64,10 @@ def _runs_in(source: str) -> list[str]:
     )
 
 
+@explained()
 def _from_mlflow(run_id: str, scratch: Path) -> Path:
     """The run's folder if the study still has it, since that has pictures too; or else its files in MLflow."""
     from mlflow.exceptions import MlflowException
-
-    from lobule.tracking.runs import KEY_TAG, Tracker
 
     client = Tracker(tracking_root(), EXPERIMENT).client
     try:
@@ -95,38 +98,40 @@ def _from_mlflow(run_id: str, scratch: Path) -> Path:
 def _read(folder: Path, source: str) -> ScoredRun:
     record = json.loads((folder / RECORD).read_bytes())
     refuse_newer(folder / RECORD, record["version"], FORMAT_VERSION)
-    config, tags = yaml.safe_load((folder / "config.yaml").read_bytes()), record["tags"]
-    settings = flattened({key: value for key, value in config.items() if key not in INCIDENTAL})
+    config, tags = yaml.safe_load((folder / CONFIG).read_bytes()), record["tags"]
+    settings = flattened({key: value for key, value in config.items() if key not in NOT_OF_RECIPE})
     settings["tuned_on"] = f"{len(config.get('tuned_on', []))} patients"
-    plan = Plan.from_json(record["plan"])
-    task = load_task(plan.task)
     whole = folder / TALLIES_FILE
     parts = [whole] if whole.exists() else sorted(folder.glob("tallies/[!.]*.npz"))
     return ScoredRun(
         name=folder.resolve().name,
         source=source,
         settings=settings | {key: tags[key] for key in ("data_hash", "split_hash", "version.lobule")},
-        scoring=_scoring(plan, task.label_kind, config),
-        scorer=task.scorer(plan.class_map),
-        headline=task.headline,
         tallies=Tallies.joined([Tallies.load(part) for part in parts or [whole]]),
         truths=Truths.load(folder / TRUTH_FILE) if (folder / TRUTH_FILE).exists() else None,
         synthetic=tags["synthetic"] == "true",
         overlays=_overlays(folder),
-        legend=task.legend,
+        **_scoring(record["plan"], config),
     )
 
 
-def _scoring(plan: Plan, kind: str, config: dict[str, Any]) -> dict[str, Any]:
-    targets = plan.class_map.targets
-    return {
+def _scoring(stored: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    if stored["task"] == "tabular":
+        tabular, rules = TabularScoring(stored["classes"]), {key: stored[key] for key in ("task", "classes")}
+        return {"scoring": rules, "scorer": tabular.scorer, "headline": tabular.headline, "legend": ""}
+    plan = Plan.from_json(stored)
+    task, targets = load_task(plan.task, plan.labels), plan.class_map.targets
+    by_area = task.label_kind == "areas" and plan.task in ("segmentation", "classification")
+    rules = {
         "task": plan.task,
-        "labels": kind,
+        "labels": task.label_kind,
         "classes": list(plan.class_map.names),
         "renamed labels": {label: name for label, name in targets.items() if label != label_key(name)},
-        "units of area": plan.task == "segmentation" and ("microns" if plan.scale.mpp else "pixels"),
-        "match_um": plan.task == "points" and config["match_um"],
+        "units of area": by_area and ("microns" if plan.scale.mpp else "pixels"),
+        "match_um": task.label_kind == "points" and config["match_um"],
     }
+    scorer = task.scorer(plan.class_map)
+    return {"scoring": rules, "scorer": scorer, "headline": task.headline, "legend": task.legend}
 
 
 def _overlays(folder: Path) -> dict[str, Path]:

@@ -14,6 +14,12 @@ EVERYWHERE: dict[str, Entry] = {
     "kappa": ("Kappa", "Agreement with the annotations beyond chance; 0 is chance and 1 is perfect."),
     "kappa_linear": ("Linear kappa", "Kappa in which two grades off counts twice as much as one."),
     "kappa_quadratic": ("Quadratic kappa", "Kappa in which two grades off counts four times as much as one."),
+    "kappa_quadratic_patient": (
+        "Quadratic kappa of patients",
+        "Quadratic kappa on one grade for each patient.",
+    ),
+    "ap": ("Average precision", "Precision averaged over all thresholds; 1 is perfect."),
+    "froc": ("FROC score", "Sensitivity averaged over several rates of false cells."),
     "auc": ("AUC", "How often a positive gets a higher score than a negative; 0.5 is chance."),
     "f1": (
         "Detection F1",

@@ -12,11 +12,11 @@ from lobule.tasks.plan import Plan
 
 AIMS = {
     "segmentation": "outline",
-    "points": "find and classify cells as",
+    "points": "find cells that are",
     "boxes": "find",
-    "classification": "tell apart",
     "grading": "assign the grades",
 }
+CLASSIFIED = {"images": "images", "areas": "tissue", "points": "cells"}
 OPTIMIZERS = {"adamw": "AdamW", "sgd": "stochastic gradient descent", "adagrad": "Adagrad"}
 
 
@@ -26,9 +26,13 @@ def methods_text(
     sentences = [
         _model(settings, plan),
         _split(settings, split),
+        "Labels were the readers' consensus."
+        * bool(plan.labels and (settings.readers or settings.data.readers)),
         _training(settings, plan, record["steps"]),
         _augmentation(settings),
-        _choices(settings, curves),
+        _loss(settings, plan),
+        _choices(settings, plan, curves),
+        "Predictions were averaged over four flipped views." * settings.model.flips,
         f"A predicted cell matched a true one, one to one, within {settings.match_um:g} µm."
         * (plan.task == "points"),
         "Metrics were computed from counts summed over held-out patients"
@@ -43,21 +47,24 @@ def in_words(items: list[str] | tuple[str, ...]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
 
 
+def aim(plan: Plan) -> str:
+    classes = in_words(plan.class_map.names)
+    if plan.task == "classification":
+        return f"classify {CLASSIFIED[plan.labels or 'images']} as {classes}"
+    return f"{AIMS.get(plan.task, 'predict')} {classes}"
+
+
 def _model(settings: Settings, plan: Plan) -> str:
     options = [
-        f"{name} {PurePath(value).name if isinstance(value, str) else value}"
+        f"{name}: {PurePath(value).name if isinstance(value, str) else str(value).lower()}"
         for name, value in settings.model.network.items()
         if not name.startswith("_") and value not in (None, {}, [])
     ]
+    start = settings.start_from and f", starting from the weights of {PurePath(settings.start_from).name}"
     return (
         f"The network {settings.model.name}"
         + f" ({', '.join(options)})" * bool(options)
-        + f" was trained to {AIMS.get(plan.task, 'predict')} {in_words(plan.class_map.names)}, at {plan.scale}"
-        + (
-            f", starting from the weights of {PurePath(settings.start_from).name}."
-            if settings.start_from
-            else "."
-        )
+        + f" was trained to {aim(plan)}, at {plan.scale}{start or ''}."
     )
 
 
@@ -109,7 +116,26 @@ def _augmentation(settings: Settings) -> str:
     return f"Patches were augmented by {in_words(used)}." if used else "Patches were not augmented."
 
 
-def _choices(settings: Settings, curves: pd.DataFrame) -> str:
+def _loss(settings: Settings, plan: Plan) -> str:
+    loss = settings.loss
+    if plan.task == "segmentation":
+        terms = {
+            "a Dice term": loss.dice,
+            f"extra weight on objects' {loss.boundary.value}": loss.boundary_weight,
+        }
+    elif plan.task == "points":
+        terms = {"a Hausdorff term": loss.hausdorff}
+    elif plan.task == "grading":
+        terms = {
+            "a term for the readers' agreement": loss.agreement * plan.options.get("reader_agreement", 0)
+        }
+    else:
+        terms = {}
+    used = [f"{term} ({weight:g})" for term, weight in terms.items() if weight]
+    return f"The loss included {in_words(used)}." if used else ""
+
+
+def _choices(settings: Settings, plan: Plan, curves: pd.DataFrame) -> str:
     folds = curves["fold"].nunique()
     validated = curves["fold"][curves.filter(like="val_").notna().any(axis="columns")].nunique()
     what = "checkpoint and any threshold were" if settings.threshold is None else "checkpoint was"
@@ -119,5 +145,10 @@ def _choices(settings: Settings, curves: pd.DataFrame) -> str:
         f"{'Elsewhere' if validated else 'With too few patients to set any aside'}, the last checkpoint was used"
         + (", and any threshold was preset." if settings.threshold is None else "."),
     ][: 1 if validated == folds else 2]
-    sentences += [] if settings.threshold is None else [f"The threshold was fixed at {settings.threshold:g}."]
+    if settings.threshold is not None and plan.task == "grading":
+        sentences.append(
+            f"A patient's grade was percentile {100 * settings.threshold:g} of their lesions' grades."
+        )
+    elif settings.threshold is not None:
+        sentences.append(f"The threshold was fixed at {settings.threshold:g}.")
     return " ".join(filter(None, sentences))

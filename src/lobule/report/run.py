@@ -15,11 +15,12 @@ from lobule.cohort.splits import Split
 from lobule.evaluation import Estimate, Scorer, Tallies
 from lobule.evaluation.estimates import is_better_lower
 from lobule.evaluation.files import by_patient
+from lobule.files import remove
 from lobule.report.curves import curves_figure
-from lobule.report.document import Section, write_document
+from lobule.report.document import FIGURES, TABLES, Section, write_document
 from lobule.report.flow import flow_section
 from lobule.report.glossary import Glossary, counted, optimism
-from lobule.report.methods import in_words, methods_text
+from lobule.report.methods import aim, methods_text
 from lobule.report.scores import score_sections, score_sentence
 from lobule.settings import Settings
 from lobule.tasks import Task
@@ -78,19 +79,25 @@ def write_run_report(out: Path, run: RunSummary) -> None:
             "Each patient",
             "The worst come first. An empty cell is undefined.",
             {"patients": patients},
-            shown={"patients": shown.rename(columns=words.title).rename(columns={"patient id": "Patient"})},
+            shown={
+                "patients": shown.rename(columns=words.title).rename(
+                    columns={"patient id": "Patient", "fold": "Fold"}
+                )
+            },
             folded=True,
         ),
         _folds(run, words),
         Section("All settings", code=run.experiment, folded=True),
     ]
     summary = (
-        f"{score_sentence(run.tallies, run.metrics, run.task.headline)} "
-        f"The {'classes are' if len(classes) > 1 else 'class is'} {in_words(classes)}. "
+        f"A network was trained to {aim(run.plan)}. {score_sentence(run.tallies, run.metrics, run.task.headline)} "
         f"Each patient was predicted by a model that was not trained on them. {_test_set(len(sealed), run)}"
     )
     title = f"{run.settings.model.name} on {run.split.cohort_name}"
     warnings = [optimism("this run", run.tuned_on)] * bool(run.tuned_on)
+    # An earlier page of this run may have had a clinical table.
+    for stale in (f"{TABLES}/subgroups.csv", f"{FIGURES}/subgroups.svg"):
+        remove(out / stale)
     write_document(out, title, run.inventory.synthetic, summary, sections, warnings)
 
 
@@ -156,6 +163,6 @@ def _reproduction(run: RunSummary) -> Section:
         "How to reproduce it",
         f"Run this in the study, with this run's folder for RUN. Its {EXPERIMENT} is under All settings below. "
         "With the same images, annotations and folds, the new run has the same data_hash and split_hash.",
-        {"tables/provenance": pd.DataFrame(run.record["tags"].items(), columns=["record", "value"])},
+        {f"{TABLES}/provenance": pd.DataFrame(run.record["tags"].items(), columns=["record", "value"])},
         code="\n".join(commands),
     )

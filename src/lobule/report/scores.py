@@ -10,16 +10,18 @@ from lobule.cohort.manifest import Cohort
 from lobule.errors import listed
 from lobule.evaluation import Estimate, Scorer, Tallies, estimate
 from lobule.report.document import TABLES, Section
+from lobule.report.error_plots import error_plots
 from lobule.report.forest import forest
 from lobule.report.glossary import Glossary, counted, main_metric
 from lobule.report.groups import groups_of, patient_variables
-from lobule.report.plots import score_plots
+from lobule.report.score_plots import score_plots
 
-MOST_METRICS_BY_CLASS, MOST_GROUPS = 4, 60
+MOST_METRICS_SHOWN, MOST_GROUPS = 4, 60
 
 
 class Scored(Protocol):
-    headline: tuple[str, ...]
+    @property
+    def headline(self) -> tuple[str, ...]: ...
 
 
 def score_sections(
@@ -32,7 +34,8 @@ def score_sections(
 ) -> list[Section]:
     metrics, words = estimate(tallies, scorer), Glossary(tallies.counts)
     sections = [_headline(metrics, task.headline, classes, words)]
-    if plots := list(score_plots(tallies, classes)):
+    totals = {name: count.sum(axis=0) for name, count in tallies.counts.items()}
+    if plots := [*score_plots(tallies, totals, classes), *error_plots(totals, classes)]:
         tables = {f"{TABLES}/{plot.name}": plot.table for plot in plots}
         sections.append(
             Section(
@@ -77,7 +80,12 @@ def _headline(
         [(words.title(name), metrics[name].text, words.meaning(name)) for name in headline],
         columns=["Metric", "Value (95% interval)", "What it means"],
     )
-    by_class = [name for name in headline if f"{name}/{classes[0]}" in metrics][:MOST_METRICS_BY_CLASS]
+    by_class = [
+        name
+        for name in dict.fromkeys([*headline, "recall", "precision"])
+        if f"{name}/{classes[0]}" in metrics
+    ]
+    by_class = by_class[:MOST_METRICS_SHOWN]
     if len(classes) > 1 and by_class:
         key = f"{TABLES}/classes"
         section.tables[key] = numbers([name for name in metrics if "/" in name])
@@ -107,7 +115,9 @@ def _subgroups(
     for variable, group, patients in everyone[:MOST_GROUPS]:
         metrics = estimate(tallies.only(patients), scorer)
         rows += [(variable, group, len(patients), name, *metrics[name]) for name in names]
-        shown.append((variable, group, len(patients), *(metrics[name].text for name in names[:3])))
+        shown.append(
+            (variable, group, len(patients), *(metrics[name].text for name in names[:MOST_METRICS_SHOWN]))
+        )
     table = pd.DataFrame(rows, columns=["variable", "group", "patients", "metric", *Estimate._fields])
     labels = [f"{variable}: {group} ({patients})" for variable, group, patients, *_ in shown]
     beyond = listed(dict.fromkeys(variable for variable, *_ in everyone[MOST_GROUPS:]))
@@ -125,7 +135,8 @@ def _subgroups(
         },
         shown={
             f"{TABLES}/subgroups": pd.DataFrame(
-                shown, columns=["Variable", "Group", "Patients", *map(words.title, names[:3])]
+                shown,
+                columns=["Variable", "Group", "Patients", *map(words.title, names[:MOST_METRICS_SHOWN])],
             )
         },
     )

@@ -24,6 +24,7 @@ from lobule.settings import Settings
 from lobule.settings_text import plain
 from lobule.study import study_root
 from lobule.tables import read_table, write_table
+from lobule.tracking.secrets import redacted
 from lobule.training.preparation import Prepared
 from lobule.training.run_folder import RunFolder
 
@@ -105,7 +106,6 @@ def _truths(prepared: Prepared, patients: list[str]) -> Truths:
     settings, reading = prepared.settings, prepared.inventory.reading
     # The cores of a tissue microarray share their files.
     files = cache(digest_files)
-    readers = settings.readers and (files((Path(settings.readers),)), settings.consensus.value)
 
     def truth(entry: Entry) -> str:
         facts = prepared.inventory.facts[entry.slide_id]
@@ -115,14 +115,14 @@ def _truths(prepared: Prepared, patients: list[str]) -> Truths:
 
     fingerprints = {digest(prepared.split.cohort_id, match_key(patient)) for patient in patients}
     return Truths(
-        {patient: digest(sorted(map(truth, prepared.labelled([patient]))), readers) for patient in patients},
+        {patient: digest(sorted(map(truth, prepared.labelled([patient])))) for patient in patients},
         len(fingerprints.intersection(settings.tuned_on)),
     )
 
 
 def _experiment(settings: Settings) -> str:
     kept = {key: value for key, value in plain(settings).items() if key not in NOT_REPRODUCED}
-    return "# @package _global_\n" + yaml.safe_dump(kept, sort_keys=False, allow_unicode=True)
+    return "# @package _global_\n" + redacted(yaml.safe_dump(kept, sort_keys=False, allow_unicode=True))
 
 
 def _overlays(prepared: Prepared, manifests: dict[Fold, pd.DataFrame], run: RunFolder) -> dict[str, Overlay]:
