@@ -63,7 +63,7 @@ class TabularModel:
         return result
 
     def save(self, folder: Path) -> None:
-        from skops.io import dump
+        from lobule.tabular.storage import dump
 
         with written_aside(folder) as aside:
             write_json(aside / CARD, {"version": FORMAT_VERSION} | asdict(self.card))
@@ -72,8 +72,7 @@ class TabularModel:
 
 def load_tabular(path: str | Path, trusted: Sequence[str] = ()) -> TabularModel:
     """Load one fold's model. `trusted` names the types of your own classes that it may hold."""
-    from skops.io import load
-    from skops.io.exceptions import UntrustedTypesFoundException
+    from lobule.tabular.storage import UntrustedTypesFoundException, load
 
     folder = Path(path)
     if not (folder / CARD).is_file():

@@ -1,5 +1,6 @@
 """`lobule train` for a tabular model: the networks' splits, run folder, metrics and tracking, without torch."""
 
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from lobule.errors import UserError, listed
 from lobule.evaluation import Tallies, estimate
 from lobule.evaluation.flat import flat_metrics
 from lobule.files import write_text
+from lobule.inference.runs import FINAL
 from lobule.settings import Settings
 from lobule.settings_text import as_yaml, flattened, plain
 from lobule.study import study_root, tracking_root
@@ -35,7 +37,11 @@ PARAMETERS = ("table", "cohort", "out", "target", "seed", "folds", "repeats", "s
 
 def run(settings: Settings) -> Path:
     estimator = build_estimator(settings.model.network, settings.seed)
-    data = prepare_table(*_sources(settings), settings)
+    table, manifest = _sources(settings)
+    # The demo brings its own table of patients, which has their risk.
+    if manifest and not (settings.table or settings.patients):
+        settings = replace(settings, patients=str(manifest.with_name("patients.csv")))
+    data = prepare_table(table, manifest, settings)
     folds, record = _folds(data, settings), _record(data, settings)
     say(
         f"Table    {len(data.ids)} rows of {data.ids['patient_id'].nunique()} patients"
@@ -94,7 +100,7 @@ def _folds(data: TabularData, settings: Settings) -> list[Fold]:
             f"The patients that {listed(poor)} would train on have fewer than two classes of {data.target}. "
             "Label more patients, or raise `folds`."
         )
-    return folds + [Fold("final", "final", 0, tuple(data.split.development), ())] * settings.final
+    return folds + [Fold(FINAL, FINAL, 0, tuple(data.split.development), ())] * settings.final
 
 
 def _record(data: TabularData, settings: Settings) -> dict[str, Any]:
