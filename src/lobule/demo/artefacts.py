@@ -90,7 +90,7 @@ def _debris(rng: Generator, side_um: float) -> Iterator[tuple[shapely.Geometry, 
 def _shadow(rng: Generator, side: int) -> np.ndarray:
     """Light that falls off towards one edge."""
     ramp = rng.uniform(0.1, 0.35) * np.exp(-np.arange(side) / (side * rng.uniform(0.08, 0.2)))
-    return np.rot90(np.tile(ramp[:, None], (side, 1, 3)), rng.integers(4))
+    return np.rot90(np.tile(ramp[:, None], (side, 1, 3)), int(rng.integers(4)))
 
 
 def _cover(shape: shapely.Geometry, side: int) -> np.ndarray:

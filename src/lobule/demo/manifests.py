@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import pandas as pd
 from filelock import FileLock
@@ -18,7 +18,8 @@ from lobule.errors import UserError, listed
 from lobule.tables import write_table
 
 
-class Labels(NamedTuple):
+@dataclass(frozen=True)
+class Labels:
     """Annotations of the H&E slides, in files that end with `ending`."""
 
     ending: str
