@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
 
+LEVEL = 0.05
 # The exact null distribution costs time that grows with the square of the larger group.
 EXACT_SMALLER, EXACT_LARGER = 8, 200
 EXACT_PAIRS = 50

@@ -1,0 +1,180 @@
+"""Lymphocytes' subsets on stained serial sections, in the in situ and the invasive compartment."""
+
+import math
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+
+from lobule.analyses.ecology import EcologySettings
+from lobule.analyses.ecology.measures import score, too_few_ducts
+from lobule.analyses.ecology.partitions import Partitions, region_counts
+from lobule.analyses.ecology.serial import Part, Serial, concordance
+from lobule.analyses.ecology.shapes import LYMPHOCYTE, POSITIVE, STAINED_CLASSES
+from lobule.analyses.ecology.survey import survey
+from lobule.analyses.findings import Exclude, Excluded
+from lobule.analyses.slides import OpenCohort
+from lobule.analyses.statistics import (
+    compare_within,
+    estimate_of,
+    false_discovery,
+    paired_figure,
+    side_by_side,
+)
+from lobule.annotations.labels import label_key
+from lobule.cohort.cases import Case
+from lobule.cohort.manifest import Entry
+from lobule.errors import UserError, listed
+from lobule.evaluation.ratios import ratio
+from lobule.report.document import Section
+from lobule.report.figures import new_figure
+
+COMPARTMENTS = ("in_situ", "invasive")
+# Compartments are compared on squares, since an invasive one has no ducts to take regions from.
+COMPARED = ("share", "share_of_lymphocytes", "colocalisation_squares")
+MOST_STAINS = 8
+TEXT = (
+    "share is positive cells over all cells of the compartment. A ratio is of two stains' shares in one patient. "
+    "Tests are Wilcoxon's signed-rank test within patients, corrected together for false discoveries."
+)
+
+
+def measure_subsets(
+    serial: Serial, main: OpenCohort, slides: pd.DataFrame, settings: EcologySettings
+) -> Part:
+    cohort = serial.cohort
+    path = cohort.inventory.cohort.path
+    if unstained := [entry.row for entry in cohort.entries if not _stain(entry)]:
+        raise UserError(
+            f"{path}, row {listed(unstained)}: no stain. Add a column `stain`, such as CD4, CD8 or FOXP3."
+        )
+    if len(stains := set(map(_stain, cohort.entries))) > MOST_STAINS:
+        raise UserError(
+            f"{path} has the stains {listed(sorted(stains))}. Analyse up to {MOST_STAINS} at once."
+        )
+
+    def outlined(case: Case) -> Case:
+        if not settings.aligned:
+            return case
+        if (source := serial.sources.get(case.entry.slide_id)) is None or not source.annotations:
+            raise Exclude("IHC section without an annotated H&E slide; name it in a column section_of")
+        return main.inventory.case(source)
+
+    rows = []
+    for entry, (found, unscored) in survey(cohort, settings, STAINED_CLASSES, _compartments, outlined)[0]:
+        source = serial.sources.get(entry.slide_id)
+        ids = {
+            "patient_id": entry.patient_id,
+            "slide_id": entry.slide_id,
+            "section_of": source and source.slide_id,
+        }
+        rows += [{**ids, "stain": _stain(entry), **row} for row in found]
+        if unscored:
+            cohort.excluded.append(
+                Excluded(entry.patient_id, entry.slide_id, f"no in situ score: {unscored}")
+            )
+    sections = pd.DataFrame(rows).astype({"compartment": pd.CategoricalDtype(COMPARTMENTS)})
+    if not sections["positive"].any():
+        raise UserError(
+            f"{path}: no cell is labelled positive. Rename yours, as in 'classes={{CD8:positive}}'."
+        )
+    stains_found, in_situ = sorted(sections["stain"].unique()), sections[sections["compartment"] == "in_situ"]
+    means, ratios = _patient_means(sections, stains_found)
+
+    between = compare_within(in_situ, ["colocalisation"], "stain", "patient_id")
+    within = compare_within(
+        means, [*(f"{m}/{s}" for m in COMPARED for s in stains_found), *ratios], "compartment", "patient_id"
+    )
+    tests = pd.concat([between, within] if len(between) else [within], ignore_index=True)
+    tests["q_patient"] = false_discovery(tests["p_patient"])
+    metrics = {}
+    for row in tests.itertuples():
+        name = f"{row.value}/{row.first} v {row.second}"
+        metrics |= {f"ihc_p/{name}": estimate_of(row.p_patient), f"ihc_q/{name}": estimate_of(row.q_patient)}
+
+    by_stain = side_by_side(in_situ, "colocalisation", "stain", "patient_id")
+    figures = {"ihc_stains": paired_figure({"In situ": by_stain}, "colocalisation")}
+    for measure, names in [*((m, [f"{m}/{s}" for s in stains_found]) for m in COMPARED), ("ratio", ratios)]:
+        panels = {
+            name.partition("/")[2]: side_by_side(means, name, "compartment", "patient_id")
+            for name in names[:6]
+        }
+        figures |= {f"ihc_{measure}": paired_figure(panels, measure)} if panels else {}
+    agreement = _against_he(in_situ, slides)
+    for row in agreement.tables["ihc_concordance"].itertuples():
+        metrics[f"ihc_spearman/{row.stain}"] = estimate_of(row.spearman)
+
+    patients = means.set_index(["patient_id", "compartment"]).unstack().dropna(axis="columns", how="all")
+    patients.columns = [f"ihc_{name}/{compartment}" for name, compartment in patients.columns]
+    return Part(
+        f"IHC, {len(patients)} patients: {(tests['q_patient'] < 0.05).sum()} of {tests['p_patient'].count()} "
+        "paired tests pass at a false-discovery rate of 5%.",
+        metrics,
+        patients,
+        cohort.excluded,
+        [Section("Lymphocyte subsets", TEXT, {"ihc_tests": tests}, figures), agreement],
+        {"ihc_slides": sections},
+    )
+
+
+def _stain(entry: Entry) -> str:
+    return label_key(entry.extra.get("stain") or "").upper().removesuffix("+")
+
+
+def _compartments(_: Case, partitions: Partitions) -> tuple[list[dict[str, object]], str | None]:
+    habitat, settings = partitions.habitat, partitions.settings
+    if settings.ducts and not len(habitat.centres):
+        raise Exclude(
+            "IHC section without ducts; outline them, or set aligned=true if it is registered to its H&E slide"
+        )
+    few_ducts, rows = too_few_ducts(habitat, settings), []
+    for name, cells in zip(COMPARTMENTS, (habitat.in_situ, habitat.invasive), strict=True):
+        positive, negative = ((cells.classes == kind).sum() for kind in (POSITIVE, LYMPHOCYTE))
+        row: dict[str, object] = {
+            "compartment": name,
+            "area_mm2": float(habitat.mm2(cells.area)),
+            "cells": len(cells.classes),
+            "epithelial_cells": cells.tumour.sum(),
+            "positive": positive,
+            "share": float(ratio(positive, len(cells.classes))),
+            "share_of_lymphocytes": float(ratio(positive, positive + negative)),
+            "colocalisation": math.nan,
+            "colocalisation_squares": math.nan,
+        }
+        if name == "invasive" or not few_ducts:
+            row["colocalisation_squares"] = score(region_counts(partitions.squares, cells, POSITIVE))
+        if name == "in_situ" and not few_ducts:
+            regions = getattr(partitions, settings.headline_partition())
+            row["colocalisation"] = score(region_counts(regions, cells, POSITIVE))
+        rows.append(row)
+    return rows, few_ducts
+
+
+def _patient_means(sections: pd.DataFrame, stains: list[str]) -> tuple[pd.DataFrame, list[str]]:
+    """A row per patient and compartment, with a column per measure and stain; and the names of the ratios."""
+    grouped = sections.groupby(["patient_id", "compartment", "stain"], observed=True)
+    means = grouped[[*COMPARED, "colocalisation"]].mean().unstack()
+    means.columns = [f"{measure}/{stain}" for measure, stain in means.columns]
+    ratios = {
+        f"ratio/{top}:{bottom}": means[f"share/{top}"] / means[f"share/{bottom}"].replace(0, np.nan)
+        for top, bottom in combinations(stains, 2)
+    }
+    return means.assign(**ratios).reset_index(), list(ratios)
+
+
+def _against_he(in_situ: pd.DataFrame, slides: pd.DataFrame) -> Section:
+    by_slide = in_situ["section_of"].map(slides.set_index("slide_id")["lymphocyte_share"])
+    by_patient = in_situ["patient_id"].map(slides.groupby("patient_id")["lymphocyte_share"].mean())
+    on_he = by_slide.where(in_situ["section_of"].notna(), by_patient)
+    pairs = in_situ.assign(he=on_he).dropna(subset=["he", "share"])
+    stains = sorted(in_situ["stain"].unique())
+    figure, rows = new_figure(columns=len(stains))[0], []
+    for axes, stain in zip(figure.axes, stains, strict=True):
+        means = pairs[pairs["stain"] == stain].groupby("patient_id")[["he", "share"]].mean()
+        means.columns = ["lymphocyte share on H&E", f"{stain} share"]
+        rows.append({"stain": stain, **concordance(axes, means, stain)})
+    table = pd.DataFrame(rows)
+    tables = {"ihc_concordance": table.assign(q=false_discovery(table["p"]))}
+    return Section(
+        "IHC against H&E", "Patient means, outside invasive regions.", tables, {"ihc_concordance": figure}
+    )

@@ -1,0 +1,89 @@
+"""A slide's tessellation, its cells and its lymphocytes' density."""
+
+import numpy as np
+import shapely
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from scipy.ndimage import gaussian_filter
+
+from lobule.analyses.ecology.habitat import COUNTED
+from lobule.analyses.ecology.partitions import Partitions, Regions
+from lobule.analyses.ecology.shapes import EPITHELIAL, LYMPHOCYTE, STROMAL
+from lobule.cohort.cases import Case
+from lobule.evaluation.ratios import ratio
+from lobule.report.figures import new_figure
+
+LEGEND = (
+    "Left: the regions of the headline score (black), ducts that count (green), ducts that don't (grey), and "
+    "invasive regions (red). Middle: the cells that count, on the seeded regions. In situ cells are green, other "
+    "epithelial cells grey, stromal cells yellow and lymphocytes blue. Right: lymphocytes' density."
+)
+SMOOTHING_UM, MOST_DOTS = 30.0, 30_000
+
+
+def slide_maps(case: Case, partitions: Partitions) -> Figure:
+    habitat, window = partitions.habitat, partitions.window
+    figure, (tessellation, dots, density) = new_figure(columns=3)
+    mm = habitat.mpp / 1000
+    left, top, right, bottom = np.array(window.corners) * mm
+    extent = (left, right, bottom, top)
+
+    tessellation.imshow(case.slide.read_window(window), extent=extent)
+    headline = getattr(partitions, partitions.settings.headline_partition())
+    tessellation.imshow(_borders(partitions, headline), extent=extent)
+    ducts, counted = habitat.ducts["geometry"].to_numpy(), (habitat.ducts["status"] == COUNTED).to_numpy()
+    for outlines, colour in (
+        (ducts[counted], "lime"),
+        (ducts[~counted], "grey"),
+        (habitat.invasive.area, "red"),
+    ):
+        rings = shapely.get_rings(shapely.get_parts(outlines))
+        lines = [shapely.get_coordinates(ring) * mm for ring in rings]
+        tessellation.add_collection(LineCollection(lines, colors=colour, linewidths=0.9, rasterized=True))
+
+    dots.imshow(_borders(partitions, partitions.seeded), extent=extent, zorder=2)
+    _cells(dots, partitions, mm)
+    shown = density.imshow(_density(partitions), extent=extent, cmap="viridis", vmin=0)
+    figure.colorbar(shown, label="lymphocytes per mm²")
+    tessellation.set_title(case.entry.slide_id[:40], parse_math=False)
+    for axes in (tessellation, dots, density):
+        axes.set(xlim=(left, right), ylim=(bottom, top), xlabel="mm")
+    return figure
+
+
+def _borders(partitions: Partitions, regions: Regions) -> np.ndarray:
+    """RGBA, clear except where regions meet or end."""
+    labels = np.full(partitions.mask.shape, -1)
+    labels[partitions.mask] = regions(partitions.grid)
+    picture = np.zeros((*labels.shape, 4), np.uint8)
+    picture[:-1, :-1, 3] = 255 * (
+        (labels[:-1, :-1] != labels[1:, :-1]) | (labels[:-1, :-1] != labels[:-1, 1:])
+    )
+    return picture
+
+
+def _cells(axes: Axes, partitions: Partitions, mm: float) -> None:
+    cells = partitions.habitat.in_situ
+    step = len(cells.classes) // MOST_DOTS + 1
+    kinds = {
+        "goldenrod": cells.classes == STROMAL,
+        "grey": (cells.classes == EPITHELIAL) & ~cells.tumour,
+        "forestgreen": cells.tumour,
+        "blue": cells.classes == LYMPHOCYTE,
+    }
+    for colour, rows in kinds.items():
+        axes.scatter(*(cells.xy[rows][::step] * mm).T, s=1.5, c=colour, linewidths=0, rasterized=True)
+
+
+def _density(partitions: Partitions) -> np.ndarray:
+    """Per area of analysed tissue, so that its edges don't look empty."""
+    cells, window, mask = partitions.habitat.in_situ, partitions.window, partitions.mask
+    columns, rows = ((cells.xy[cells.classes == LYMPHOCYTE] - window[:2]) / window.downsample).T
+    counts = np.histogram2d(rows, columns, mask.shape, ((0, window.height), (0, window.width)))[0]
+    step_um = window.downsample * partitions.habitat.mpp
+    smooth, covered = (
+        gaussian_filter(layer, max(SMOOTHING_UM / step_um, 3), mode="constant")
+        for layer in (counts, mask * 1.0)
+    )
+    return np.where(mask, ratio(smooth, covered * (step_um / 1000) ** 2), np.nan)

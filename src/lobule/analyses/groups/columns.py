@@ -1,0 +1,152 @@
+"""The columns that a user names, from their table or else from the clinical one."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from lobule.analyses.findings import Excluded
+from lobule.analyses.groups import Design
+from lobule.analyses.statistics import group_names
+from lobule.cohort.identifiers import match_key, one_spelling
+from lobule.errors import UserError, listed
+from lobule.tables import Table, column_name, is_missing
+
+PATIENT = "patient_id"
+BATCHES = ("site", "scanner", "centre", "center", "hospital", "institution", "lab", "batch")
+MOST_LEVELS, MOST_RESAMPLES = 20, 10_000
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Every column comes back with a cell per row of `table`, under the name that its file gives it."""
+
+    table: Table
+    patients: pd.Series
+    clinical: pd.DataFrame | None
+
+    def typed(self, spelling: str, setting: str) -> pd.Series:
+        """Floats if it holds only numbers, and otherwise text. NaN is missing."""
+        wanted, headers = column_name(spelling), self.table.headers
+        if self._in_table(wanted):
+            name = self.table.column(spelling)
+            cells = self.table.frame[name].rename(headers[name])
+            if self.table.is_numeric(name):
+                return pd.Series(self.table.numbers(name), cells.index, name=cells.name)
+            return one_spelling(cells).mask(is_missing(cells))
+        if self.clinical is not None and wanted in self.clinical:
+            return self.patients.map(match_key).map(self.clinical[wanted].rename(match_key)).rename(wanted)
+        known = [*headers.values(), *([] if self.clinical is None else self.clinical.columns)]
+        raise UserError(
+            f"{setting}: {self.table.path} has no column '{spelling}'. Choose from: {listed(known, 30)}; "
+            "or give a clinical table that has it as patients=FILE."
+        )
+
+    def numbers(self, spelling: str, setting: str) -> pd.Series:
+        cells = self.typed(spelling, setting)
+        if self._in_table(column_name(spelling)):
+            return pd.Series(self.table.numbers(spelling), cells.index, name=cells.name)
+        if not pd.api.types.is_numeric_dtype(cells):
+            raise UserError(
+                f"{setting}: '{spelling}' of the clinical table holds text. Choose a column of numbers."
+            )
+        return cells
+
+    def levels(self, spelling: str, setting: str) -> pd.Series:
+        cells = _as_text(self.typed(spelling, setting))
+        if cells.nunique() > MOST_LEVELS:
+            raise UserError(
+                f"{setting}: '{cells.name}' has {cells.nunique()} values ({listed(cells.dropna().unique(), 5)}"
+                f"), and the limit is {MOST_LEVELS}. Choose a column of categories."
+            )
+        return cells
+
+    def covariate(self, spelling: str) -> pd.Series:
+        cells = self.typed(spelling, "covariates")
+        if pd.api.types.is_numeric_dtype(cells):
+            return cells
+        # One "45 y" among the ages must not turn every age into a category.
+        words = cells[cells.notna() & pd.to_numeric(cells, errors="coerce").isna()]
+        if 0 < len(words) < cells.count() / 2:
+            raise UserError(
+                f"covariates: '{cells.name}' mixes numbers with {listed(map(repr, words.unique()), 5)} (patient "
+                f"{listed(self.patients[words.index].unique(), 5)}). Write numbers or blanks, or words throughout."
+            )
+        return self.levels(spelling, "covariates")
+
+    def batches(self) -> list[pd.Series]:
+        clinical = [] if self.clinical is None else list(self.clinical.columns)
+        names = dict.fromkeys([*self.table.headers, *clinical])
+        return [
+            _as_text(self.typed(name, name))
+            for name in names
+            if name.removesuffix("_id").removesuffix("_name").removesuffix("_model").split("_")[-1] in BATCHES
+        ]
+
+    def _in_table(self, name: str) -> bool:
+        return name in (*self.table.headers, *map(column_name, self.table.headers.values()))
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """`groups` has a cell per row of the table; the other frames have a row per patient."""
+
+    patients: pd.Series
+    groups: pd.Series
+    strata: pd.DataFrame
+    covariates: pd.DataFrame
+    batches: pd.DataFrame
+    excluded: list[Excluded]
+
+    @property
+    def names(self) -> list[str]:
+        return group_names(self.groups)
+
+
+def read_grouping(columns: Columns, slides: pd.Series, group: str, design: Design) -> Grouping:
+    if not 1 <= design.resamples <= MOST_RESAMPLES or design.seed < 0:
+        raise UserError(f"Give resamples from 1 to {MOST_RESAMPLES:,}, and a seed of 0 or more.")
+    given = columns.levels(group, "group")
+    found = {match_key(name): name for name in group_names(given)}
+    if unknown := [name for name in design.order if match_key(name) not in found]:
+        raise UserError(
+            f"order: nobody is in the group {listed(unknown)}. Choose from: {listed(found.values())}."
+        )
+    names = [found[key] for key in dict.fromkeys(map(match_key, design.order or list(found)))]
+    groups = given.where(given.isin(names)).astype(pd.CategoricalDtype(names))
+    excluded = [
+        Excluded(
+            columns.patients[row],
+            slides[row],
+            f"not compared: no {given.name}" if pd.isna(name) else f"not compared: {name} is not in `order`",
+        )
+        for row, name in given[groups.isna()].items()
+    ]
+    patients = columns.patients[groups.notna()]
+    strata = _per_patient([columns.levels(name, "strata") for name in design.strata], patients)
+    covariates = _per_patient([columns.covariate(name) for name in design.covariates], patients)
+    for traits, use in ((strata, "the strata"), (covariates, "the logistic model")):
+        excluded += [
+            Excluded(patient, "", f"left out of {use} alone: no {name}")
+            for name in traits
+            for patient in traits.index[traits[name].isna()]
+        ]
+    batches = _per_patient([cells for cells in columns.batches() if cells.name != given.name], patients)
+    return Grouping(columns.patients, groups, strata, covariates, batches, excluded)
+
+
+def _as_text(cells: pd.Series) -> pd.Series:
+    return cells.map(
+        lambda cell: cell if isinstance(cell, str) else f"{cell:.15g}", na_action="ignore"
+    ).astype("str")
+
+
+def _per_patient(traits: list[pd.Series], patients: pd.Series) -> pd.DataFrame:
+    """Numbers are averaged. A patient whose rows differ in a category gets a level of their own, "A + B"."""
+    table = pd.DataFrame(index=pd.Index(sorted(patients.unique()), name=PATIENT))
+    for cells in traits:
+        by_patient = cells.dropna().groupby(patients)
+        numeric = pd.api.types.is_numeric_dtype(cells)
+        table[cells.name] = (
+            by_patient.mean() if numeric else by_patient.agg(lambda own: " + ".join(sorted(set(own))))
+        )
+    return table
