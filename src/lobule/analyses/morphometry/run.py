@@ -45,6 +45,11 @@ def run(settings: MorphometrySettings) -> Findings:
     _check(settings)
     cohort = open_cohort(settings, demo="truth_nuclei")
     known = read_risks(cohort.clinical, settings.score, settings.patients)
+    if len(known) and not known.index.isin(list(cohort.inventory.cohort.patients)).any():
+        raise UserError(
+            f"{settings.patients}: none of its patients with a score ({listed(known.index, 3)}) is in the cohort "
+            f"({listed(cohort.inventory.cohort.patients, 3)}). Give them the same ids in both."
+        )
     second = open_second(cohort, settings) if settings.second_cohort else None
     found = survey(cohort, settings)
 
@@ -70,7 +75,7 @@ def run(settings: MorphometrySettings) -> Findings:
     if len(risks):
         signature = _add_risk_study(findings, features, risks, settings)
     else:
-        findings.summary += " No patient has a `score` in `patients=`, so the features are given alone."
+        findings.summary += " No patient has a score (patients=FILE), so the features are given alone."
     if second:
         add_second_cohort(findings, second, features[signature], risks["risk"], settings)
     findings.sections.append(_slides_section(cohort, found, risks, settings))

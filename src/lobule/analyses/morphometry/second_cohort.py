@@ -14,7 +14,7 @@ from lobule.cohort.identifiers import match_key
 from lobule.errors import UserError, listed
 from lobule.evaluation import Estimate, Scorer, Tallies, estimate
 from lobule.evaluation.ranking import auc
-from lobule.tabular.ranked import RankedClassifier
+from lobule.tabular.ranked import scaled, scaling
 
 SIGNATURE_CONTRASTS = ("high_vs_low", "high_vs_intermediate", "high_vs_rest")
 
@@ -47,7 +47,7 @@ def open_second(first: OpenCohort, settings: MorphometrySettings) -> SecondCohor
             f"name the one that high risk should predict; it is now {settings.event}."
         )
     events = (outcomes == match_key(settings.event)).astype(int)
-    return SecondCohort(cohort, events, f"{settings.outcome} {settings.event}")
+    return SecondCohort(cohort, events, f"{settings.outcome} = {settings.event}")
 
 
 def learnt_signature(contrasts: dict[str, Contrast], top: int) -> list[str]:
@@ -57,12 +57,18 @@ def learnt_signature(contrasts: dict[str, Contrast], top: int) -> list[str]:
 
 
 def high_risk_scores(first: pd.DataFrame, risks: pd.Series, second: pd.DataFrame) -> pd.Series:
-    """From a discriminant of high risk against the rest. NaN if the first cohort has too few of either."""
+    """The sum of scaled features, each weighted by how far the first cohort's high risk lay from its rest.
+
+    A signature's features say much the same, and a few dozen patients can't estimate their covariance.
+    """
     labels = higher_risk(risks, "high_vs_rest")
-    if np.bincount(labels, minlength=2).min() < FEWEST_IN_CLASS or second.empty:
+    if np.bincount(labels, minlength=2).min() < FEWEST_IN_CLASS:
         return pd.Series(np.nan, second.index)
-    model = RankedClassifier(classifier="lda", top=first.shape[1]).fit(first.loc[labels.index], labels)
-    return pd.Series(model.predict_proba(second)[:, 1], second.index)
+    known, high = first.loc[labels.index].to_numpy(), labels.to_numpy(bool)
+    centre, spread = scaling(known)
+    known = scaled(known, centre, spread)
+    weights = known[high].mean(axis=0) - known[~high].mean(axis=0)
+    return pd.Series(scaled(second.to_numpy(), centre, spread) @ weights, second.index)
 
 
 def outcome_auc(scores: pd.Series, events: pd.Series) -> Estimate:

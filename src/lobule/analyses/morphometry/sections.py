@@ -139,8 +139,8 @@ def _contrast_row(contrast: Contrast) -> dict[str, object]:
         "lower": contrast.sizes[0],
         "trained_on_each": training_size(min(contrast.sizes)),
         "auc_nested": nested.value,
-        "low": nested.low,
-        "high": nested.high,
+        "auc_low": nested.low,
+        "auc_high": nested.high,
         "auc_best_optimistic": aucs.max(),
         "best": " ".join(aucs.idxmax()),
     }

@@ -68,7 +68,8 @@ def _moments(a: np.ndarray) -> tuple[np.ndarray, list[np.ndarray], np.ndarray]:
     area, aa, ab, bb = fan.sum(axis=1), a * a, a * b, b * b
 
     def moment(terms: np.ndarray, order: int) -> np.ndarray:
-        return (fan * terms).sum(axis=1) / area ** (1 + order / 2)
+        found = (fan * terms).sum(axis=1) / area ** (1 + order / 2)
+        return found * (abs(found) > 1e-10)  # what symmetry cancels is 0, not rounding
 
     c11 = moment((a * a.conj() + a * b.conj() + b * b.conj()).real, 2) / 6
     c20 = moment(aa + ab + bb, 2) / 6

@@ -13,12 +13,14 @@ SPREAD = ("mean", "sd", "min_max", "disorder")
 
 
 def _sd(values: np.ndarray) -> float:
-    return values.std(ddof=1) if len(values) > 1 else np.nan
+    if len(values) < 2:
+        return np.nan
+    # Scaled, a spread that is only rounding would pass for a feature, and could be ranked first.
+    return values.std(ddof=1) if np.ptp(values) > 1e-9 * np.abs(values).max() else 0.0
 
 
 def _moment(values: np.ndarray, order: int) -> float:
-    mean, spread = values.mean(), values.std()
-    return np.mean(((values - mean) / spread) ** order) if spread > 1e-9 * abs(mean) else np.nan
+    return np.mean(((values - values.mean()) / values.std()) ** order) if _sd(values) > 0 else np.nan
 
 
 STATISTICS: dict[str, Callable] = {

@@ -37,8 +37,8 @@ def add_second_cohort(
         verdict = f"In the second cohort the signature's AUC for {second.event_name} is {auc.text}."
         findings.summary += f" {verdict}"
         section.text = (
-            f"{verdict} The signature and its linear discriminant come from the first cohort alone. "
-            f"`event` is {second.event_name}."
+            f"{verdict} The signature and its weights come from the first cohort alone. "
+            f"The event is {second.event_name}."
         )
         if can_cluster(values):
             clusters = consensus_clusters(values, len(signature), settings.distance, settings.seed)
@@ -61,4 +61,4 @@ def _add_tests(findings: Findings, section: Section, table: pd.DataFrame, signat
         if counts.shape == (2, 2):
             p = float(fisher_exact(counts).pvalue)
             findings.metrics["p_clusters/second_cohort"] = Estimate(p, None, None)
-            section.text += f" Fisher's test of the two clusters against it gives p = {p:.2g}."
+            section.text += f" Fisher's test of the two clusters against the event gives p = {p:.2g}."
