@@ -46,6 +46,7 @@ start_from: null       # a run whose weights to start from
 seed: 0
 steps: null            # per fold; null is `passes` over the reviewed pixels, from 700 to 10,000
 passes: 25
+set_aside: 0.15        # of 20 or more training patients, the share that chooses the checkpoint and threshold
 patch: null            # pixels; null suits it to the objects
 batch_size: 8
 optimizer: adamw       # or sgd, adagrad

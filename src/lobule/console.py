@@ -1,10 +1,19 @@
 """What the user sees in the terminal. Text is never read as markup: it holds users' names and labels."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TaskProgressColumn,
+    TextColumn,
+    TimeRemainingColumn,
+)
 
 Item = TypeVar("Item")
 
@@ -18,6 +27,28 @@ def progress_bar() -> Progress:
     return Progress(
         *columns, TimeRemainingColumn(), console=console, transient=True, disable=not console.is_terminal
     )
+
+
+@contextmanager
+def timed_progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
+    """For long work: a bar in a terminal, and in a log a line every minute. Both give the time left."""
+    start, done, lines = time.monotonic(), 0.0, 0
+    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(description, total=total)
+
+        def advance(amount: float) -> None:
+            nonlocal done, lines
+            done += amount
+            bar.advance(task, amount)
+            minutes = (time.monotonic() - start) / 60
+            if not console.is_terminal and int(minutes) > lines and 0 < done < total:
+                lines = int(minutes)
+                say(
+                    f"{description}: {done / total:.0%}, about {minutes * (total / done - 1):.1f} minutes left"
+                )
+
+        yield advance
 
 
 def tracked(items: Sequence[Item], description: str) -> Iterator[Item]:

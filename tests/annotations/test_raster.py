@@ -52,7 +52,7 @@ def stitched(mask, classes, grid, side, structure=None):
         if mask[own].any():
             seen = padded[row : row + block.height + 1, column : column + block.width + 1]
             stitcher.add(column, row, ndimage.label(seen, structure)[0], classes[own])
-    return stitcher.finish()
+    return stitcher.take(last=True)
 
 
 @given(st.integers(0, 10**6), st.integers(4, 17))

@@ -1,15 +1,14 @@
 import pickle
 import tracemalloc
 
-import imagecodecs
 import numpy as np
 import openslide
 import pytest
 import tifffile
-from PIL import Image
 
 from lobule.frame import Window
-from lobule.slides import open_raster, open_slide, write_pyramid, write_tiled
+from lobule.slides import open_raster, open_slide, write_pyramid
+from lobule.slides.map_writer import MapWriter
 from tests.slides.synthetic import shrunk, texture
 
 
@@ -28,50 +27,36 @@ def test_tiff_samples_are_raw_and_zero_outside(tmp_path, dtype, layout):
     assert np.array_equal(raster.read(-3, -3, 76, 56), np.pad(samples, ((3, 3), (3, 3), (0, 0))))
 
 
-@pytest.mark.parametrize("channels", [1, 2, 3, 4])
-@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
-def test_png_samples_are_raw(tmp_path, dtype, channels):
-    (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(noise(dtype, channels)))
-    assert np.array_equal(open_raster(tmp_path / "a.png").read(0, 0, 70, 50), noise(dtype, channels))
-
-
-@pytest.mark.parametrize("name", ["a.png", "a.tif"])
-def test_palettes_give_indices_and_bits_give_ones(tmp_path, name):
-    indices, colours = noise(np.uint8, 1) % 3, [[0, 0, 0], [255, 0, 0], [0, 9, 200]]
-    image = Image.fromarray(indices[..., 0])
-    image.putpalette(np.uint8(colours).tobytes())
-    image.save(tmp_path / name)
-    raster = open_raster(tmp_path / name)
-    assert np.array_equal(raster.read(0, 0, 70, 50), indices)
-    assert raster.palette[:3].tolist() == colours
-    Image.fromarray(indices[..., 0] > 0).save(tmp_path / f"bits-{name}")
-    assert np.array_equal(open_raster(tmp_path / f"bits-{name}").read(0, 0, 70, 50), np.minimum(indices, 1))
-
-
 @pytest.mark.parametrize("channels", [1, 2, 3, 4, 7])
-def test_tiled_maps_come_back(tmp_path, channels):
-    samples = noise(np.uint8, channels)
+def test_maps_come_back(tmp_path, channels):
+    samples, grid = noise(np.uint8, channels), Window(0, 0, 70, 50, 4)
     samples[:32, :32] = 0
-    parts = (samples[y : y + 32, x : x + 32] for x, y, _ in Window(0, 0, 70, 50).blocks(32))
-    write_tiled(
-        tmp_path / "a.tif", (part if part.any() else None for part in parts), 70, 50, channels, 32, 2.0
-    )
+    writer = MapWriter(tmp_path / "a.tif", grid, channels, 32, smooth=True)
+    for x, y, _ in grid.blocks(32):
+        writer.add(x, y, samples[y : y + 32, x : x + 32])
+    assert not list(tmp_path.iterdir())
+    writer.finish(0.5, ["<a>"])
     assert np.array_equal(open_raster(tmp_path / "a.tif").read(0, 0, 70, 50), samples)
     with tifffile.TiffFile(tmp_path / "a.tif") as tiff:
         assert np.array_equal(np.atleast_3d(tiff.asarray()), samples)
-        assert tiff.pages.first.resolution == (5000, 5000)
+        assert tifffile.xml2dict(tiff.ome_metadata)["OME"]["Image"]["Pixels"]["PhysicalSizeX"] == 2
 
 
-@pytest.mark.parametrize("tiles", [[None], [None] * 3, [None, np.zeros((16, 16), np.float32)]])
-def test_a_failed_write_leaves_nothing(tmp_path, tiles):
-    with pytest.raises(ValueError, match=r"zip|float32"):
-        write_tiled(tmp_path / "a.tif", iter(tiles), 32, 16, 1, 16, 1.0)
-    assert not list(tmp_path.iterdir())
+def test_a_label_maps_levels_hold_its_labels_in_place(tmp_path):
+    labels = np.random.default_rng(0).choice(np.uint8([0, 2, 7]), (20, 300)).repeat(16, 0).repeat(16, 1)
+    writer = MapWriter(tmp_path / "a.ome.tif", Window(0, 0, 4800, 320), 1, 768, smooth=False)
+    for x in range(0, 4800, 768):
+        writer.add(x, 0, labels[:, x : x + 768])
+    writer.finish(0.5, [])
+    with tifffile.TiffFile(tmp_path / "a.ome.tif") as tiff:
+        levels = [level.asarray() for level in tiff.series[0].levels]
+    assert [level.tolist() for level in levels] == [labels[::step, ::step].tolist() for step in (1, 4, 16)]
 
 
 def test_a_large_slide_without_small_levels_is_streamed(tmp_path):
     side = 12_288
-    write_tiled(tmp_path / "a.tif", iter([None] * (side // 512) ** 2), side, side, 1, 512, 0.5)
+    tiles = iter([b""] * (side // 512) ** 2)
+    tifffile.imwrite(tmp_path / "a.tif", tiles, shape=(side, side), dtype="uint8", tile=(512, 512), compression="zlib")
     tracemalloc.start()
     thumbnail, _ = open_slide(tmp_path / "a.tif").thumbnail(256)
     peak = tracemalloc.get_traced_memory()[1]

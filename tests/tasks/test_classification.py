@@ -10,8 +10,8 @@ from torchmetrics.functional.classification import multiclass_calibration_error
 
 from lobule import UserError, api
 from lobule.annotations import ClassMap
-from lobule.cohort.manifest import Entry
-from lobule.tasks import load_task
+from lobule.inference.model import Model, ModelCard
+from lobule.settings import ModelSettings
 from lobule.tasks.plan import Plan
 from lobule.tiles.scale import Scale
 from tests.cohorts import discs, read_csv
@@ -68,12 +68,20 @@ def test_ignored_labels_are_left_out_and_one_column_serves_two_classes(study):
     assert (ours["accuracy"], ours["auc"]) == (1, 1)
 
 
+class Sure(torch.nn.Module):
+    def __init__(self, outputs):
+        super().__init__()
+
+    def forward(self, image):
+        return torch.tensor([[0.75, 0.25]]).log().expand(len(image), 2)
+
+
 def test_probabilities_take_back_the_classes_real_shares():
     plan = Plan("classification", ClassMap.build(["rare", "common"]), Scale(None), 64, {})
-    row = load_task("classification").labelled(
-        Entry("p", "s", None), np.array([0.75, 0.25]), plan, {"rare": 0.1, "common": 0.9}
-    )
-    assert (row.label, row.extra) == ("common", {"p_rare": "0.25", "p_common": "0.75"})
+    chosen = ModelSettings("sure", "classification", {"_target_": f"{__name__}:Sure"}, [0] * 3, [1] * 3, False)
+    model = Model(ModelCard(chosen, plan, False, {}, {}, {"rare": 0.1, "common": 0.9}))
+    found = model.predict(np.zeros((50, 50, 3), np.uint8))
+    assert found.to_dict("records") == [{"label": "common", "p_rare": 0.25, "p_common": 0.75}]
 
 
 def test_a_classifier_learns_and_evaluate_gives_its_numbers_again(study):

@@ -17,10 +17,11 @@ from torchmetrics.functional import classification as torchmetrics
 from lobule.annotations import ClassMap
 from lobule.cohort.cases import Case, Reading
 from lobule.cohort.manifest import Entry
-from lobule.cohort.probabilities import write_probabilities
+from lobule.cohort.probabilities import write_header
 from lobule.evaluation import Tallies, estimate
 from lobule.frame import Window
 from lobule.slides import write_pyramid
+from lobule.slides.map_writer import MapWriter
 from lobule.tasks import load_task
 from lobule.tasks.base import Scoring
 from lobule.tasks.segmentation import scoring
@@ -59,7 +60,10 @@ def test_pixel_metrics_agree_with_three_libraries(tmp_path, monkeypatch, seed):
         field = smooth(random, 4)
         truth, noisy = field.argmax(2), (field + smooth(random, 4))[..., :3] / 2
         levels, path = np.round(noisy[..., 1:] * 255), tmp_path / f"scores{n}.tif"
-        write_probabilities(path, iter([levels / 255]), 96, Window(0, 0, SIDE, SIDE), ["a", "b"], None)
+        writer = MapWriter(path, Window(0, 0, SIDE, SIDE), 2, 96, smooth=True)
+        writer.add(0, 0, levels.astype(np.uint8))
+        writer.finish(None, ["a", "b"])
+        write_header(path, writer.grid, ["a", "b"])
         prediction = case_of_mask(tmp_path, f"p{n}", noisy.argmax(2), "index", probabilities=path)
         pairs.append((case_of_mask(tmp_path, f"t{n}", truth, "index"), prediction))
         arrays.append((truth[truth != 3], noisy.argmax(2)[truth != 3], levels[truth != 3]))

@@ -37,7 +37,7 @@ def test_touching_objects_come_apart_by_their_cores():
     scores = np.dstack([planes[..., 0], planes[..., 0] & (planes[..., 1] > 2)]).astype(np.float32)
     decoder = TASK.decoder(PLAN, TASK.thresholds(None), Window(100, 200, 64, 64))
     decoder.add(0, 0, scores, np.s_[0:64, 0:64])
-    shapes = decoder.finish()
+    shapes = decoder.take(last=True)
     expected = [(105, 210, 125, 230), (125, 210, 145, 230), (105, 234, 125, 254)]
     assert np.abs(np.array([shape.bounds for shape in shapes["geometry"]]) - expected).max() <= 1
     assert set(shapes["origin"]) == {"predicted"}

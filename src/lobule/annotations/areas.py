@@ -37,6 +37,7 @@ class LabelledAreas:
         review = find_review(annotations, class_map, slide, "areas", region=region, unmarked=unmarked)
         if blank_ignored:
             review = replace(review, complete=shapely.Polygon())
+        self.review = review
         self.notes = list(review.notes)
         self._raster = AreaRaster(annotations.shapes, class_map)
         self._parts = _counted_parts(self._raster.stacked, review)

@@ -59,6 +59,11 @@ class ClassMap:
     def _indices(self) -> dict[str, int]:
         return _RESERVED | {label_key(name): index for index, name in enumerate(self.names, 1)}
 
+    @property
+    def spec(self) -> dict[str, str]:
+        """What `build` makes this map from."""
+        return {name: name for name in self.names} | dict(self.targets)
+
     def target(self, label: str) -> str:
         """What the label is renamed to, or else itself."""
         return self.targets.get(label_key(label), label)
@@ -67,6 +72,10 @@ class ClassMap:
         """A class index, 0, IGNORE or SKIP (as for regions of interest). None if the label is unmapped."""
         target = self.target(label)
         return SKIP if is_region(target) else self._indices.get(label_key(target))
+
+    def could_be_a_class(self, label: str) -> bool:
+        """Whether a shape is one to classify: not a region of interest, and not mapped away."""
+        return self.index(label) not in (0, IGNORE, SKIP)
 
     def unknown(self, labels: Iterable[str]) -> list[str]:
         return sorted(label for label in set(labels) if self.index(label) is None)

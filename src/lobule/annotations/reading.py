@@ -12,6 +12,7 @@ from lobule.annotations.geometry import repaired
 from lobule.annotations.labels import UNLABELLED
 from lobule.annotations.masks.kinds import MASK_KINDS
 from lobule.annotations.readers import reader_for
+from lobule.annotations.readers.parquet import faithful_copy
 from lobule.annotations.source import Source
 from lobule.annotations.table import GEOMETRY_COLUMNS, Annotations, geometry_array, shape_table
 from lobule.errors import UserError, listed
@@ -34,7 +35,8 @@ def read_annotations(
     annotations = Annotations(shape_table([], [], origin="drawn"), files)
     tables: list[pd.DataFrame] = []
     for number, path in enumerate(files):
-        source = Source(path, slide, masks)
+        # Without the slide, GeoJSON stays in QuPath's frame, and its copy would not.
+        source = Source((slide and path.is_file() and faithful_copy(path)) or path, slide, masks)
         table = _read(source).assign(file=np.int32(number))
         for position, earlier in enumerate(tables):
             if (

@@ -10,6 +10,8 @@ import shapely
 from lobule.annotations.geometry import moved, polygons_in_bulk, repaired
 from lobule.frame import Window
 
+PIECES_HELD = 10_000
+
 
 def outline_pixels(objects: np.ndarray, window: Window) -> tuple[np.ndarray, np.ndarray]:
     """A polygon for each side-connected patch of one non-zero int32 value, and those values."""
@@ -37,11 +39,12 @@ def united(pieces: np.ndarray, owners: np.ndarray) -> np.ndarray:
 
 
 class ObjectStitcher:
-    """Joins the objects of the blocks that `grid.blocks` cuts. It keeps outlines and one row of seams."""
+    """Joins the objects of the blocks that `grid.blocks` cuts. It keeps a row of seams, and untaken outlines."""
 
     def __init__(self, grid: Window) -> None:
         self._grid = grid
         self._nodes = 1  # every block's ids are numbered on from the last block's; 0 is no object
+        self._open_pieces = 0
         self._pieces: list[np.ndarray] = []
         self._piece_nodes: list[np.ndarray] = []
         self._votes: list[np.ndarray] = []
@@ -77,23 +80,45 @@ class ObjectStitcher:
             self._votes.append(votes.reset_index().to_numpy(np.int64))
         self._nodes += int(objects.max())
 
-    def finish(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each object's geometry in level-0 pixels, and its majority class, from the top down."""
+    def take(self, last: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The level-0 geometry and majority class of objects that no later block can extend, from the top down.
+
+        Before the `last` block it waits until there are enough of them to be worth the search.
+        """
         from scipy.sparse import coo_array
         from scipy.sparse.csgraph import connected_components
 
-        if not self._pieces:
+        held = sum(map(len, self._pieces))
+        if not held or (not last and held < 2 * self._open_pieces + PIECES_HELD):
             return np.empty(0, object), np.empty(0, np.int64)
-        links = np.hstack(self._links)
-        graph = coo_array((np.ones(links.shape[1], bool), tuple(links)), shape=(self._nodes, self._nodes))
-        _, object_of = connected_components(graph, directed=False)
-        geometries = united(np.concatenate(self._pieces), object_of[np.concatenate(self._piece_nodes)])
-        node, voted, pixels = np.vstack(self._votes).T
-        votes = pd.DataFrame({"object": object_of[node], "class": voted, "pixels": pixels})
-        totals = votes.groupby(["object", "class"], as_index=False).sum()
+        pieces, piece_nodes = np.concatenate(self._pieces), np.concatenate(self._piece_nodes)
+        links, votes = np.hstack(self._links), np.vstack(self._votes)
+        claims = [claimed for seams in self._seams.values() for _, claimed in seams if not last]
+        claimed = np.unique(np.concatenate([piece_nodes[:0], *claims]))
+        nodes = np.unique(np.concatenate([piece_nodes, links.ravel(), claimed]))
+        graph = coo_array(
+            (np.ones(links.shape[1], bool), tuple(nodes.searchsorted(links))), shape=(len(nodes),) * 2
+        )
+        _, components = connected_components(graph, directed=False)
+
+        def object_of(some: np.ndarray) -> np.ndarray:
+            return components[nodes.searchsorted(some)]
+
+        open_piece, open_vote, open_link = (
+            np.isin(object_of(some), object_of(claimed)) for some in (piece_nodes, votes[:, 0], links[0])
+        )
+        self._pieces, self._piece_nodes = [pieces[open_piece]], [piece_nodes[open_piece]]
+        self._votes, self._links, self._open_pieces = (
+            [votes[open_vote]],
+            [links[:, open_link]],
+            open_piece.sum(),
+        )
+        geometries = united(pieces[~open_piece], object_of(piece_nodes[~open_piece]))
+        node, voted, pixels = votes[~open_vote].T
+        ballots = pd.DataFrame({"object": object_of(node), "class": voted, "pixels": pixels})
+        totals = ballots.groupby(["object", "class"], as_index=False).sum()
         winners = totals.sort_values(["object", "pixels"], ascending=[True, False], kind="stable")
         classes = winners.drop_duplicates("object")["class"].to_numpy()
-        self._pieces, self._piece_nodes, self._votes = [], [], []
 
         # An order, and a first vertex, that don't depend on where the seams fell.
         left, top, right, bottom = shapely.bounds(geometries).T

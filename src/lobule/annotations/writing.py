@@ -6,6 +6,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -15,61 +16,70 @@ import shapely
 
 from lobule.annotations.geometry import moved
 from lobule.annotations.labels import UNLABELLED
+from lobule.annotations.spool import BATCH_ROWS, ShapeSpool, arrow_table
 from lobule.annotations.table import GEOMETRY_COLUMNS, OWN_COLUMNS, Annotations, geometry_array
+from lobule.digests import digest_files
 from lobule.files import written_aside
 from lobule.slides import Slide
 
 PARQUET_VERSION_KEY, PARQUET_VERSION = b"lobule_shapes", b"1"
-BATCH_ROWS = 20_000
+COPY_KEY = b"lobule_copy_of"
 MOST_EDITABLE = 5000  # QuPath can edit only annotations, but slows down with many of them
 
 
-def write_geojson(
-    path: str | os.PathLike[str], shapes: Annotations | pd.DataFrame, slide: Slide | None = None
-) -> None:
+Shapes = Annotations | pd.DataFrame | ShapeSpool
+
+
+def write_geojson(path: str | os.PathLike[str], shapes: Shapes, slide: Slide | None = None) -> None:
     """Numeric columns become measurements. `slide` moves shapes to QuPath's origin, the scanned bounds."""
-    table = _table(shapes)
     offset = (-slide.bounds.x, -slide.bounds.y) if slide else (0, 0)
-    predicted_as = "annotation" if (table["origin"] == "predicted").sum() <= MOST_EDITABLE else "detection"
+    if isinstance(shapes, ShapeSpool):
+        counts, batches = dict(shapes.counts), shapes.frames()
+    else:
+        table = _table(shapes)
+        counts = table["label"].value_counts().to_dict()
+        batches = (table.iloc[start : start + BATCH_ROWS] for start in range(0, len(table), BATCH_ROWS))
+    # The rarest labels first, so that ducts can be corrected among a million cells.
+    rarest = sorted(counts, key=counts.__getitem__)
+    editable = {
+        label
+        for label, n in zip(rarest, accumulate(map(counts.__getitem__, rarest)), strict=True)
+        if n <= MOST_EDITABLE
+    }
     with written_aside(Path(path)) as aside, aside.open("wb") as stream:
         stream.write(b'{"type":"FeatureCollection","features":[')
         separator = b"\n"
-        for batch in _batches(table):
-            for feature in _features(batch, offset, predicted_as):
+        for batch in batches:
+            for feature in _features(batch, offset, editable):
                 stream.write(separator + orjson.dumps(feature))
                 separator = b",\n"
         stream.write(b"\n]}\n")
 
 
-def write_shapes(path: str | os.PathLike[str], shapes: Annotations | pd.DataFrame) -> None:
-    """Every column, with geometry as WKB in level-0 pixels."""
-    import pyarrow
+def write_shapes(path: str | os.PathLike[str], shapes: Shapes, copy_of: Path | None = None) -> None:
+    """Every column, with geometry as WKB in level-0 pixels. It is read in place of `copy_of` until that is edited."""
     import pyarrow.parquet
 
-    table = _table(shapes)
-    outlines = table.columns.intersection(GEOMETRY_COLUMNS)
-    schema = pyarrow.Schema.from_pandas(table.drop(columns=outlines), preserve_index=False)
-    for column in outlines:
-        schema = schema.insert(table.columns.get_loc(column), pyarrow.field(column, pyarrow.binary()))
-    schema = schema.with_metadata({PARQUET_VERSION_KEY: PARQUET_VERSION})
+    if isinstance(shapes, ShapeSpool):
+        schema, tables = shapes.schema, shapes.tables()
+    else:
+        whole = arrow_table(_table(shapes))
+        schema, tables = whole.schema, iter([whole])
+    original = {COPY_KEY: digest_files([copy_of])} if copy_of else {}
+    schema = schema.with_metadata({PARQUET_VERSION_KEY: PARQUET_VERSION} | original)
     with (
         written_aside(Path(path)) as aside,
         pyarrow.parquet.ParquetWriter(aside, schema, compression="zstd") as writer,
     ):
-        for batch in _batches(table):
-            encoded = batch.assign(**{name: shapely.to_wkb(geometry_array(batch[name])) for name in outlines})
-            writer.write_table(pyarrow.Table.from_pandas(encoded, schema, preserve_index=False))
+        for table in tables:
+            writer.write_table(table, BATCH_ROWS)
 
 
 def _table(shapes: Annotations | pd.DataFrame) -> pd.DataFrame:
     return shapes.shapes if isinstance(shapes, Annotations) else shapes
 
 
-def _batches(table: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    return (table.iloc[start : start + BATCH_ROWS] for start in range(0, len(table), BATCH_ROWS))
-
-
-def _features(batch: pd.DataFrame, offset: tuple[int, int], predicted_as: str) -> Iterator[dict[str, Any]]:
+def _features(batch: pd.DataFrame, offset: tuple[int, int], editable: set[str]) -> Iterator[dict[str, Any]]:
     absent = [None] * len(batch)
     outlines, nuclei = (
         shapely.to_geojson(moved(geometry_array(batch[name]), offset)) if name in batch else absent
@@ -82,7 +92,9 @@ def _features(batch: pd.DataFrame, offset: tuple[int, int], predicted_as: str) -
         outlines, nuclei, values, *texts, strict=True
     ):
         feature = {"type": "Feature", "id": shape_id, "geometry": orjson.Fragment(outline)}
-        properties: dict[str, Any] = {"objectType": predicted_as if origin == "predicted" else "annotation"}
+        properties: dict[str, Any] = {
+            "objectType": "annotation" if origin != "predicted" or label in editable else "detection"
+        }
         if nucleus:
             feature["nucleusGeometry"] = orjson.Fragment(nucleus)
             properties["objectType"] = "cell"

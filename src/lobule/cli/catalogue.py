@@ -67,7 +67,7 @@ COMMANDS = {
         "Write a manifest for a folder of images or a known data set",
         "source=folder path=slides pattern={patient}_*",
         {
-            "source=NAME": "folder, demo, tnbc, brca_m2c or idc",
+            "source=NAME": "folder, demo, tnbc, brca_m2c, idc or nki",
             "path=DIR": "where the images are",
             "pattern=TEXT": "for source=folder, where the patient's id is in each image's path",
             "annotations=DIR": "for source=folder, if the annotation files lie elsewhere",
@@ -168,7 +168,11 @@ COMMANDS = {
         CompareSettings,
         "Compare runs, patient by patient",
         "runs=[runs/demo/imnet-1a2b3c4d,runs/demo/unet-5e6f7a8b]",
-        {"runs=[A,B,...]": "run folders or MLflow ids", "out=DIR": "default: comparisons/HASH"},
+        {
+            "runs=[A,B,...]": "run folders or MLflow ids",
+            "metric=NAME": "the main one (default: the task's)",
+            "out=DIR": "default: comparisons/HASH",
+        },
     ),
     "analyse": Command(
         "analyse", AnalyseSettings, "Run an analysis", "analysis=agreement table=readers.csv", {}

@@ -8,6 +8,7 @@ from typing import Any
 from lobule.cli.catalogue import COMMANDS, analysis_help
 from lobule.errors import UserError
 from lobule.study import study_root
+from lobule.tracking.secrets import redacted
 
 USER_ERROR, INTERRUPTED = 2, 130
 
@@ -22,7 +23,7 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         _run(options, overrides)
     except (UserError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(redacted(f"Error: {error}"), file=sys.stderr)
         return USER_ERROR
     except KeyboardInterrupt:
         print("Stopped. The same command carries on from here.", file=sys.stderr)
@@ -53,7 +54,7 @@ def _run(options: argparse.Namespace, overrides: list[str]) -> None:
             if options.command != "tiles" and (settings.out or options.command != "train"):
                 settings.out = str(Path(settings.out or "multirun") / _folder_name(varied))
         if options.cfg:
-            print(as_yaml(settings), end="")
+            print(redacted(as_yaml(settings)), end="")
             continue
         if options.inputs:
             from lobule.commands.watched import refuse_unwatched

@@ -1,8 +1,10 @@
 """One manifest row, opened."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any, TypeVar
 
 import cv2
 import numpy as np
@@ -14,6 +16,8 @@ from lobule.digests import digest, digest_files
 from lobule.frame import Box, Window
 from lobule.settings import Settings
 from lobule.slides import Slide, Tissue, find_tissue, open_slide
+
+Built = TypeVar("Built")
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class Case:
 
     entry: Entry
     reading: Reading
-    _areas: dict[str, LabelledAreas] = field(default_factory=dict, init=False, repr=False)
+    _built: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def slide(self) -> Slide:
@@ -92,13 +96,19 @@ class Case:
         return shapes["id"][~shapely.intersects(shapes["geometry"].to_numpy(), image)].tolist()
 
     def areas(self, class_map: ClassMap) -> LabelledAreas:
-        """Built once, since predicting, scoring and drawing a slide each ask for them."""
-        key, unmarked = digest(class_map.to_json()), self.reading.unmarked
-        if key not in self._areas:
-            self._areas[key] = LabelledAreas(
+        unmarked = self.reading.unmarked
+        return self.once(
+            ("areas", class_map.to_json()),
+            lambda: LabelledAreas(
                 self.annotations, class_map, self.slide, region=self.extent, unmarked=unmarked
-            )
-        return self._areas[key]
+            ),
+        )
+
+    def once(self, key: Any, build: Callable[[], Built]) -> Built:
+        """Predicting, scoring and drawing a slide each ask for its labels."""
+        if (name := digest(key)) not in self._built:
+            self._built[name] = build()
+        return self._built[name]
 
 
 @lru_cache(8)

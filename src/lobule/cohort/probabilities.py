@@ -1,7 +1,7 @@
 """A prediction's probability map: a tiled TIFF with a byte per class, listed in the manifest beside its shapes."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,24 +11,14 @@ from lobule.cohort.cases import Case
 from lobule.errors import refuse_newer
 from lobule.files import write_json
 from lobule.frame import Window
-from lobule.slides import Raster, open_raster, write_tiled
+from lobule.slides import Raster, open_raster
 
 FORMAT_VERSION = 1
 LEVELS = 256
 COLUMN = "probabilities"
 
 
-def write_probabilities(
-    path: Path,
-    blocks: Iterator[np.ndarray | None],
-    side: int,
-    grid: Window,
-    classes: Sequence[str],
-    mpp: float | None,
-) -> None:
-    """`blocks` are probabilities (height, width, class), row by row; None where nothing was predicted."""
-    tiles = (None if block is None else np.round(block * (LEVELS - 1)).astype(np.uint8) for block in blocks)
-    write_tiled(path, tiles, grid.width, grid.height, len(classes), side, mpp and mpp * grid.downsample)
+def write_header(path: Path, grid: Window, classes: Sequence[str]) -> None:
     write_json(
         path.with_suffix(".json"), {"version": FORMAT_VERSION, "classes": classes, "grid": grid._asdict()}
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 
@@ -22,11 +23,12 @@ from lobule.files import write_json
 from lobule.report.check import SlidePicture, draw_slide, write_check_report
 from lobule.settings import Settings
 from lobule.study import study_root
-from lobule.tasks import Task, load_task
-from lobule.tasks.plan import Plan, find_classes, make_plan
+from lobule.tasks import Task, load_task, task_variants
+from lobule.tasks.labelling import find_classes
+from lobule.tasks.plan import Plan, make_plan
 from lobule.tiles.cache import tile_grid
 from lobule.tiles.cutting import estimate_bytes
-from lobule.training.preparation import survey, warn
+from lobule.training.preparation import labelled_for, survey, warn
 
 FORMAT_VERSION = 1
 MOST_PICTURES = 400
@@ -38,8 +40,11 @@ def run(settings: Settings) -> Path:
     found = {kind for facts in inventory.facts.values() for kind, labels in facts.labels.items() if labels}
     found |= {"images" for entry in inventory.cohort.entries if entry.label}
     # The default model may not suit the cohort, whose labels are then checked for a task that does.
-    tasks = map(load_task, (settings.model.task, "segmentation", "points", "classification"))
-    task = next((task for task in tasks if task.label_kind in found), load_task(settings.model.task))
+    names = (settings.model.task, "segmentation", "points", "classification")
+    name = next((n for n in names if any(task.label_kind in found for task in task_variants(n))), names[0])
+    settings, task = replace(settings, model=replace(settings.model, task=name)), load_task(name)
+    with _noted(problems, "readers table"):
+        inventory, task = labelled_for(name, inventory, settings)
     class_map, plan = _check_labels(inventory, task, settings, problems)
     troubled = {p.slide_id for p in problems if p.severity == "error"}
     shown = _worth_showing(inventory, problems)
@@ -62,7 +67,7 @@ def run(settings: Settings) -> Path:
                 pictures[entry.slide_id] = draw_slide(case, drawn)
         with _noted(problems, "labels", entry):
             if plan and entry.has_labels(task.label_kind) and entry.slide_id not in troubled:
-                labels, grid = task.labels(case, class_map), tile_grid(inventory, entry, plan.scale)
+                labels, grid = task.labels(case, plan), tile_grid(inventory, entry, plan.scale)
                 problems += [
                     at_row(inventory, entry, "not reviewed", note, "warning") for note in labels.notes
                 ]
@@ -107,7 +112,7 @@ def _check_labels(
     kind = task.label_kind
     class_map, patients, plan = ClassMap.build([]), list(inventory.cohort.patients), None
     with _noted(problems, "classes"):
-        class_map = find_classes(inventory, patients, settings.classes, kind)
+        class_map = find_classes(inventory, patients, settings.classes, kind, settings.model.task)
         problems += label_problems(inventory, class_map, kind)
     with _noted(problems, "split"):
         split = split_cohort(inventory, settings, study_root(), save=False)

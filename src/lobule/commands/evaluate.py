@@ -1,126 +1,121 @@
-"""`lobule evaluate`: any tool's predictions, scored by the code that scores cross-validation."""
+"""`lobule evaluate`: a run's or any tool's predictions, scored by the code that scores cross-validation."""
 
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from lobule.cohort import probabilities
+from lobule.annotations import ClassMap
 from lobule.cohort.checks import STRAY_SHARE, label_problems, refuse_errors
-from lobule.cohort.identifiers import match_key
-from lobule.cohort.manifest import Cohort, Entry, read_manifest
+from lobule.cohort.inventory import Inventory
+from lobule.cohort.manifest import Entry, read_manifest
+from lobule.cohort.patients import read_patients
 from lobule.cohort.sealed import note_test_scoring, sealed_patients
+from lobule.commands.evaluate_run import classes_for, predict_unseen, settings_for
 from lobule.commands.manifest_choice import chosen_manifest
 from lobule.commands.metrics_table import print_metrics
 from lobule.commands.output_folder import claim_output
+from lobule.commands.pairing import paired_rows
 from lobule.console import say, tracked
 from lobule.digests import digest
-from lobule.errors import UserError, listed
+from lobule.errors import UserError
 from lobule.evaluation import Tallies, estimate
 from lobule.evaluation.files import by_patient, write_metrics
+from lobule.inference.runs import open_run
+from lobule.report.document import Section, document_files, write_document
+from lobule.report.scores import score_sections, score_sentence
 from lobule.settings import EvaluateSettings, Side
 from lobule.settings_text import plain
 from lobule.study import study_root
-from lobule.tables import write_table
-from lobule.tasks import load_task
+from lobule.tasks import Task
 from lobule.tasks.base import Scoring
-from lobule.tasks.plan import find_classes
-from lobule.training.preparation import survey
+from lobule.tasks.labelling import find_classes
+from lobule.training.preparation import labelled_for, survey
 
 
 def run(settings: EvaluateSettings) -> Path:
-    task, source = load_task(settings.task), Path(settings.predictions)
+    if bool(settings.run) == bool(settings.predictions):
+        raise UserError("Give either run=DIR or predictions=FILE. --help shows an example.")
+    source = Path(settings.run or str(settings.predictions))
+    saved = open_run(source) if settings.run else None
+    settings = settings_for(saved, settings) if saved else settings
     name = f"{settings.task}-{settings.split.value}-{digest(plain(settings), str(source.resolve()))[:8]}"
     out = Path(settings.out or study_root() / "evaluations" / name)
+    clinical = read_patients(settings.patients) if settings.patients else None
     inventory, problems = survey(chosen_manifest(settings), settings)
-    class_map = find_classes(inventory, inventory.cohort.patients, settings.classes, task.label_kind)
-    refuse_errors([*problems, *label_problems(inventory, class_map, task.label_kind)])
-    if not class_map.names:
-        raise UserError(
-            f"task={settings.task} needs labelled {task.label_kind}, and {inventory.cohort.path} has none."
-        )
+    inventory, task = labelled_for(settings.task, inventory, settings)
+    kind, patients = task.label_kind, inventory.cohort.patients
+    if saved:
+        class_map = classes_for(saved, task, settings)
+    else:
+        class_map = find_classes(inventory, patients, settings.classes, kind, settings.task)
+    refuse_errors([*problems, *label_problems(inventory, class_map, kind)])
+    eligible = _eligible(inventory, kind, settings)
+    if not class_map.names or not eligible:
+        raise UserError(f"task={settings.task} needs labelled {kind}, and {inventory.cohort.path} has none.")
 
-    kind = task.label_kind
+    manifest = predict_unseen(saved, inventory, eligible, settings, out / "predictions") if saved else source
+    pairs = paired_rows(eligible, inventory.cohort, read_manifest(manifest), kind, settings.split.value)
+    tallies = _tallies(pairs, inventory, task, class_map, settings.match_um, manifest)
+    scorer, scored = task.scorer(class_map), len(set(tallies.patients))
+    metrics = estimate(tallies, scorer)
+    sections = score_sections(tallies, scorer, task, class_map.names, inventory.cohort, clinical)
+    sections.append(Section("Patients", tables={"patients": by_patient(tallies, scorer)}))
+    claim_output(out, "evaluate", "metrics.json", *document_files(sections))
+    warnings = []
+    if settings.split == Side.test:
+        times = note_test_scoring(inventory, study_root(), str(source))
+        warnings.append(f"This is scoring number {times} of the study's test patients.")
+        say(warnings[0], style="yellow")
+    title = f"{scored} of {len({entry.patient_id for entry in eligible})} {settings.split.value} patients"
+    title = f"{scored} external patients" if saved and settings.split == Side.train else title
+    summary = (
+        f"{score_sentence(tallies, metrics, task.headline)} The truth is in {inventory.cohort.path.name}."
+    )
+    write_document(
+        out, f"{source.name} on {title}", inventory.synthetic, summary, sections, warnings=warnings
+    )
+    write_metrics(out / "metrics.json", metrics)
+    print_metrics(title, inventory.synthetic, task, class_map, metrics)
+    say(f"Results  {out} (open report.html)")
+    return out
+
+
+def _eligible(inventory: Inventory, kind: str, settings: EvaluateSettings) -> list[Entry]:
     on_test, sealed = settings.split == Side.test, sealed_patients(inventory, settings, study_root())
     if on_test and not sealed:
         raise UserError(
             "split=test: this cohort has no test patients. Mark them in the manifest's `split` column."
         )
-    eligible = [
-        e for e in inventory.cohort.entries if e.has_labels(kind) and (e.patient_id in sealed) == on_test
-    ]
-    pairs = _pairs(eligible, inventory.cohort, read_manifest(source), kind, settings)
-    in_microns = all(inventory.facts[entry.slide_id].mpp for entry, _ in pairs)
+    if not on_test and sealed >= inventory.cohort.patients.keys():
+        raise UserError(
+            f"Every patient of {inventory.cohort.path} is a test patient. Scoring them needs split=test."
+        )
+    return [e for e in inventory.cohort.entries if e.has_labels(kind) and (e.patient_id in sealed) == on_test]
+
+
+def _tallies(
+    pairs: list[tuple[Entry, Entry]],
+    inventory: Inventory,
+    task: Task,
+    class_map: ClassMap,
+    match_um: float,
+    source: Path,
+) -> Tallies:
+    """With a fold for each model, since scores of different models are not ranked together."""
+    scoring = Scoring(all(inventory.facts[entry.slide_id].mpp for entry, _ in pairs), match_um)
     by_model = defaultdict(list)
     for entry, predicted in tracked(pairs, "Scoring"):
         truth = inventory.case(entry)
         prediction = replace(truth, entry=predicted)
         try:
-            if kind != "images" and len(prediction.shapes_off_image()) > STRAY_SHARE * len(
-                prediction.annotations
-            ):
+            has_shapes = task.label_kind != "images"
+            if has_shapes and len(prediction.shapes_off_image()) > STRAY_SHARE * len(prediction.annotations):
                 raise UserError(
                     f"many shapes lie outside {entry.image.name}. Give them in its level-0 pixels."
                 )
-            counts = task.tally(truth, prediction, class_map, Scoring(in_microns, settings.match_um))
+            counts = task.tally(truth, prediction, class_map, scoring)
         except UserError as error:
             raise UserError(f"{source}, row {predicted.row}: {error}") from error
         by_model[str(predicted.extra["model"])].append((entry.patient_id, counts))
-    claim_output(out, "evaluate", "metrics.json", "patients.csv")
-    tallies = Tallies.joined([Tallies.of_fold(model, slides) for model, slides in by_model.items()])
-    if on_test:
-        times = note_test_scoring(inventory, study_root(), str(source))
-        say(f"This is scoring number {times} of the study's test patients.", style="yellow")
-
     scorer = task.scorer(class_map)
-    metrics = estimate(tallies, scorer)
-    write_table(out / "patients.csv", by_patient(tallies, scorer))
-    write_metrics(out / "metrics.json", metrics)
-    scored, total = len(set(tallies.patients)), len({entry.patient_id for entry in eligible})
-    print_metrics(
-        f"{scored} of {total} {settings.split.value} patients", inventory.synthetic, task, class_map, metrics
-    )
-    say(f"Results  {out}")
-    return out
-
-
-def _pairs(
-    eligible: list[Entry], cohort: Cohort, predictions: Cohort, kind: str, settings: EvaluateSettings
-) -> list[tuple[Entry, Entry]]:
-    """Each true row beside the same row with the predicted files. A patient is scored whole or not at all."""
-
-    def key(entry: Entry) -> tuple[str, str]:
-        return match_key(entry.patient_id), match_key(entry.slide_id)
-
-    known = set(map(key, cohort.entries))
-    if strangers := [entry.row for entry in predictions.entries if key(entry) not in known]:
-        raise UserError(
-            f"{predictions.path}, row {listed(strangers)}: {cohort.path} has no such patient_id and slide_id. "
-            "Make them agree."
-        )
-    rows = {key(entry): entry for entry in predictions.entries if entry.has_labels(kind)}
-    patients = {key(entry)[0] for entry in predictions.entries}
-    eligible = [entry for entry in eligible if key(entry)[0] in patients]
-    if missing := [entry.slide_id for entry in eligible if key(entry) not in rows]:
-        raise UserError(
-            f"{predictions.path} has no prediction for slide {listed(missing)}. "
-            "Where nothing was found, list a file with no shapes."
-        )
-    if not eligible:
-        raise UserError(
-            f"{predictions.path} has none of the annotated {settings.split.value} patients of {cohort.path}. "
-            "Test patients need split=test."
-        )
-    with_maps = all(rows[key(entry)].extra.get(probabilities.COLUMN) for entry in eligible)
-    pairs = []
-    for entry in eligible:
-        row = rows[key(entry)]
-        scores = predictions.resolve(str(row.extra[probabilities.COLUMN])) if with_maps else ""
-        extra: dict = {
-            **row.extra,
-            "model": row.extra.get("model") or row.extra.get("fold", ""),
-            probabilities.COLUMN: scores,
-        }
-        pairs.append(
-            (entry, replace(entry, annotations=row.annotations, label=row.label, row=row.row, extra=extra))
-        )
-    return pairs
+    return Tallies.joined([Tallies.of_fold(model, slides, scorer) for model, slides in by_model.items()])

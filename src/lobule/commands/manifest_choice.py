@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from lobule.console import say
 from lobule.errors import UserError
 from lobule.settings import Settings
 from lobule.study import study_root
@@ -15,7 +14,7 @@ def chosen_manifest(settings: Settings) -> Path:
         return Path(settings.cohort)
     manifest, name = study_root() / str(settings.data.manifest), settings.data.name
     if name == DEMO:
-        ensure_demo(manifest.parent)
+        ensure_demo(manifest.parent, manifest.stem)
     if not manifest.exists():
         raise UserError(
             f"data={name} expects {manifest}. Run `lobule import source={name} path=DIR`, or give `cohort`."
@@ -23,11 +22,10 @@ def chosen_manifest(settings: Settings) -> Path:
     return manifest
 
 
-def ensure_demo(folder: Path) -> Path:
+def ensure_demo(folder: Path, name: str = "cohort") -> Path:
     """A demo that is already there is left alone, with any edits."""
-    if not (folder / "cohort.csv").exists():
-        from lobule.demo import generate_cohort
+    if not (folder / f"{name}.csv").exists():
+        from lobule.demo import ensure_manifest
 
-        say(f"Drawing the synthetic demo cohort into {folder}")
-        generate_cohort(folder)
-    return folder / "cohort.csv"
+        ensure_manifest(folder, name)
+    return folder / f"{name}.csv"

@@ -14,5 +14,6 @@ def print_metrics(
     table = Table(title + " (synthetic)" * synthetic, "Value (95% interval)")
     main, classes = task.headline[0].removesuffix("_macro"), class_map.names
     for name in [*task.headline, *(f"{main}/{label}" for label in classes if len(classes) > 1)]:
-        table.add_row(name, metrics[name].text)
+        if name in metrics:
+            table.add_row(name, metrics[name].text)
     console.print(table)

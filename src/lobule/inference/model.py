@@ -1,39 +1,22 @@
 """A trained network with all that is needed to use it. On disk: safetensors and JSON, never a pickle."""
 
-import json
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import cv2
 import numpy as np
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from lobule.errors import UserError, listed, refuse_newer
-from lobule.files import write_json, written_aside
+from lobule.files import written_aside
+from lobule.inference.card import WEIGHTS, ModelCard, read_card, refusing_damage
 from lobule.networks import build_network
-from lobule.settings import PATCH_MULTIPLE, ModelSettings
-from lobule.tasks import load_task
-from lobule.tasks.base import Thresholds
-from lobule.tasks.plan import Plan
 
-FORMAT_VERSION = 1
-CARD, WEIGHTS = "model.json", "weights.safetensors"
+if TYPE_CHECKING:
+    import pandas as pd
 
-
-@dataclass
-class ModelCard:
-    settings: ModelSettings
-    plan: Plan
-    icc: bool
-    thresholds: Thresholds
-    seen: dict[str, list[str]]
-    """Fingerprints of the `patients` (cohort and id) and `images` (content) that shaped it."""
-    shares: dict[str, float] = field(default_factory=dict)
-    """Of the training images, those that have each class."""
+__all__ = ["Model", "ModelCard", "load_model"]
 
 
 class Model(nn.Module):
@@ -44,72 +27,71 @@ class Model(nn.Module):
 
     def __init__(self, card: ModelCard) -> None:
         super().__init__()
-        self.card, self.task = card, load_task(card.plan.task)
+        self.card, self.task = card, card.task
         self.network = build_network(card.settings.network, self.task.outputs(card.plan))
         self.network.to(memory_format=torch.channels_last)
-        self._set_normalisation()
+        self.normalise_by(card.settings.mean, card.settings.std)
 
     def load_pretrained(self) -> None:
         """Before training, let a network fetch its encoder's weights, whose normalisation the model then takes."""
         if fetch := getattr(self.network, "load_pretrained", None):
-            mean, std = fetch()
-            self.card.settings = replace(self.card.settings, mean=mean, std=std)
-            self._set_normalisation()
+            self.normalise_by(*fetch())
 
-    def _set_normalisation(self) -> None:
-        for name in ("mean", "std"):
-            values = torch.tensor(getattr(self.card.settings, name)).view(1, 3, 1, 1)
-            self.register_buffer(name, 255 * values, persistent=False)
+    def normalise_by(self, mean: list[float], std: list[float]) -> None:
+        self.card.settings = replace(self.card.settings, mean=mean, std=std)
+        for name, values in (("mean", mean), ("std", std)):
+            self.register_buffer(name, 255 * torch.tensor(values).view(1, 3, 1, 1), persistent=False)
 
-    def forward(self, pixels: Tensor) -> list[Tensor]:
-        """Logits: the main output, then any auxiliary ones."""
-        image = (pixels.permute(0, 3, 1, 2) - self.mean) / self.std
+    def normalised(self, pixels: Tensor) -> Tensor:
+        image = (pixels.permute(0, 3, 1, 2).float() - self.mean) / self.std
         if self.card.settings.standardise:
             spread, centre = torch.std_mean(image, dim=(1, 2, 3), keepdim=True)
             image = (image - centre) / spread.clamp(min=1e-3)
-        outputs = self.network(image)
+        return image
+
+    def forward(self, pixels: Tensor, *targets: Any) -> list[Tensor]:
+        """Logits: the main output, then any auxiliary ones."""
+        outputs = self.network(self.normalised(pixels), *targets)
         return [outputs] if isinstance(outputs, Tensor) else list(outputs)
 
-    def scores(self, pixels: np.ndarray) -> np.ndarray:
-        """A shape task's scores (height, width, channel) for one image of any size at the model's scale."""
-        height, width = pixels.shape[:2]
-        padded = cv2.copyMakeBorder(
-            pixels, 0, -height % PATCH_MULTIPLE, 0, -width % PATCH_MULTIPLE, cv2.BORDER_REFLECT
-        )
-        return np.moveaxis(self.batch_scores(padded[None])[0, :, :height, :width], 0, 2)
+    def scores(self, pixels: Tensor) -> Tensor:
+        """The task's scores (image, channel, ...), as they are deployed."""
+        plan = self.card.plan
+        scores = self.task.scores(self(pixels)[0].float().contiguous(), plan)
+        if plan.task != "classification" or not self.card.shares:
+            return scores
+        # Training showed the classes equally often. Their real shares turn its scores into probabilities.
+        weighted = scores * scores.new_tensor([self.card.shares[name] for name in plan.class_map.names])
+        return weighted / weighted.sum(1, keepdim=True)
 
     @torch.inference_mode()
     def batch_scores(self, pixels: np.ndarray) -> np.ndarray:
-        """The task's scores (image, channel, ...) for images whose sides are multiples of 32."""
         device = self.mean.device
         with torch.autocast(device.type, enabled=device.type == "cuda"):
-            logits = self(torch.from_numpy(pixels).to(device))[0]
-        return self.task.scores(logits.float().contiguous()).cpu().numpy()
+            return self.scores(torch.from_numpy(pixels).to(device)).float().cpu().numpy()
+
+    def predict(self, image: Any, mpp: float | None = None, shapes: Any = None) -> "pd.DataFrame":
+        """A table of the shapes in an image, in its pixels; or of one row, with the image's class.
+
+        `image` is a file, an RGB array or a PIL image. The last two are at the model's scale unless `mpp` says
+        otherwise. A model that classifies points or grades lesions takes them as `shapes`: a file or a table.
+        """
+        from lobule.inference.single import predict_image
+
+        return predict_image(self.card, self.eval().batch_scores, image, mpp, shapes)
 
     def save(self, folder: Path) -> None:
-        card: dict[str, Any] = {"settings": vars(self.card.settings), "plan": self.card.plan.to_json()}
         with written_aside(folder) as aside:
-            write_json(aside / CARD, {"version": FORMAT_VERSION} | vars(self.card) | card)
-            save_file(
-                {name: value.contiguous() for name, value in self.network.state_dict().items()},
-                aside / WEIGHTS,
-            )
+            self.card.write(aside)
+            weights = {name: value.contiguous() for name, value in self.network.state_dict().items()}
+            save_file(weights, aside / WEIGHTS)
 
 
 def load_model(path: str | Path) -> Model:
-    """Load one fold's model, on the CPU and ready to predict."""
+    """Load a fold's model, or a run's final one, on the CPU and ready to predict."""
     folder = Path(path)
-    if not (folder / CARD).is_file():
-        inside = sorted(card.parent for card in folder.glob(f"**/{CARD}"))
-        raise UserError(
-            f"{folder} holds no {CARD}. Give a model's folder: {listed(inside) or 'RUN/models/fold_0'}."
-        )
-    try:
-        stored = json.loads((folder / CARD).read_bytes())
-        refuse_newer(folder, stored.pop("version"), FORMAT_VERSION)
-        parts = {"settings": ModelSettings(**stored["settings"]), "plan": Plan.from_json(stored["plan"])}
-        model = Model(ModelCard(**stored | parts))
+    folder = final if (final := folder / "models" / "final").is_dir() else folder
+    model = Model(read_card(folder))
+    with refusing_damage(folder):
         model.network.load_state_dict(load_file(folder / WEIGHTS))
-    except (ValueError, KeyError, TypeError, OSError, RuntimeError, SafetensorError) as error:
-        raise UserError(f"The model in {folder} is damaged ({error}). Copy it again from its run.") from error
     return model.eval()

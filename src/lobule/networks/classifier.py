@@ -9,10 +9,21 @@ from lobule.networks.timm_encoder import WithEncoder
 
 class Classifier(WithEncoder):
     def __init__(
-        self, outputs: int, encoder: str, weights: str = "hub", options: dict[str, Any] | None = None
+        self,
+        outputs: int,
+        encoder: str,
+        weights: str = "hub",
+        frozen: bool = False,
+        options: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(encoder, weights, {"num_classes": 0, **(options or {})})
+        super().__init__(encoder, weights, {"num_classes": 0, **(options or {})}, frozen)
         self.head = nn.Linear(getattr(self.encoder, "head_hidden_size", self.encoder.num_features), outputs)
 
+    def encode(self, image: Tensor) -> list[Tensor]:
+        return [self.encoder(self.fitted(image))]
+
+    def decode(self, levels: list[Tensor], size: Any) -> Tensor:
+        return self.head(levels[0])
+
     def forward(self, image: Tensor) -> Tensor:
-        return self.head(self.encoder(image))
+        return self.decode(self.encode(image), image.shape[-2:])

@@ -2,10 +2,14 @@
 
 from typing import Any
 
+import timm
 from torch import Tensor, nn
 from torch.nn import functional
 
 from lobule.networks.timm_encoder import WithEncoder
+
+TOKEN_PIXELS = 16
+TRANSFORMERS = ("vision_transformer", "deit", "eva")
 
 
 def _refine(width: int) -> nn.Module:
@@ -14,8 +18,8 @@ def _refine(width: int) -> nn.Module:
     )
 
 
-def _resized(features: Tensor, like: Tensor) -> Tensor:
-    return functional.interpolate(features, like.shape[-2:], mode="bilinear")
+def _resized(features: Tensor, size: Any) -> Tensor:
+    return functional.interpolate(features, size, mode="bilinear")
 
 
 class EncoderUNet(WithEncoder):
@@ -27,22 +31,38 @@ class EncoderUNet(WithEncoder):
         encoder: str,
         weights: str = "hub",
         width: int = 32,
+        frozen: bool = False,
         options: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(encoder, weights, {"features_only": True, **(options or {})})
+        is_transformer = timm.models.is_model_in_modules(encoder, TRANSFORMERS)
+        any_size = {"dynamic_img_size": True} if is_transformer else {}
+        super().__init__(encoder, weights, {"features_only": True, **any_size, **(options or {})}, frozen)
+        strides = set(self.encoder.feature_info.reduction())
+        self.token_side = min(strides) if len(strides) == 1 else None
         channels = self.encoder.feature_info.channels()
         self.channels_last = getattr(self.encoder, "output_fmt", "NCHW") == "NHWC"
         self.lateral = nn.ModuleList(
             nn.Sequential(nn.Conv2d(count, width, 1, bias=False), nn.BatchNorm2d(width)) for count in channels
         )
         self.refine = nn.ModuleList(_refine(width) for _ in channels)
-        self.output = nn.Conv2d(width, outputs, 1)
+        self.output: nn.Module = nn.Conv2d(width, outputs, 1)
+        if self.token_side:
+            # A transformer's levels are all coarse, so each token draws a square of 8 by 8 outputs.
+            self.output = nn.Sequential(nn.Conv2d(width, outputs * 64, 3, padding=1), nn.PixelShuffle(8))
+
+    def encode(self, image: Tensor) -> list[Tensor]:
+        if not self.token_side:
+            return self.encoder(image)
+        # One token for every 16 pixels, whatever the transformer's own patch is, so that windows share a lattice.
+        size = [side // TOKEN_PIXELS * self.token_side for side in image.shape[-2:]]
+        return self.encoder(functional.interpolate(image, size, mode="bilinear"))
+
+    def decode(self, levels: list[Tensor], size: Any) -> Tensor:
+        merged = None
+        for level, lateral, refine in reversed(list(zip(levels, self.lateral, self.refine, strict=True))):
+            features = lateral(level.permute(0, 3, 1, 2) if self.channels_last else level)
+            merged = refine(features if merged is None else features + _resized(merged, features.shape[-2:]))
+        return _resized(self.output(merged), size)
 
     def forward(self, image: Tensor) -> Tensor:
-        merged = None
-        for level, lateral, refine in reversed(
-            list(zip(self.encoder(image), self.lateral, self.refine, strict=True))
-        ):
-            features = lateral(level.permute(0, 3, 1, 2) if self.channels_last else level)
-            merged = refine(features if merged is None else features + _resized(merged, features))
-        return _resized(self.output(merged), image)
+        return self.decode(self.encode(image), image.shape[-2:])

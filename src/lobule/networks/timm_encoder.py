@@ -1,24 +1,42 @@
 """What networks that start from a pretrained timm model have in common."""
 
 import logging
-from typing import Any
+from typing import Any, Self
 
 import timm
 from torch import Tensor, nn
+from torch.nn import functional
 
 from lobule.errors import UserError, listed
 
 
 class WithEncoder(nn.Module):
-    """`weights` is "hub", a file, or "random". `options` go to `timm.create_model`."""
+    """`weights` is "hub", a file, or "random". `options` go to `timm.create_model`.
 
-    def __init__(self, encoder: str, weights: str, options: dict[str, Any]) -> None:
+    A network with a `frozen` encoder has `encode` and `decode`, so that training can keep what `encode` gives.
+    """
+
+    def __init__(self, encoder: str, weights: str, options: dict[str, Any], frozen: bool = False) -> None:
         super().__init__()
         self.name, self.weights, self.options = encoder, weights, options
         try:
             self.encoder: Any = timm.create_model(encoder, **options)
         except RuntimeError as error:
             raise ValueError(f"{error}. `timm.list_pretrained()` lists the encoders.") from error
+        self.is_frozen = frozen
+        self.encoder.requires_grad_(not frozen)
+        expected = self.encoder.pretrained_cfg
+        self.input_side: int | None = expected["input_size"][-1] if expected.get("fixed_input_size") else None
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.encoder.train(mode and not self.is_frozen)
+        return self
+
+    def fitted(self, image: Tensor) -> Tensor:
+        """Resized, if the encoder takes one size only, as transformers do."""
+        side = self.options.get("img_size", self.input_side)
+        return functional.interpolate(image, (side, side), mode="bilinear") if side else image
 
     def load_pretrained(self) -> tuple[list[float], list[float]]:
         """Fetch the encoder's weights, and return the mean and deviation that they expect."""

@@ -21,6 +21,7 @@ from lobule.settings.launcher import Launcher
 class Preset:
     name: str | None
     manifest: str | None
+    readers: str | None = None
 
 
 @dataclass
@@ -101,6 +102,7 @@ class Settings(Splitting):
     seed: int
     steps: int | None
     passes: float
+    set_aside: float
     patch: int | None
     batch_size: int
     optimizer: Optimizer

@@ -4,7 +4,7 @@ from lobule.slides.formats import SLIDE_SUFFIXES
 from lobule.slides.raster import Raster, open_raster
 from lobule.slides.slide import Slide, open_slide
 from lobule.slides.tissue import Tissue, find_tissue
-from lobule.slides.writing import write_pyramid, write_tiled
+from lobule.slides.writing import write_pyramid
 
 __all__ = [
     "SLIDE_SUFFIXES",
@@ -15,5 +15,4 @@ __all__ = [
     "open_raster",
     "open_slide",
     "write_pyramid",
-    "write_tiled",
 ]

@@ -1,60 +1,16 @@
-"""Writing tiled TIFFs: lossless maps, and JPEG pyramids."""
+"""Writing RGB images as JPEG pyramids."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import cv2
-import imagecodecs
 import numpy as np
 import tifffile
 
 from lobule.files import written_aside
-from lobule.frame import Window
 
 CLASSIC_TIFF_BYTES = 2**31
-
-
-def write_tiled(
-    path: Path,
-    tiles: Iterable[np.ndarray | None],
-    width: int,
-    height: int,
-    channels: int,
-    tile: int,
-    mpp: float | None,
-) -> None:
-    """Stream uint8 tiles, row by row, into a lossless TIFF. None is empty; `tile` is a multiple of 16."""
-
-    def encoded() -> Iterator[bytes]:
-        for (column, row, block), samples in zip(
-            Window(0, 0, width, height).blocks(tile), tiles, strict=True
-        ):
-            if samples is None:
-                yield b""
-                continue
-            samples = np.atleast_3d(samples)[: block.height, : block.width]
-            if samples.dtype != np.uint8 or samples.shape != (block.height, block.width, channels):
-                raise ValueError(f"the tile at ({column}, {row}) is {samples.dtype} {samples.shape}")
-            padded = np.pad(samples, ((0, tile - block.height), (0, tile - block.width), (0, 0)))
-            yield bytes(imagecodecs.deflate_encode(padded.tobytes(), level=3))
-
-    stream = encoded()
-    with written_aside(Path(path)) as aside:
-        tifffile.imwrite(
-            aside,
-            chain(stream),  # Given the generator itself, tifffile would close it.
-            shape=(height, width, channels) if channels > 1 else (height, width),
-            dtype=np.uint8,
-            bigtiff=width * height * channels > CLASSIC_TIFF_BYTES,
-            photometric="minisblack",
-            planarconfig="contig" if channels > 1 else None,
-            extrasamples=["unspecified"] * (channels - 1),
-            compression="zlib",
-            **_layout(tile, mpp),
-        )
-        next(stream, None)  # Lets the producer finish, and raises if it has tiles left over.
 
 
 def write_pyramid(

@@ -12,8 +12,10 @@ from lobule.cohort.manifest import Entry
 from lobule.evaluation import Counts, Scorer
 from lobule.frame import Window
 from lobule.settings import LossSettings
+from lobule.slides import Slide
 from lobule.tasks.plan import Plan
 from lobule.tiles.cutting import Labels
+from lobule.tiles.sampling import Placing
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -42,7 +44,8 @@ class Decoder(Protocol):
     def add(self, column: int, row: int, scores: np.ndarray, inner: tuple[slice, slice]) -> None:
         """`scores[inner]` is the block with its corner at (column, row); the rest is its surroundings."""
 
-    def finish(self) -> pd.DataFrame: ...
+    def take(self, last: bool) -> pd.DataFrame:
+        """Shapes that no later block can change, each given once; after the `last` block, all that are left."""
 
 
 class Task(Protocol):
@@ -53,14 +56,17 @@ class Task(Protocol):
     legend: str
     """What the colours of `overlay` mean."""
 
-    def labels(self, case: Case, class_map: ClassMap) -> Labels: ...
+    averages: bool
+    """Whether its scores can be averaged over flips and folds."""
+
+    def labels(self, case: Case, plan: Plan) -> Labels: ...
 
     def outputs(self, plan: Plan) -> int: ...
 
     def loss(self, plan: Plan, settings: LossSettings) -> "nn.Module":
         """Called with a list of logits, the main one first; the label planes; and the epoch, from 1."""
 
-    def scores(self, logits: "Tensor") -> "Tensor":
+    def scores(self, logits: "Tensor", plan: Plan) -> "Tensor":
         """Values from 0 to 1, starting with a channel per foreground class."""
 
     def thresholds(self, chosen: float | None) -> Thresholds:
@@ -78,15 +84,45 @@ class Task(Protocol):
 
 @runtime_checkable
 class ShapeTask(Task, Protocol):
-    """Its network scores every pixel, and its predictions are shapes."""
+    """Its scores make a map of the slide, and its predictions are the shapes in that map."""
 
     def decoder(self, plan: Plan, thresholds: Thresholds, grid: Window) -> Decoder: ...
 
 
 @runtime_checkable
-class ImageTask(Task, Protocol):
-    """Its network scores a patch as a whole, and its predictions are cells of a manifest."""
+class RegionTask(ShapeTask, Protocol):
+    """Its map has a class at every place."""
 
-    def labelled(
-        self, entry: Entry, scores: np.ndarray, plan: Plan, shares: Mapping[str, float]
-    ) -> Entry: ...
+    def label_map(self, scores: np.ndarray, plan: Plan, thresholds: Thresholds) -> np.ndarray: ...
+
+
+@runtime_checkable
+class PatchTask(Task, Protocol):
+    """Its network scores a patch as a whole. A patch's label planes are those of one pixel."""
+
+    def placing(self, plan: Plan) -> Placing: ...
+
+
+@runtime_checkable
+class ImageTask(PatchTask, Protocol):
+    """Its predictions are cells of a manifest."""
+
+    def labelled(self, entry: Entry, scores: np.ndarray, plan: Plan, thresholds: Thresholds) -> Entry: ...
+
+
+@runtime_checkable
+class ObjectTask(PatchTask, Protocol):
+    """It classifies shapes that are given, by people or by another model."""
+
+    def centres(self, geometries: np.ndarray, plan: Plan, slide: Slide) -> np.ndarray:
+        """Level-0 centres of the patches that show each shape: (shape, patch, 2)."""
+
+    def classified(self, shapes: pd.DataFrame, scores: np.ndarray, plan: Plan, chained: bool) -> pd.DataFrame:
+        """`scores` is (shape, patch, channel). `chained` shapes come from another model."""
+
+    def columns(self, thresholds: Thresholds) -> dict[str, object]:
+        """What the predictions' manifest must say for them to be read."""
+
+
+def placing_of(task: Task, plan: Plan) -> Placing | None:
+    return task.placing(plan) if isinstance(task, PatchTask) else None

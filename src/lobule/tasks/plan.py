@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
@@ -24,6 +24,8 @@ NUCLEUS_UM = 8.0
 OBJECTS_PER_PATCH = 2.5
 # A labelled image is shrunk to fit one patch of this side, unless that would lose its cells.
 IMAGE_PIXELS, MOST_SHRINKING = 256, 4
+# Cells and tiles of tissue are classified at 20x, and lesions graded at 10x.
+PATCH_MPP, PATCH_PIXELS = {"classification": 0.5, "grading": 1.0}, {"classification": 64, "grading": 192}
 SMALLEST_PATCH, LARGEST_PATCH = 96, 512
 
 
@@ -35,6 +37,10 @@ class Plan:
     patch: int
     diameters: dict[str, float]
     """Each class's typical object, in the model's pixels."""
+    labels: str | None = None
+    """The kind of label, for a task that can learn from several."""
+    options: dict[str, float] = field(default_factory=dict)
+    """The settings of this task alone that shape its labels or its predictions."""
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"class_map": self.class_map.to_json(), "scale": vars(self.scale)}
@@ -46,13 +52,6 @@ class Plan:
             "scale": Scale(**stored["scale"]),
         }
         return cls(**stored | parts)
-
-
-def find_classes(inventory: Inventory, patients: Collection[str], spec: Any, kind: str) -> ClassMap:
-    entries = [entry for entry, _ in inventory.rows() if entry.patient_id in patients]
-    return ClassMap.build(
-        spec, sorted({label for entry in entries for label in inventory.labels(entry, kind)})
-    )
 
 
 def make_plan(
@@ -73,7 +72,11 @@ def make_plan(
         _works_in_microns(inventory, kind, settings),
     )
     native = median(facts.mpp or 1.0 for facts in rows) if in_microns else 1.0
-    if kind == "images":
+    task = settings.model.task
+    in_patches = task in PATCH_MPP and kind != "images"
+    if in_patches:
+        sizes, suited = {}, PATCH_MPP[task]
+    elif kind == "images":
         side = median(max(facts.extent[2:]) for facts in rows)
         sizes = dict.fromkeys(present, side * native)
         suited = native * min(2.0 ** math.ceil(math.log2(side / IMAGE_PIXELS)), MOST_SHRINKING)
@@ -92,13 +95,29 @@ def make_plan(
             float(settings.scale or max(min(max(suited, FINEST_MPP), COARSEST_MPP), float(f"{native:.2g}")))
         )
     diameters = {name: round(size / (scale.mpp or scale.pixels), 1) for name, size in sizes.items()}
-    return Plan(
-        settings.model.task,
-        class_map,
-        scale,
-        settings.patch or _patch(max(diameters.values()), kind),
-        diameters,
-    )
+    patch = settings.patch or (PATCH_PIXELS[task] if in_patches else _patch(max(diameters.values()), kind))
+    labels = kind if task in PATCH_MPP else None
+    return Plan(task, class_map, scale, patch, diameters, labels, _options(settings, class_map, kind, scale))
+
+
+def _options(settings: Settings, class_map: ClassMap, kind: str, scale: Scale) -> dict[str, float]:
+    task, border = (settings.model.task, kind), settings.border
+    if task == ("classification", "areas"):
+        return {"largest_tile": settings.largest_tile}
+    if task == ("grading", "areas"):
+        learnt = bool(settings.loss.agreement and (settings.readers or settings.data.readers))
+        return {"margin_um": settings.margin_um, "crops": settings.crops, "reader_agreement": learnt}
+    if task[0] != "segmentation" or border.of is None:
+        return {}
+    if not class_name(class_map, border.of):
+        raise UserError(
+            f"border.of: '{border.of}' is none of the classes ({listed(class_map.names)}). "
+            "Name the class of the acini, or set border.of=null."
+        )
+    return {
+        "border_class": class_map.index(border.of) or 0,
+        "border_pixels": max(1.0, scale.pixels_in(border.um)),
+    }
 
 
 def _patch(largest: float, kind: str) -> int:
@@ -110,11 +129,11 @@ def _patch(largest: float, kind: str) -> int:
 
 def _works_in_microns(inventory: Inventory, kind: str, settings: Settings) -> bool:
     """Plain images that all lack a pixel size are taken as they are. A mixture can't be."""
-    needed = kind == "points"
+    needed = kind == "points" or (settings.model.task, kind) == ("grading", "areas")
     if settings.scale == "pixels":
         if needed:
             raise UserError(
-                "scale=pixels: points are matched in microns. Give the images' pixel size as `mpp` instead."
+                "scale=pixels: this task measures in microns. Give the images' pixel size as `mpp` instead."
             )
         return False
     rows = [(entry, facts) for entry, facts in inventory.rows() if entry.has_labels(kind)]

@@ -49,7 +49,11 @@ def update_tiles(
         if not entries:
             continue
         path = folder / f"{file_stem(patient)}.arrow"
-        fingerprint = digest(recipe, inventory.fingerprint(entries))
+        # Readers' agreement on a whole image is learnt too.
+        agreement = [
+            entry.extra["reader_agreement"] for entry in entries if "reader_agreement" in entry.extra
+        ]
+        fingerprint = digest(recipe, inventory.fingerprint(entries), *agreement)
         if stored_fingerprint(path) != fingerprint:
             grids = [tile_grid(inventory, entry, tiling.scale) for entry in entries]
             slides = [

@@ -22,11 +22,12 @@ def warped_patch(
     side: int,
     strength: Augmentation,
     random: np.random.Generator,
+    zoom: float = 1.0,
 ) -> tuple[np.ndarray, np.ndarray]:
     """RGBA pixels and planes of a random view centred on (x, y). The image is mirrored at its edges."""
     lattice = _lattice(side)
     bulge = random.uniform(-strength.distortion, strength.distortion)
-    zoom = (1 + strength.scale) ** random.uniform(-1, 1)
+    zoom *= (1 + strength.scale) ** random.uniform(-1, 1)
     angle = math.radians(random.uniform(-strength.rotation, strength.rotation))
     if strength.flips:
         angle += random.integers(4) * math.pi / 2

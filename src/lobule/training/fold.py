@@ -1,40 +1,56 @@
 """One fold: fit a model on its training patients, then predict and tally the ones it holds out."""
 
-import os
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import numpy as np
 import pandas as pd
 import torch
 from PIL import Image
 
-from lobule.cohort.identifiers import match_key
+from lobule.cohort.cases import Case
 from lobule.cohort.manifest import Entry, write_manifest
 from lobule.cohort.splits import Fold
 from lobule.cohort.stratify import draw, strata
 from lobule.console import tracked
 from lobule.digests import digest
+from lobule.errors import UserError
 from lobule.evaluation import Counts, Tallies
 from lobule.files import remove, written_aside
-from lobule.inference.model import Model, ModelCard, load_model
-from lobule.inference.predictions import write_prediction
+from lobule.inference.card import CARD, ONNX, WEIGHTS, ModelCard, fingerprints, read_card
+from lobule.inference.export import export_onnx
+from lobule.inference.focus import Focus
+from lobule.inference.model import Model
+from lobule.inference.predictions import FOR_SCORING, write_prediction
+from lobule.inference.predictor import Predictor
+from lobule.inference.runtimes import choose_device, in_turn, open_runtime
+from lobule.lanes import in_lanes, usable_cores
 from lobule.tables import write_table
-from lobule.tasks.base import Scoring
+from lobule.tasks.base import Scoring, placing_of
+from lobule.tasks.grading.scoring import PERCENTILE, best_percentile
 from lobule.tiles.sampling import UNCHANGED, PatchSampler
-from lobule.training.engine import choose_device, fit
+from lobule.training.engine import fit
+from lobule.training.features import feature_sampler
 from lobule.training.module import Batches, FoldModule
 from lobule.training.preparation import Prepared
 from lobule.training.run_folder import RunFolder
 from lobule.training.schedule import Schedule
+from lobule.training.starting import inherit, starting_model
 
-FEWEST_FOR_VALIDATION, VALIDATION_SHARE = 20, 0.15
+FEWEST_FOR_VALIDATION = 20
 MOST_WORKERS = 12
 
 
 def set_aside(prepared: Prepared, fold: Fold) -> tuple[list[str], list[str]]:
     """The fold's annotated training patients, as those that fit the weights and those that choose among them."""
     patients = [patient for patient in fold.training if patient in prepared.tiles]
-    count = round(VALIDATION_SHARE * len(patients)) if len(patients) >= FEWEST_FOR_VALIDATION else 0
+    count = (
+        round(prepared.settings.set_aside * len(patients)) if len(patients) >= FEWEST_FOR_VALIDATION else 0
+    )
     aside = draw(strata(prepared.inventory.cohort.only(patients)), count, ("validation", fold.name))
     return [patient for patient in patients if patient not in aside], sorted(aside)
 
@@ -46,77 +62,135 @@ def fit_fold(
     run: RunFolder,
     on_round: Callable[[dict[str, float]], None],
 ) -> None:
-    settings, plan = prepared.settings, prepared.plan
-    fitting, choosing = ([prepared.tiles[p] for p in part] for part in set_aside(prepared, fold))
+    module = fold_module(prepared, fold, schedule, on_round)
+    fit(module, choose_device(prepared.settings.device), fold.name, run.checkpoint(fold))
+    keep_model(prepared, fold, run, module)
+
+
+def fold_module(
+    prepared: Prepared, fold: Fold, schedule: Schedule, on_round: Callable[[dict[str, float]], None]
+) -> FoldModule:
+    settings, plan, device = prepared.settings, prepared.plan, choose_device(prepared.settings.device)
     seed = (settings.seed, int(digest(fold.name)[:8], 16))
+    torch.manual_seed(int(digest(seed)[:8], 16))
+    model = _new_model(prepared, fold)
+    fitting, choosing = ([prepared.tiles[p] for p in part] for part in set_aside(prepared, fold))
+    placing = placing_of(prepared.task, plan)
+    sampler = PatchSampler(fitting, plan.patch, settings.augment, True, placing)
+    frozen = getattr(model.network, "is_frozen", False)
     training = Batches(
-        PatchSampler(fitting, plan.patch, settings.augment, balanced=True), settings.batch_size, seed
+        feature_sampler(model, fitting, settings, device) if frozen else sampler, settings.batch_size, seed
     )
     validation = None
     if any(tiles.class_pixels.any() for tiles in choosing):
-        validation = Batches(
-            PatchSampler(choosing, plan.patch, UNCHANGED, balanced=False), settings.batch_size, (0,)
+        unchanged = PatchSampler(
+            choosing, plan.patch, UNCHANGED, False, placing and placing._replace(largest=1)
         )
-
-    torch.manual_seed(int(digest(seed)[:8], 16))
-    thresholds = prepared.task.thresholds(settings.threshold)
-    model = Model(
-        ModelCard(
-            settings.model, plan, settings.icc, thresholds, _seen(prepared, fold), _shares(prepared, fold)
-        )
-    )
-    model.load_pretrained()
-    device = choose_device(settings.device)
+        validation = Batches(unchanged, settings.batch_size, (0,))
     # On a CPU the network needs every core, and patches cost next to nothing beside it.
-    spare = min(MOST_WORKERS, (os.cpu_count() or 1) - 1) if device == "cuda" else 0
+    spare = min(MOST_WORKERS, usable_cores() - 1) if device == "cuda" else 0
     workers = spare if settings.workers is None else settings.workers
-    module = FoldModule(model, settings, schedule, training, validation, workers, on_round)
-    fit(module, device, fold.name, run.checkpoint(fold))
+    return FoldModule(model, settings, schedule, training, validation, workers, on_round)
+
+
+def keep_model(prepared: Prepared, fold: Fold, run: RunFolder, module: FoldModule) -> None:
     write_table(run.curves(fold), pd.DataFrame(module.curves))
-    module.chosen_model().cpu().save(run.model(fold))
+    model, choosing = module.chosen_model(), prepared.labelled(set_aside(prepared, fold)[1])
+    if PERCENTILE in model.card.thresholds and choosing and prepared.settings.threshold is None:
+        predictor = Predictor(
+            [(model.card, in_turn(model.to(choose_device(prepared.settings.device)).batch_scores))]
+        )
+        with TemporaryDirectory() as scratch:
+            tallies = _tallies(prepared, fold, predictor, choosing, Path(scratch), lambda *_: None)
+        model.card.thresholds = {PERCENTILE: best_percentile(tallies)}
+    with written_aside(run.model(fold)) as aside:
+        model.cpu().save(aside)
+        # A network that doesn't translate is run by PyTorch.
+        with suppress(UserError):
+            export_onnx(model, aside / ONNX)
     remove(run.checkpoint(fold))
 
 
 def score_fold(prepared: Prepared, fold: Fold, run: RunFolder) -> None:
     """Score the saved model, from the saved predictions: what is reported is what a user gets."""
-    model = load_model(run.model(fold)).to(choose_device(prepared.settings.device))
-    inventory, task, class_map = prepared.inventory, prepared.task, prepared.plan.class_map
-    scoring = Scoring(bool(prepared.plan.scale.mpp), prepared.settings.match_um)
-    pictured, rows = {entry.slide_id for entry in prepared.pictured(fold)}, []
+    folder, pictured, rows = run.model(fold), {entry.slide_id for entry in prepared.pictured(fold)}, []
+    predictor = Predictor(
+        [(read_card(folder), open_runtime(folder, choose_device(prepared.settings.device)))]
+    )
 
-    def tally(entry: Entry) -> tuple[str, Counts]:
-        truth = inventory.case(entry)
-        predicted = write_prediction(
-            model, truth, run.predictions(fold), task.labels(truth, class_map).touches
-        )
-        extra: dict = {**predicted.extra, "model": run.model(fold)}
-        rows.append(replace(predicted, extra=extra))
-        prediction = replace(truth, entry=predicted)
-        if entry.slide_id in pictured:
-            with written_aside(run.overlay(fold, entry)) as aside:
-                Image.fromarray(task.overlay(truth, prediction, class_map)).save(
-                    aside, quality=88, subsampling=0
-                )
-        return entry.patient_id, task.tally(truth, prediction, class_map, scoring)
+    def keep(truth: Case, prediction: Case) -> None:
+        rows.append(replace(prediction.entry, extra={**prediction.entry.extra, "model": folder}))
+        if truth.entry.slide_id in pictured:
+            picture = prepared.task.overlay(truth, prediction, prepared.plan.class_map)
+            with written_aside(run.overlay(fold, truth.entry)) as aside:
+                Image.fromarray(picture).save(aside, quality=88, subsampling=0)
 
-    tallies = Tallies.of_fold(
-        fold.name, map(tally, tracked(prepared.labelled(fold.held_out), f"Predicting {fold.name}"))
+    tallies = _tallies(
+        prepared, fold, predictor, prepared.labelled(fold.held_out), run.predictions(fold), keep
     )
     write_manifest(run.manifest(fold), rows)
     tallies.save(run.tallies(fold))
 
 
-def _seen(prepared: Prepared, fold: Fold) -> dict[str, list[str]]:
-    rows = [(entry, prepared.inventory.facts[entry.slide_id]) for entry in prepared.labelled(fold.training)]
-    return {
-        "patients": sorted(
-            {digest(prepared.split.cohort_id, match_key(entry.patient_id)) for entry, _ in rows}
-        ),
-        "images": sorted({facts.content for _, facts in rows if not facts.blank}),
-    }
+@contextmanager
+def tracked_model(folder: Path) -> Iterator[Path]:
+    """A copy of a saved model that `mlflow.pyfunc.load_model` takes too."""
+    from lobule.inference.pyfunc import describe_for_mlflow
+
+    with TemporaryDirectory() as copy:
+        for name in (CARD, WEIGHTS):
+            shutil.copy(folder / name, copy)
+        describe_for_mlflow(Path(copy))
+        yield Path(copy)
 
 
-def _shares(prepared: Prepared, fold: Fold) -> dict[str, float]:
-    class_map, kind = prepared.plan.class_map, prepared.task.label_kind
-    each = [prepared.inventory.classes(entry, class_map, kind) for entry in prepared.labelled(fold.training)]
-    return {name: sum(name in classes for classes in each) / len(each) for name in class_map.names}
+def _tallies(
+    prepared: Prepared,
+    fold: Fold,
+    predictor: Predictor,
+    entries: Sequence[Entry],
+    folder: Path,
+    keep: Callable[[Case, Case], None],
+) -> Tallies:
+    task, plan = prepared.task, prepared.plan
+    scoring = Scoring(bool(plan.scale.mpp), prepared.settings.match_um)
+
+    def tally(entry: Entry) -> tuple[str, Counts]:
+        truth = prepared.inventory.case(entry)
+        wanted = None if task.label_kind == "images" else task.labels(truth, plan).touches
+        predicted = write_prediction([predictor], Focus(truth, wanted=wanted), folder, FOR_SCORING)
+        prediction = replace(truth, entry=predicted)
+        keep(truth, prediction)
+        return entry.patient_id, task.tally(truth, prediction, plan.class_map, scoring)
+
+    each = in_lanes(tally, tracked(entries, f"Predicting {fold.name}"))
+    return Tallies.of_fold(fold.name, each, task.scorer(plan.class_map))
+
+
+def _new_model(prepared: Prepared, fold: Fold) -> Model:
+    settings, labelled = (
+        prepared.settings,
+        [patient for patient in fold.training if patient in prepared.tiles],
+    )
+    seen = fingerprints(prepared.inventory, prepared.split.cohort_id, labelled)
+    thresholds = prepared.task.thresholds(settings.threshold)
+    model = Model(
+        ModelCard(settings.model, prepared.plan, settings.icc, thresholds, seen, _shares(prepared, labelled))
+    )
+    if settings.start_from:
+        inherit(model, starting_model(prepared, fold))
+    else:
+        model.load_pretrained()
+    return model
+
+
+def _shares(prepared: Prepared, patients: list[str]) -> dict[str, float]:
+    class_map = prepared.plan.class_map
+    if prepared.task.label_kind == "images":
+        each = [
+            prepared.inventory.classes(entry, class_map, "images") for entry in prepared.labelled(patients)
+        ]
+        amounts = np.array([sum(name in classes for classes in each) for name in class_map.names])
+    else:
+        amounts = sum(prepared.tiles[patient].class_pixels.sum(axis=0) for patient in patients)[1:]  # type: ignore[index]
+    return dict(zip(class_map.names, (amounts / max(1, amounts.sum())).tolist(), strict=False))

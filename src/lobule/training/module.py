@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from lobule.errors import UserError
 from lobule.inference.model import Model
 from lobule.settings import Settings
 from lobule.tiles.sampling import PatchSampler
+from lobule.training.features import FeatureSampler
 from lobule.training.schedule import Schedule
 
 # Small patches are cheap, and each says less.
@@ -25,11 +27,11 @@ VALIDATION_PATCHES, VALIDATION_PIXELS = 256, 4e6
 class Batches(Dataset):
     """Batch number n is always the same, whichever worker makes it and however often the run was killed."""
 
-    sampler: PatchSampler
+    sampler: PatchSampler | FeatureSampler
     size: int
     seed: tuple[int, ...]
 
-    def __getitem__(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+    def __getitem__(self, number: int) -> tuple[Any, Any]:
         return self.sampler.batch(self.size, (*self.seed, number))
 
 
@@ -56,8 +58,13 @@ class FoldModule(LightningModule):
 
     def configure_optimizers(self) -> Any:
         weights = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        optimizer = torch.optim.AdamW(
-            weights, self.settings.lr, weight_decay=self.settings.weight_decay, fused=True
+        kinds: dict[str, Any] = {
+            "adamw": partial(torch.optim.AdamW, fused=True),
+            "sgd": partial(torch.optim.SGD, momentum=self.settings.momentum),
+            "adagrad": torch.optim.Adagrad,
+        }
+        optimizer = kinds[self.settings.optimizer](
+            weights, self.settings.lr, weight_decay=self.settings.weight_decay
         )
         rates = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.schedule.rate(step))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": rates, "interval": "step"}}
@@ -75,11 +82,16 @@ class FoldModule(LightningModule):
         patches = min(patches, self.schedule.round_steps * self.batches.size / 2)
         return self._loader(batches, range(math.ceil(patches / batches.size))) if batches else []
 
-    def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+    def training_step(self, batch: tuple[Tensor | list[Tensor], Tensor]) -> Tensor:
         # Dropout too must not depend on where a run was resumed.
         torch.manual_seed(np.random.SeedSequence((*self.batches.seed, self.global_step)).generate_state(1)[0])
         pixels, planes = batch
-        loss = self.loss(self.model(pixels), planes, self.schedule.epoch(self.global_step))
+        if isinstance(pixels, Tensor):
+            outputs = self.model(pixels, *getattr(self.loss, "given_to_network", lambda _: ())(planes))
+        else:
+            network: Any = self.model.network
+            outputs = [network.decode(pixels, planes.shape[1:3])]
+        loss = self.loss(outputs, planes, self.schedule.epoch(self.global_step))
         self.losses.append(loss.detach())
         return loss
 
@@ -89,7 +101,7 @@ class FoldModule(LightningModule):
 
     def validation_step(self, batch: tuple[Tensor, Tensor]) -> None:
         pixels, planes = batch
-        self.monitor.update(self.model.task.scores(self.model(pixels)[0].float().contiguous()), planes)
+        self.monitor.update(self.model.scores(pixels).float(), planes)
 
     def on_train_epoch_end(self) -> None:
         loss = torch.stack(self.losses).mean().item()

@@ -10,16 +10,20 @@ from lobule.cohort.cases import Reading
 from lobule.cohort.checks import Problem, fold_problems, image_problems, label_problems, refuse_errors
 from lobule.cohort.inventory import Inventory, take_inventory
 from lobule.cohort.manifest import Entry, scan_manifest
+from lobule.cohort.patients import read_patients
 from lobule.cohort.splits import Fold, Split, split_cohort
 from lobule.console import say
 from lobule.digests import digest
 from lobule.errors import listed
+from lobule.inference.runs import open_run
 from lobule.settings import Settings
 from lobule.study import study_root
-from lobule.tasks import Task, load_task
-from lobule.tasks.plan import Plan, find_classes, make_plan
+from lobule.tasks import Task
+from lobule.tasks.labelling import find_classes, suited_task
+from lobule.tasks.plan import Plan, make_plan
 from lobule.tiles.cache import Tiling, update_tiles
 from lobule.tiles.store import PatientTiles
+from lobule.training.consensus import with_consensus
 
 MOST_WARNINGS_SHOWN = 5
 MOST_PICTURES_PER_PATIENT = 10
@@ -34,6 +38,12 @@ class Prepared:
     plan: Plan
     tiles: dict[str, PatientTiles]
     """Of each annotated patient outside the test set."""
+
+    @property
+    def start_digest(self) -> str:
+        """Of the models that `start_from` names."""
+        start = self.settings.start_from
+        return digest([model.content for model in open_run(Path(start)).models]) if start else ""
 
     def labelled(self, patients: Iterable[str]) -> list[Entry]:
         """These patients' images that have the task's kind of label."""
@@ -53,28 +63,39 @@ def survey(manifest: Path, settings: Settings) -> tuple[Inventory, list[Problem]
     return inventory, [*(Problem("manifest", message) for message in messages), *image_problems(inventory)]
 
 
+def labelled_for(task: str, inventory: Inventory, settings: Settings) -> tuple[Inventory, Task]:
+    """The cohort with its readers' consensus if the task learns that, and the task on the labels that it has."""
+    inventory, kind = with_consensus(inventory, settings, task)
+    return inventory, suited_task(task, kind or (settings.labels and settings.labels.value), inventory)
+
+
 def prepare(manifest: Path, settings: Settings) -> Prepared:
-    task = load_task(settings.model.task)
     inventory, problems = survey(manifest, settings)
+    inventory, task = labelled_for(settings.model.task, inventory, settings)
+    if settings.patients:
+        # The report reads it, and a mistake in it should not wait until then.
+        read_patients(settings.patients)
     everyone = find_classes(inventory, inventory.cohort.patients, settings.classes, task.label_kind)
     problems += label_problems(inventory, everyone, task.label_kind)
     refuse_errors(problems)
 
     split = split_cohort(inventory, settings, study_root())
     development = set(split.development)
-    class_map = find_classes(inventory, development, settings.classes, task.label_kind)
+    class_map = find_classes(inventory, development, settings.classes, task.label_kind, settings.model.task)
     plan = make_plan(inventory, development, class_map, task.label_kind, settings)
     problems += fold_problems(inventory, split, class_map, task.label_kind)
     refuse_errors(problems)
+    task.outputs(plan)
     _describe(inventory, split, plan, task.label_kind, problems)
 
+    shaping = [plan.labels, plan.patch, plan.options] if plan.options or plan.labels == "points" else []
     tiling = Tiling(
         plan.scale,
         settings.tile_budget,
         len(class_map.names),
         task.label_kind,
-        digest(plan.task, class_map.to_json()),
-        partial(task.labels, class_map=class_map),
+        digest(plan.task, class_map.to_json(), *shaping),
+        partial(task.labels, plan=plan),
     )
     folder = Path(settings.tiles or study_root() / "tiles") / split.cohort_name
     tiles, built = update_tiles(inventory, split.development, tiling, folder)
@@ -98,7 +119,8 @@ def _describe(inventory: Inventory, split: Split, plan: Plan, kind: str, warning
     counts += ["your own folds"] * split.is_users_own
     counts += [f"{unannotated} unannotated images left out"] * bool(unannotated)
     say(f"Cohort   {cohort.path}{' (synthetic)' * inventory.synthetic}: {', '.join(counts)}")
-    say(f"Plan     classes {listed(plan.class_map.names)}; scale {plan.scale}; patch {plan.patch} px")
+    of = f" of {plan.labels}" if plan.labels else ""
+    say(f"Plan     classes{of} {listed(plan.class_map.names)}; scale {plan.scale}; patch {plan.patch} px")
     messages = [warning.message for warning in warnings]
     if repaired := sum(bool(facts.notes) for facts in inventory.facts.values()):
         messages.insert(

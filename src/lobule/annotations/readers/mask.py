@@ -31,7 +31,7 @@ def read(source: Source) -> pd.DataFrame:
         objects = patches(codes)
         source.limit_shapes(traced := traced + int(objects.max()))
         stitcher.add(int(block.x), int(block.y), objects, codes[:-1, :-1])
-    geometries, found = stitcher.finish()
+    geometries, found = stitcher.take(last=True)
     ids = None
     if meaning.kind == "instance":
         geometries, found = united(geometries, found), np.unique(found)

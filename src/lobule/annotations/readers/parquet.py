@@ -1,11 +1,14 @@
 """The Parquet files that `write_shapes` writes."""
 
+from pathlib import Path
+
 import pandas as pd
 import shapely
 
 from lobule.annotations.source import Source
-from lobule.annotations.table import GEOMETRY_COLUMNS
-from lobule.annotations.writing import PARQUET_VERSION, PARQUET_VERSION_KEY
+from lobule.annotations.spool import shape_frame
+from lobule.annotations.writing import COPY_KEY, PARQUET_VERSION, PARQUET_VERSION_KEY
+from lobule.digests import digest_files
 
 FORMAT = "Lobule's Parquet"
 SUFFIXES = (".parquet",)
@@ -25,9 +28,20 @@ def read(source: Source) -> pd.DataFrame:
             if version != PARQUET_VERSION:
                 raise source.error("it has a format version that this Lobule doesn't know. Upgrade Lobule.")
             source.limit_shapes(file.metadata.num_rows)
-            shapes = file.read().to_pandas()
-        for column in shapes.columns.intersection(GEOMETRY_COLUMNS):
-            shapes[column] = shapely.from_wkb(shapes[column].to_numpy(object, copy=True))
+            return shape_frame(file.read())
     except (pyarrow.ArrowException, shapely.errors.ShapelyError) as problem:
         raise source.error(f"broken Parquet ({problem}). Copy or write it again.") from None
-    return shapes
+
+
+def faithful_copy(path: Path) -> Path | None:
+    """The table that was written beside a predicted GeoJSON file, if that is still as it was. It is read far faster."""
+    import pyarrow.parquet
+
+    copy = path.with_suffix(".parquet")
+    if path.suffix != ".geojson" or not copy.is_file():
+        return None
+    try:
+        original = (pyarrow.parquet.read_schema(copy).metadata or {}).get(COPY_KEY)
+    except pyarrow.ArrowException:
+        return None
+    return copy if original and original.decode() == digest_files([path]) else None

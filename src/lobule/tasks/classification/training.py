@@ -6,23 +6,21 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lobule.annotations import IGNORE
 from lobule.evaluation.ranking import auc
 from lobule.evaluation.ratios import mean_of_defined
 from lobule.tasks.base import Thresholds
 from lobule.tasks.classification.scoring import class_counts
 
 
-def _classes(planes: Tensor) -> Tensor:
-    """From 0. All of a patch has the image's class, except where glass was not stored and it is `IGNORE`."""
-    return planes[..., 0].flatten(1).amin(1).long() - 1
+def patch_values(planes: Tensor, plane: int = 0) -> Tensor:
+    """Each patch's class, or its value in another plane, counted from 0."""
+    return planes[:, 0, 0, plane].long() - 1
 
 
 class ClassLoss(nn.Module):
     def forward(self, outputs: list[Tensor], planes: Tensor, epoch: int) -> Tensor:
         main, *auxiliary = (
-            functional.cross_entropy(logits.float(), _classes(planes), ignore_index=IGNORE - 1)
-            for logits in outputs
+            functional.cross_entropy(logits.float(), patch_values(planes)) for logits in outputs
         )
         return main + sum(auxiliary) / epoch
 
@@ -33,7 +31,7 @@ class AucMonitor:
         self.histograms: list[np.ndarray] = []
 
     def update(self, scores: Tensor, planes: Tensor) -> None:
-        true = _classes(planes).cpu().numpy()
+        true = patch_values(planes).cpu().numpy()
         self.histograms.append(class_counts(true, true, self.size, scores.cpu().numpy())["scores"])
 
     def best(self) -> tuple[float, Thresholds]:

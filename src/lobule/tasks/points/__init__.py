@@ -28,9 +28,10 @@ class Points:
     label_kind = "points"
     headline: tuple[str, ...] = ("f1_macro", "f1", "precision", "recall", "count_error")
     legend = LEGEND
+    averages = True
 
-    def labels(self, case: Case, class_map: ClassMap) -> Labels:
-        return PointTargets(case, class_map)
+    def labels(self, case: Case, plan: Plan) -> Labels:
+        return PointTargets(case, plan.class_map)
 
     def outputs(self, plan: Plan) -> int:
         return len(plan.class_map.names) + 1
@@ -40,7 +41,7 @@ class Points:
 
         return PeakLoss(plan, settings.hausdorff)
 
-    def scores(self, logits: "Tensor") -> "Tensor":
+    def scores(self, logits: "Tensor", plan: Plan) -> "Tensor":
         return logits[:, :-1].softmax(1) * logits[:, -1:].sigmoid()
 
     def thresholds(self, chosen: float | None) -> Thresholds:

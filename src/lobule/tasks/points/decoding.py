@@ -43,8 +43,8 @@ class PeakDecoder:
         own = ((xy >= 0) & (xy < (columns.stop - columns.start, rows.stop - rows.start))).all(axis=1)
         self.found.append(np.column_stack([xy + np.array([column, row]), cells.classes, heights])[own])
 
-    def finish(self) -> pd.DataFrame:
-        found = np.concatenate(self.found)
+    def take(self, last: bool) -> pd.DataFrame:
+        found, self.found = np.concatenate(self.found), self.found[:1]
         x, y, classes, heights = found[np.lexsort((found[:, 0], found[:, 1]))].T
         grid, names = self.grid, np.array(self.plan.class_map.names)
         points = shapely.points(grid.x + x * grid.downsample, grid.y + y * grid.downsample)

@@ -43,6 +43,10 @@ class ReviewedPoints:
 
 
 def reviewed_points(case: Case, class_map: ClassMap) -> ReviewedPoints:
+    return case.once(("points", class_map.to_json()), lambda: _reviewed_points(case, class_map))
+
+
+def _reviewed_points(case: Case, class_map: ClassMap) -> ReviewedPoints:
     annotations = case.annotations
     review = find_review(
         annotations, class_map, case.slide, "points", region=case.extent, unmarked=case.reading.unmarked
@@ -61,8 +65,12 @@ def reviewed_points(case: Case, class_map: ClassMap) -> ReviewedPoints:
 
 
 def predicted_points(prediction: Case, class_map: ClassMap) -> Marks:
+    return Marks.of(predicted_table(prediction, class_map))
+
+
+def predicted_table(prediction: Case, class_map: ClassMap) -> pd.DataFrame:
     annotations = prediction.annotations
     if annotations.labels("areas") and not annotations.labels("points"):
         raise UserError(f"{annotations.title} holds outlines and no points. Score it with task=segmentation.")
-    marks = Marks.of(classified(annotations.shapes, class_map, "points", annotations.title))
-    return marks[(marks.classes > 0) & (marks.classes != IGNORE)]
+    points = classified(annotations.shapes, class_map, "points", annotations.title)
+    return points[(points["class_index"] > 0) & (points["class_index"] != IGNORE)]

@@ -10,18 +10,54 @@ from lobule.evaluation import Counts, Scorer
 from lobule.evaluation.matching import match_points
 from lobule.evaluation.ratios import mean_of_defined, per_class, ratio
 from lobule.evaluation.tallies import Metrics
-from lobule.tasks.points.reviewed import Marks, predicted_points, reviewed_points
+from lobule.tasks.points.reviewed import Marks, predicted_table, reviewed_points
+
+FROC_THRESHOLDS = np.arange(20) / 20
+# `froc` is the mean sensitivity at these numbers of false points per square millimetre.
+FROC_RATES = (25, 50, 100, 200, 400, 800)
 
 
 def tally_slide(case: Case, prediction: Case, class_map: ClassMap, match_um: float) -> Counts:
-    truth, predicted = reviewed_points(case, class_map), predicted_points(prediction, class_map)
-    radius = match_um / case.slide.require_mpp()
-    complete = truth.cells.inside(truth.complete), predicted.inside(truth.complete)
-    return {
-        "points": point_counts(
-            truth.cells, predicted, len(class_map.names), radius, *complete, truth.doubtful.xy
+    truth, table = reviewed_points(case, class_map), predicted_table(prediction, class_map)
+    predicted, mpp = Marks.of(table), case.slide.require_mpp()
+    true_complete, complete = truth.cells.inside(truth.complete), predicted.inside(truth.complete)
+
+    def counts(classes: int, kept: np.ndarray) -> np.ndarray:
+        return point_counts(
+            truth.cells,
+            predicted[kept],
+            classes,
+            match_um / mpp,
+            true_complete,
+            complete[kept],
+            truth.doubtful.xy,
         )
+
+    scores = table["score"].fillna(1).clip(0, 1).to_numpy(float) if "score" in table else np.ones(len(table))
+    passing = (scores >= FROC_THRESHOLDS[:, None]).sum(axis=1)
+    by_number = {
+        n: counts(0, scores >= threshold)[0, :3]
+        for n, threshold in dict(zip(passing, FROC_THRESHOLDS, strict=True)).items()
     }
+    area = truth.complete.area * (mpp / 1000) ** 2
+    return {
+        "points": counts(len(class_map.names), np.ones(len(table), bool)),
+        "froc": np.array([[*by_number[n], area] for n in passing]),
+    }
+
+
+def froc_curve(counts: Counts) -> tuple[np.ndarray, np.ndarray]:
+    """False points per square millimetre, and sensitivity, at each threshold from the lowest. Class is ignored."""
+    matches, false, misses, area = np.moveaxis(counts["froc"], -1, 0)
+    return ratio(false, area), ratio(matches, matches + misses)
+
+
+def _froc(counts: Counts) -> Metrics:
+    if "froc" not in counts:
+        return {}
+    rates, sensitivity = froc_curve(counts)
+    # The best sensitivity that a threshold gives within each rate.
+    return {"froc": np.mean([(sensitivity * (rates <= rate)).max(axis=-1) for rate in FROC_RATES], axis=0)}
 
 
 def point_counts(
@@ -68,4 +104,4 @@ def points_scorer(classes: Sequence[str]) -> Scorer:
             metrics |= per_class(name, value[..., 1:], classes, overall=value[..., 0])
         return metrics
 
-    return Scorer(pooled)
+    return Scorer(pooled, _froc)

@@ -30,26 +30,32 @@ class ObjectDecoder:
     def add(self, column: int, row: int, scores: np.ndarray, inner: tuple[slice, slice]) -> None:
         finer = self.finer
         *each_class, core = (
-            cv2.resize(plane, None, fx=finer, fy=finer) for plane in np.moveaxis(scores, 2, 0)
+            cv2.resize(plane, None, fx=finer, fy=finer) if finer > 1 else plane
+            for plane in np.moveaxis(scores, 2, 0)
         )
-        classes = (np.sum(each_class, axis=0) > self.threshold).astype(np.uint8)
-        if len(each_class) > 1:
-            classes *= np.argmax(each_class, axis=0).astype(np.uint8) + 1
+        classes = pixel_classes(each_class, self.threshold)
+        if not classes.any():
+            return
         objects = np.zeros(classes.shape, np.int32)
         for index, speck in enumerate(self.specks, 1):
             found = separate(classes == index, core, speck)
-            objects += np.where(found > 0, found + objects.max(), 0)
+            objects = np.where(found > 0, found + objects.max(), objects) if index > 1 else found
         top, bottom, left, right = (finer * edge for span in inner for edge in (span.start, span.stop))
         continued = np.pad(objects, ((0, 1), (0, 1)))[top : bottom + 1, left : right + 1]
         self.stitcher.add(column * finer, row * finer, continued, classes[top:bottom, left:right])
 
-    def finish(self) -> pd.DataFrame:
-        geometries, indices = (np.asarray(part) for part in self.stitcher.finish())
+    def take(self, last: bool) -> pd.DataFrame:
+        geometries, indices = self.stitcher.take(last)
         indices = indices.astype(int) - 1
         kept = shapely.area(geometries) > self.specks[indices] * self.grid.downsample**2
         return shape_table(
             geometries[kept], [self.names[index] for index in indices[kept]], origin="predicted"
         )
+
+
+def pixel_classes(each_class: list[np.ndarray], threshold: float) -> np.ndarray:
+    classes = (sum(each_class[1:], each_class[0]) > threshold).view(np.uint8)
+    return classes * (np.argmax(each_class, axis=0).astype(np.uint8) + 1) if len(each_class) > 1 else classes
 
 
 def separate(mask: np.ndarray, core: np.ndarray, speck: float) -> np.ndarray:
@@ -58,12 +64,15 @@ def separate(mask: np.ndarray, core: np.ndarray, speck: float) -> np.ndarray:
     _, seeds, stats, _ = cv2.connectedComponentsWithStats(
         (mask & (core > 0.5)).view(np.uint8), connectivity=4
     )
-    seeds[stats[seeds, cv2.CC_STAT_AREA] <= speck] = 0
+    # Each seed has a pixel that starts a run of it.
+    starts = np.flatnonzero(np.diff(seeds.ravel(), prepend=np.int32(0)) != 0)
     piece_of_seed = np.zeros(len(stats), int)
-    piece_of_seed[seeds] = pieces
-    crowded = np.bincount(piece_of_seed[1:], minlength=count) > 1
-    crowded[0] = False
+    piece_of_seed[seeds.ravel()[starts]] = pieces.ravel()[starts]
+    large = stats[:, cv2.CC_STAT_AREA] > speck
+    large[0] = False
+    crowded = np.bincount(piece_of_seed[large], minlength=count) > 1
     if not crowded.any():
         return pieces
-    divided = crowded.take(pieces.astype(np.intp))
+    divided = crowded.take(pieces)
+    seeds *= large.take(seeds)
     return np.where(divided, count + watershed(-core, seeds * divided, mask=divided), pieces)

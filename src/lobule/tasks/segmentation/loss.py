@@ -8,7 +8,7 @@ from torch.nn import functional
 from lobule.annotations import IGNORE
 from lobule.settings import Boundary, LossSettings
 from lobule.tasks.plan import Plan
-from lobule.tasks.segmentation.targets import CLASS, EDGE, GAP, REACH
+from lobule.tasks.segmentation.targets import BORDER, CLASS, EDGE, GAP, REACH
 
 GAP_SIGMA, EDGE_SIGMA = 5.0, 2.0
 # An object's core is what remains after peeling off this share of its class's typical diameter.
@@ -26,6 +26,8 @@ class SegmentationLoss(nn.Module):
         bump = torch.exp(-(distance**2) / (2 * sigma**2)) * (distance < REACH)
         self.register_buffer("weight_at", 1 + settings.boundary_weight * bump, persistent=False)
         rims = [round(RIM_SHARE * plan.diameters.get(name, 0)) for name in plan.class_map.names]
+        self.border = len(rims) + 1 if "border_class" in plan.options else None
+        rims += [WIDEST_RIM] * bool(self.border)
         self.register_buffer("rims", torch.tensor([0, *rims]).clamp(1, WIDEST_RIM), persistent=False)
         self.dice_weight = settings.dice
         # Over the batch, since Dice per patch rewards empty patches.
@@ -34,6 +36,8 @@ class SegmentationLoss(nn.Module):
     def forward(self, outputs: list[Tensor], planes: Tensor, epoch: int) -> Tensor:
         reviewed = planes[..., CLASS] != IGNORE
         classes = planes[..., CLASS].long() * reviewed
+        if self.border:
+            classes = classes.masked_fill((planes[..., BORDER] > 0) & reviewed, self.border)
         weights = self.weight_at[planes[..., self.plane].long()] * reviewed
         weights = weights / weights.sum().clamp(min=1)
         # Reductions over a few channels are far faster when each channel is contiguous.

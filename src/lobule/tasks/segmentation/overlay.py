@@ -6,23 +6,25 @@ from skimage.segmentation import find_boundaries
 from lobule.annotations import IGNORE, AreaRaster, ClassMap
 from lobule.cohort.cases import Case
 from lobule.frame import Box
+from lobule.palette import RIGHT, WRONG
 
 SIDE = 768
 # As in Narayanan et al., figure 3, with grey for what nobody reviewed.
-CORRECT, FALSE, MISSED, UNREVIEWED = (0, 200, 80), (255, 220, 0), (255, 0, 200), (120, 120, 120)
+CORRECT, FALSE, MISSED, UNREVIEWED = RIGHT, (255, 220, 0), WRONG, (120, 120, 120)
 LEGEND = (
     "Green: found. Yellow: false or the wrong class. Magenta: missed. Grey: not reviewed. "
     "Black: predicted outlines."
 )
 
 
-def draw_agreement(case: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:
+def draw_agreement(case: Case, prediction: Case, class_map: ClassMap, background: bool = True) -> np.ndarray:
+    """Without `background`, what has no class counts as not reviewed."""
     truth = case.areas(class_map)
     region = case.extent if truth.reviewed.is_empty else Box.around(truth.reviewed.bounds)
     picture, window = case.slide.thumbnail(SIDE, region)
     true, _ = truth.render(window)
     predicted, objects = AreaRaster(prediction.annotations.shapes, class_map).render(window)
-    unreviewed = true == IGNORE
+    unreviewed = (true == IGNORE) | ((true == 0) & (not background))
     for where, colour in (
         ((true == predicted) & (true > 0), CORRECT),
         ((true != predicted) & (predicted > 0) & ~unreviewed, FALSE),

@@ -6,9 +6,11 @@ import shapely
 from scipy import ndimage
 
 from lobule.annotations import IGNORE, LabelledAreas
+from lobule.annotations.geometry import polygon_parts
+from lobule.annotations.scanline import PolygonPainter
 from lobule.frame import Box, Window
 
-CLASS, EDGE, GAP = range(3)
+CLASS, EDGE, GAP, BORDER = range(4)
 # Distances, in pixels, are cut off here; the loss's weights have died away well before.
 REACH = 20
 
@@ -30,6 +32,24 @@ class AreaTargets:
         around, inner = grid.surroundings(Box(column, row, width, height), REACH)
         classes, objects = self.areas.render(around)
         return np.dstack([classes, *distance_planes(classes, objects)])[inner]
+
+
+class BorderTargets(AreaTargets):
+    """With one more plane: a band, `width` level-0 pixels wide, inside the outer outlines of one class."""
+
+    def __init__(self, areas: LabelledAreas, index: int, width: float) -> None:
+        super().__init__(areas)
+        parts, _ = polygon_parts(areas.objects["geometry"].to_numpy()[self._classes == index])
+        filled = shapely.polygons(shapely.get_exterior_ring(parts))
+        self._index_of_class = index
+        self._bands = PolygonPainter(
+            polygon_parts(shapely.difference(filled, shapely.buffer(filled, -width)))[0]
+        )
+
+    def planes(self, grid: Window, column: int, row: int, width: int, height: int) -> np.ndarray:
+        planes = super().planes(grid, column, row, width, height)
+        band = self._bands.paint(grid.part(column, row, width, height)) > 0
+        return np.dstack([planes, band & (planes[..., CLASS] == self._index_of_class)])
 
 
 def distance_planes(classes: np.ndarray, objects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

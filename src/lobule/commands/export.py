@@ -1,0 +1,33 @@
+"""`lobule export`."""
+
+from pathlib import Path
+
+from lobule.cohort.identifiers import file_stem
+from lobule.commands.output_folder import claim_output
+from lobule.console import say
+from lobule.errors import UserError, listed
+from lobule.inference.card import ONNX
+from lobule.inference.runs import FINAL, open_run
+from lobule.settings import ExportSettings
+from lobule.study import study_root
+
+
+def run(settings: ExportSettings) -> Path:
+    source = Path(settings.run)
+    models = {model.folder.name: model.folder for model in open_run(source).models}
+    wanted = [settings.fold, f"fold_{file_stem(settings.fold)}"] if settings.fold else [FINAL, *models]
+    name = next((name for name in wanted if name in models), None)
+    if name is None:
+        raise UserError(f"fold: {source} has no model '{settings.fold}'. Choose from: {listed(models)}.")
+    from lobule.inference.export import export_onnx
+    from lobule.inference.model import load_model
+
+    out = claim_output(Path(settings.out or study_root() / "exports" / source.resolve().name), "export", ONNX)
+    model = load_model(models[name])
+    export_onnx(model, out / ONNX)
+    plan = model.card.plan
+    say(
+        f"Wrote {out / ONNX}, from {name}. "
+        f"It takes uint8 RGB at {plan.scale}, and scores {listed(plan.class_map.names)}."
+    )
+    return out / ONNX

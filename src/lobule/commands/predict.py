@@ -1,0 +1,92 @@
+"""`lobule predict`."""
+
+from dataclasses import replace
+from glob import glob
+from pathlib import Path
+
+from lobule.cohort.cases import Reading
+from lobule.cohort.identifiers import file_stem, match_key
+from lobule.cohort.inventory import image_inventory
+from lobule.cohort.ledger import cohort_name
+from lobule.cohort.manifest import Cohort, Entry, read_manifest
+from lobule.commands.manifest_choice import DEMO, ensure_demo
+from lobule.commands.prediction_folder import predict_cohort
+from lobule.console import say
+from lobule.digests import digest
+from lobule.errors import UserError, listed
+from lobule.inference.job import Job
+from lobule.inference.predictions import Outputs
+from lobule.inference.runs import SavedRun, open_run
+from lobule.settings import PredictSettings
+from lobule.slides import SLIDE_SUFFIXES
+from lobule.study import study_root
+from lobule.tasks.base import ImageTask
+
+MOST_LINKS = 10
+
+
+def run(settings: PredictSettings) -> Path:
+    runs = _chain(settings.run)
+    cohort = _cohort(settings)
+    name = file_stem("+".join(each.path.resolve().name for each in runs))
+    out = Path(settings.out or study_root() / "predictions" / cohort_name(cohort.path) / name)
+    reading = Reading(settings.mpp, runs[0].card.icc, settings.masks.value)
+    outputs = Outputs(True, settings.probabilities, settings.uncertainty)
+    job = Job(out, reading, outputs, settings.within, settings.flips, settings.device)
+    if settings.uncertainty and settings.flips is None:
+        # A patient who is predicted by one fold would otherwise seem certain.
+        job = replace(job, flips=True)
+    if (out / "cohort.csv").resolve() == cohort.path.resolve():
+        raise UserError(f"out: the predictions' manifest would replace {cohort.path}. Choose another folder.")
+    inventory = image_inventory(cohort, reading, study_root())
+    manifest = predict_cohort(runs, inventory, cohort.entries, job, settings.models, settings.launcher)
+    say(
+        f"Results  {manifest}{' (synthetic)' * inventory.synthetic}; the GeoJSON files beside it open in QuPath"
+    )
+    return manifest
+
+
+def _chain(given: object) -> list[SavedRun]:
+    paths = given if isinstance(given, list) else [given]
+    if not 0 < len(paths) <= MOST_LINKS:
+        raise UserError(f"run: give 1 to {MOST_LINKS} runs, as run=DIR or run=[A,B].")
+    runs = [open_run(Path(str(path))) for path in paths]
+    if len({each.card.icc for each in runs}) > 1:
+        raise UserError("run: some of these were trained with icc=true and some without. Predict them apart.")
+    if sum(isinstance(each.card.task, ImageTask) for each in runs) > 1:
+        raise UserError(
+            "run: an image has one `label`, so a chain has one model that gives it. Predict them apart."
+        )
+    return runs
+
+
+def _cohort(settings: PredictSettings) -> Cohort:
+    if settings.cohort and settings.images:
+        raise UserError("Give `cohort` or `images`, not both.")
+    if not settings.images:
+        return read_manifest(
+            Path(settings.cohort) if settings.cohort else ensure_demo(study_root() / "data" / DEMO)
+        )
+    pattern = Path(settings.images)
+    paths = map(Path, glob(settings.images, recursive=True))  # noqa: PTH207
+    found = pattern.iterdir() if pattern.is_dir() else [pattern] if pattern.is_file() else paths
+    # Those that start with a dot are macOS's notes on the real files.
+    files = sorted(path for path in found if path.suffix.lower() in SLIDE_SUFFIXES and path.name[0] != ".")
+    if not files:
+        raise UserError(
+            f"images={settings.images} matches no image. Put a pattern in quotes: 'images=slides/*.svs'."
+        )
+    entries = [Entry(name, name, path.absolute()) for name, path in zip(_names(files), files, strict=True)]
+    return Cohort(
+        study_root() / ".lobule" / digest(str(pattern.absolute()))[:8] / "images.csv", tuple(entries)
+    )
+
+
+def _names(files: list[Path]) -> list[str]:
+    """Stems; or if those clash, as much of the paths as tells them apart."""
+    options = [[path.stem for path in files], [path.name for path in files]]
+    options += [["_".join(path.absolute().parts[-depth:]) for path in files] for depth in range(2, 9)]
+    for names in options:
+        if len(set(map(match_key, names))) == len(files):
+            return names
+    raise UserError(f"images: {listed(files, 3)} can't be told apart by name. List them in a manifest.")

@@ -1,0 +1,91 @@
+"""All that a saved model says of itself. Reading it needs no torch."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lobule.cohort.identifiers import match_key
+from lobule.cohort.inventory import Inventory
+from lobule.digests import digest
+from lobule.errors import UserError, listed, refuse_newer
+from lobule.files import write_json
+from lobule.settings import ModelSettings
+from lobule.tasks import Task, load_task
+from lobule.tasks.base import Thresholds
+from lobule.tasks.plan import Plan
+
+FORMAT_VERSION = 2
+CARD, WEIGHTS, ONNX = "model.json", "weights.safetensors", "model.onnx"
+
+Seen = dict[str, list[str]]
+
+
+@dataclass
+class ModelCard:
+    settings: ModelSettings
+    plan: Plan
+    icc: bool
+    thresholds: Thresholds
+    seen: Seen
+    """Fingerprints of the `patients` (cohort and id) and `images` (content) that shaped it."""
+    shares: dict[str, float] = field(default_factory=dict)
+    """Each class's share of what it was trained on."""
+
+    @property
+    def task(self) -> Task:
+        return load_task(self.plan.task, self.plan.labels)
+
+    def has_seen(self, prints: Seen) -> bool:
+        return any(not set(self.seen.get(kind, ())).isdisjoint(values) for kind, values in prints.items())
+
+    def to_json(self) -> dict[str, Any]:
+        parts = {"settings": vars(self.settings), "plan": self.plan.to_json()}
+        return {"version": FORMAT_VERSION} | vars(self) | parts
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / CARD, self.to_json())
+
+
+def fingerprints(inventory: Inventory, cohort_id: str, patients: Iterable[str]) -> Seen:
+    """How a model knows these patients again: by their ids within the cohort, and by their pixels."""
+    rows = [
+        (e, inventory.facts.get(e.slide_id))
+        for patient in patients
+        for e in inventory.cohort.patients[patient]
+    ]
+    # The cores of a tissue microarray share an image, but not a patient.
+    images = {digest(f.content, e.region) if e.region else f.content for e, f in rows if f and not f.blank}
+    return {
+        "patients": sorted({digest(cohort_id, match_key(entry.patient_id)) for entry, _ in rows}),
+        "images": sorted(images),
+    }
+
+
+def read_card(folder: Path) -> ModelCard:
+    if not (folder / CARD).is_file():
+        inside = sorted(card.parent for card in folder.glob(f"models/*/{CARD}"))
+        raise UserError(
+            f"{folder} holds no {CARD}. Give a model's folder: {listed(inside) or 'RUN/models/fold_0'}."
+        )
+    with refusing_damage(folder):
+        stored = json.loads((folder / CARD).read_bytes())
+        version = stored.pop("version")
+        refuse_newer(folder, version, FORMAT_VERSION)
+        if version == 1:
+            stored["settings"]["flips"] = stored["plan"]["task"] == "classification"
+        parts = {"settings": ModelSettings(**stored["settings"]), "plan": Plan.from_json(stored["plan"])}
+        return ModelCard(**stored | parts)
+
+
+@contextmanager
+def refusing_damage(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    # JSON, safetensors, PyTorch and ONNX Runtime each raise their own kinds.
+    except Exception as error:
+        raise UserError(f"The model in {folder} is damaged ({error}). Copy it again from its run.") from error

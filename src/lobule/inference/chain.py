@@ -1,0 +1,147 @@
+"""A slide through a chain of models, as a stream of shapes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import pandas as pd
+import shapely
+
+from lobule.annotations.labels import label_key
+from lobule.annotations.table import of_kind
+from lobule.cohort.manifest import Entry
+from lobule.errors import UserError
+from lobule.inference.focus import Focus
+from lobule.inference.maps import LABELS, Maps
+from lobule.inference.patches import image_scores, patch_scores
+from lobule.inference.predictor import Predictor
+from lobule.inference.windows import BLOCK, TILES_PER_BLOCK, Progress, pixel_blocks, tile_blocks
+from lobule.tasks.base import ImageTask, ObjectTask, PatchTask, RegionTask, ShapeTask
+from lobule.tasks.plan import Plan
+
+TISSUE = "tissue"
+OBJECTS_AT_ONCE = 5000
+
+
+def finds_tissue(plan: Plan) -> bool:
+    return plan.task == "segmentation" and TISSUE in map(label_key, plan.class_map.names)
+
+
+@dataclass
+class Chain:
+    """Models that find shapes add to the stream. One that classifies points, or grades areas, works on those of
+    the first model before it that finds their kind, or else on the slide's own annotations.
+    """
+
+    links: Sequence[Predictor]
+    focus: Focus
+    map_paths: Callable[[int], dict[str, Path]] = lambda _: {}
+    """The maps wanted of the link at a position."""
+    uncertainty: bool = False
+    progress: Progress = lambda _: None
+    side: int | None = None
+    columns: dict[str, object] = field(default_factory=dict)
+    """What the links have to say in the slide's row of the manifest."""
+    candidates: list[Callable[[Path], None]] = field(default_factory=list)
+    """Writers of what detectors found below their thresholds."""
+
+    def shapes(self) -> Iterator[pd.DataFrame]:
+        streams: list[tuple[str, Iterator[pd.DataFrame]]] = []
+        for position, link in enumerate(self.links):
+            kind = link.task.label_kind
+            if isinstance(link.task, ShapeTask) and finds_tissue(link.plan):
+                found = list(self._found(position, replace(self.focus, skips_glass=False)))
+                tissue = pd.concat(found).loc[lambda shapes: shapes["label"].map(label_key) == TISSUE]
+                self.focus = replace(self.focus, regions=tissue["geometry"].to_numpy())
+                streams.append((TISSUE, iter(found)))
+            elif isinstance(link.task, ShapeTask):
+                streams.append((kind, self._found(position, self.focus)))
+            elif isinstance(link.task, ObjectTask):
+                self.columns |= link.task.columns(link.thresholds)
+                source = next((n for n, stream in enumerate(streams) if stream[0] == kind), None)
+                if source is None:
+                    streams.append((kind, self._classified(link, self._given(link), False)))
+                else:
+                    streams[source] = kind, self._classified(link, streams[source][1], True)
+        mpp = self.focus.case.slide.mpp
+        for batch in (batch for _, stream in streams for batch in stream if len(batch)):
+            areas = shapely.area(batch["geometry"].to_numpy())
+            yield batch.assign(area_um2=(areas * mpp**2).round(2)) if mpp and areas.any() else batch
+
+    def labelled(self, entry: Entry) -> Entry:
+        """The row with the class that a link gives the whole image. It follows `shapes`, which may find tissue."""
+        for link in self.links:
+            if isinstance(link.task, ImageTask):
+                scores = image_scores(link, self.focus, self.uncertainty)
+                entry = link.task.labelled(entry, scores, link.plan, link.thresholds)
+                self.columns |= {"uncertainty": f"{scores[-1]:.4g}"} if self.uncertainty else {}
+        return replace(entry, extra={**entry.extra, **self.columns})
+
+    def _found(self, position: int, focus: Focus) -> Iterator[pd.DataFrame]:
+        link, slide = self.links[position], focus.case.slide
+        assert isinstance(link.task, ShapeTask)
+        tiled, plan = isinstance(link.task, PatchTask), link.plan
+        grid = focus.case.extent.window(plan.scale.downsample(slide) * (plan.patch if tiled else 1))
+        side = self.side or (TILES_PER_BLOCK if tiled else BLOCK)
+        decoder = link.task.decoder(plan, link.thresholds, grid)
+        maps = Maps(self.map_paths(position), grid, plan.class_map.names, side)
+        numbered = 0
+
+        def take(last: bool) -> pd.DataFrame:
+            nonlocal numbered
+            shapes, prefix = decoder.take(last), f"{position + 1}-" * (len(self.links) > 1)
+            ids = [f"{prefix}{number}" for number in range(numbered + 1, numbered + len(shapes) + 1)]
+            numbered += len(shapes)
+            shapes = shapes.assign(id=pd.array(ids, "str"))
+            return shapes.assign(tile_um=grid.downsample * slide.mpp) if tiled and slide.mpp else shapes
+
+        def progress(share: float) -> None:
+            self.progress(share / sum(isinstance(each.task, ShapeTask) for each in self.links))
+
+        blocks = tile_blocks if tiled else pixel_blocks
+        for block in blocks(link, focus, grid, side, self.uncertainty, progress):
+            scores = block.scores[..., :-1] if self.uncertainty else block.scores
+            decoder.add(block.column, block.row, scores, block.inner)
+            labels = None
+            if LABELS in maps.paths and isinstance(link.task, RegionTask):
+                labels = link.task.label_map(scores[block.inner], plan, link.thresholds)
+            maps.add(block, labels)
+            yield take(False)
+        yield take(True)
+        maps.finish(slide.mpp)
+        self.candidates += filter(None, [getattr(decoder, "write_candidates", None)])
+
+    def _given(self, link: Predictor) -> Iterator[pd.DataFrame]:
+        case, kind, class_map = self.focus.case, link.task.label_kind, link.plan.class_map
+        if not case.entry.annotations:
+            raise UserError(
+                f"{link.name} needs {kind} to work on. List them in the manifest's `annotations`, "
+                "or chain it after a run that finds them: run=[A,B]."
+            )
+        shapes = of_kind(case.annotations.shapes, "points" if kind == "points" else "areas")
+        taken = [label for label in shapes["label"].unique() if class_map.could_be_a_class(label)]
+        shapes = shapes[shapes["label"].isin(taken) & (shapes["label"].map(label_key) != TISSUE)]
+        spots = shapely.point_on_surface(shapes["geometry"].to_numpy())
+        inside = shapely.intersects(spots, shapely.box(*case.extent.corners))
+        if self.focus.regions is not None:
+            inside &= shapely.intersects(spots, shapely.union_all(self.focus.regions))
+        # Their other columns are the truth's, and no part of a prediction.
+        yield shapes.loc[inside, ["id", "label", "geometry", "origin", "file"]].assign(origin="predicted")
+
+    def _classified(
+        self, link: Predictor, stream: Iterator[pd.DataFrame], chained: bool
+    ) -> Iterator[pd.DataFrame]:
+        assert isinstance(link.task, ObjectTask)
+        case = self.focus.case
+        for batch in stream:
+            for start in range(0, len(batch), OBJECTS_AT_ONCE):
+                shapes = batch.iloc[start : start + OBJECTS_AT_ONCE]
+                centres = link.task.centres(shapes["geometry"].to_numpy(), link.plan, case.slide)
+                scores = patch_scores(link, case, centres.reshape(-1, 2), self.uncertainty)
+                scores = scores.reshape(*centres.shape[:2], -1)
+                shapes = link.task.classified(shapes, scores, link.plan, chained)
+                yield (
+                    shapes.assign(uncertainty=scores[..., -1].mean(axis=1).round(4))
+                    if self.uncertainty
+                    else shapes
+                )

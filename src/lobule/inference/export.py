@@ -1,0 +1,74 @@
+"""A model as one ONNX graph, from uint8 pixels to scores."""
+
+import io
+import json
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from lobule.errors import UserError
+from lobule.files import written_aside
+from lobule.inference.model import Model
+from lobule.inference.runtimes import INPUT, onnx_runtime
+from lobule.settings import PATCH_MULTIPLE
+from lobule.tasks.base import PatchTask
+
+OPSET = 18
+# One ONNX file holds 2 GB.
+MOST_WEIGHTS = 4e8
+TOLERANCE = 2e-3
+
+
+class Scores(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.model.scores(pixels)
+
+
+def export_onnx(model: Model, path: Path) -> None:
+    """Written only if it gives PyTorch's scores on a batch of another shape than the one it was traced with."""
+    name, plan = model.card.settings.name, model.card.plan
+    if not getattr(model.network, "exportable", True):
+        raise UserError(f"{name} has steps that don't translate to ONNX. Use `lobule predict` or load_model.")
+    if sum(weight.numel() for weight in model.parameters()) > MOST_WEIGHTS:
+        raise UserError(f"{name} has too many weights for one ONNX file. Use `lobule predict` or load_model.")
+    fixed = isinstance(model.task, PatchTask)
+    traced = (1, plan.patch, plan.patch, 3) if fixed else (1, 2 * PATCH_MULTIPLE, 2 * PATCH_MULTIPLE, 3)
+    tried = (2, *traced[1:]) if fixed else (2, 3 * PATCH_MULTIPLE, 4 * PATCH_MULTIPLE, 3)
+    sides = {} if fixed else {1: "height", 2: "width"}
+    axes = {INPUT: {0: "batch"} | sides, "scores": {0: "batch"} | {axis + 1: s for axis, s in sides.items()}}
+    pixels = np.random.default_rng(0).integers(96, 224, tried, np.uint8)
+    graph = io.BytesIO()
+    try:
+        with warnings.catch_warnings(action="ignore"), written_aside(path) as aside:
+            # The tracing exporter takes a second, where the newer one takes ten or more for every fold.
+            torch.onnx.export(
+                Scores(model).eval(),
+                (torch.zeros(traced, dtype=torch.uint8),),
+                graph,  # type: ignore[arg-type]
+                dynamo=False,
+                opset_version=OPSET,
+                input_names=[INPUT],
+                output_names=["scores"],
+                dynamic_axes=axes,
+            )
+            stored = onnx.load_from_string(graph.getvalue())
+            onnx.helper.set_model_props(stored, {"lobule": json.dumps(model.card.to_json())})
+            aside.write_bytes(stored.SerializeToString())
+            np.testing.assert_allclose(
+                onnx_runtime(aside)(pixels), model.batch_scores(pixels), atol=TOLERANCE
+            )
+    except OSError:
+        raise
+    # A user's network can fail to translate in many ways.
+    except Exception as error:
+        raise UserError(
+            f"{name} doesn't translate to ONNX ({str(error).strip():.200}). Use `lobule predict` or load_model."
+        ) from error

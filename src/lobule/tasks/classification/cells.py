@@ -1,0 +1,88 @@
+"""Cells at given points."""
+
+import numpy as np
+import pandas as pd
+import shapely
+from scipy.spatial import KDTree
+
+from lobule.annotations import IGNORE, ClassMap
+from lobule.cohort.cases import Case
+from lobule.evaluation import Counts
+from lobule.frame import Window
+from lobule.slides import Slide
+from lobule.tasks.base import Scoring, Thresholds
+from lobule.tasks.classification.base import Classification
+from lobule.tasks.classification.scoring import class_counts, given_probabilities, probability_columns
+from lobule.tasks.plan import Plan
+from lobule.tasks.points.overlay import LEGEND, draw_points
+from lobule.tasks.points.reviewed import Marks, predicted_table, reviewed_points
+from lobule.tiles.cutting import Labels
+from lobule.tiles.sampling import Placing
+
+# Detectors, and people, miss a nucleus's centre by about this much.
+JITTER_UM = 1.0
+
+
+class CellTargets:
+    """Each cell's class at the pixel under it. The rest is stored only as its surroundings."""
+
+    def __init__(self, case: Case, plan: Plan) -> None:
+        points = reviewed_points(case, plan.class_map)
+        self.notes, self._cells, self._reach = points.notes, points.cells, plan.patch
+        self._index = shapely.STRtree(shapely.points(points.cells.xy))
+
+    def touches(self, window: Window) -> bool:
+        return bool(self.classes_in(window))
+
+    def classes_in(self, window: Window) -> set[int]:
+        near = self._index.query(shapely.box(*window.padded(self._reach).corners))
+        return set(self._cells.classes[near].tolist())
+
+    def planes(self, grid: Window, column: int, row: int, width: int, height: int) -> np.ndarray:
+        window = grid.part(column, row, width, height)
+        cells = self._cells[np.sort(self._index.query(shapely.box(*window.corners)))]
+        x, y = np.floor((cells.xy - window[:2]) / window.downsample).astype(int).T
+        own = (x < width) & (y < height)
+        plane = np.full((height, width, 1), IGNORE, np.uint8)
+        plane[y[own], x[own], 0] = cells.classes[own]
+        return plane
+
+
+class CellClassification(Classification):
+    label_kind = "points"
+    legend = LEGEND
+
+    def labels(self, case: Case, plan: Plan) -> Labels:
+        return CellTargets(case, plan)
+
+    def placing(self, plan: Plan) -> Placing:
+        return Placing(round(plan.scale.pixels_in(JITTER_UM)))
+
+    def columns(self, thresholds: Thresholds) -> dict[str, object]:
+        return {}
+
+    def centres(self, geometries: np.ndarray, plan: Plan, slide: Slide) -> np.ndarray:
+        return shapely.get_coordinates(geometries)[:, None]
+
+    def classified(self, shapes: pd.DataFrame, scores: np.ndarray, plan: Plan, chained: bool) -> pd.DataFrame:
+        names = plan.class_map.names
+        scores = scores[:, 0, : len(names)]
+        labels = pd.array(np.array(names)[scores.argmax(axis=1)], "str")
+        return shapes.assign(label=labels, **probability_columns(scores, names))
+
+    def tally(self, truth: Case, prediction: Case, class_map: ClassMap, scoring: Scoring) -> Counts:
+        """Each true cell takes the nearest prediction. Having none within `match_um` is an error of its own."""
+        cells, table = reviewed_points(truth, class_map).cells, predicted_table(prediction, class_map)
+        found, size = Marks.of(table), len(class_map.names)
+        distance, nearest = KDTree(found.xy).query(cells.xy)
+        nearest[distance > scoring.match_um / truth.slide.require_mpp()] = len(table)
+        given = given_probabilities(table, class_map, prediction.annotations.title)
+        return class_counts(
+            cells.classes - 1,
+            np.append(found.classes - 1, size)[nearest],
+            size,
+            None if given is None else np.vstack([given, np.zeros(size)])[nearest],
+        )
+
+    def overlay(self, truth: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:
+        return draw_points(truth, prediction, class_map)

@@ -1,0 +1,51 @@
+"""Starting from another run's weights, without learning from the patients that will be scored."""
+
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from lobule.cohort.splits import Fold
+from lobule.errors import UserError, listed
+from lobule.inference.card import WEIGHTS, fingerprints, refusing_damage
+from lobule.inference.model import Model
+from lobule.inference.runs import FINAL, SavedModel, open_run
+from lobule.training.preparation import Prepared
+
+# A new set of classes changes the last layers only.
+LEAST_SHARE_TAKEN = 0.8
+
+
+def starting_model(prepared: Prepared, fold: Fold) -> SavedModel:
+    """Of the run's models that have seen nobody outside the fold's training patients, its final one or the first."""
+    run, inventory = open_run(Path(str(prepared.settings.start_from))), prepared.inventory
+    others = sorted(inventory.cohort.patients.keys() - set(fold.training))
+    prints = {patient: fingerprints(inventory, prepared.split.cohort_id, [patient]) for patient in others}
+    overlaps = [[patient for patient in others if model.has_seen(prints[patient])] for model in run.models]
+    clean = [model for model, overlap in zip(run.models, overlaps, strict=True) if not overlap]
+    if not clean:
+        raise UserError(
+            f"start_from: every model of {run.path} has seen patients that {fold.name} must not, such as "
+            f"{listed(min(overlaps, key=len), 5)}. Use the same folds as that run, or a run on other patients."
+        )
+    return min(clean, key=lambda model: model.folder.name != FINAL)
+
+
+def inherit(model: Model, source: SavedModel) -> None:
+    """Take the weights that fit, their normalisation, and the patients who shaped them."""
+    with refusing_damage(source.folder):
+        stored = load_file(source.folder / WEIGHTS)
+    own = model.network.state_dict()
+    fitting = {
+        name: value for name, value in stored.items() if name in own and own[name].shape == value.shape
+    }
+    if sum(value.numel() for value in fitting.values()) < LEAST_SHARE_TAKEN * sum(
+        v.numel() for v in own.values()
+    ):
+        raise UserError(
+            f"start_from: the weights of {source.folder} ({source.card.settings.name}) don't fit "
+            f"{model.card.settings.name}. Use the same `model` and `model.network` settings."
+        )
+    model.network.load_state_dict(fitting, strict=False)
+    model.normalise_by(source.card.settings.mean, source.card.settings.std)
+    seen = model.card.seen
+    model.card.seen = {kind: sorted({*seen[kind], *source.card.seen.get(kind, ())}) for kind in seen}
