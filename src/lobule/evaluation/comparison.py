@@ -75,7 +75,7 @@ def _between_recipes(name: str, first: list[Jackknife], second: list[Jackknife])
     if variance > ROUNDING**2:
         # Satterthwaite's degrees of freedom.
         parts, freedoms = [*of_seeds, of_patients], [len(first) - 1, len(second) - 1, change.freedom]
-        freedom = variance**2 / np.sum(np.square(parts) / freedoms)
+        freedom = float(variance**2 / np.sum(np.square(parts) / freedoms))
         p = 2 * float(stdtr(freedom, -abs(change.value) / math.sqrt(variance)))
     else:
         freedom, p = change.freedom, 1.0 if abs(change.value) <= ROUNDING else math.nan

@@ -14,7 +14,7 @@ from lobule.evaluation.comparison_runs import Contender, ScoredRun, differing, r
 from lobule.evaluation.comparison_tables import FIRST_BETTER, MODELS, RECIPES, UNDEFINED, WITHIN_NOISE
 from lobule.report.document import Section
 from lobule.report.forest import forest
-from lobule.report.glossary import Glossary, counted, optimism
+from lobule.report.glossary import Glossary, optimism
 
 MOST_PATIENTS_SHOWN, MOST_PATIENTS_PICTURED, MOST_PAIRS_TOLD = 5, 3, 10
 
@@ -47,18 +47,20 @@ def comparison_warnings(comparison: Comparison) -> list[str]:
 def comparison_summary(comparison: Comparison) -> str:
     rows, kinds = comparison.main.to_dict("records"), set(comparison.table["about"])
     paragraphs = [_sentence(row, comparison.words) for row in rows[:MOST_PAIRS_TOLD]]
-    scope = [f"The runs are paired on {counted(comparison.patients['patient_id'].nunique(), 'patient')}"]
-    scope[0] += f"; {len(comparison.left_out)} more could not be paired." if comparison.left_out else "."
+    paired, unpaired = comparison.patients["patient_id"].nunique(), len(comparison.left_out)
+    scope = [
+        f"The runs are paired on {paired} patients{f', and {unpaired} more could not be' * bool(unpaired)}."
+    ]
     if len(rows) > MOST_PAIRS_TOLD:
         scope.append(f"comparison.csv has all {len(rows)} pairs.")
+    if MODELS in kinds and 2 ** (1 - paired) > LEVEL:
+        scope.append("That is too few for a permutation test to find any difference.")
     if RECIPES in kinds:
         scope.append(
             "What is said of recipes allows for the spread between training seeds as well as between patients."
         )
     if len(set(map(recipe_of, comparison.runs))) == 1:
-        scope.append(
-            "They have the same settings but for the seed, so a difference between them is training noise."
-        )
+        scope.append("They are of one recipe, so a difference between them is training noise.")
     elif MODELS in kinds:
         scope.append(
             "What is said of fitted models holds only for them: trained again, they could change places. "
@@ -115,7 +117,7 @@ def _sentence(row: dict[Any, Any], words: Glossary) -> str:
     interval = "" if np.isnan(row["low"]) else f"95% interval {row['low']:+.3f} to {row['high']:+.3f}; "
     return (
         f"{scope}, {finding}. {title} is {row['first_value']:.3f} for {first} and {row['second_value']:.3f} for "
-        f"{second}, a change of {row['difference']:+.3f} ({interval}p = {row['p_holm']:.2g})."
+        f"{second}, a change of {row['difference']:+.3f} ({interval}corrected p = {row['p_holm']:.2g})."
     )
 
 
@@ -124,31 +126,27 @@ def _differences(comparison: Comparison) -> Section:
     title = words.title(main["metric"].iloc[0])
     rows = [
         (
-            row["first"],
-            row["second"],
             words.title(row["metric"]),
-            f"{row['first_value']:.3f} → {row['second_value']:.3f}".replace("nan", "undefined"),
+            row["verdict"],
+            _values(row),
             _signed(row["difference"])
             + f" ({row['low']:+.3f} to {row['high']:+.3f})" * (row["low"] <= row["high"]),
-            *("" if np.isnan(p) else f"{p:.2g}" for p in (row["p"], row["p_holm"])),
-            row["verdict"],
+            "" if np.isnan(row["p_holm"]) else f"{row['p_holm']:.2g}",
         )
         for row in table.to_dict("records")
     ]
-    columns = ["First", "Second", "Metric", "Values", "Change (95% interval)", "p", "p, corrected", "Verdict"]
-    labels = [f"{first} → {second}" for first, second in main[["first", "second"]].to_numpy()]
+    shown = pd.DataFrame(
+        rows, columns=["Metric", "Verdict", "Values", "Change (95% interval)", "Corrected p"]
+    )
+    drawn = main.rename(columns={"difference": "value"})
     return Section(
         "Differences",
         f"A change is the second less the first. {title} is the main metric, and the others are supporting evidence. "
         f"A verdict needs a corrected p of {LEVEL} or less. Within noise doesn't mean equal: the interval shows "
         "how large a difference could still be there.",
         {"comparison": table},
-        {
-            "differences": forest(
-                labels, main.rename(columns={"difference": "value"}), 0, f"Change in {title}"
-            )
-        },
-        shown={"comparison": pd.DataFrame(rows, columns=columns)},
+        {"differences": forest(_pairs(main), drawn, 0, f"Change in {title}")},
+        shown={"comparison": _with_pairs(shown, table)},
     )
 
 
@@ -159,12 +157,9 @@ def _patients(comparison: Comparison) -> Section:
         .groupby(["first", "second"], sort=False)
         .head(MOST_PATIENTS_SHOWN)
     )
-    rows = [
-        (patient, first, second, f"{one:.3f} → {other:.3f}", _signed(change))
-        for patient, first, second, _, one, other, change in top.to_numpy()
-    ]
+    rows = [(row["patient_id"], _values(row), _signed(row["difference"])) for row in top.to_dict("records")]
     first, second = comparison.pairs[0]
-    pictures = []
+    pictures: list[tuple[str, np.ndarray]] = []
     for patient in top["patient_id"][(top["first"] == first.name) & (top["second"] == second.name)]:
         paths = [side.runs[0].overlays.get(match_key(patient)) for side in (first, second)]
         if paths[0] and paths[1] and len(pictures) < MOST_PATIENTS_PICTURED:
@@ -177,7 +172,7 @@ def _patients(comparison: Comparison) -> Section:
         f"No patient's {title} differs." * (not rows) + comparison.runs[0].legend * bool(pictures),
         {"patients": table},
         pictures=pictures,
-        shown={"patients": pd.DataFrame(rows, columns=["Patient", "First", "Second", title, "Change"])},
+        shown={"patients": _with_pairs(pd.DataFrame(rows, columns=["Patient", title, "Change"]), top)},
     )
 
 
@@ -194,6 +189,21 @@ def _methods(kinds: set[str]) -> str:
         + "Holm's correction was applied over all pairs for the main metric, and over all pairs and metrics for the "
         "others. Intervals are not corrected."
     )
+
+
+def _pairs(table: pd.DataFrame) -> list[str]:
+    return [f"{first} → {second}" for first, second in table[["first", "second"]].to_numpy()]
+
+
+def _with_pairs(shown: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
+    """Where there is only one pair, the title has named it."""
+    if len(set(pairs := _pairs(table))) > 1:
+        shown.insert(0, "First → second", pairs)
+    return shown
+
+
+def _values(row: dict[Any, Any]) -> str:
+    return f"{row['first_value']:.3f} → {row['second_value']:.3f}".replace("nan", "undefined")
 
 
 def _signed(change: float) -> str:

@@ -70,8 +70,15 @@ def _written(out: Path, section: Section) -> dict[str, Any]:
         "tables": [_excerpt(name, table) for name, table in (section.tables | section.shown).items()],
         "figures": {name: data_url(svg, "svg+xml") for name, svg in figures.items()},
         "pictures": [(caption, picture_url(pixels)) for caption, pixels in section.pictures],
-        "small_pictures": all(pixels.shape[1] < SMALL_PICTURE for _, pixels in section.pictures),
+        "picture_rem": _picture_rem([pixels for _, pixels in section.pictures]),
     }
+
+
+def _picture_rem(pictures: list[np.ndarray]) -> int:
+    """How wide a picture is at least: tiles go six to a row, pairs side by side two, and the rest three."""
+    if all(pixels.shape[1] < SMALL_PICTURE for pixels in pictures):
+        return 10
+    return 30 if all(pixels.shape[1] >= 2 * pixels.shape[0] for pixels in pictures) else 20
 
 
 def _excerpt(name: str, table: pd.DataFrame) -> dict[str, Any]:

@@ -113,7 +113,7 @@ def _test_set(sealed: int, run: RunSummary) -> str:
 
 
 def _worst_cases(run: RunSummary, worst_first: pd.DataFrame, metric: str, words: Glossary) -> Section:
-    pictures = []
+    pictures: list[tuple[str, np.ndarray]] = []
     for patient, value in worst_first[["patient_id", metric]].to_numpy():
         if patient in run.overlays and len(pictures) < MOST_PICTURES:
             caption, path = run.overlays[patient]
