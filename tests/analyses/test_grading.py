@@ -134,6 +134,18 @@ def test_without_a_reference_the_models_grades_are_listed(grades, given):
     assert found.patients["model"].astype(int).tolist() == grades.groupby("patient_id")["AI"].max().tolist()
 
 
+def test_outlines_that_no_observer_graded_are_not_the_patients_lesions(grades):
+    kept, order = grades[grades["object_id"] < "c"], ["low", "mid", "high"]
+    labels = ["low", "high", "normal", "normal", "normal"]
+    write("cohort", grades, lambda _: shape_table(BOXES, labels, origin="drawn"))
+    write(
+        "model", grades, lambda rows: shape_table(BOXES, "duct", origin="predicted", grade=rows["AI"] * 1.0)
+    )
+    found = analysed(predictions="model.csv", order=order)
+    assert found.patients["model"].tolist() == [order[grade - 1] for grade in model_grades(kept, [80] * 6)]
+    assert len(table_of(found, "lesions")) == len(kept)
+
+
 def test_observers_may_grade_whole_slides_in_words(grades):
     order = ["low", "mid", "high"]
     highest = grades.groupby("slide_id")[["A"]].max().map(lambda grade: order[grade - 1].upper())

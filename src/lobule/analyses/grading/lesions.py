@@ -25,6 +25,9 @@ def areas_of(case: Case, settings: GradingSettings) -> pd.DataFrame:
     if "grade" in areas:
         given = areas["grade"][grades.isna()].dropna()
         text = given.map(lambda grade: f"{grade:g}" if isinstance(grade, float) else str(grade))
+        if not all(map(str.isdecimal, settings.order)):
+            # A measurement is a number, so grades that are words are counted from 1.
+            text = text.replace({str(number): grade for number, grade in enumerate(settings.order, 1)})
         grades = grades.fillna(
             as_grades(text, settings, f"{case.annotations.title}: the measurement `grade`")
         )

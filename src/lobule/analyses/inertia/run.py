@@ -12,7 +12,8 @@ from lobule.analyses.inertia.figures import LEGEND, detection_figure, overlays
 from lobule.analyses.inertia.measuring import measure
 from lobule.analyses.inertia.tile_map import COMPARTMENTS
 from lobule.analyses.slides import OpenCohort, open_cohort
-from lobule.analyses.statistics import compare_groups, group_figure, patient_means
+from lobule.analyses.statistics import compare_groups, group_figure, mean_estimate, patient_means
+from lobule.analyses.statistics.confounding import tracks
 from lobule.cohort.own_split import TEST
 from lobule.errors import UserError, listed
 from lobule.evaluation import Estimate
@@ -49,9 +50,14 @@ def run(settings: InertiaSettings) -> Findings:
     findings.excluded, findings.files = cohort.excluded, {"inertia": every}
 
     columns = [f"{name}_per_{settings.normalise}" for name in COMPARTMENTS]
-    findings.metrics |= {f"mean/{name}": Estimate(patients[name].mean(), None, None) for name in VALUES}
+    findings.metrics |= {f"mean/{name}": mean_estimate(patients[name]) for name in VALUES}
     if slides["group"].nunique() > 1:
         _add_groups(findings, slides, columns)
+        sites = patients["patient_id"].map({entry.patient_id: entry.site for entry, _ in measured})
+        if tracks(pd.crosstab(sites, patients["group"])):
+            findings.summary += (
+                "\n\nWarning: site tracks the diagnoses, so staining alone may tell them apart."
+            )
     known = patients.dropna(subset="group").assign(cancer=lambda table: table["group"].isin(positive))
     if min(known["cancer"].sum(), (~known["cancer"]).sum()) >= 2:
         _add_detection(findings, cohort, known, columns, positive, test_only)
