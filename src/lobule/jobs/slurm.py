@@ -16,7 +16,7 @@ from lobule.console import say
 from lobule.errors import UserError
 from lobule.files import write_text
 from lobule.jobs.outcomes import answer
-from lobule.jobs.slurm_queue import SUBMITTED, cancel_submitted, outcomes
+from lobule.jobs.slurm_queue import SUBMITTED, cancel_submitted, outcomes, queued_jobs
 from lobule.settings import Device, Launcher
 
 LARGEST_ARRAY = 1000
@@ -42,10 +42,10 @@ def run_on_slurm(
     device: Device,
     on_wait: Callable[[], None],
 ) -> Iterator[tuple[int, Any]]:
-    if not shutil.which("sbatch"):
-        raise UserError("launcher=slurm, but there is no sbatch here. Start on a cluster's login node.")
-    cancel_submitted(folder)
     name = f"lobule-{uuid.uuid4().hex[:8]}"
+    if not shutil.which("squeue") or queued_jobs(name) is None:
+        raise UserError("launcher=slurm, but `squeue` doesn't work here. Start on a cluster's login node.")
+    cancel_submitted(folder)
     write_text(folder / SUBMITTED, name)
     try:
         jobs = _submit(calls, _executor(launcher, folder, device, name))
@@ -70,8 +70,13 @@ def _executor(launcher: Launcher, folder: Path, device: Device, name: str) -> su
         array_parallelism=launcher.jobs or LARGEST_ARRAY,
         wckey=None,
         stderr_to_stdout=True,
-        # Nodes have no internet, so weights must come from the cache that the submitter filled.
-        setup=[f"export OMP_NUM_THREADS={threads} HF_HUB_OFFLINE=1", *launcher.setup],
+        setup=[
+            # Inherited from an interactive job, these would make srun refuse to start.
+            'unset "${!SLURM_CPU_BIND@}" SLURM_MEM_PER_CPU SLURM_MEM_PER_GPU',
+            # Nodes have no internet, so weights must come from the cache that the submitter filled.
+            f"export OMP_NUM_THREADS={threads} HF_HUB_OFFLINE=1",
+            *launcher.setup,
+        ],
         srun_args=[f"--cpus-per-task={threads}"],
         additional_parameters={"requeue": True, **launcher.sbatch},
     )
@@ -81,11 +86,9 @@ def _executor(launcher: Launcher, folder: Path, device: Device, name: str) -> su
 def _submit(calls: Sequence[Callable[[], Any]], executor: submitit.SlurmExecutor) -> list[submitit.Job]:
     jobs: list[submitit.Job] = []
     try:
-        # Submitted from inside another job, they would otherwise inherit its allocation.
-        with submitit.helpers.clean_env():
-            for start in range(0, len(calls), LARGEST_ARRAY):
-                part = calls[start : start + LARGEST_ARRAY]
-                jobs += executor.submit_array([Requeued(cloudpickle.dumps(call), sys.path) for call in part])
+        for start in range(0, len(calls), LARGEST_ARRAY):
+            part = calls[start : start + LARGEST_ARRAY]
+            jobs += executor.submit_array([Requeued(cloudpickle.dumps(call), sys.path) for call in part])
     except FailedJobError as error:
         raise UserError(
             f"Slurm refused the jobs: {str(error).strip()}\n"

@@ -31,7 +31,7 @@ def cancel_submitted(folder: Path) -> None:
     if not (folder / SUBMITTED).exists():
         return
     name, deadline = (folder / SUBMITTED).read_text(), time.monotonic() + CANCEL_SECONDS
-    while shutil.which("squeue") and _queued(name) != set():
+    while shutil.which("squeue") and queued_jobs(name) != set():
         if time.monotonic() > deadline:
             raise UserError(
                 f"Slurm hasn't stopped the jobs named {name}. Try again once `squeue` shows none."
@@ -52,7 +52,7 @@ def outcomes(
         on_wait()
         now = time.monotonic()
         if now - checked > min((now - started) / 10, LONGEST_QUEUE_CHECK_SECONDS):
-            checked, queued = now, _queued(name)
+            checked, queued = now, queued_jobs(name)
             # A controller that doesn't answer has lost nothing yet.
             gone = [index for index, job in jobs.items() if queued is not None and job.job_id not in queued]
             left_queue = {index: left_queue.get(index, now) for index in gone}
@@ -76,7 +76,7 @@ def _lost(job: submitit.Job) -> JobLost:
     )
 
 
-def _queued(name: str) -> set[str] | None:
+def queued_jobs(name: str) -> set[str] | None:
     """The ids of the jobs that wait or run, or None if Slurm doesn't answer."""
     command = ["squeue", "--user", getpass.getuser(), "--name", name, "--array", "--noheader", "--format=%i"]
     listing = subprocess.run(command, capture_output=True, text=True)
