@@ -10,8 +10,9 @@ from sklearn.metrics import cohen_kappa_score, roc_auc_score
 
 from lobule.cli.compose import compose_settings
 from lobule.cli.main import main
+from lobule.commands import evaluate_table
 from lobule.errors import UserError
-from lobule.settings import Settings
+from lobule.settings import EvaluateSettings, Settings
 from lobule.tabular.estimator import build_estimator
 from lobule.tabular.model import TabularCard, TabularModel, load_tabular
 from lobule.tracking import Tracker
@@ -77,6 +78,30 @@ def test_a_run_follows_the_cohorts_split_and_leaves_sealed_patients_alone(study)
     assert runs["involu"].data.metrics["kappa_linear_low"] == metrics["kappa_linear"]["low"]
 
 
+def test_test_patients_are_scored_only_when_asked_and_seen_ones_never(study):
+    table = lobules().assign(split=["test"] * 24 + [""] * 48)
+    table.to_csv("table.csv", index=False)
+    assert not main(["train", *FOREST, "table=table.csv", "only_fold=1", "out=run"])
+
+    def evaluate(*overrides):
+        return evaluate_table.run(compose_settings(EvaluateSettings, ["run=run", *overrides]))
+
+    out = evaluate("split=test")
+    rows, metrics = pd.read_csv(out / "predictions.csv"), json.loads((out / "metrics.json").read_text())
+    assert rows["predicted"].astype(str).tolist() == list(
+        load_tabular("run/models/fold_1").predict(table[:24])["predicted"]
+    )
+    assert metrics["accuracy"]["value"] == pytest.approx((rows["predicted"] == table["level"][:24]).mean())
+    assert len(json.loads(Path("splits/table/ledger.json").read_text())["test_scorings"]) == 1
+    with pytest.raises(UserError, match="needs split=test"):
+        evaluate()
+    table.drop(columns="split").to_csv("copy.csv", index=False)
+    with pytest.raises(UserError, match="was trained on"):
+        evaluate("table=copy.csv")
+    table.drop(columns="split").replace("^P", "Q", regex=True).to_csv("other.csv", index=False)
+    assert len(pd.read_csv(evaluate("table=other.csv") / "predictions.csv")) == 72
+
+
 def test_ranking_within_folds_finds_a_signal_and_nothing_in_shuffled_labels(study):
     random = np.random.default_rng(1)
     table = pd.DataFrame(random.normal(size=(150, 240))).add_prefix("f")
@@ -85,7 +110,11 @@ def test_ranking_within_folds_finds_a_signal_and_nothing_in_shuffled_labels(stud
     aucs = []
     for labels in (risk, random.permutation(risk)):
         table.assign(risk=labels).to_csv("table.csv", index=False)
-        folder = tabular.run(compose_settings(Settings, ["model=odx_classifier", "table=table.csv"]))
+        folder = tabular.run(
+            compose_settings(
+                Settings, ["model=odx_classifier", "table=table.csv", "model.network.ranker=wilcoxon"]
+            )
+        )
         aucs.append(json.loads((folder / "metrics.json").read_text())["auc"]["value"])
     assert aucs[0] > 0.85
     assert abs(aucs[1] - 0.5) < 0.13

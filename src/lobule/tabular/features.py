@@ -29,7 +29,7 @@ def unfit_as_feature(name: str, values: np.ndarray, target: str, labels: pd.Seri
     if not len(values):
         return "empty"
     if _BOOKKEEPING.fullmatch(name):
-        return "an identifier, a place, a batch or a sample size"
+        return "bookkeeping"
     if _MEASUREMENTS.fullmatch(name):
         return None
     if _VERDICTS.fullmatch(name) or f"_{target}_" in f"_{name}_":

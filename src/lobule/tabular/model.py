@@ -57,10 +57,7 @@ class TabularModel:
 
     def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
         """For each row, the likeliest class as `predicted`, and `p_CLASS` for every class."""
-        probabilities, classes = self.probabilities(frame), self.card.classes
-        result = pd.DataFrame(probabilities, frame.index, [column_name(f"p_{name}") for name in classes])
-        result.insert(0, "predicted", np.array(classes)[probabilities.argmax(axis=1)])
-        return result
+        return predict_together([self], frame)
 
     def save(self, folder: Path) -> None:
         from lobule.tabular.storage import dump
@@ -68,6 +65,15 @@ class TabularModel:
         with written_aside(folder) as aside:
             write_json(aside / CARD, {"version": FORMAT_VERSION} | asdict(self.card))
             dump(self.estimator, aside / ESTIMATOR, compression=ZIP_DEFLATED)
+
+
+def predict_together(models: Sequence[TabularModel], frame: pd.DataFrame) -> pd.DataFrame:
+    """As `TabularModel.predict`, by the mean probabilities of one run's models."""
+    probabilities = np.mean([model.probabilities(frame) for model in models], axis=0)
+    classes = models[0].card.classes
+    result = pd.DataFrame(probabilities, frame.index, [column_name(f"p_{name}") for name in classes])
+    result.insert(0, "predicted", np.array(classes)[probabilities.argmax(axis=1)])
+    return result
 
 
 def load_tabular(path: str | Path, trusted: Sequence[str] = ()) -> TabularModel:

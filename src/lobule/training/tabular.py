@@ -7,14 +7,15 @@ from typing import Any
 
 import pandas as pd
 
-from lobule.cohort.identifiers import file_stem, match_key
+from lobule.cohort.identifiers import file_stem
 from lobule.cohort.splits import Fold
 from lobule.console import say
 from lobule.digests import digest
 from lobule.errors import UserError, listed
-from lobule.evaluation import Tallies, estimate
+from lobule.evaluation import estimate
 from lobule.evaluation.flat import flat_metrics
 from lobule.files import write_text
+from lobule.inference.card import fingerprints
 from lobule.inference.runs import FINAL
 from lobule.settings import Settings
 from lobule.settings_text import as_yaml, flattened, plain
@@ -22,10 +23,9 @@ from lobule.study import study_root, tracking_root
 from lobule.tables import write_table
 from lobule.tabular.estimator import build_estimator
 from lobule.tabular.model import TabularCard, TabularModel
-from lobule.tasks.classification.scoring import class_counts
 from lobule.tracking import TrackedRun, Tracker
 from lobule.tracking.provenance import code_tags
-from lobule.training.run_folder import RECORD, RunFolder, claim_run_folder
+from lobule.training.run_folder import CONFIG, RECORD, SPLITS, RunFolder, claim_run_folder
 from lobule.training.tabular_data import TabularData, prepare_table
 from lobule.training.tabular_demo import demo_table
 from lobule.training.tabular_results import RESULTS, write_tabular_results
@@ -55,8 +55,8 @@ def run(settings: Settings) -> Path:
         claim_run_folder(path, record, settings.overwrite) as folder,
         tracker.run(folder.id, name, tags) as parent,
     ):
-        write_text(path / "config.yaml", as_yaml(settings))
-        data.split.write(path / "splits.csv")
+        write_text(path / CONFIG, as_yaml(settings))
+        data.split.write(path / SPLITS)
         model = {"name": settings.model.name, "task": "tabular", "network": settings.model.network}
         given = {key: value for key, value in plain(settings).items() if key in PARAMETERS}
         parent.log_params(flattened(given | {"model": model, "plan": record["plan"]}))
@@ -70,10 +70,9 @@ def run(settings: Settings) -> Path:
                 _run_fold(data, fold, _card(data, fold, settings), estimator, folder, child)
         metrics = write_tabular_results(data, [fold for fold in folds if fold.held_out], folder, settings)
         parent.log_metrics(flat_metrics(metrics))
-        for result in (*RESULTS, "config.yaml", "splits.csv", RECORD):
+        for result in (*RESULTS, CONFIG, SPLITS, RECORD):
             parent.log_artifact(path / result, result if (path / result).is_dir() else None)
-    for metric in TabularScoring(data.classes).headline:
-        say(f"{metric:18}{metrics[metric].text}")
+    say(TabularScoring(data.classes).text(metrics))
     say(f"Results  {path} (open report.html)")
     return path
 
@@ -116,17 +115,8 @@ def _record(data: TabularData, settings: Settings) -> dict[str, Any]:
 
 def _card(data: TabularData, fold: Fold, settings: Settings) -> TabularCard:
     patients = set(data.ids.loc[data.rows_of(fold.training), "patient_id"])
-    images = {
-        facts.content for e, facts in data.inventory.rows() if e.patient_id in patients and not facts.blank
-    }
-    seen = sorted(digest(data.split.cohort_id, match_key(patient)) for patient in patients)
-    return TabularCard(
-        settings.model.name,
-        data.target,
-        list(data.values),
-        data.classes,
-        {"patients": seen, "images": sorted(images)},
-    )
+    seen = fingerprints(data.inventory, data.split.cohort_id, patients)
+    return TabularCard(settings.model.name, data.target, list(data.values), data.classes, seen)
 
 
 def _is_done(fold: Fold, folder: RunFolder) -> bool:
@@ -144,18 +134,12 @@ def _run_fold(
     if not fold.held_out:
         say(f"{fold.name}   fitted on all patients outside the test set, and not scored")
         return
-    predicted, ids = model.predict(data.values.loc[held_out]), data.ids.loc[held_out]
-    true, probabilities = data.labels[held_out].to_numpy(), predicted.drop(columns="predicted").to_numpy()
-    labelled = ids.assign(fold=fold.label, label=[data.classes[index] for index in true])
-    write_table(folder.manifest(fold), labelled.join(predicted))
-    counts = (
-        (
-            str(patient),
-            class_counts(true[rows], probabilities[rows].argmax(1), len(data.classes), probabilities[rows]),
-        )
-        for patient, rows in ids.groupby("patient_id").indices.items()
+    scoring, ids = TabularScoring(data.classes), data.ids.loc[held_out].assign(fold=fold.label)
+    rows, tallies = scoring.score(
+        fold.name, ids, data.labels[held_out], model.predict(data.values.loc[held_out])
     )
-    (tallies := Tallies.of_fold(fold.name, counts)).save(folder.tallies(fold))
-    metrics = estimate(tallies, TabularScoring(data.classes).scorer)
+    write_table(folder.manifest(fold), rows)
+    tallies.save(folder.tallies(fold))
+    metrics = estimate(tallies, scoring.scorer)
     child.log_metrics({name: metric.value for name, metric in metrics.items()})
     say(f"{fold.name}   accuracy {metrics['accuracy'].text}")

@@ -28,20 +28,29 @@ class Placed(NamedTuple):
     sealed: set[str]
 
 
-def place_rows(table: Table, labels: pd.Series, manifest: Path | None, settings: Settings) -> Placed:
-    root, reading = study_root(), Reading.of(settings)
-    if manifest:
-        inventory = image_inventory(read_manifest(manifest), reading, root)
-        refuse_errors(image_problems(inventory))
-        patients = _patients_in(inventory.cohort, table)
-    else:
-        patients = one_spelling(table.identifiers("patient_id"))
-        inventory = Inventory(_own_cohort(table, patients, labels), reading, {}, {})
-    split = split_cohort(inventory, settings, root)
-    sealed = set(patients) - set(split.development) | set(patients[_sides(table) == TEST])
+def identify_rows(
+    table: Table, labels: pd.Series, manifest: Path | None, settings: Settings
+) -> tuple[Inventory, pd.Series]:
+    """The cohort, and each row's patient as it spells them."""
     if not manifest:
-        sealed |= _sealed_elsewhere(table, set(patients) - sealed, split)
+        patients = one_spelling(table.identifiers("patient_id"))
+        return Inventory(_own_cohort(table, patients, labels), Reading.of(settings), {}, {}), patients
+    inventory = image_inventory(read_manifest(manifest), Reading.of(settings), study_root())
+    refuse_errors(image_problems(inventory))
+    return inventory, _patients_in(inventory.cohort, table)
+
+
+def place_rows(table: Table, labels: pd.Series, manifest: Path | None, settings: Settings) -> Placed:
+    inventory, patients = identify_rows(table, labels, manifest, settings)
+    split = split_cohort(inventory, settings, study_root())
+    sealed = set(patients) - set(split.development) | marked_for_testing(table, patients)
+    if not manifest:
+        sealed |= sealed_elsewhere(table, set(patients) - sealed, split.cohort_name)
     return Placed(inventory, split, patients, sealed)
+
+
+def marked_for_testing(table: Table, patients: pd.Series) -> set[str]:
+    return set(patients[_sides(table)[patients.index] == TEST])
 
 
 def _patients_in(cohort: Cohort, table: Table) -> pd.Series:
@@ -95,12 +104,12 @@ def _sides(table: Table) -> pd.Series:
     return sides.mask(patients.isin(patients[sides == TEST]), TEST)
 
 
-def _sealed_elsewhere(table: Table, patients: set[str], split: Split) -> set[str]:
+def sealed_elsewhere(table: Table, patients: set[str], own_ledger: str) -> set[str]:
     """Without images, only an id says that a patient may be one whom the study has sealed."""
     spelt, sealed = {match_key(name): name for name in patients}, set()
     for path in sorted(study_root().glob("splits/*/ledger.json")):
         ledger = json.loads(path.read_bytes())
-        if path.parent.name == split.cohort_name or not (common := spelt.keys() & ledger["places"].keys()):
+        if path.parent.name == own_ledger or not (common := spelt.keys() & ledger["places"].keys()):
             continue
         theirs = {spelt[key] for key in common if ledger["places"][key]["test"]}
         left_out = f", and the {len(theirs)} that are sealed there are left out" * bool(theirs)

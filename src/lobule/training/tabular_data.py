@@ -49,8 +49,8 @@ class TabularData:
 
 
 def prepare_table(path: Path, manifest: Path | None, settings: Settings) -> TabularData:
-    table = read_table(path, ("patient_id",), {"patient_id": PATIENT_HEADERS})
-    target, labels = _labels(table, settings)
+    table = read_rows(path)
+    target, labels = target_labels(table, settings)
     inventory, split, patients, sealed = place_rows(table, labels, manifest, settings)
     is_open = ~patients.isin(sealed)
     labels = labels[is_open].dropna()
@@ -71,13 +71,17 @@ def prepare_table(path: Path, manifest: Path | None, settings: Settings) -> Tabu
     )
 
 
-def _labels(table: Table, settings: Settings) -> tuple[str, pd.Series]:
+def read_rows(path: Path | str) -> Table:
+    return read_table(path, ("patient_id",), {"patient_id": PATIENT_HEADERS})
+
+
+def target_labels(table: Table, settings: Settings) -> tuple[str, pd.Series]:
     """From the table or, failing that, from `patients`."""
     if not settings.target:
         raise UserError(f"Give target=COLUMN, the column of {table.path} to predict.")
     source = table
     if settings.patients and column_name(settings.target) not in table.frame:
-        source = read_table(settings.patients, ("patient_id",), {"patient_id": PATIENT_HEADERS})
+        source = read_rows(settings.patients)
     try:
         target = source.column(settings.target)
     except UserError as error:

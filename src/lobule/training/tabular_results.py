@@ -9,6 +9,7 @@ from lobule.evaluation import Estimate, Tallies, estimate
 from lobule.evaluation.files import by_patient, write_metrics
 from lobule.evaluation.truths import TALLIES_FILE, TRUTH_FILE, Truths
 from lobule.report.document import FIGURES, TABLES, Section, write_document
+from lobule.report.glossary import optimism
 from lobule.report.scores import score_sections, score_sentence
 from lobule.settings import Settings
 from lobule.settings_text import as_yaml
@@ -32,7 +33,8 @@ def write_tabular_results(
     tallies = Tallies.joined(list(parts.values()))
     metrics = estimate(tallies, scoring.scorer)
     tallies.save(run.path / TALLIES_FILE)
-    _truths(data, set(tallies.patients), settings).save(run.path / TRUTH_FILE)
+    truths = _truths(data, set(tallies.patients), settings)
+    truths.save(run.path / TRUTH_FILE)
     for repeat in sorted({fold.repeat for fold in folds}):
         rows = pd.concat(read_table(run.manifest(fold)).frame for fold in folds if fold.repeat == repeat)
         name = f"out_of_fold_repeat_{repeat}.csv" if repeat else "out_of_fold.csv"
@@ -50,7 +52,8 @@ def write_tabular_results(
         f"({', '.join(data.classes)}) for {len(data.ids)} rows, each by a model that was not trained on its patient."
     )
     title = f"{settings.model.name} on {data.split.cohort_name}"
-    write_document(run.path, title, data.inventory.synthetic, summary, sections)
+    warnings = [optimism("this run", truths.tuned_on)] * bool(truths.tuned_on)
+    write_document(run.path, title, data.inventory.synthetic, summary, sections, warnings)
     # Last, so that its presence means a finished run.
     write_metrics(run.path / "metrics.json", metrics)
     return metrics

@@ -4,12 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import pandas as pd
+
 from lobule.cohort.identifiers import match_key
-from lobule.evaluation import Counts, Scorer
+from lobule.evaluation import Counts, Estimate, Scorer, Tallies
 from lobule.evaluation.confusion import kappa
 from lobule.evaluation.readers import WEIGHTINGS
 from lobule.evaluation.tallies import Metrics
-from lobule.tasks.classification.scoring import classification_scorer
+from lobule.tasks.classification.scoring import class_counts, classification_scorer
 
 SCALES = (("low", "intermediate", "high"), ("none", "partial", "complete"))
 
@@ -42,3 +44,21 @@ class TabularScoring:
             return plain.pooled(counts) | kappas
 
         return Scorer(pooled, plain.within_folds) if as_scale(self.classes) else plain
+
+    def score(
+        self, fold: str, ids: pd.DataFrame, labels: pd.Series, predicted: pd.DataFrame
+    ) -> tuple[pd.DataFrame, Tallies]:
+        """The rows as users get them, and their tallies. `labels` are positions in the classes."""
+        true, scores = labels.to_numpy(), predicted.drop(columns="predicted").to_numpy()
+        counts = (
+            (
+                str(patient),
+                class_counts(true[rows], scores[rows].argmax(axis=1), len(self.classes), scores[rows]),
+            )
+            for patient, rows in ids.groupby("patient_id").indices.items()
+        )
+        rows = ids.assign(label=[self.classes[index] for index in true]).join(predicted)
+        return rows, Tallies.of_fold(fold, counts, self.scorer)
+
+    def text(self, metrics: dict[str, Estimate]) -> str:
+        return "\n".join(f"{name:18}{metrics[name].text}" for name in self.headline)

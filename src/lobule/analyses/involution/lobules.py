@@ -50,6 +50,9 @@ def lobules_of(case: Case, regions: pd.DataFrame | None, settings: InvolutionSet
     if not len(tissues.of(EPITHELIUM)):
         raise Exclude(f"no area is labelled {EPITHELIUM}")
     outlines = lobular_outlines(tissues, settings.widest_acinus_um, settings.gap_um)
+    if regions is None:
+        # A prediction has many specks, which can't hold enough acini to be worth measuring.
+        outlines = outlines[shapely.area(outlines) > settings.fewest_acini * settings.smallest_acinus_um2]
     extent, reviewed = shapely.box(*case.extent.corners), _reviewed(case, settings)
     result = SlideLobules(regions is not None, [], {}, set(tissues.labels))
     for name, region, body in _found(outlines, mpp) if regions is None else _given(regions, outlines, mpp):

@@ -1,0 +1,127 @@
+"""`lobule evaluate` for a tabular run: on its sealed patients, or on another cohort's table."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+import yaml
+
+from lobule.annotations import ClassMap
+from lobule.cohort.identifiers import match_key
+from lobule.cohort.inventory import Inventory
+from lobule.cohort.ledger import cohort_ledger
+from lobule.cohort.own_split import TEST
+from lobule.cohort.sealed import note_test_scoring, sealed_patients
+from lobule.commands.output_folder import claim_output
+from lobule.console import say
+from lobule.digests import digest
+from lobule.errors import UserError, listed
+from lobule.evaluation import estimate
+from lobule.evaluation.files import by_patient, write_metrics
+from lobule.inference.card import fingerprints
+from lobule.inference.runs import FINAL
+from lobule.report.document import Section, document_files, write_document
+from lobule.report.scores import score_sections, score_sentence
+from lobule.settings import EvaluateSettings, Side
+from lobule.settings_text import plain
+from lobule.study import study_root
+from lobule.tables import Table, read_table, write_table
+from lobule.tabular.model import CARD, TabularModel, load_tabular, predict_together
+from lobule.training.run_folder import CONFIG, SPLITS
+from lobule.training.tabular_cohort import identify_rows, marked_for_testing, sealed_elsewhere
+from lobule.training.tabular_data import IDS, read_rows, target_labels
+from lobule.training.tabular_scoring import TabularScoring
+
+
+def run(settings: EvaluateSettings) -> Path:
+    folder = Path(str(settings.run))
+    saved = [card.parent for card in sorted(folder.glob(f"models/[!.]*/{CARD}"))]
+    models = [load_tabular(path) for path in [path for path in saved if path.name == FINAL] or saved]
+    card, settings = models[0].card, _with_runs_own(folder, settings)
+    table = read_rows(str(settings.table))
+    _, labels = target_labels(table, replace(settings, target=settings.target or card.target))
+    inventory, patients = identify_rows(
+        table, labels, Path(settings.cohort) if settings.cohort else None, settings
+    )
+    patients = _unseen(table, patients[labels.notna()], inventory, models, settings)
+
+    class_map = ClassMap(tuple(card.classes), ClassMap.build(settings.classes or []).targets)
+    true = pd.Series(class_map.indices(labels[patients.index], str(table.path)), patients.index) - 1
+    true = true[true.between(0, len(card.classes) - 1)]
+    if true.empty:
+        raise UserError(
+            f"{table.path} has no labelled row of a {settings.split.value} patient. An analysis writes test "
+            "patients' rows only with split=all; give such a table as `table`, with its `cohort`."
+        )
+    table, scoring = replace(table, frame=table.frame.loc[true.index]), TabularScoring(card.classes)
+    values = pd.DataFrame({name: table.numbers(name) for name in card.features}, true.index)
+    ids = table.frame[[name for name in IDS if name in table.frame]].assign(patient_id=patients)
+    rows, tallies = scoring.score(FINAL, ids, true, predict_together(models, values))
+    metrics = estimate(tallies, scoring.scorer)
+
+    name = f"tabular-{settings.split.value}-{digest(plain(settings), str(folder.resolve()))[:8]}"
+    out = Path(settings.out or study_root() / "evaluations" / name)
+    sections = score_sections(tallies, scoring.scorer, scoring, card.classes, inventory.cohort, None)
+    sections.append(Section("Patients", tables={"patients": by_patient(tallies, scoring.scorer)}))
+    claim_output(out, "evaluate", "metrics.json", "predictions.csv", *document_files(sections))
+    warnings = []
+    if settings.split == Side.test:
+        times = note_test_scoring(inventory, study_root(), str(folder))
+        warnings.append(f"This is scoring number {times} of the study's test patients.")
+        say(warnings[0], style="yellow")
+    write_table(out / "predictions.csv", rows)
+    title = f"{folder.name} on {'test' if warnings else 'external'} patients of {table.path.name}"
+    summary = score_sentence(tallies, metrics, scoring.headline)
+    write_document(out, title, inventory.synthetic, summary, sections, warnings)
+    write_metrics(out / "metrics.json", metrics)
+    say(f"{scoring.text(metrics)}\nResults  {out} (open report.html)")
+    return out
+
+
+def _with_runs_own(folder: Path, settings: EvaluateSettings) -> EvaluateSettings:
+    """Test patients are the run's own cohort's, so what isn't given is as it was in training."""
+    if settings.split == Side.test:
+        trained = yaml.safe_load((folder / CONFIG).read_bytes())
+        names = ("table", "cohort", "patients", "splits", "classes")
+        settings = replace(settings, **{name: getattr(settings, name) or trained[name] for name in names})
+    if not settings.table:
+        raise UserError(
+            f"run={folder} needs split=test and a table with its sealed patients, or table=FILE of an external "
+            "cohort. Its out-of-fold results are in its metrics.json."
+        )
+    return settings
+
+
+def _unseen(
+    table: Table,
+    patients: pd.Series,
+    inventory: Inventory,
+    models: list[TabularModel],
+    settings: EvaluateSettings,
+) -> pd.Series:
+    """The rows on the side that was asked for. A patient among them whom the run knows is an error."""
+    sealed = sealed_patients(inventory, settings, study_root()) | marked_for_testing(table, patients)
+    with cohort_ledger(inventory, study_root(), save=False) as (ledger, _):
+        if not settings.cohort:
+            sealed |= sealed_elsewhere(table, set(patients) - sealed, ledger.name)
+    patients = patients[patients.isin(sealed) == (settings.split == Side.test)]
+    known = {each for model in models for prints in model.card.seen.values() for each in prints}
+    seen = {
+        patient
+        for patient in set(patients)
+        if any(map(known.intersection, fingerprints(inventory, ledger.cohort_id, [patient]).values()))
+    }
+    if not (settings.cohort and models[0].card.seen["images"]):
+        # Without images on both sides, only the ids can tell.
+        splits = read_table(Path(str(settings.run)) / SPLITS).frame
+        seen |= set(
+            patients[
+                patients.map(match_key).isin(splits["patient_id"][splits["fold"] != TEST].map(match_key))
+            ]
+        )
+    if seen:
+        raise UserError(
+            f"{settings.run} was trained on patient {listed(sorted(seen))} of {table.path}, or on the same images. "
+            "Remove them. If only the ids are the same, give these patients other ids."
+        )
+    return patients
