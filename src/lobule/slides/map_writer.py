@@ -35,7 +35,7 @@ class MapWriter:
         self._spool = TemporaryFile(dir=path.parent)  # noqa: SIM115
         self._tiles: Tiles = {}
         # The file's id comes from its content, so that the same map is the same bytes.
-        self._hasher = xxhash.xxh3_128(repr(grid))
+        self._hasher = xxhash.xxh3_128(repr(grid).encode())
 
     def add(self, column: int, row: int, samples: np.ndarray) -> None:
         samples, side = np.atleast_3d(samples), self.tile
