@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -81,7 +82,7 @@ def test_a_damaged_or_newer_model_is_refused(tmp_path):
     weights.write_bytes(weights.read_bytes()[:1000])
     with pytest.raises(UserError, match="damaged"):
         load_model(tmp_path / "model")
-    card.write_text(card.read_text().replace('"version": 1', '"version": 99', 1))
+    card.write_text(json.dumps(json.loads(card.read_text()) | {"version": 99}))
     with pytest.raises(UserError, match="newer Lobule"):
         load_model(tmp_path / "model")
 

@@ -200,7 +200,7 @@ def test_each_object_is_found_once_when_windows_disagree_about_its_side_of_a_sea
         decoder.add(column, row, as_map(found, around.height, around.width), inner)
         tables.append(decoder.take(False))
     shapes = pd.concat([*tables, decoder.take(True)])
-    assert 0 < sum(map(len, tables)) < len(shapes) == shapes["id"].nunique() == len(centres)
+    assert 0 < sum(map(len, tables)) < len(shapes) == len(centres)
     middles = (shapely.get_coordinates(shapely.centroid(shapes["geometry"].to_numpy())) - (1000, 2000)) / 2
     assert sorted(map(tuple, 32 * (middles / 32).round())) == centres
 

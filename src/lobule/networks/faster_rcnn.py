@@ -1,6 +1,7 @@
 """Faster R-CNN (Ren et al. 2015), from torchvision, over a timm encoder and a feature pyramid."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 from torch import Tensor
@@ -64,6 +65,7 @@ class FasterRCNN(Detector):
             post_nms_top_n={},
             nms_thresh=0.7,
         )
+        self.proposer.most = 4 * samples
         self.judge = RoIHeads(
             # Boxes as large as the middle level's anchors are read from that level.
             MultiScaleRoIAlign(NAMES, POOLED, 2, canonical_scale=min(anchors[1]), canonical_level=4),
@@ -80,7 +82,6 @@ class FasterRCNN(Detector):
         )
 
     def losses(self, images: ImageList, levels: list[Tensor], targets: list[Record]) -> list[Tensor]:
-        self.proposer.most, self.proposer.score_thresh = 4 * self.samples, 0.0
         features = self.pyramid(dict(zip(NAMES, levels, strict=True)))
         proposals, first = self.proposer(images, features, targets)
         proposals = [own[~in_doubt(own, target)] for own, target in zip(proposals, targets, strict=True)]
@@ -92,7 +93,8 @@ class FasterRCNN(Detector):
         return [loss.nan_to_num() for loss in losses]
 
     def detect(self, images: ImageList, levels: list[Tensor], most: int) -> list[Record]:
-        self.proposer.most, self.proposer.score_thresh = most, LOWEST_SCORE
-        self.judge.detections_per_img = most
+        # Copies share the weights, and let threads predict windows of different sizes at once.
+        proposer, judge = copy(self.proposer), copy(self.judge)
+        proposer.most, proposer.score_thresh, judge.detections_per_img = most, LOWEST_SCORE, most
         features = self.pyramid(dict(zip(NAMES, levels, strict=True)))
-        return self.judge(features, self.proposer(images, features)[0], images.image_sizes)[0]
+        return judge(features, proposer(images, features)[0], images.image_sizes)[0]

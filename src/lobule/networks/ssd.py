@@ -1,6 +1,7 @@
 """The single-shot detector (Liu et al. 2016), from torchvision, over a timm encoder."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.ops import box_iou
 
 from lobule.networks.detector import LOWEST_SCORE, Detector, Record, in_doubt
+
+ANCHORS_PER_OBJECT = 4
 
 
 class SSD(Detector):
@@ -57,8 +60,9 @@ class SSD(Detector):
         )
 
     def detect(self, images: ImageList, levels: list[Tensor], most: int) -> list[Record]:
-        # Many anchors find each object.
-        self.parts.topk_candidates, self.parts.detections_per_img = 4 * most, most
-        return self.parts.postprocess_detections(
-            self.parts.head(levels), self.anchors(images, levels), images.image_sizes
+        # A copy shares the weights, and lets threads predict windows of different sizes at once.
+        parts = copy(self.parts)
+        parts.topk_candidates, parts.detections_per_img = ANCHORS_PER_OBJECT * most, most
+        return parts.postprocess_detections(
+            parts.head(levels), self.anchors(images, levels), images.image_sizes
         )

@@ -35,6 +35,13 @@ class TileClassifier(WithEncoder):
             nn.Dropout(dropout),
             nn.Linear(HIDDEN, outputs),
         )
+        if weights == "random" and not any(
+            isinstance(part, nn.BatchNorm2d) for part in self.encoder.modules()
+        ):
+            # From timm's start, which keeps the gradients' size, the signal fades on its way through VGG.
+            for layer in self.encoder.modules():
+                if isinstance(layer, nn.Conv2d):
+                    nn.init.kaiming_normal_(layer.weight, mode="fan_in")
         # Frozen at random, layers would never learn.
         self.fixed = [] if weights == "random" else _first_layers(self.encoder, frozen)
         for layer in self.fixed:

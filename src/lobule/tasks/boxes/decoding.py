@@ -41,7 +41,7 @@ class BoxDecoder:
         self.names, self.threshold, self.grid = np.array(plan.class_map.names), threshold, grid
         self.waiting: list[Boxes] = []
         self.weak: list[Boxes] = []
-        self.window_top = self.settled_top = self.taken = 0
+        self.window_top = self.settled_top = 0
 
     def add(self, column: int, row: int, scores: np.ndarray, inner: tuple[slice, slice]) -> None:
         boxes, (rows, columns) = detections(scores), inner
@@ -62,20 +62,17 @@ class BoxDecoder:
             settled = last | (boxes.corners[:, 3] <= self.window_top)
             done, self.waiting = boxes[settled], [boxes[~settled]]
             self.weak.append(done[done.scores < self.threshold])
-        shapes = self._shapes(done[done.scores >= self.threshold], self.taken)
-        self.taken += len(shapes)
-        return shapes
+        return self._shapes(done[done.scores >= self.threshold])
 
     def write_candidates(self, shapes: Path) -> None:
-        write_shapes(candidates_file(shapes), self._shapes(Boxes.joined(*self.weak), self.taken))
+        write_shapes(candidates_file(shapes), self._shapes(Boxes.joined(*self.weak)))
 
-    def _shapes(self, boxes: Boxes, before: int) -> pd.DataFrame:
+    def _shapes(self, boxes: Boxes) -> pd.DataFrame:
         boxes, grid = boxes[np.lexsort(boxes.corners[:, :2].T)], self.grid
         corners = (boxes.corners * grid.downsample + [grid.x, grid.y] * 2).round(2)
         return shape_table(
             replace(boxes, corners=corners).rectangles,
             self.names[boxes.classes - 1].tolist(),
             origin="predicted",
-            ids=range(before + 1, before + len(boxes) + 1),
             score=boxes.scores,
         )
