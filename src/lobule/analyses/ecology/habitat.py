@@ -8,6 +8,7 @@ import shapely
 
 from lobule.analyses.ecology import EcologySettings
 from lobule.analyses.ecology.invasion import carcinoma_cells, field_around
+from lobule.analyses.ecology.lookup import owners, within
 from lobule.analyses.ecology.shapes import EPITHELIAL, Cells, Outlines
 from lobule.analyses.findings import Exclude
 
@@ -54,25 +55,24 @@ def divide(
     infer: bool,
 ) -> Habitat:
     tissue = _areas(outlines.tissue & reviewed)
-    cells = cells[cells.within(tissue)]
+    cells = cells[within(tissue, cells.xy)]
     if not len(cells.classes):
         raise Exclude("no cell lies in reviewed tissue")
     epithelial = cells.classes == EPITHELIAL
     ducts = outlines.ducts[["id", "geometry"]].iloc[: None if settings.ducts else 0]
-    shapes, tree = ducts["geometry"].to_numpy(), shapely.STRtree(cells.points)
-
-    def held_by(geometries: np.ndarray) -> np.ndarray:
-        held = np.zeros(len(epithelial), bool)
-        held[tree.query(geometries, "intersects")[1]] = True
-        return held
-
-    owner = _owners(tree, shapes)
+    shapes = ducts["geometry"].to_numpy()
+    owner = owners(shapes, cells.xy)
     counts = np.bincount(owner[epithelial & (owner >= 0)], minlength=len(shapes))
     large = counts >= settings.min_cells
+    # Cells outside all ducts have the owner -1, which picks the appended value.
+    in_large = np.append(large, False)[owner]
     invasive = outlines.invasive if settings.ducts else shapely.MultiPolygon()
     if infer and settings.ducts:
-        outside = ~held_by(shapely.buffer(shapes[large], RIM_UM / mpp, quad_segs=2))
-        stray = epithelial & ~cells.within(outlines.lobules)
+        outside = ~in_large
+        outside[outside] = ~within(
+            shapely.buffer(shapes[large], RIM_UM / mpp, quad_segs=2), cells.xy[outside]
+        )
+        stray = epithelial & ~within(outlines.lobules, cells.xy)
         in_ducts = cells.xy[epithelial & (owner >= 0)] * mpp if settings.spare_lobules else None
         field = field_around(carcinoma_cells(cells.xy[outside] * mpp, stray[outside], in_ducts))
         invasive = shapely.transform(field, lambda um: um / mpp)
@@ -87,9 +87,8 @@ def divide(
     invasive = shapely.union_all([invasive, *shapes[status == ENGULFED]]) & tissue
     shapely.prepare(invasive)
     invasive = _areas(invasive - shapely.union_all(shapes[counted & shapely.intersects(invasive, shapes)]))
-    # Cells outside all ducts have the owner -1, which picks the appended value.
-    in_counted, in_large = np.append(counted, not settings.ducts)[owner], np.append(large, False)[owner]
-    invaded = held_by(shapely.get_parts(invasive)) & ~in_counted
+    in_counted = np.append(counted, not settings.ducts)[owner]
+    invaded = within(invasive, cells.xy) & ~in_counted
 
     def compartment(area: shapely.Geometry, rows: np.ndarray, own: np.ndarray) -> Compartment:
         return Compartment(area, cells.xy[rows], cells.classes[rows], (epithelial & own)[rows])
@@ -100,15 +99,6 @@ def divide(
         compartment(_areas(tissue - invasive), ~invaded, in_counted),
         compartment(invasive, invaded, ~in_large),
     )
-
-
-def _owners(cells: shapely.STRtree, ducts: np.ndarray) -> np.ndarray:
-    """Each cell's duct, or -1. Where outlines overlap the smaller wins, so that no cell counts twice."""
-    order = np.argsort(shapely.area(ducts), kind="stable")
-    rank, cell = cells.query(ducts[order], "intersects")
-    smallest = np.full(len(cells.geometries), len(ducts))
-    np.minimum.at(smallest, cell, rank)
-    return np.append(order, -1)[smallest]
 
 
 def _engulfed(ducts: np.ndarray, invasive: shapely.Geometry, mpp: float) -> np.ndarray:

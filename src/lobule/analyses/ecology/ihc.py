@@ -8,7 +8,7 @@ import pandas as pd
 
 from lobule.analyses.ecology import EcologySettings
 from lobule.analyses.ecology.measures import score, too_few_ducts
-from lobule.analyses.ecology.partitions import Partitions, region_counts
+from lobule.analyses.ecology.partitions import Partitions, Regions, region_counts
 from lobule.analyses.ecology.serial import Part, Serial, concordance
 from lobule.analyses.ecology.shapes import LYMPHOCYTE, POSITIVE, STAINED_CLASSES
 from lobule.analyses.ecology.survey import survey
@@ -21,10 +21,12 @@ from lobule.analyses.statistics import (
     paired_figure,
     side_by_side,
 )
+from lobule.analyses.statistics.ranks import LEVEL
 from lobule.annotations.labels import label_key
 from lobule.cohort.cases import Case
 from lobule.cohort.manifest import Entry
 from lobule.errors import UserError, listed
+from lobule.evaluation import Estimate
 from lobule.evaluation.ratios import ratio
 from lobule.report.document import Section
 from lobule.report.figures import new_figure
@@ -87,7 +89,7 @@ def measure_subsets(
     )
     tests = pd.concat([between, within] if len(between) else [within], ignore_index=True)
     tests["q_patient"] = false_discovery(tests["p_patient"])
-    metrics = {}
+    metrics: dict[str, Estimate] = {}
     for row in tests.itertuples():
         name = f"{row.value}/{row.first} v {row.second}"
         metrics |= {f"ihc_p/{name}": estimate_of(row.p_patient), f"ihc_q/{name}": estimate_of(row.q_patient)}
@@ -107,8 +109,8 @@ def measure_subsets(
     patients = means.set_index(["patient_id", "compartment"]).unstack().dropna(axis="columns", how="all")
     patients.columns = [f"ihc_{name}/{compartment}" for name, compartment in patients.columns]
     return Part(
-        f"IHC, {len(patients)} patients: {(tests['q_patient'] < 0.05).sum()} of {tests['p_patient'].count()} "
-        "paired tests pass at a false-discovery rate of 5%.",
+        f"IHC, {len(patients)} patients: {(tests['q_patient'] < LEVEL).sum()} of {tests['p_patient'].count()} "
+        f"paired tests pass at a false-discovery rate of {LEVEL:.0%}.",
         metrics,
         patients,
         cohort.excluded,
@@ -136,16 +138,17 @@ def _compartments(_: Case, partitions: Partitions) -> tuple[list[dict[str, objec
             "cells": len(cells.classes),
             "epithelial_cells": cells.tumour.sum(),
             "positive": positive,
-            "share": float(ratio(positive, len(cells.classes))),
+            "share": float(ratio(positive, np.array(len(cells.classes)))),
             "share_of_lymphocytes": float(ratio(positive, positive + negative)),
             "colocalisation": math.nan,
             "colocalisation_squares": math.nan,
         }
         if name == "invasive" or not few_ducts:
-            row["colocalisation_squares"] = score(region_counts(partitions.squares, cells, POSITIVE))
+            row["colocalisation_squares"] = score(
+                region_counts(Regions(partitions, cells.xy).squares, cells, POSITIVE)
+            )
         if name == "in_situ" and not few_ducts:
-            regions = getattr(partitions, settings.headline_partition())
-            row["colocalisation"] = score(region_counts(regions, cells, POSITIVE))
+            row["colocalisation"] = score(region_counts(partitions.of_cells.headline, cells, POSITIVE))
         rows.append(row)
     return rows, few_ducts
 

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from scipy.ndimage import gaussian_filter
 
 from lobule.analyses.ecology.habitat import COUNTED
-from lobule.analyses.ecology.partitions import Partitions, Regions
+from lobule.analyses.ecology.partitions import Partitions
 from lobule.analyses.ecology.shapes import EPITHELIAL, LYMPHOCYTE, STROMAL
 from lobule.cohort.cases import Case
 from lobule.evaluation.ratios import ratio
@@ -30,8 +30,7 @@ def slide_maps(case: Case, partitions: Partitions) -> Figure:
     extent = (left, right, bottom, top)
 
     tessellation.imshow(case.slide.read_window(window), extent=extent)
-    headline = getattr(partitions, partitions.settings.headline_partition())
-    tessellation.imshow(_borders(partitions, headline), extent=extent)
+    tessellation.imshow(_borders(partitions, partitions.of_grid.headline), extent=extent)
     ducts, counted = habitat.ducts["geometry"].to_numpy(), (habitat.ducts["status"] == COUNTED).to_numpy()
     for outlines, colour in (
         (ducts[counted], "lime"),
@@ -42,7 +41,7 @@ def slide_maps(case: Case, partitions: Partitions) -> Figure:
         lines = [shapely.get_coordinates(ring) * mm for ring in rings]
         tessellation.add_collection(LineCollection(lines, colors=colour, linewidths=0.9, rasterized=True))
 
-    dots.imshow(_borders(partitions, partitions.seeded), extent=extent, zorder=2)
+    dots.imshow(_borders(partitions, partitions.of_grid.seeded), extent=extent, zorder=2)
     _cells(dots, partitions, mm)
     shown = density.imshow(_density(partitions), extent=extent, cmap="viridis", vmin=0)
     figure.colorbar(shown, label="lymphocytes per mm²")
@@ -52,10 +51,10 @@ def slide_maps(case: Case, partitions: Partitions) -> Figure:
     return figure
 
 
-def _borders(partitions: Partitions, regions: Regions) -> np.ndarray:
+def _borders(partitions: Partitions, regions: np.ndarray) -> np.ndarray:
     """RGBA, clear except where regions meet or end."""
     labels = np.full(partitions.mask.shape, -1)
-    labels[partitions.mask] = regions(partitions.grid)
+    labels[partitions.mask] = regions
     picture = np.zeros((*labels.shape, 4), np.uint8)
     picture[:-1, :-1, 3] = 255 * (
         (labels[:-1, :-1] != labels[1:, :-1]) | (labels[:-1, :-1] != labels[:-1, 1:])
@@ -73,7 +72,8 @@ def _cells(axes: Axes, partitions: Partitions, mm: float) -> None:
         "blue": cells.classes == LYMPHOCYTE,
     }
     for colour, rows in kinds.items():
-        axes.scatter(*(cells.xy[rows][::step] * mm).T, s=1.5, c=colour, linewidths=0, rasterized=True)
+        x, y = (cells.xy[rows][::step] * mm).T
+        axes.scatter(x, y, s=1.5, c=colour, linewidths=0, rasterized=True)
 
 
 def _density(partitions: Partitions) -> np.ndarray:

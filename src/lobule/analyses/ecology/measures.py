@@ -52,18 +52,18 @@ def measure(partitions: Partitions) -> Measures:
     habitat, settings = partitions.habitat, partitions.settings
     in_situ, invasive, ducts = habitat.in_situ, habitat.invasive, _duct_rows(partitions)
     counts = {
-        name: region_counts(getattr(partitions, name), in_situ, LYMPHOCYTE)
+        name: region_counts(getattr(partitions.of_cells, name), in_situ, LYMPHOCYTE)
         for name in partition_names(settings)
     }
     headline, few_ducts = counts[settings.headline_partition()], too_few_ducts(habitat, settings)
     unscored = few_ducts or why_unscored(headline)
     lymphocytes, area = (in_situ.classes == LYMPHOCYTE).sum(), habitat.mm2(in_situ.area)
-    has_dcis = in_situ.tumour.any() or not settings.ducts
+    has_dcis = in_situ.tumour.any() if settings.ducts else len(in_situ.classes) > 0
     outlined = ducts["area_mm2"][ducts["status"] != FEW_CELLS]
     row = {
         "colocalisation": math.nan if unscored else score(headline),
         "colocalisation_matched": math.nan,  # It needs the whole cohort's counts.
-        "lymphocyte_share": ratio(lymphocytes, len(in_situ.classes)) if has_dcis else math.nan,
+        "lymphocyte_share": (in_situ.classes == LYMPHOCYTE).mean() if has_dcis else math.nan,
         "lymphocytes": lymphocytes,
         "in_situ_cells": in_situ.tumour.sum(),
         "ducts": len(habitat.centres),
@@ -99,13 +99,13 @@ def _duct_rows(partitions: Partitions) -> pd.DataFrame:
             "epithelial_cells": ducts["epithelial"],
         }
     )
-    counted, region = ducts.index[ducts["status"] == COUNTED], partitions.ducts(cells.xy)
+    counted, region = ducts.index[ducts["status"] == COUNTED], partitions.of_cells.ducts
 
     def tally(regions: np.ndarray) -> np.ndarray:
         return np.bincount(regions, minlength=len(counted))[: len(counted)]
 
     lymphocytes = tally(region[cells.classes == LYMPHOCYTE])
-    area = tally(partitions.ducts(partitions.grid)) * (partitions.window.downsample * habitat.mpp / 1000) ** 2
+    area = tally(partitions.of_grid.ducts) * (partitions.window.downsample * habitat.mpp / 1000) ** 2
     regions = {
         "region_mm2": area,
         "region_in_situ_cells": pd.array(tally(region[cells.tumour])),

@@ -41,7 +41,8 @@ def open_serial(manifest: str, main: OpenCohort, settings: EcologySettings) -> S
     patients = {match_key(patient): rows for patient, rows in main.inventory.cohort.patients.items()}
     slides = {match_key(entry.slide_id): entry for entry in main.inventory.cohort.entries}
     withheld = {match_key(each.patient_id) for each in main.excluded if not each.slide_id}
-    entries, sources = [], {}
+    entries = []
+    sources: dict[str, Entry] = {}
     for entry in cohort.entries:
         patient, named = match_key(entry.patient_id), entry.extra.get("section_of")
         if patient in withheld:

@@ -1,7 +1,6 @@
 """A slide's cells and outlines, and the tissue in which both were looked for. All in level-0 pixels."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -24,19 +23,12 @@ LARGEST_CELL_UM2 = 2000
 
 @dataclass(frozen=True)
 class Cells:
-    points: np.ndarray
+    xy: np.ndarray
+    """Sorted by x."""
     classes: np.ndarray
 
     def __getitem__(self, rows: np.ndarray) -> "Cells":
-        return Cells(self.points[rows], self.classes[rows])
-
-    @cached_property
-    def xy(self) -> np.ndarray:
-        return shapely.get_coordinates(self.points)
-
-    def within(self, area: shapely.Geometry) -> np.ndarray:
-        shapely.prepare(area)
-        return shapely.intersects_xy(area, *self.xy.T)
+        return Cells(self.xy[rows], self.classes[rows])
 
 
 @dataclass(frozen=True)
@@ -91,8 +83,8 @@ def read_cells(
     points = points[points["class_index"].between(1, len(names))]
     if points.empty:
         raise Exclude(f"no cells labelled {', '.join(names)}")
-    cells = Cells(points["geometry"].to_numpy(), points["class_index"].to_numpy())
-    return cells, _reviewed(case, annotations, class_map, points)
+    cells = Cells(shapely.get_coordinates(points["geometry"].to_numpy()), points["class_index"].to_numpy())
+    return cells[np.argsort(cells.xy[:, 0])], _reviewed(case, annotations, class_map, points)
 
 
 def _class_map(settings: EcologySettings, names: tuple[str, ...]) -> ClassMap:

@@ -11,7 +11,7 @@ COLUMNS = ["term", "patients", "odds_ratio", "low", "high", "p_wald", "p_likelih
 # In log odds per standard deviation. Only a coefficient that is running off to infinity is so uncertain.
 LARGEST_ERROR = 30
 PATIENTS_PER_TERM = 5
-SEPARATED = "the groups are fully separated, so the odds ratio is unbounded"
+SEPARATED = "the groups are separated, so the odds ratio is unbounded"
 REDUNDANT = "constant, or determined by the other terms"
 CROWDED = f"under {PATIENTS_PER_TERM} patients of the smaller group per term, so p may be too small"
 
@@ -19,7 +19,8 @@ CROWDED = f"under {PATIENTS_PER_TERM} patients of the smaller group per term, so
 def logistic_model(outcome: pd.Series, predictors: pd.DataFrame) -> pd.DataFrame:
     """A row per term, from a row per patient. Patients who lack a predictor are left out.
 
-    Odds are per standard deviation of a number, and against the first level of a text column.
+    The first predictor is the one in question. Odds are per standard deviation of a number, and against
+    the first level of a text column.
     """
     complete = predictors.dropna()
     events = outcome[complete.index].astype(float)
@@ -39,6 +40,8 @@ def logistic_model(outcome: pd.Series, predictors: pd.DataFrame) -> pd.DataFrame
             bounded = full.bse[position] < LARGEST_ERROR
             notes = [SEPARATED] * int(not bounded) + [CROWDED] * int(crowded)
             row |= {"p_likelihood_ratio": stats.chi2.sf(gain, 1), "note": "; ".join(notes)}
+            if not bounded and position > 1:
+                del row["p_likelihood_ratio"]  # Any column at all can tip nearly separated groups apart.
             if bounded:
                 odds = np.exp([full.params[position], *full.conf_int()[position]])
                 row |= zip(COLUMNS[2:6], (*odds, full.pvalues[position]), strict=True)
