@@ -95,7 +95,9 @@ def peer(python: str | None, folder: Path) -> None:
     peers = {"scikit-image loop": scikit_image_loop(labels, grey)}
     if python:
         np.savez(folder / "tile.npz", labels, grey)
-        printed = subprocess.check_output([python, "-c", HISTOMICSTK, folder / "tile.npz"], text=True)
+        printed = subprocess.check_output(
+            [python, "-Wignore", "-c", HISTOMICSTK, folder / "tile.npz"], text=True
+        )
         peers["HistomicsTK"] = float(printed.split()[-1])
     outlines, image, path = sheet(TILE**2, folder)
     for _ in range(2):  # the first pass pays for lazy imports
@@ -115,7 +117,7 @@ def features(count: int, folder: Path) -> None:
     nuclei = Nuclei.within(outlines, image, image, MPP)
     found = pooled_features([measure_nuclei(nuclei, open_slide(path, MPP), SETTINGS)])
     print(
-        f"{np.isfinite(list(found.values())).sum()} features of {len(nuclei):,} nuclei, "
+        f"{len(found)} features of {len(nuclei):,} nuclei, "
         f"{found['cluster_giant_ratio']:.0%} in one cluster: {time.process_time() - start:.1f} s"
     )
 

@@ -28,7 +28,7 @@ from lobule.errors import UserError
 from tests.cohorts import write_cohort, write_outlines
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-SCORES = (5, 12, 20, 28, 38, 39, 54, 55, 66, 75, 80, 85)
+SCORES = (5, 8, 12, 16, 20, 24, 28, 33, 38, 39, 54, 55, 60, 63, 66, 70, 75, 78, 80, 85)
 DUCT = ("duct", shapely.box(4, 4, 196, 196))
 
 
@@ -89,8 +89,8 @@ def test_the_study_from_the_command_line(study):
 
     patients, contrasts = table("patients"), table("contrasts").set_index("contrast")
     assert list(patients) == ["patient_id", *FEATURES, "risk"]
-    assert list(patients["risk"]) == ["low"] * 5 + ["intermediate"] * 2 + ["high"] * 5
-    assert contrasts.loc["high_vs_intermediate", "not_run"] == "5 against 2 patients; each side needs 5"
+    assert list(patients["risk"]) == ["low"] * 9 + ["intermediate"] * 2 + ["high"] * 9
+    assert contrasts.loc["high_vs_intermediate", "not_run"] == "9 against 2 patients; each side needs 5"
     assert list(contrasts["auc_nested"].dropna().index) == ["high_vs_low", "rest_vs_low", "high_vs_rest"]
     assert len(table("rounds")) == 3 * 6 * 12
     assert table("chosen").groupby("contrast")["share"].sum().to_numpy() == pytest.approx(3)
@@ -213,7 +213,7 @@ def test_a_qupath_cell_gives_its_nucleus(study):
     ]
     (study / "B.geojson").write_text(json.dumps(cells))
     shapes = measured(regions=None)[0].features.filter(like="shape_")
-    assert shapes.loc["B"].to_numpy() == pytest.approx(shapes.loc["A"].to_numpy())
+    assert shapes.loc["B"].to_numpy() == pytest.approx(shapes.loc["A"].to_numpy(), nan_ok=True)
     assert measured(regions=None, nuclei=["tumor"])[0].features.loc["B", "graph_nuclei"] == 40
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import product
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from scipy.special import softmax
@@ -25,7 +25,7 @@ RIDGE = 0.01
 
 Pair = tuple[str, str]
 # An SVC, or the classes' means and covariances: nothing that skops would need to be told to trust.
-Fitted = SVC | tuple[np.ndarray, np.ndarray]
+Fitted: TypeAlias = SVC | tuple[np.ndarray, np.ndarray]
 
 
 class Trial(NamedTuple):
@@ -105,7 +105,7 @@ def best_pair(features: np.ndarray, labels: np.ndarray, pairs: Sequence[Pair], t
     for train, test in StratifiedKFold(folds, shuffle=True, random_state=seed).split(features, labels):
         tried = trials(features[train], labels[train], features[test], pairs, top)
         total += [mean_auc(tried[pair].logits, labels[test]) for pair in pairs]
-    return pairs[total.argmax()]
+    return pairs[int(total.argmax())]
 
 
 def mean_auc(logits: np.ndarray, labels: np.ndarray) -> float:

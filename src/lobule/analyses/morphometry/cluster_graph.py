@@ -8,8 +8,7 @@ from scipy.sparse.csgraph import connected_components
 
 from lobule.analyses.morphometry.nuclei import TIE_UM, Nuclei
 from lobule.analyses.morphometry.paths import path_lengths
-from lobule.analyses.morphometry.summaries import Features, Samples, statistic, summarised
-from lobule.evaluation.ratios import ratio
+from lobule.analyses.morphometry.summaries import Features, Samples, quotient, statistic, summarised
 
 
 @dataclass(frozen=True)
@@ -57,12 +56,12 @@ def cluster_features(samples: Samples) -> Features:
     # Summed over a cluster's nuclei, the share of its possible edges that it has.
     filled = (2 * edges[several] / (sizes[several] - 1)).sum()
     found |= {
-        "path_length_mean": ratio(samples["path_total"].sum(), (sizes * (sizes - 1)).sum()),
-        "clustering_c": ratio(filled, count),
-        "clustering_d": ratio((2 * (sizes + edges) / (sizes + 1)).sum(), count),
-        "clustering_e": ratio(filled, joined.sum()),
+        "path_length_mean": quotient(samples["path_total"].sum(), (sizes * (sizes - 1)).sum()),
+        "clustering_c": quotient(filled, count),
+        "clustering_d": quotient((2 * (sizes + edges) / (sizes + 1)).sum(), count),
+        "clustering_e": quotient(filled, joined.sum()),
         "count": several.sum(),
-        "giant_ratio": ratio(statistic("max", sizes), count),
+        "giant_ratio": quotient(statistic("max", sizes), count),
         "size_mean": statistic("mean", sizes[several]),
     }
     central = joined & (samples["eccentricity"] <= found["radius"] + TIE_UM)

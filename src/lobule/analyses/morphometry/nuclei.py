@@ -50,7 +50,7 @@ class Nuclei:
         order = np.sort(np.unique(centres[inside] @ [1, 1j], return_index=True)[1])
         kept, area = inside[order], shapely.multipolygons(regions)
         bounds, limits = shapely.bounds(outlines[kept]), shapely.bounds(image)
-        cut = np.hstack([bounds[:, :2] <= limits[:2], bounds[:, 2:] >= limits[2:]]).any(axis=1)
+        cut = np.hstack([limits[:2] - bounds[:, :2], bounds[:, 2:] - limits[2:]]).max(axis=1) >= 0
         return cls(outlines[kept], centres[kept] * mpp, region[order], cut, area, mpp)
 
     def __len__(self) -> int:

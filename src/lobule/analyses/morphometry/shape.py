@@ -56,7 +56,7 @@ def _values(contours: np.ndarray) -> list[np.ndarray]:
         np.abs(bumps).sum(axis=1),
         *hu,
         1 + np.polyfit(-np.log(strides), np.log(paths), 1)[0],
-        *(spectrum[:, HARMONICS].T / spectrum[:, 1]),
+        *_unless_cancelled(spectrum[:, HARMONICS].T / spectrum[:, 1]),
         axis,
     ]
 
@@ -68,8 +68,7 @@ def _moments(a: np.ndarray) -> tuple[np.ndarray, list[np.ndarray], np.ndarray]:
     area, aa, ab, bb = fan.sum(axis=1), a * a, a * b, b * b
 
     def moment(terms: np.ndarray, order: int) -> np.ndarray:
-        found = (fan * terms).sum(axis=1) / area ** (1 + order / 2)
-        return found * (abs(found) > 1e-10)  # what symmetry cancels is 0, not rounding
+        return _unless_cancelled((fan * terms).sum(axis=1) / area ** (1 + order / 2))
 
     c11 = moment((a * a.conj() + a * b.conj() + b * b.conj()).real, 2) / 6
     c20 = moment(aa + ab + bb, 2) / 6
@@ -78,3 +77,8 @@ def _moments(a: np.ndarray) -> tuple[np.ndarray, list[np.ndarray], np.ndarray]:
     skew = c30 * c12**3
     hu = [c11, abs(c20) ** 2, abs(c30) ** 2, abs(c12) ** 2, skew.real, (c20 * c12**2).real, skew.imag]
     return area, hu, np.where(abs(c20) > ROUND * c11, np.angle(c20) / 2, np.nan)
+
+
+def _unless_cancelled(values: np.ndarray) -> np.ndarray:
+    """What symmetry cancels is 0, and not the rounding that is left."""
+    return values * (abs(values) > 1e-10)

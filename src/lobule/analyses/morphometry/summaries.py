@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from lobule.evaluation.ratios import ratio
-
 # Measurements by name. Those of a patient's slides are joined end to end before any is summarised.
 Samples = dict[str, np.ndarray]
 Features = dict[str, float]
 SPREAD = ("mean", "sd", "min_max", "disorder")
+
+
+def quotient(numerator: float, denominator: float) -> float:
+    return numerator / denominator if denominator > 0 else np.nan
 
 
 def _sd(values: np.ndarray) -> float:
@@ -30,8 +32,8 @@ STATISTICS: dict[str, Callable] = {
     "min": np.min,
     "max": np.max,
     "range": np.ptp,
-    "min_max": lambda values: ratio(np.abs(values).min(), np.abs(values).max()),
-    "disorder": lambda values: ratio(_sd(values), _sd(values) + values.mean()),
+    "min_max": lambda values: quotient(np.abs(values).min(), np.abs(values).max()),
+    "disorder": lambda values: quotient(_sd(values), _sd(values) + values.mean()),
     "skewness": lambda values: _moment(values, 3),
     "kurtosis": lambda values: _moment(values, 4),
 }
