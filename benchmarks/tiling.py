@@ -23,14 +23,14 @@ from lobule.demo import generate_cohort
 TILE, DUCTS = 512, 3000
 
 
-def write_slide(path: Path, side: int, tissue: np.ndarray) -> None:
+def write_slide(path: Path, side: int, tissue: np.ndarray, share: float = 0.5) -> None:
     """A disc of tissue on glass. Two JPEG tiles are repeated, so writing is quick and reading is not."""
     glass, stained = (imagecodecs.jpeg8_encode(tile, 40) for tile in (np.full_like(tissue, 243), tissue))
     with tifffile.TiffWriter(path, bigtiff=True) as writer:
         for downsample in (1, 4, 16, 64):
             size = side // downsample
             centres = (np.arange(0, size, TILE) + TILE / 2) / size - 0.5
-            tiles = (stained if x * x + y * y < 0.16 else glass for y in centres for x in centres)
+            tiles = (stained if x * x + y * y < share / np.pi else glass for y in centres for x in centres)
             writer.write(
                 tiles,
                 shape=(size, size, 3),

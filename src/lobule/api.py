@@ -56,6 +56,11 @@ def train(*overrides: str, **settings: Any) -> Path:
     return _run("train", overrides, settings)
 
 
+def tune(*overrides: str, **settings: Any) -> Path:
+    """Search for settings, and return the folder of `best.yaml`; with `nested=True`, that of the run."""
+    return _run("tune", overrides, settings)
+
+
 def predict(*overrides: str, **settings: Any) -> Path:
     """Apply a run, or a chain of runs, to slides, and return the manifest of the predictions."""
     return _run("predict", overrides, settings)

@@ -1,66 +1,140 @@
 import cv2
 import numpy as np
+import pandas as pd
 import pytest
 import shapely
-import torch
-from PIL import Image
+from hypothesis import given
+from hypothesis import strategies as st
 
-from lobule.annotations import ClassMap
+from lobule.annotations import ObjectStitcher, stitching
 from lobule.cohort.cases import Case, Reading
 from lobule.cohort.manifest import Entry
-from lobule.frame import Box
-from lobule.inference.model import Model, ModelCard
-from lobule.inference.windows import predict_slide
-from lobule.settings import ModelSettings
-from lobule.slides import open_raster
-from lobule.tasks.plan import Plan
-from lobule.tiles.scale import Scale
+from lobule.frame import Box, Window
+from lobule.inference.chain import Chain
+from lobule.inference.focus import Focus
+from lobule.inference.predictor import Predictor
+from lobule.slides import open_raster, write_pyramid
+from tests.inference.models import SPOTS, draw, model
 
 
-class Darkness(torch.nn.Module):
-    """Foreground where it is dark, and core where it is dark all around."""
-
-    def __init__(self, outputs):
-        super().__init__()
-
-    def forward(self, image):
-        dark = -10 * image[:, :1]
-        return torch.cat([-dark, dark, -torch.nn.functional.max_pool2d(-dark, 7, 1, 3)], 1)
+def links(*kinds, mpp=0.5, flips=None):
+    return [
+        Predictor([(each.card, each.batch_scores)], flips) for each in (model(kind, mpp) for kind in kinds)
+    ]
 
 
-def model_at(mpp):
-    settings = ModelSettings(
-        "dark", "segmentation", {"_target_": f"{__name__}:Darkness"}, [0.5] * 3, [0.5] * 3, False
-    )
-    plan = Plan("segmentation", ClassMap.build(["duct"]), Scale(mpp), 64, {"duct": 20})
-    return Model(ModelCard(settings, plan, False, {"foreground": 0.5}, {})).eval()
+def shapes(links, case, side=None, maps=None, **focus):
+    chain = Chain(links, Focus(case, **focus), lambda _: maps or {}, side=side)
+    found = pd.concat(chain.shapes(), ignore_index=True)
+    return found.iloc[np.lexsort(shapely.bounds(found["geometry"].to_numpy()).T)].reset_index(drop=True)
 
 
 @pytest.fixture
-def image(tmp_path):
-    pixels = np.full((450, 500, 3), 255, np.uint8)
-    cv2.circle(pixels, (250, 250), 150, (0, 0, 0), 40)
-    for centre in ((64, 64), (128, 40), (250, 256)):
-        cv2.circle(pixels, centre, 20, (0, 0, 0), -1)
-    Image.fromarray(pixels).save(tmp_path / "image.png")
-    return tmp_path / "image.png"
+def case(tmp_path):
+    return Case(Entry("p", "s", draw(tmp_path / "image.png"), mpp=0.5), Reading())
 
 
 @pytest.mark.parametrize("mpp", [0.5, 0.7, 1.0])
-def test_windows_leave_no_seams(image, tmp_path, mpp):
-    case, model = Case(Entry("p", "s", image, mpp=0.5), Reading()), model_at(mpp)
-    whole, windowed = (predict_slide(model, case, tmp_path / f"{side}.tif", side=side) for side in (512, 64))
+def test_windows_leave_no_seams(case, tmp_path, mpp):
+    whole, windowed = (
+        shapes(links("ducts", mpp=mpp), case, side, {"probabilities": tmp_path / f"{side}.tif"})
+        for side in (512, 64)
+    )
     assert len(whole) == len(windowed) == 4
     assert shapely.equals(whole["geometry"].to_numpy(), windowed["geometry"].to_numpy()).all()
     ring = max(windowed["geometry"], key=lambda shape: shape.area)
     assert len(ring.interiors) == 1
-    assert ring.bounds == pytest.approx((80, 80, 421, 421), abs=1.5)
-    assert ring.centroid.coords[0] == pytest.approx((250.5, 250.5), abs=0.2)
+    assert ring.bounds == pytest.approx((80, 60, 421, 401), abs=1.5)
+    assert ring.centroid.coords[0] == pytest.approx((250.5, 230.5), abs=0.2)
     maps = [open_raster(tmp_path / f"{side}.tif").read(0, 0, 500, 450) for side in (512, 64)]
     assert (maps[0] == maps[1]).all()
 
 
-def test_a_core_is_predicted_in_the_slides_frame(image, tmp_path):
-    case = Case(Entry("p", "s", image, mpp=0.5, region=Box(100, 10, 60, 60)), Reading())
-    (disc,) = predict_slide(model_at(0.5), case, tmp_path / "core.tif")["geometry"]
+@pytest.mark.parametrize("flips", [False, True])
+def test_the_windowed_map_is_one_pass_over_the_image(case, tmp_path, flips):
+    shapes(links("cells", flips=flips), case, 96, {"probabilities": tmp_path / "map.tif"})
+    pixels = cv2.copyMakeBorder(case.slide.read(0, 0, 500, 450), 0, 30, 0, 12, cv2.BORDER_REFLECT)
+    at_once = 255 * model("cells").batch_scores(pixels[None])[0, 0, :450, :500]
+    assert np.abs(open_raster(tmp_path / "map.tif").read(0, 0, 500, 450)[..., 0] - at_once).max() <= 0.501
+
+
+@pytest.mark.parametrize("side", [32, 64, 96, 512])
+def test_a_cell_on_a_seam_is_found_once(case, side):
+    found = shapely.get_coordinates(shapes(links("cells"), case, side)["geometry"].to_numpy())
+    assert sorted(map(tuple, found - 0.5)) == sorted(SPOTS)
+
+
+def test_a_core_is_predicted_in_the_slides_frame(case):
+    core = Case(Entry("p", "s", case.entry.image, mpp=0.5, region=Box(100, 10, 60, 60)), Reading())
+    (disc,) = shapes(links("ducts"), core)["geometry"]
     assert disc.centroid.coords[0] == pytest.approx((128.5, 40.5), abs=0.1)
+
+
+def test_a_chain_classifies_the_cells_and_grades_the_ducts_that_it_finds(case):
+    found = shapes(links("ducts", "cells", "cell_classes", "grades"), case)
+    assert found["id"].is_unique
+    cells = found[found["label"] != "duct"]
+    places = map(tuple, shapely.get_coordinates(cells["geometry"].to_numpy()) - 0.5)
+    assert dict(zip(places, cells["label"], strict=True)) == {
+        spot: ("red", "blue")[number % 2] for number, spot in enumerate(SPOTS)
+    }
+    discs = found[found["area_um2"].between(200, 400)]
+    assert dict(zip((round(d.centroid.x - 0.5) for d in discs["geometry"]), discs["grade"], strict=True)) == {
+        64: 2,
+        128: 1,
+        250: 1,
+    }
+
+
+def test_regions_and_found_tissue_limit_what_follows(case):
+    within = shapes(links("cells"), case, 64, regions=np.array([shapely.box(0, 400, 110, 450)]))
+    assert len(within) == 6
+    # The tissue is the ring and the discs, and no spot lies on those.
+    assert set(shapes(links("tissue", "cells"), case)["label"]) == {"tissue"}
+
+
+def test_glass_is_not_shown_to_the_network(tmp_path):
+    pixels = np.full((4608, 4608, 3), 245, np.uint8)
+    cv2.circle(pixels, (3000, 1536), 300, (60, 40, 120), -1)
+    write_pyramid(tmp_path / "slide.tif", pixels, 0.5)
+    ducts, shown = model("ducts"), []
+    counted = Predictor(
+        [(ducts.card, lambda batch: shown.append(batch[..., 0].size) or ducts.batch_scores(batch))]
+    )
+    (duct,) = shapes([counted], Case(Entry("p", "s", tmp_path / "slide.tif"), Reading()))["geometry"]
+    assert duct.area == pytest.approx(np.pi * 300**2, rel=0.01)
+    assert sum(shown) < 0.08 * 4608**2
+
+
+def test_a_tile_map_has_each_tiles_class(tmp_path):
+    pixels = np.zeros((128, 256, 3), np.uint8) + np.uint8([170, 100, 110])
+    pixels[64:, 128:] = 150, 90, 220
+    cv2.imwrite(
+        str(tmp_path / "tiles.png"),
+        pixels[..., ::-1] + np.random.default_rng(0).integers(20, size=pixels.shape, dtype="uint8"),
+    )
+    found = shapes(links("tiles"), Case(Entry("p", "s", tmp_path / "tiles.png", mpp=0.5), Reading()))
+    assert dict(zip(found["label"], found["area_um2"], strict=True)) == {"red": 6 * 32**2, "blue": 2 * 32**2}
+    assert set(found["tile_um"]) == {32}
+
+
+def test_folds_are_averaged_and_their_disagreement_is_the_deviation():
+    members = [(model("images").card, lambda _, p=p: np.float32([[p, 1 - p]])) for p in (0.2, 0.6)]
+    scores = Predictor(members).scores(np.zeros((1, 64, 64, 3), np.uint8), uncertainty=True)
+    assert scores[0] == pytest.approx([0.4, 0.6, 0.2], abs=1e-5)
+
+
+@given(st.integers(0, 1000), st.sampled_from([4, 7, 16]))
+def test_taking_objects_early_changes_none_of_them(seed, side):
+    mask = np.random.default_rng(seed).random((24, 24)) < 0.55
+    grid, padded = Window(0, 0, 24, 24), np.pad(mask, ((0, 1), (0, 1))).view(np.uint8)
+    stitcher, found = ObjectStitcher(grid), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stitching, "PIECES_HELD", -1000)
+        for x, y, block in grid.blocks(side):
+            part = padded[y : y + block.height + 1, x : x + block.width + 1]
+            stitcher.add(x, y, cv2.connectedComponents(part.copy(), connectivity=4)[1], part[:-1, :-1])
+            found += list(stitcher.take(last=False)[0])
+    found += list(stitcher.take(last=True)[0])
+    sizes = np.bincount(cv2.connectedComponents(mask.view(np.uint8), connectivity=4)[1].ravel())[1:]
+    assert sorted(shape.area for shape in found) == sorted(sizes)

@@ -17,6 +17,7 @@ from lobule.settings import (
     Settings,
 )
 from lobule.settings.comparison import CompareSettings
+from lobule.settings.tuning import TuneSettings
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ COMMANDS = {
         "model=imnet cohort=data/cohort.csv",
         {
             "model=NAME": "a file in conf/model (default: imnet)",
-            "experiment=NAME": "a file in conf/experiment",
+            "experiment=NAME": "a file in conf/experiment, or the path of one, such as a search's best.yaml",
         }
         | COHORT
         | LABELS
@@ -128,6 +129,24 @@ COMMANDS = {
         | {
             "steps=N seed=0": "per fold (default: from the amount of data)",
             "out=DIR": "default: runs/COHORT/MODEL-HASH",
+        },
+    ),
+    "tune": Command(
+        "tune",
+        TuneSettings,
+        "Search for a model's best settings with Optuna",
+        "model=imnet cohort=data/cohort.csv trials=30",
+        {"model=NAME": "a file in conf/model; any setting of `train` that you give is not searched"}
+        | COHORT
+        | {
+            "trials=30 minutes=N": "the budget; whichever ends first",
+            "'search.lr=0.001 to 0.01 log'": "change a range of conf/search, or drop it with null",
+            "metric=NAME": "what to optimise (default: the task's main metric)",
+            "prune=false": "run every trial to its end",
+            "nested=true": "search within each fold, for an honest score",
+            "storage=URI": "a team's PostgreSQL (default: a file in `out`)",
+            "launcher=NAME": "where trials run",
+            "out=DIR": "default: runs/COHORT/tune-MODEL-HASH",
         },
     ),
     "predict": Command(

@@ -3,10 +3,12 @@
 import re
 from dataclasses import fields
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 import hydra
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -14,24 +16,36 @@ from yaml import YAMLError
 
 from lobule.cli.limits import check_limits
 from lobule.cli.overrides import parse_classes, quoted
+from lobule.cli.searching import is_range, settle_space, shipped_space
 from lobule.errors import UserError, listed
 from lobule.settings import Settings
+from lobule.settings.tuning import TuneSettings
 from lobule.settings_text import flattened
 from lobule.study import shipped, study_root
 
 GROUPS = ("model", "data", "experiment", "launcher")
+SEARCH_GROUPS = ("search", "optional search/task", "optional search/model")
 
 
 def compose_settings(schema: type, overrides: list[str]) -> Any:
     has_classes = any(field.name == "classes" for field in fields(schema))
     classes = [text.partition("=")[2] for text in overrides if has_classes and text.startswith("classes=")]
     overrides = [text for text in overrides if not (classes and text.startswith("classes="))]
+    tuning = schema is TuneSettings
+    ranges, presets = [text for text in overrides if tuning and is_range(text)], []
+    overrides = [text for text in overrides if text not in ranges]
     try:
         config = _compose(schema, overrides)
+        if config.get("tuned_on"):
+            _refuse_overruled(config, schema, overrides)
+        # A space from `search=NAME` or from an experiment is whole.
+        if tuning and not config.search:
+            presets += shipped_space(config.model)
         if issubclass(schema, Settings) and _uses_demo(config):
-            presets = [f"demo={config.get('task') or config.model.task}"]
+            presets += ["data=demo", f"demo={config.get('task') or config.model.task}"]
             presets += [f"demo/model={quoted(config.model.name)}"] * ("task" not in config)
-            config = _compose(schema, [*overrides, "data=demo", *presets])
+        if presets:
+            config = _compose(schema, [*overrides, *presets])
         if missing := OmegaConf.missing_keys(config):
             raise UserError(
                 f"Give {listed(f'{key}=...' for key in sorted(missing))}. --help shows an example."
@@ -42,7 +56,21 @@ def compose_settings(schema: type, overrides: list[str]) -> Any:
     if classes:
         settings.classes = parse_classes(classes[-1])
     check_limits(settings)
+    if tuning:
+        settle_space(settings, [*overrides, *ranges])
     return settings
+
+
+def _refuse_overruled(config: DictConfig, schema: type, overrides: list[str]) -> None:
+    """A search's winner names its model and data, and would silently win over another `model` or `data`."""
+    for text in overrides:
+        group = text.partition("=")[0]
+        if group in ("model", "data") and _compose(schema, [text])[group].name != config[group].name:
+            raise UserError(
+                f"{text}: the experiment was tuned with another {group}, and sets it. Leave `{group}` out"
+                + ", or name other patients with `cohort`." * (group == "data")
+                + "." * (group == "model")
+            )
 
 
 def _uses_demo(config: DictConfig) -> bool:
@@ -60,8 +88,13 @@ def _compose(schema: type, overrides: list[str]) -> DictConfig:
             {"data": None},
             {"optional demo": None},
             {"optional demo/model": None},
+            *({group: None} for group in SEARCH_GROUPS if schema is TuneSettings),
             {"experiment": None},
         ]
+        if files := {text: file for text in overrides if (file := _experiment_file(text))}:
+            store.store("lobule_experiment", _read_experiment([*files.values()][-1]), package="_global_")
+            defaults.append("lobule_experiment")
+            overrides = [text for text in overrides if text not in files]
     if any(field.name == "launcher" for field in fields(schema)):
         defaults.insert(1, {"launcher": "local"})
         # The first folder that has a file wins, so a study's own conf/ comes before the one shipped.
@@ -73,6 +106,30 @@ def _compose(schema: type, overrides: list[str]) -> DictConfig:
     store.store("lobule_command", {"defaults": [*defaults, "_self_"]})
     with hydra.initialize(config_path=None, version_base="1.3"):
         return hydra.compose("lobule_command", overrides)
+
+
+def _experiment_file(override: str) -> Path | None:
+    """`experiment` names a file in conf/experiment, or gives the path of one that lies elsewhere."""
+    if not override.startswith("experiment="):
+        return None
+    path = Path(str(OverridesParser.create().parse_override(override).value())).expanduser()
+    if path.suffix not in (".yaml", ".yml") or not (path.is_file() or len(path.parts) > 1):
+        return None
+    if not path.is_file():
+        raise UserError(f"experiment: there is no file {path}. Give its path, or a name in conf/experiment.")
+    return path
+
+
+def _read_experiment(path: Path) -> DictConfig:
+    content = OmegaConf.load(path)
+    if not isinstance(content, DictConfig):
+        raise UserError(
+            f"experiment: {path} should hold `key: value` lines, as the files in conf/experiment do."
+        )
+    # A run's own experiment.yaml describes its whole network, and the default model's settings must not mix in.
+    if "defaults" not in content and OmegaConf.select(content, "model.network._target_"):
+        content.defaults = [{"override /model": None}]
+    return content
 
 
 def _explain(error: Exception, schema: type) -> str:

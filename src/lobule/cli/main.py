@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,19 +34,23 @@ def main(arguments: list[str] | None = None) -> int:
 
 def _run(options: argparse.Namespace, overrides: list[str]) -> None:
     from lobule.cli.compose import compose_settings
-    from lobule.cli.overrides import jobs_for
-    from lobule.cli.params import overrides_from
+    from lobule.cli.overrides import jobs_for, typed_keys
+    from lobule.cli.params import overrides_from, section_overrides
     from lobule.settings_text import as_yaml
 
     command = COMMANDS[options.command]
     # A study's own networks lie at its root, as they would be found by `python train.py`.
     sys.path.append(str(study_root()))
-    if options.params:
+    if options.section:
+        params = options.params or Path("params.yaml")
+        overrides = section_overrides(params, options.section, command.schema_for) + overrides
+    elif options.params:
         overrides = overrides_from(options.params, options.command) + overrides
     schema = command.schema_for(overrides)
     jobs = jobs_for(schema, overrides, options.multirun)
     # All are validated first, so that a mistake in the last job isn't found hours in.
     all_settings: list[Any] = [compose_settings(schema, job) for job in jobs]
+    queued = {}
     for number, (job, settings) in enumerate(zip(jobs, all_settings, strict=True)):
         if len(jobs) > 1:
             varied = [text for text in job if any(text not in other for other in jobs)]
@@ -56,11 +61,22 @@ def _run(options: argparse.Namespace, overrides: list[str]) -> None:
         if options.cfg:
             print(redacted(as_yaml(settings)), end="")
             continue
-        if options.inputs:
+        if options.inputs and options.section:
+            from lobule.commands.watched import prepare_study_files
+
+            prepare_study_files({key: getattr(settings, key) for key in typed_keys(schema)}, options.inputs)
+        elif options.inputs:
             from lobule.commands.watched import refuse_unwatched
 
             refuse_unwatched(settings, options.inputs)
-        command.run(settings)
+        if len(jobs) > 1 and options.command == "train" and settings.launcher.name == "slurm":
+            queued[number + 1] = partial(command.run, settings)
+        else:
+            command.run(settings)
+    if queued:
+        from lobule.jobs.sweep import run_together
+
+        run_together(queued)
 
 
 def _folder_name(varied: list[str]) -> str:
@@ -95,5 +111,6 @@ def _parser(arguments: list[str]) -> argparse.ArgumentParser:
         each.add_argument(
             "--params", type=Path, metavar="FILE", help="also take settings from DVC's params.yaml"
         )
+        each.add_argument("--section", metavar="NAME", help="take that section of it, as a study's stages do")
         each.add_argument("--inputs", type=Path, metavar="DIR", help="refuse a cohort with files outside DIR")
     return parser

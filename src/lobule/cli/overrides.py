@@ -56,6 +56,8 @@ def _alternatives(argument: str, multirun: bool, typed: dict[str, bool]) -> list
             return [f"{key}=[{','.join(quoted(_from_home(part.strip())) for part in parts if part.strip())}]"]
         several = multirun and key == "cohort" and not Path(text).exists()
         return [f"{key}={quoted(_from_home(part))}" for part in (text.split(",") if several else [text])]
+    if typed.get(key) and text != "null" and not text.startswith("["):
+        return [f"{key}=[{text}]"]
     if key == "classes":
         # Read by `parse_classes`.
         return [argument]

@@ -1,5 +1,7 @@
 """`--params params.yaml`: DVC doesn't compose Hydra, so its stages hand their choices over in this file."""
 
+from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +9,7 @@ import yaml
 
 from lobule.cli.overrides import override_for
 from lobule.errors import UserError, listed
+from lobule.settings import Settings
 from lobule.settings_text import flattened
 
 # A stage also takes the sections of the stages before it.
@@ -14,12 +17,34 @@ STAGES = ("split", "tiles", "train")
 PIPELINE_KEYS = ("generate", "inputs", "models")
 
 
-def overrides_from(path: Path, command: str) -> list[str]:
-    """A value of null leaves the default. `tiles` gets every model, since each may need its own."""
+def section_overrides(path: Path, name: str, schema_for: Callable[[list[str]], type]) -> list[str]:
+    """One stage of a study: its own section, over those settings of `common` that its command has."""
+    params = _read(path)
+    common, own = (params.get(key) or {} if isinstance(params, dict) else None for key in ("common", name))
+    if not (isinstance(common, dict) and isinstance(own, dict) and own):
+        raise UserError(f"{path} should have the sections common and {name}, each with `key: value` lines.")
+    known = {field.name for field in fields(schema_for(_overrides(own)))}
+    if unknown := common.keys() - {field.name for field in fields(Settings)}:
+        raise UserError(
+            f"{path}: `common` has {listed(sorted(unknown))}. Move that to the stage that it is for."
+        )
+    return _overrides({key: value for key, value in common.items() if key in known}) + _overrides(own)
+
+
+def _overrides(section: dict[str, Any]) -> list[str]:
+    return [override_for(key, value) for key, value in flattened(section).items() if value is not None]
+
+
+def _read(path: Path) -> Any:
     try:
-        params: Any = yaml.safe_load(path.read_text(encoding="utf-8"))
+        return yaml.safe_load(path.read_text(encoding="utf-8"))
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {error}") from error
+
+
+def overrides_from(path: Path, command: str) -> list[str]:
+    """A value of null leaves the default. `tiles` gets every model, since each may need its own."""
+    params = _read(path)
     known = ("common", *STAGES)
     if not isinstance(params, dict) or not all(isinstance(params.get(name) or {}, dict) for name in known):
         raise UserError(f"{path} should have the sections {listed(known)}, each with `key: value` lines.")
@@ -32,7 +57,7 @@ def overrides_from(path: Path, command: str) -> list[str]:
         raise UserError(f"{path}: `models` should be a list of names, as in [imnet, unet].")
     sections = ["common", *STAGES[: STAGES.index(command) + 1 if command in STAGES else -1]]
     chosen = {key: value for name in sections for key, value in flattened(params.get(name) or {}).items()}
-    overrides = [override_for(key, value) for key, value in chosen.items() if value is not None]
+    overrides = _overrides(chosen)
     if command == "tiles" and models:
         overrides.append(f"model={','.join(models)}")
     return overrides

@@ -18,6 +18,9 @@ def run(settings: InitSettings) -> Path:
     folder = Path(settings.out)
     files = {name: shipped(name) for name in ("train.py", "dvc.yaml", "params.yaml")}
     files |= {".gitignore": TEMPLATE / "gitignore", "conf/experiment/longer.yaml": TEMPLATE / "longer.yaml"}
+    for study in sorted(shipped("studies").glob("*/dvc.yaml")):
+        for name in ("dvc.yaml", "params.yaml", "inputs/.gitkeep"):
+            files[f"studies/{study.parent.name}/{name}"] = study.parent / name
     if taken := [name for name in (*files, ".dvc") if (folder / name).exists()]:
         raise UserError(f"out: {folder} already has {listed(taken)}. Start the study in a new folder.")
     if not which("git"):

@@ -8,7 +8,7 @@ from lobule.cohort.cases import Reading
 from lobule.cohort.identifiers import file_stem, match_key
 from lobule.cohort.inventory import image_inventory
 from lobule.cohort.ledger import cohort_name
-from lobule.cohort.manifest import Cohort, Entry, read_manifest
+from lobule.cohort.manifest import Cohort, Entry, scan_manifest
 from lobule.commands.manifest_choice import DEMO, ensure_demo
 from lobule.commands.prediction_folder import predict_cohort
 from lobule.console import say
@@ -27,7 +27,7 @@ MOST_LINKS = 10
 
 def run(settings: PredictSettings) -> Path:
     runs = _chain(settings.run)
-    cohort = _cohort(settings)
+    cohort, unusable = _cohort(settings)
     name = file_stem("+".join(each.path.resolve().name for each in runs))
     out = Path(settings.out or study_root() / "predictions" / cohort_name(cohort.path) / name)
     reading = Reading(settings.mpp, runs[0].card.icc, settings.masks.value)
@@ -39,7 +39,9 @@ def run(settings: PredictSettings) -> Path:
     if (out / "cohort.csv").resolve() == cohort.path.resolve():
         raise UserError(f"out: the predictions' manifest would replace {cohort.path}. Choose another folder.")
     inventory = image_inventory(cohort, reading, study_root())
-    manifest = predict_cohort(runs, inventory, cohort.entries, job, settings.models, settings.launcher)
+    manifest = predict_cohort(
+        runs, inventory, cohort.entries, job, settings.models, settings.launcher, unusable
+    )
     say(
         f"Results  {manifest}{' (synthetic)' * inventory.synthetic}; the GeoJSON files beside it open in QuPath"
     )
@@ -60,11 +62,12 @@ def _chain(given: object) -> list[SavedRun]:
     return runs
 
 
-def _cohort(settings: PredictSettings) -> Cohort:
+def _cohort(settings: PredictSettings) -> tuple[Cohort, list[str]]:
+    """With the reasons why any rows can't be used."""
     if settings.cohort and settings.images:
         raise UserError("Give `cohort` or `images`, not both.")
     if not settings.images:
-        return read_manifest(
+        return scan_manifest(
             Path(settings.cohort) if settings.cohort else ensure_demo(study_root() / "data" / DEMO)
         )
     pattern = Path(settings.images)
@@ -79,7 +82,7 @@ def _cohort(settings: PredictSettings) -> Cohort:
     entries = [Entry(name, name, path.absolute()) for name, path in zip(_names(files), files, strict=True)]
     return Cohort(
         study_root() / ".lobule" / digest(str(pattern.absolute()))[:8] / "images.csv", tuple(entries)
-    )
+    ), []
 
 
 def _names(files: list[Path]) -> list[str]:

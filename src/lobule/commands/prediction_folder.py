@@ -41,6 +41,7 @@ def predict_cohort(
     job: Job,
     choice: FoldChoice,
     launcher: Launcher,
+    unusable: Sequence[str] = (),
 ) -> Path:
     """Returns the manifest. If any slide failed, it raises once the others are done and listed there."""
     (job.out / FOLDER).mkdir(parents=True, exist_ok=True)
@@ -64,11 +65,13 @@ def predict_cohort(
         with TemporaryDirectory(prefix=STAGING, dir=job.out) as staged:
             write_table(Path(staged, MANIFEST), manifest_frame(job.out / MANIFEST, rows))
             Record(job.out, "manifest").commit(Path(staged), "")
-    if failures:
-        lines = [f"\n  - {slide}: {reason}" for slide, reason in sorted(failures.items())]
+    if failures or unusable:
+        lines = [
+            f"\n  - {text}" for text in (*unusable, *(": ".join(pair) for pair in sorted(failures.items())))
+        ]
         rest = f"\n  and {len(lines) - MOST_FAILURES_SHOWN} more." * (len(lines) > MOST_FAILURES_SHOWN)
         raise UserError(
-            f"{len(failures)} of {len(entries)} slides were not predicted. The others are in {job.out / MANIFEST}."
+            f"{len(lines)} of {len(entries) + len(unusable)} slides were not predicted. The others are in {job.out / MANIFEST}."
             f"{''.join(lines[:MOST_FAILURES_SHOWN])}{rest}"
         )
     return job.out / MANIFEST

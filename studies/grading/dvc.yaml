@@ -1,0 +1,13 @@
+# Wetstein et al. 2021: a grade for each lesion and patient, set among the observers'.
+stages:
+  grader:
+    cmd: lobule train --section grader --inputs "${inputs}" out=results/grader overwrite=true
+    deps: ["${inputs}", ../../conf]
+    params: [common, grader]
+    outs: [results/grader: {persist: true}]
+
+  analysis:
+    cmd: lobule analyse --section analysis --inputs "${inputs}" out=results/analysis
+    deps: ["${inputs}", results/grader]
+    params: [common, analysis]
+    outs: [results/analysis]

@@ -1,0 +1,19 @@
+# Mittal et al. 2019: a map of epithelium and stroma, then the colour inertia of each.
+stages:
+  compartments:
+    cmd: lobule train --section compartments --inputs "${inputs}" out=results/compartments overwrite=true
+    deps: ["${inputs}", ../../conf]
+    params: [common, compartments]
+    outs: [results/compartments: {persist: true}]
+
+  predictions:
+    cmd: lobule predict --section predictions --inputs "${inputs}" out=results/predictions
+    deps: ["${inputs}", results/compartments]
+    params: [common, predictions]
+    outs: [results/predictions: {persist: true}]
+
+  analysis:
+    cmd: lobule analyse --section analysis --inputs "${inputs}" out=results/analysis
+    deps: ["${inputs}", results/predictions]
+    params: [common, analysis]
+    outs: [results/analysis]

@@ -1,0 +1,126 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import shapely
+import torch
+from PIL import Image
+from sklearn.metrics import cohen_kappa_score
+
+from lobule import UserError, api, read_annotations
+from lobule.evaluation import Tallies
+from lobule.evaluation.grades import grade_at
+from lobule.tasks.grading.scoring import best_percentile
+from lobule.tasks.grading.training import GradeLoss
+from lobule.tasks.labelling import classes_of
+from tests.cohorts import read_csv, write_outlines
+
+BOXES = [shapely.box(x, 16, x + 64, 80) for x in range(16, 400, 80)]
+NETWORK = ["model=densenet_grader", "model.network.encoder=test_resnet", "model.network.weights=random"]
+
+
+def cohort(name, grades, **columns):
+    """A lesion is darker the higher its grade."""
+    for number, own in enumerate(grades):
+        write_outlines(Path(f"{name}{number}.geojson"), list(zip(map(str, own), BOXES, strict=True)))
+        if name == "true":
+            pixels = np.random.default_rng(number).integers(215, 240, (96, 416, 3), np.uint8)
+            for box, grade in zip(BOXES, own, strict=True):
+                pixels[16:80, int(box.bounds[0]) : int(box.bounds[2])] -= np.uint8(60 * grade)
+            Image.fromarray(pixels).save(f"{number}.png")
+    rows = [(n, f"{n}.png", f"{name}{n}.geojson", 1.0) for n in range(len(grades))]
+    pd.DataFrame(rows, columns=["patient_id", "image", "annotations", "mpp"]).assign(**columns).to_csv(
+        f"{name}.csv", index=False
+    )
+    return f"{name}.csv"
+
+
+def values(out):
+    return {name: metric["value"] for name, metric in json.loads((out / "metrics.json").read_text()).items()}
+
+
+def test_lesion_and_patient_kappas_are_scikit_learns(study):
+    random = np.random.default_rng(0)
+    true = np.minimum(random.integers(1, 4, (12, 5)), np.arange(12)[:, None] % 3 + 1)
+    called = (true + random.choice([-1, 0, 0, 0, 1], true.shape)).clip(1, 3)
+    ours = values(
+        api.evaluate(
+            cohort=cohort("true", true), predictions=cohort("called", called, percentile=60), task="grading"
+        )
+    )
+    patients = true.max(axis=1), np.percentile(called, 60, axis=1, method="inverted_cdf")
+    for name, weights in (("kappa", None), ("kappa_linear", "linear"), ("kappa_quadratic", "quadratic")):
+        assert ours[name] == pytest.approx(cohen_kappa_score(true.ravel(), called.ravel(), weights=weights))
+        assert ours[f"{name}_patient"] == pytest.approx(cohen_kappa_score(*patients, weights=weights))
+
+
+@pytest.mark.parametrize("percentile", [1, 50, 80, 90, 100])
+def test_a_percentile_is_the_nearest_rank(percentile):
+    for counts in ([8, 0, 2], [0, 1, 0], [3, 3, 4], [7, 2, 1]):
+        expected = np.percentile(np.repeat(range(3), counts), percentile, method="inverted_cdf")
+        assert grade_at(np.array(counts), percentile) == expected
+
+
+def test_the_percentile_rises_when_the_highest_lesion_is_rare_and_rightly_graded():
+    def chosen(true, called):
+        return best_percentile(
+            Tallies(np.array(["p"]), np.array(["f"]), {"grades": np.array([[true, called]])})
+        )
+
+    assert (chosen([19, 0, 1], [19, 0, 1]), chosen([10, 0, 0], [7, 3, 0]), chosen([0, 5, 0], [0, 5, 0])) == (
+        100,
+        70,
+        80,
+    )
+
+
+def test_the_loss_weighs_steps_and_skips_unknown_agreement():
+    logits = torch.tensor([[2.0, 0, 0, 0, 0, 5]] * 2)
+    planes = torch.tensor([[3, 0, 0, 0], [1, 3, 0, 0]], dtype=torch.uint8)[:, None, None]
+    grade, agreement = -logits[0, :3].log_softmax(0), -logits[0, 3:].log_softmax(0)
+    assert GradeLoss(0)([logits], planes, 1) == pytest.approx((2 * grade[2] + grade[0]) / 2)
+    assert GradeLoss(1)([logits], planes, 1) == pytest.approx((2 * grade[2] + grade[0] + agreement[2]) / 2)
+
+
+@pytest.mark.parametrize(
+    ("labels", "names"),
+    [
+        (["high", "Low", "intermediate"], ("Low", "intermediate", "high")),
+        (["Grade 3", "grade 1", "G2"], ("grade 1", "G2", "Grade 3")),
+        (["3", "1"], ("1", "2", "3")),
+    ],
+)
+def test_grades_are_put_in_their_order(labels, names):
+    assert classes_of(labels, None, "grading").names == names
+
+
+def test_grades_with_no_known_order_are_refused():
+    with pytest.raises(UserError, match="order can't be told"):
+        classes_of(["1", "2", "ungradable"], None, "grading")
+
+
+def test_a_grader_learns_the_readers_consensus(study):
+    true = np.random.default_rng(1).integers(1, 4, (6, 5))
+    cohort("true", true)
+    for number in range(6):
+        write_outlines(Path(f"true{number}.geojson"), [("DCIS", box) for box in BOXES])
+    reads = [(n, lesion + 1, g, g, 4 - g) for (n, lesion), g in np.ndenumerate(true) if lesion < 4]
+    pd.DataFrame(reads, columns=["slide_id", "object_id", "A", "B", "C"]).to_csv("readers.csv", index=False)
+    given = ["cohort=true.csv", "readers=readers.csv"]
+    run = api.train(
+        *NETWORK, *given, folds=2, steps=80, patch=32, margin_um=0, lr=0.005, augment={"stain": 0}
+    )
+    assert values(run)["kappa_quadratic"] > 0.85
+    graded = read_annotations(
+        run / "predictions" / read_csv(run / "predictions/cohort.csv")["annotations"][0]
+    ).shapes
+    assert graded["id"].tolist() == ["1", "2", "3", "4"]
+    assert graded["expected_agreement"].between(1 / 3, 1).all()
+    assert values(api.evaluate(*given, predictions=run / "predictions/cohort.csv", task="grading")) == values(
+        run
+    )
+    Path("readers.csv").write_text("slide_id,object_id,A,B\n0,9,1,2\n")
+    with pytest.raises(UserError, match="slide 0 has no shape with the id 9"):
+        api.train(*NETWORK, *given)
