@@ -191,5 +191,6 @@ def test_only_trusted_types_of_a_known_version_are_loaded(tmp_path):
 
 
 def test_torch_is_not_imported():
-    code = "import sys, lobule.commands.train, lobule.training.tabular, lobule.tabular.storage; sys.exit('torch' in sys.modules)"
+    modules = "lobule.commands.train, lobule.training.tabular, lobule.tabular.storage"
+    code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
