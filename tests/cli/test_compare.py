@@ -58,7 +58,7 @@ def test_one_seed_each_speaks_of_fitted_models_and_knows_that_fewer_errors_are_b
     first, second = stored(study / "Müller (1)", 30), stored(study / "007", 10, lr=0.2)
     assert main(["compare", "runs=[Müller (1),007]", "out=out"]) == 0
     said, table = capsys.readouterr().out, rows(study / "out").set_index("metric")
-    assert "As fitted models, 007 is better than Müller (1)." in said
+    assert "As fitted models, 007 is better than Müller (1) in the main metric." in said
     assert "3 or more seeds" in said
     assert table.loc["recall", "difference"] == pytest.approx(np.mean(first - second) / 100)
     assert table.loc["f1_macro", ["p", "p_holm"]].tolist() == [2 / 2**12] * 2
@@ -144,6 +144,18 @@ def test_mistakes_are_named(study):
     ]:
         with pytest.raises(UserError, match=message):
             api.compare(**settings)
+
+
+def test_tabular_runs_on_other_features_are_paired(study):
+    random, levels = np.random.default_rng(0), np.arange(24) % 2
+    columns = {"telling": levels + random.normal(0, 0.3, 24), "idle": random.normal(size=24)}
+    pd.DataFrame({"patient_id": range(24), "level": levels, **columns}).to_csv("table.csv", index=False)
+    forest = "model=involution_forest", "model.network.n_estimators=5", "table=table.csv", "folds=2"
+    runs = [api.train(*forest, features=[name], out=name) for name in columns]
+    first = rows(api.compare(runs=runs)).iloc[0]
+    aucs = [json.loads((run / "metrics.json").read_text())["auc"]["value"] for run in runs]
+    assert [first["first_value"], first["second_value"]] == pytest.approx(aucs)
+    assert first["verdict"] == "first is better"
 
 
 def test_comparing_needs_no_torch():

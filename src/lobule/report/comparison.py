@@ -16,7 +16,7 @@ from lobule.report.document import Section
 from lobule.report.forest import forest
 from lobule.report.glossary import Glossary, optimism
 
-MOST_PATIENTS_SHOWN, MOST_PATIENTS_PICTURED, MOST_PAIRS_TOLD = 5, 3, 10
+MOST_PATIENTS_SHOWN, MOST_PATIENTS_PICTURED, MOST_PAIRS_TOLD = 5, 4, 10
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,9 @@ def comparison_sections(comparison: Comparison) -> list[Section]:
         ),
         Section("Methods", _methods(set(comparison.table["about"]))),
         Section("How to reproduce it", code=shlex.join(["lobule", "compare", *command])),
+        Section(
+            "Each patient", shown={"patients": _readable(comparison.patients, comparison.words)}, folded=True
+        ),
     ]
 
 
@@ -113,7 +116,7 @@ def _sentence(row: dict[Any, Any], words: Glossary) -> str:
         finding = f"the difference between {first} and {second} is within noise"
     else:
         better, worse = (first, second) if row["verdict"] == FIRST_BETTER else (second, first)
-        finding = f"{better} is better than {worse}"
+        finding = f"{better} is better than {worse} in the main metric"
     interval = "" if np.isnan(row["low"]) else f"95% interval {row['low']:+.3f} to {row['high']:+.3f}; "
     return (
         f"{scope}, {finding}. {title} is {row['first_value']:.3f} for {first} and {row['second_value']:.3f} for "
@@ -157,7 +160,6 @@ def _patients(comparison: Comparison) -> Section:
         .groupby(["first", "second"], sort=False)
         .head(MOST_PATIENTS_SHOWN)
     )
-    rows = [(row["patient_id"], _values(row), _signed(row["difference"])) for row in top.to_dict("records")]
     first, second = comparison.pairs[0]
     pictures: list[tuple[str, np.ndarray]] = []
     for patient in top["patient_id"][(top["first"] == first.name) & (top["second"] == second.name)]:
@@ -169,10 +171,10 @@ def _patients(comparison: Comparison) -> Section:
                 pictures.append((caption, np.hstack([left, np.full_like(left[:, :8], 255), right])))
     return Section(
         "Patients on whom they differ most",
-        f"No patient's {title} differs." * (not rows) + comparison.runs[0].legend * bool(pictures),
+        f"No patient's {title} differs." * top.empty + comparison.runs[0].legend * bool(pictures),
         {"patients": table},
         pictures=pictures,
-        shown={"patients": _with_pairs(pd.DataFrame(rows, columns=["Patient", title, "Change"]), top)},
+        shown={"patients": _readable(top, comparison.words)},
     )
 
 
@@ -189,6 +191,14 @@ def _methods(kinds: set[str]) -> str:
         + "Holm's correction was applied over all pairs for the main metric, and over all pairs and metrics for the "
         "others. Intervals are not corrected."
     )
+
+
+def _readable(patients: pd.DataFrame, words: Glossary) -> pd.DataFrame:
+    rows = [
+        (row["patient_id"], _values(row), _signed(row["difference"])) for row in patients.to_dict("records")
+    ]
+    title = "".join(map(words.title, patients["metric"].unique()))
+    return _with_pairs(pd.DataFrame(rows, columns=["Patient", title, "Change"]), patients)
 
 
 def _pairs(table: pd.DataFrame) -> list[str]:

@@ -58,7 +58,9 @@ def _outcomes(classes: Sequence[str], *counts: np.ndarray) -> Plot:
     figure.set_size_inches(SIZE[0], max(SIZE[1], 0.6 * len(classes)))
     places = np.arange(len(classes))
     for offset, (name, colour), count in zip((-0.27, 0, 0.27), OUTCOMES.items(), counts, strict=True):
-        axes.bar_label(axes.barh(places + offset, count, 0.25, color=colour, label=name), fmt=" {:,.0f}")
+        axes.bar_label(
+            axes.barh(places + offset, count, 0.25, color=colour, label=name), fmt="{:,.0f}", padding=3
+        )
     axes.set_yticks(places, classes)
     axes.invert_yaxis()
     figure.legend(frameon=False, fontsize="small", loc="outside lower center", ncols=len(OUTCOMES))

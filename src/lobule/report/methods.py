@@ -43,12 +43,12 @@ def methods_text(
     return " ".join(filter(None, sentences))
 
 
-def in_words(items: list[str] | tuple[str, ...]) -> str:
-    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+def in_words(items: list[str] | tuple[str, ...], last: str = "and") -> str:
+    return f" {last} ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
 
 
 def aim(plan: Plan) -> str:
-    classes = in_words(plan.class_map.names)
+    classes = in_words(plan.class_map.names, "or" if plan.task in ("classification", "points") else "and")
     if plan.task == "classification":
         return f"classify {CLASSIFIED[plan.labels or 'images']} as {classes}"
     return f"{AIMS.get(plan.task, 'predict')} {classes}"
