@@ -6,8 +6,9 @@ import numpy as np
 from lobule.annotations import IGNORE, ClassMap
 from lobule.cohort.cases import Case
 from lobule.frame import Box
+from lobule.palette import FALSE, RIGHT, WRONG
 from lobule.tasks.boxes.reviewed import compare_slide
-from lobule.tasks.segmentation.overlay import CORRECT, FALSE, MISSED, SIDE, UNREVIEWED
+from lobule.tasks.segmentation.overlay import SIDE, UNREVIEWED
 
 LEGEND = "Green: found. Yellow: false or the wrong class. Magenta: missed. Grey: not reviewed."
 
@@ -22,10 +23,10 @@ def draw_boxes(case: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:
     for index in range(1, len(class_map.names) + 1):
         right, false, wanted, found = compared.verdicts(index)
         for boxes, colour in (
-            (compared.true[found & ~compared.true_complete], CORRECT),
-            (compared.predicted[right & compared.reported], CORRECT),
+            (compared.true[found & ~compared.true_complete], RIGHT),
+            (compared.predicted[right & compared.reported], RIGHT),
             (compared.predicted[false & compared.reported], FALSE),
-            (compared.true[wanted & ~found], MISSED),
+            (compared.true[wanted & ~found], WRONG),
         ):
             corners = (boxes.corners - [window.x, window.y] * 2) / window.downsample
             for left, top, right_side, bottom in corners.round().astype(int).tolist():
