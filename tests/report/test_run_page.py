@@ -48,7 +48,7 @@ def test_the_methods_follow_the_settings(trained):
     plain, tuned = page(trained / "plain"), page(trained / "tuned")
     for phrase in (
         "width: 2",
-        "7 patients by 2-fold",
+        "6 patients by 2-fold",
         "2 steps on batches of 2 patches of 64 pixels",
         "was preset",
     ):

@@ -21,11 +21,17 @@ OPTIMIZERS = {"adamw": "AdamW", "sgd": "stochastic gradient descent", "adagrad":
 
 
 def methods_text(
-    settings: Settings, plan: Plan, split: Split, record: dict[str, Any], curves: pd.DataFrame, has_auc: bool
+    settings: Settings,
+    plan: Plan,
+    split: Split,
+    record: dict[str, Any],
+    curves: pd.DataFrame,
+    scored: pd.DataFrame,
 ) -> str:
+    """`scored` has a row for each patient, and a column for each metric."""
     sentences = [
         _model(settings, plan),
-        _split(settings, split),
+        _split(settings, split, len(scored)),
         "Labels were the readers' consensus."
         * bool(plan.labels and (settings.readers or settings.data.readers)),
         _training(settings, plan, record["steps"]),
@@ -36,7 +42,7 @@ def methods_text(
         f"A predicted cell matched a true one, one to one, within {settings.match_um:g} µm."
         * (plan.task == "points"),
         "Metrics were computed from counts summed over held-out patients"
-        + ", except AUC, which was computed within folds and averaged" * has_auc
+        + ", except AUC, which was computed within folds and averaged" * ("auc" in scored)
         + ". Their 95% intervals are from a jackknife over patients, with Student's t.",
         f"The analysis used Lobule {record['tags']['version.lobule']} with seed {settings.seed}.",
     ]
@@ -68,7 +74,7 @@ def _model(settings: Settings, plan: Plan) -> str:
     )
 
 
-def _split(settings: Settings, split: Split) -> str:
+def _split(settings: Settings, split: Split, scored: int) -> str:
     folds, sealed = (
         len(list(split.folds())) // len(split.repeats),
         len(split.repeats[0]) - len(split.development),
@@ -80,7 +86,7 @@ def _split(settings: Settings, split: Split) -> str:
             f"{folds}-fold cross-validation, with {'given' if split.is_users_own else 'stratified'} folds"
         )
     return (
-        f"It was assessed on {counted(len(split.development), 'patient')} by {scheme}"
+        f"It was assessed on {counted(scored, 'patient')} by {scheme}"
         + f", repeated {len(split.repeats)} times" * (len(split.repeats) > 1)
         + "; all of a patient's images were in one fold."
         + f" Only fold {settings.only_fold} was held out and scored." * (settings.only_fold is not None)

@@ -72,7 +72,7 @@ def write_run_report(out: Path, run: RunSummary) -> None:
         flow_section(cohort, sealed, run.labelled, set(patients["patient_id"]), run.clinical),
         Section(
             "Methods",
-            methods_text(run.settings, run.plan, run.split, run.record, run.curves, "auc" in run.metrics),
+            methods_text(run.settings, run.plan, run.split, run.record, run.curves, patients),
         ),
         _reproduction(run),
         Section(
