@@ -122,13 +122,10 @@ def _worst_cases(run: RunSummary, worst_first: pd.DataFrame, metric: str, words:
                 pictures.append(
                     (f"Patient {patient}: {words.title(metric)} {score}. {caption}", np.array(picture))
                 )
-    classes = run.plan.class_map.names
     return Section(
         "Worst cases",
         f"One image of each of the {counted(len(pictures), 'patient')} on whom the model did worst. "
-        + run.task.legend
-        + f" The classes' order is {', '.join(classes)}."
-        * (len(classes) > 1 and "in order" in run.task.legend),
+        + run.task.legend,
         pictures=pictures,
     )
 
