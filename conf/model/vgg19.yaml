@@ -15,3 +15,4 @@ patch: 48
 largest_tile: 3.0
 batch_size: 32
 lr: 0.0001
+augment: {rotation: 0.0, scale: 0.0, distortion: 0.0}  # so that a tile stays inside its outline

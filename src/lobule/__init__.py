@@ -11,9 +11,14 @@ for _variable in ("MLFLOW_DISABLE_TELEMETRY", "DVC_NO_ANALYTICS", "HF_HUB_DISABL
     os.environ.setdefault(_variable, "true")
 
 # Imported on first use, so that the command line starts at once.
-_HOMES = {"open_slide": "slides", "read_annotations": "annotations", "load_model": "inference.model"}
+_HOMES = {
+    "open_slide": "slides",
+    "read_annotations": "annotations",
+    "load_model": "inference.model",
+    "load_tabular": "tabular.model",
+}
 
-__all__ = ["UserError", "load_model", "open_slide", "read_annotations"]
+__all__ = ["UserError", "load_model", "load_tabular", "open_slide", "read_annotations"]
 
 
 def __getattr__(name: str) -> Any:

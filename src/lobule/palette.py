@@ -1,7 +1,7 @@
 """Colours for classes, far from the pinks and purples of H&E."""
 
 PALETTE = ((0, 220, 0), (255, 210, 0), (0, 200, 255), (255, 90, 0), (0, 90, 255), (0, 130, 100), (140, 90, 0))
-RIGHT, WRONG = (0, 200, 80), (255, 0, 200)
+RIGHT, FALSE, WRONG = (0, 200, 80), (255, 220, 0), (255, 0, 200)
 
 
 def colour_of(position: int) -> tuple[int, int, int]:

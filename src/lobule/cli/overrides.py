@@ -58,6 +58,8 @@ def _alternatives(argument: str, multirun: bool, typed: dict[str, bool]) -> list
         return [f"{key}={quoted(_from_home(part))}" for part in (text.split(",") if several else [text])]
     if typed.get(key) and text != "null" and not text.startswith("["):
         return [f"{key}=[{text}]"]
+    if key == "experiment" and text.endswith(".yaml") and Path(_from_home(text)).is_file():
+        return [f"{key}={quoted(_from_home(text))}"]
     if key == "classes":
         # Read by `parse_classes`.
         return [argument]

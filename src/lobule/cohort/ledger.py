@@ -77,7 +77,8 @@ def cohort_ledger(inventory: Inventory, root: Path, save: bool) -> Iterator[tupl
 
 
 def cohort_name(manifest: Path) -> str:
-    return file_stem(manifest.absolute().parent.name if manifest.stem == "cohort" else manifest.stem)
+    folder = manifest.absolute().parent.name
+    return file_stem(folder if manifest.stem == "cohort" or folder == "demo" else manifest.stem)
 
 
 def _place(patient: str, images: set[str], related: list[Ledger]) -> Place:

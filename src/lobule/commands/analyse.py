@@ -23,7 +23,9 @@ from lobule.tables import write_table
 
 def run(settings: AnalyseSettings) -> Path:
     findings: Findings = import_module(f"{load_analysis(settings.analysis).__name__}.run").run(settings)
-    source = getattr(settings, "table", None) or getattr(settings, "cohort", None) or "demo"
+    source = next(
+        filter(None, (getattr(settings, key, None) for key in ("table", "cohort", "predictions"))), "demo"
+    )
     name = f"{settings.analysis}-{cohort_name(Path(source))}"
     out = Path(settings.out or study_root() / "analyses" / file_stem(name))
     excluded = pd.DataFrame(findings.excluded, columns=Excluded._fields)

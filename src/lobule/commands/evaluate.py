@@ -35,6 +35,10 @@ from lobule.training.preparation import labelled_for, survey
 def run(settings: EvaluateSettings) -> Path:
     if bool(settings.run) == bool(settings.predictions):
         raise UserError("Give either run=DIR or predictions=FILE. --help shows an example.")
+    if settings.run and any(Path(settings.run).glob("models/*/tabular.json")):
+        from lobule.commands import evaluate_table
+
+        return evaluate_table.run(settings)
     source = Path(settings.run or str(settings.predictions))
     saved = open_run(source) if settings.run else None
     settings = settings_for(saved, settings) if saved else settings

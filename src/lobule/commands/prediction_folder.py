@@ -71,7 +71,8 @@ def predict_cohort(
         ]
         rest = f"\n  and {len(lines) - MOST_FAILURES_SHOWN} more." * (len(lines) > MOST_FAILURES_SHOWN)
         raise UserError(
-            f"{len(lines)} of {len(entries) + len(unusable)} slides were not predicted. The others are in {job.out / MANIFEST}."
+            f"{len(lines)} of {len(entries) + len(unusable)} slides were not predicted. "
+            f"The others are in {job.out / MANIFEST}."
             f"{''.join(lines[:MOST_FAILURES_SHOWN])}{rest}"
         )
     return job.out / MANIFEST

@@ -1,6 +1,35 @@
-"""From a patient's lesions to their grade."""
+"""Which predicted lesion is which drawn one, and from a patient's lesions to their grade."""
 
 import numpy as np
+import pandas as pd
+import shapely
+
+from lobule.errors import UserError
+from lobule.evaluation.objects import MATCH_IOU
+
+# The name of the manifest's column, and the value that Wetstein et al. chose.
+PERCENTILE, PRESET_PERCENTILE = "percentile", 80.0
+
+
+def match_lesions(drawn: pd.DataFrame, predicted: pd.DataFrame) -> pd.DataFrame:
+    """One-to-one pairs of row positions, `drawn` and `predicted`, whose `iou` is above one half."""
+    first, second = drawn["geometry"].to_numpy(), predicted["geometry"].to_numpy()
+    rows, partners = shapely.STRtree(second).query(first, predicate="intersects")
+    common = shapely.area(shapely.intersection(first[rows], second[partners]))
+    iou = common / (shapely.area(first[rows]) + shapely.area(second[partners]) - common)
+    same_id = drawn["id"].to_numpy()[rows] == predicted["id"].to_numpy()[partners]
+    pairs = pd.DataFrame({"drawn": rows, "predicted": partners, "iou": iou})
+    # Outlines may overlap each other, and then one can match two.
+    pairs = pairs.iloc[np.lexsort((~same_id, -iou.round(6)))]
+    return pairs[pairs["iou"] > MATCH_IOU].drop_duplicates("drawn").drop_duplicates("predicted")
+
+
+def read_percentile(given: object) -> float:
+    text = str(PRESET_PERCENTILE if given in (None, "") else given)
+    percentile = float(pd.to_numeric(text.replace(",", "."), errors="coerce"))
+    if not 0 <= percentile <= 100:
+        raise UserError(f"percentile={given} is out of range. It must be from 0 to 100.")
+    return percentile
 
 
 def grade_at(counts: np.ndarray, percentile: float) -> int:

@@ -75,9 +75,17 @@ def read_card(folder: Path) -> ModelCard:
         version = stored.pop("version")
         refuse_newer(folder, version, FORMAT_VERSION)
         if version == 1:
-            stored["settings"]["flips"] = stored["plan"]["task"] == "classification"
+            _from_version_1(stored)
         parts = {"settings": ModelSettings(**stored["settings"]), "plan": Plan.from_json(stored["plan"])}
         return ModelCard(**stored | parts)
+
+
+def _from_version_1(stored: dict[str, Any]) -> None:
+    """Spell out what was then fixed, so that the model predicts as it did."""
+    task = stored["plan"]["task"]
+    stored["settings"]["flips"] = task == "classification"
+    if task == "points":
+        stored |= {"thresholds": stored["thresholds"] | {"smoothing_um": 0.5}, "shares": {}}
 
 
 @contextmanager

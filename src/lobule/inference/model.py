@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 
 __all__ = ["Model", "ModelCard", "load_model"]
 
+# A classifier saw its classes equally often, and their real shares turn its scores into probabilities.
+# A cell detector saw them as they come, and would call too few cells of the rarer ones.
+SHARE_POWERS = {"classification": 1.0, "points": -0.5}
+
 
 class Model(nn.Module):
     """Takes uint8 RGB (batch, height, width, 3), so that training and prediction share one normalisation."""
@@ -58,11 +62,14 @@ class Model(nn.Module):
         """The task's scores (image, channel, ...), as they are deployed."""
         plan = self.card.plan
         scores = self.task.scores(self(pixels)[0].float().contiguous(), plan)
-        if plan.task != "classification" or not self.card.shares:
+        power, shares = SHARE_POWERS.get(plan.task), self.card.shares
+        if not (power and shares):
             return scores
-        # Training showed the classes equally often. Their real shares turn its scores into probabilities.
-        weighted = scores * scores.new_tensor([self.card.shares[name] for name in plan.class_map.names])
-        return weighted / weighted.sum(1, keepdim=True)
+        weights = scores.new_tensor(
+            [shares[name] ** power if shares[name] else 0 for name in plan.class_map.names]
+        )
+        weighted = scores * weights.view(-1, *[1] * (scores.ndim - 2))
+        return weighted * (scores.sum(1, keepdim=True) / weighted.sum(1, keepdim=True).clamp(min=1e-12))
 
     @torch.inference_mode()
     def batch_scores(self, pixels: np.ndarray) -> np.ndarray:

@@ -25,7 +25,7 @@ class WithEncoder(nn.Module):
             raise ValueError(f"{error}. `timm.list_pretrained()` lists the encoders.") from error
         self.is_frozen = frozen
         self.encoder.requires_grad_(not frozen)
-        expected = self.encoder.pretrained_cfg
+        expected: Any = self.encoder.pretrained_cfg
         self.input_side: int | None = expected["input_size"][-1] if expected.get("fixed_input_size") else None
 
     def train(self, mode: bool = True) -> Self:

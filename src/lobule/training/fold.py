@@ -20,6 +20,7 @@ from lobule.console import tracked
 from lobule.digests import digest
 from lobule.errors import UserError
 from lobule.evaluation import Counts, Tallies
+from lobule.evaluation.grades import PERCENTILE
 from lobule.files import remove, written_aside
 from lobule.inference.card import CARD, ONNX, WEIGHTS, ModelCard, fingerprints, read_card
 from lobule.inference.export import export_onnx
@@ -31,7 +32,7 @@ from lobule.inference.runtimes import choose_device, in_turn, open_runtime
 from lobule.lanes import in_lanes, usable_cores
 from lobule.tables import write_table
 from lobule.tasks.base import Scoring, placing_of
-from lobule.tasks.grading.scoring import PERCENTILE, best_percentile
+from lobule.tasks.grading.scoring import best_percentile
 from lobule.tiles.sampling import UNCHANGED, PatchSampler
 from lobule.training.engine import fit
 from lobule.training.features import feature_sampler

@@ -1,6 +1,5 @@
-"""A slide's lesions, their grades, and which predicted lesion is which drawn one."""
+"""A slide's lesions and their grades."""
 
-import numpy as np
 import pandas as pd
 import shapely
 
@@ -10,7 +9,6 @@ from lobule.annotations.labels import is_region, label_key
 from lobule.annotations.table import of_kind
 from lobule.cohort.cases import Case
 from lobule.errors import UserError, listed
-from lobule.evaluation.objects import MATCH_IOU
 
 
 def areas_of(case: Case, settings: GradingSettings) -> pd.DataFrame:
@@ -43,16 +41,3 @@ def as_grades(given: pd.Series, settings: GradingSettings, source: str) -> pd.Se
             "Leave a grade that wasn't given empty, or list the grades as order=[...]."
         )
     return grades
-
-
-def match_lesions(drawn: pd.DataFrame, predicted: pd.DataFrame) -> pd.DataFrame:
-    """One-to-one pairs of row positions, `drawn` and `predicted`, whose `iou` is above one half."""
-    first, second = drawn["geometry"].to_numpy(), predicted["geometry"].to_numpy()
-    rows, partners = shapely.STRtree(second).query(first, predicate="intersects")
-    common = shapely.area(shapely.intersection(first[rows], second[partners]))
-    iou = common / (shapely.area(first[rows]) + shapely.area(second[partners]) - common)
-    same_id = drawn["id"].to_numpy()[rows] == predicted["id"].to_numpy()[partners]
-    pairs = pd.DataFrame({"drawn": rows, "predicted": partners, "iou": iou})
-    # Outlines may overlap each other, and then one can match two.
-    pairs = pairs.iloc[np.lexsort((~same_id, -iou.round(6)))]
-    return pairs[pairs["iou"] > MATCH_IOU].drop_duplicates("drawn").drop_duplicates("predicted")

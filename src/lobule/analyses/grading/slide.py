@@ -8,11 +8,12 @@ import shapely
 
 from lobule.analyses.findings import Exclude
 from lobule.analyses.grading import GradingSettings
-from lobule.analyses.grading.lesions import areas_of, match_lesions
+from lobule.analyses.grading.lesions import areas_of
 from lobule.analyses.grading.sources import ANNOTATIONS, MODEL, Sources, percentile_of
 from lobule.cohort.cases import Case
 from lobule.cohort.identifiers import match_key
 from lobule.errors import UserError, listed
+from lobule.evaluation.grades import match_lesions
 
 READ = ["object_id", "reader", "label"]
 

@@ -14,9 +14,9 @@ from lobule.cohort.inventory import Inventory
 from lobule.cohort.manifest import Cohort, Entry, read_manifest
 from lobule.cohort.readers import read_readers
 from lobule.errors import UserError, listed
+from lobule.evaluation.grades import PERCENTILE, read_percentile
 
 MODEL, ANNOTATIONS = "model", "annotations"
-PAPER_PERCENTILE = 80.0
 
 
 @dataclass(frozen=True)
@@ -55,15 +55,9 @@ def open_sources(settings: GradingSettings) -> Sources:
 
 
 def percentile_of(entry: Entry, settings: GradingSettings) -> float:
-    given = (
-        settings.percentile
-        if settings.percentile is not None
-        else entry.extra.get("percentile") or PAPER_PERCENTILE
+    return read_percentile(
+        entry.extra.get(PERCENTILE) if settings.percentile is None else settings.percentile
     )
-    percentile = float(pd.to_numeric(str(given).replace(",", "."), errors="coerce"))
-    if not 0 <= percentile <= 100:
-        raise UserError(f"percentile={given} is out of range. It must be from 0 to 100.")
-    return percentile
 
 
 def _stand_alone(predictions: Cohort, settings: GradingSettings) -> bool:

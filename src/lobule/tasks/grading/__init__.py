@@ -13,6 +13,7 @@ from lobule.annotations import ClassMap
 from lobule.cohort.cases import Case
 from lobule.cohort.manifest import Entry
 from lobule.evaluation import Counts, Scorer
+from lobule.evaluation.grades import PERCENTILE, PRESET_PERCENTILE
 from lobule.settings import LossSettings
 from lobule.slides import Slide
 from lobule.tasks.base import Monitor, Scoring, Task, Thresholds
@@ -28,8 +29,6 @@ from lobule.tasks.grading.lesions import (
 )
 from lobule.tasks.grading.overlay import LEGEND, draw_lesions
 from lobule.tasks.grading.scoring import (
-    PERCENTILE,
-    PRESET_PERCENTILE,
     compare_lesions,
     grade_counts,
     grading_scorer,

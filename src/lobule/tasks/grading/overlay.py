@@ -7,9 +7,9 @@ import shapely
 
 from lobule.annotations import ClassMap
 from lobule.cohort.cases import Case
-from lobule.palette import RIGHT, WRONG
+from lobule.palette import FALSE, RIGHT, WRONG
 
-SIDE, NEAR = 768, (255, 220, 0)
+SIDE = 768
 LEGEND = (
     "Each lesion shows its true grade, then the predicted one. "
     "Green is right, yellow one step off, and magenta further off or not graded."
@@ -25,7 +25,7 @@ def draw_lesions(
     for box, true, predicted in zip(
         boxes.astype(int).tolist(), lesions["class_index"] - 1, np.append(grades, -1)[partner], strict=True
     ):
-        colour = WRONG if predicted < 0 else {0: RIGHT, 1: NEAR}.get(abs(true - predicted), WRONG)
+        colour = WRONG if predicted < 0 else {0: RIGHT, 1: FALSE}.get(abs(true - predicted), WRONG)
         cv2.rectangle(picture, box[:2], box[2:], colour, 2)
         text, corner = f"{names[true]} > {names[predicted]}", (box[0] + 4, box[1] + 16)
         (width, _), _ = cv2.getTextSize(text, cv2.FONT_HERSHEY_SIMPLEX, 0.5, 1)

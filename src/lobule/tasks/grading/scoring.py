@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-import shapely
 
 from lobule.annotations import IGNORE, ClassMap
 from lobule.annotations.table import of_kind
@@ -13,15 +12,13 @@ from lobule.cohort.manifest import Entry
 from lobule.errors import UserError, listed
 from lobule.evaluation import Counts, Scorer, Tallies
 from lobule.evaluation.confusion import kappa
-from lobule.evaluation.grades import grade_at
-from lobule.evaluation.objects import MATCH_IOU
+from lobule.evaluation.grades import PERCENTILE, grade_at, match_lesions, read_percentile
 from lobule.evaluation.ratios import per_class, ratio
 from lobule.evaluation.readers import WEIGHTINGS
 from lobule.evaluation.tallies import Metrics
 from lobule.tasks.grading.lesions import graded_lesions
 
-# Wetstein et al. chose 80. The others follow by their distance from it, which settles ties.
-PERCENTILE, PRESET_PERCENTILE = "percentile", 80.0
+# By their distance from the preset, which settles ties.
 PERCENTILES = (80.0, 90.0, 70.0, 100.0, 60.0, 50.0)
 
 
@@ -29,24 +26,17 @@ def compare_lesions(
     truth: Case, prediction: Case, class_map: ClassMap
 ) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
     """The true lesions, the predicted grades from 0, and for each true lesion its prediction or -1."""
-    lesions, (outlines, grades) = graded_lesions(truth, class_map), _predicted(prediction, class_map)
-    drawn = lesions["geometry"].to_numpy()
-    true, found = shapely.STRtree(outlines).query(drawn, predicate="intersects")
-    common = shapely.area(shapely.intersection(drawn[true], outlines[found]))
-    iou = common / (shapely.area(drawn[true]) + shapely.area(outlines[found]) - common)
-    partner, best_last = np.full(len(drawn), -1), np.argsort(iou)[np.sort(iou) > MATCH_IOU]
-    partner[true[best_last]] = found[best_last]
+    lesions, found = graded_lesions(truth, class_map), _predicted(prediction, class_map)
+    partner, pairs = np.full(len(lesions), -1), match_lesions(lesions, found)
+    partner[pairs["drawn"]] = pairs["predicted"]
     # The grades of outlines that nobody graded, such as normal ducts, are not the patient's.
-    ungraded = shapely.equals_exact(outlines[:, None], _ungraded(truth, lesions), 1e-3).any(axis=1)
-    return lesions, np.where(ungraded, -1, grades), partner
+    areas, grades = of_kind(truth.annotations.shapes, "areas"), found["index"].to_numpy(copy=True)
+    ungraded = match_lesions(areas[~areas["id"].isin(lesions["id"])], found)["predicted"]
+    grades[np.setdiff1d(ungraded, partner)] = -1
+    return lesions, grades, partner
 
 
-def _ungraded(truth: Case, lesions: pd.DataFrame) -> np.ndarray:
-    areas = of_kind(truth.annotations.shapes, "areas")
-    return areas["geometry"][~areas["id"].isin(lesions["id"])].to_numpy()
-
-
-def _predicted(prediction: Case, class_map: ClassMap) -> tuple[np.ndarray, np.ndarray]:
+def _predicted(prediction: Case, class_map: ClassMap) -> pd.DataFrame:
     """A grade is a shape's label, or else its `grade` measurement."""
     areas, names = of_kind(prediction.annotations.shapes, "areas"), class_map.names
     indices = np.array([class_map.index(label) or 0 for label in areas["label"]], int)
@@ -60,21 +50,14 @@ def _predicted(prediction: Case, class_map: ClassMap) -> tuple[np.ndarray, np.nd
             f"{prediction.annotations.title}: the labels {listed(unknown)} are none of the grades ({listed(names)}). "
             "Map them in `classes`."
         )
-    return areas["geometry"].to_numpy()[graded], indices[graded] - 1
+    return areas.assign(index=indices - 1)[graded]
 
 
 def grade_counts(true: np.ndarray, predicted: np.ndarray, every: np.ndarray, row: Entry, size: int) -> Counts:
     """`predicted` pairs with `true`, and `every` has all predictions. In both, -1 is no grade."""
     confusion = np.zeros((size, size))
     np.add.at(confusion, (true[predicted >= 0], predicted[predicted >= 0]), 1)
-    try:
-        percentile = float(str(row.extra.get(PERCENTILE) or PRESET_PERCENTILE).replace(",", "."))
-    except ValueError:
-        percentile = np.nan
-    if not 0 < percentile <= 100:
-        raise UserError(
-            f"Slide {row.slide_id}: the percentile '{row.extra[PERCENTILE]}' is not from 0 to 100."
-        )
+    percentile = read_percentile(row.extra.get(PERCENTILE))
     grades = [np.bincount(part, minlength=size) for part in (true, every[every >= 0])]
     return {
         "confusion": confusion,

@@ -14,7 +14,7 @@ from lobule.frame import Window
 from lobule.settings import LossSettings
 from lobule.tasks.base import Decoder, Monitor, Scoring, ShapeTask, Thresholds
 from lobule.tasks.plan import Plan
-from lobule.tasks.points.decoding import PeakDecoder
+from lobule.tasks.points.decoding import CANDIDATES, SMOOTHING, SMOOTHING_UM, PeakDecoder
 from lobule.tasks.points.overlay import LEGEND, draw_points
 from lobule.tasks.points.scoring import points_scorer, tally_slide
 from lobule.tasks.points.targets import PointTargets
@@ -45,7 +45,7 @@ class Points:
         return logits[:, :-1].softmax(1) * logits[:, -1:].sigmoid()
 
     def thresholds(self, chosen: float | None) -> Thresholds:
-        return {"peak": 0.3 if chosen is None else chosen}
+        return {"peak": CANDIDATES[0] if chosen is None else chosen, SMOOTHING: SMOOTHING_UM}
 
     def monitor(self, plan: Plan, fixed: Thresholds | None) -> Monitor:
         from lobule.tasks.points.monitor import PeakMonitor
@@ -53,7 +53,7 @@ class Points:
         return PeakMonitor(plan, fixed)
 
     def decoder(self, plan: Plan, thresholds: Thresholds, grid: Window) -> Decoder:
-        return PeakDecoder(plan, thresholds["peak"], grid)
+        return PeakDecoder(plan, thresholds, grid)
 
     def tally(self, truth: Case, prediction: Case, class_map: ClassMap, scoring: Scoring) -> Counts:
         return tally_slide(truth, prediction, class_map, scoring.match_um)

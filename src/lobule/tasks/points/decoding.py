@@ -7,18 +7,24 @@ import shapely
 
 from lobule.annotations import shape_table
 from lobule.frame import Window
+from lobule.tasks.base import Thresholds
 from lobule.tasks.plan import Plan
 from lobule.tasks.points.reviewed import Marks
 
 # No two nuclei have their centres closer than this.
 SEPARATION_UM = 2.0
-SMOOTHING_UM = 0.5
+# Thresholds to choose from. The first is the preset, and wins ties.
+CANDIDATES = (0.25, 0.225, 0.275, 0.2, 0.3, 0.15, 0.35, 0.1, 0.4)
+# Kept with a model's threshold, which holds only for it.
+SMOOTHING, SMOOTHING_UM = "smoothing_um", 1.0
 
 
-def find_peaks(scores: np.ndarray, plan: Plan, threshold: float) -> tuple[Marks, np.ndarray]:
+def find_peaks(
+    scores: np.ndarray, plan: Plan, threshold: float, smoothing: float = SMOOTHING_UM
+) -> tuple[Marks, np.ndarray]:
     """Cells at pixel centres of `scores`, and their heights."""
     smooth = np.atleast_3d(
-        cv2.GaussianBlur(np.ascontiguousarray(scores), (0, 0), plan.scale.pixels_in(SMOOTHING_UM))
+        cv2.GaussianBlur(np.ascontiguousarray(scores), (0, 0), plan.scale.pixels_in(smoothing))
     )
     heights = smooth.sum(axis=2)
     side = 2 * max(1, round(plan.scale.pixels_in(SEPARATION_UM))) + 1
@@ -32,12 +38,12 @@ def find_peaks(scores: np.ndarray, plan: Plan, threshold: float) -> tuple[Marks,
 
 
 class PeakDecoder:
-    def __init__(self, plan: Plan, threshold: float, grid: Window) -> None:
-        self.plan, self.threshold, self.grid = plan, threshold, grid
+    def __init__(self, plan: Plan, thresholds: Thresholds, grid: Window) -> None:
+        self.plan, self.thresholds, self.grid = plan, thresholds, grid
         self.found = [np.empty((0, 4))]
 
     def add(self, column: int, row: int, scores: np.ndarray, inner: tuple[slice, slice]) -> None:
-        cells, heights = find_peaks(scores, self.plan, self.threshold)
+        cells, heights = find_peaks(scores, self.plan, self.thresholds["peak"], self.thresholds[SMOOTHING])
         rows, columns = inner
         xy = cells.xy - (columns.start, rows.start)
         own = ((xy >= 0) & (xy < (columns.stop - columns.start, rows.stop - rows.start))).all(axis=1)

@@ -7,12 +7,10 @@ from torch import Tensor
 from lobule.annotations import IGNORE
 from lobule.tasks.base import Thresholds
 from lobule.tasks.plan import Plan
-from lobule.tasks.points.decoding import find_peaks
+from lobule.tasks.points.decoding import CANDIDATES, SMOOTHING, SMOOTHING_UM, find_peaks
 from lobule.tasks.points.reviewed import Marks
 from lobule.tasks.points.scoring import point_counts, points_scorer
 from lobule.tasks.points.targets import AT_POINT, CLASS, CLASS_RADIUS_UM, DISTANCE
-
-CANDIDATES = (0.3, 0.35, 0.25, 0.4, 0.2, 0.45, 0.15, 0.5, 0.1)
 
 
 class PeakMonitor:
@@ -38,10 +36,10 @@ class PeakMonitor:
 
     def best(self) -> tuple[float, Thresholds]:
         if not self.counts[0, 0, -1]:
-            return np.nan, {"peak": self.candidates[0]}
+            return np.nan, {"peak": self.candidates[0], SMOOTHING: SMOOTHING_UM}
         metrics = points_scorer(self.classes).pooled({"points": self.counts})
         best = int(np.argmax(metrics["f1"]))
-        return float(metrics["f1_macro"][best]), {"peak": self.candidates[best]}
+        return float(metrics["f1_macro"][best]), {"peak": self.candidates[best], SMOOTHING: SMOOTHING_UM}
 
 
 def _marked(planes: np.ndarray) -> Marks:

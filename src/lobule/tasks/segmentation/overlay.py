@@ -6,11 +6,11 @@ from skimage.segmentation import find_boundaries
 from lobule.annotations import IGNORE, AreaRaster, ClassMap
 from lobule.cohort.cases import Case
 from lobule.frame import Box
-from lobule.palette import RIGHT, WRONG
+from lobule.palette import FALSE, RIGHT, WRONG
 
 SIDE = 768
-# As in Narayanan et al., figure 3, with grey for what nobody reviewed.
-CORRECT, FALSE, MISSED, UNREVIEWED = RIGHT, (255, 220, 0), WRONG, (120, 120, 120)
+# The other colours are those of Narayanan et al., figure 3.
+UNREVIEWED = (120, 120, 120)
 LEGEND = (
     "Green: found. Yellow: false or the wrong class. Magenta: missed. Grey: not reviewed. "
     "Black: predicted outlines."
@@ -26,9 +26,9 @@ def draw_agreement(case: Case, prediction: Case, class_map: ClassMap, background
     predicted, objects = AreaRaster(prediction.annotations.shapes, class_map).render(window)
     unreviewed = (true == IGNORE) | ((true == 0) & (not background))
     for where, colour in (
-        ((true == predicted) & (true > 0), CORRECT),
+        ((true == predicted) & (true > 0), RIGHT),
         ((true != predicted) & (predicted > 0) & ~unreviewed, FALSE),
-        ((true > 0) & (predicted == 0) & ~unreviewed, MISSED),
+        ((true > 0) & (predicted == 0) & ~unreviewed, WRONG),
         (unreviewed, UNREVIEWED),
     ):
         picture[where] = picture[where] * 0.55 + np.array(colour) * 0.45

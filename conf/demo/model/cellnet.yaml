@@ -1,0 +1,3 @@
+# @package _global_
+model: {flips: false}
+steps: 250
