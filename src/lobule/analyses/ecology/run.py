@@ -99,7 +99,7 @@ def run(settings: EcologySettings) -> Findings:
     return Findings(
         "Immune ecology of DCIS",
         cohort.synthetic,
-        "\n".join(lines),
+        "\n\n".join(lines),
         metrics,
         patients.reset_index(),
         list(dict.fromkeys(excluded)),

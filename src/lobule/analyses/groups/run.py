@@ -56,7 +56,7 @@ def run(settings: GroupsSettings) -> Findings:
     return Findings(
         f"{listed(values, 3)} by {group}",
         bool(synthetic),
-        "\n".join(found.lines),
+        "\n\n".join(found.lines),
         found.metrics,
         by_patient,
         excluded,
