@@ -1,0 +1,3 @@
+# @package search
+loss:
+  hausdorff: 0 to 1

@@ -1,0 +1,1 @@
+"""Searching for settings with Optuna, and nested cross-validation of that search."""

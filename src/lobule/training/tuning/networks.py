@@ -1,0 +1,113 @@
+"""Networks as a problem to search. Every trial samples the same tiles."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+from torch import nn
+
+from lobule.cohort.splits import Fold
+from lobule.evaluation import Estimate, Scorer, Tallies
+from lobule.files import remove
+from lobule.inference.predictor import Predictor
+from lobule.inference.runtimes import choose_device, in_turn
+from lobule.networks import build_network
+from lobule.settings import Launcher, Settings
+from lobule.tasks.base import placing_of
+from lobule.tiles.sampling import UNCHANGED, PatchSampler
+from lobule.training.cross_validation import _folds_to_run, _record
+from lobule.training.engine import fit
+from lobule.training.fold import _tallies, fold_module
+from lobule.training.fold_jobs import fetch_weights, fold_launcher
+from lobule.training.fold_tracking import FoldTracking
+from lobule.training.launching import complete_folds
+from lobule.training.module import Batches
+from lobule.training.preparation import Prepared
+from lobule.training.results import RESULT_FILES, RESULT_FOLDERS, write_results
+from lobule.training.schedule import Schedule, covered_pixels
+from lobule.training.tuning.problem import NestedRun, Watcher
+
+
+class NetworkProblem:
+    results: tuple[str, ...] = (*RESULT_FILES, *RESULT_FOLDERS)
+
+    def __init__(self, prepared: Prepared) -> None:
+        self.prepared, self.settings = prepared, prepared.settings
+        self.inventory, self.split = prepared.inventory, prepared.split
+        self.folds, self.labelled = _folds_to_run(prepared), set(prepared.tiles)
+        self.classes: Sequence[str] = prepared.plan.class_map.names
+        self.headline = prepared.task.headline
+        self.pixels = {name: covered_pixels(prepared.plan, tiles) for name, tiles in prepared.tiles.items()}
+        code = Path(inspect.getfile(type(self._network(self.settings))))
+        self.record = _record(prepared, self._schedule(self.settings, self.folds), code)
+
+    @property
+    def scorer(self) -> Scorer:
+        return self.prepared.task.scorer(self.prepared.plan.class_map)
+
+    def check(self, settings: Settings) -> None:
+        self._network(settings)
+
+    def launcher(self, trials: int) -> Launcher:
+        network = self._network(self.settings)
+        fetch_weights(self.settings, network)
+        return fold_launcher(self.prepared, self._schedule(self.settings, self.folds), network, trials)
+
+    def steps(self, settings: Settings, folds: Sequence[Fold]) -> int:
+        return self._schedule(settings, folds).steps
+
+    def tally(
+        self, settings: Settings, folds: Sequence[Fold], fold: Fold, scratch: Path, watch: Watcher | None
+    ) -> Tallies:
+        prepared, device = replace(self.prepared, settings=settings), choose_device(settings.device)
+
+        def on_round(row: dict[str, float]) -> None:
+            if watch and (score := row.get(f"val_{self.headline[0]}")) is not None:
+                watch(int(row["step"]), score)
+
+        module = fold_module(prepared, fold, self._schedule(settings, folds), on_round)
+        has_set_aside = module.validation is not None
+        if watch and not has_set_aside:
+            # The patients that the trial is scored on may stop it. They choose no checkpoint or threshold.
+            module.validation = self._held_out_patches(fold, settings.batch_size)
+        fit(module, device, fold.name, scratch / "weights.ckpt")
+        model = module.chosen_model() if has_set_aside else module.model.eval()
+        predictor = Predictor([(model.card, in_turn(model.to(device).batch_scores))])
+        return _tallies(prepared, fold, predictor, prepared.labelled(fold.held_out), scratch, lambda *_: None)
+
+    def complete(self, run: NestedRun) -> dict[str, Estimate]:
+        outages = []
+        for fold, settings in run.winners.items():
+            prepared, schedule = (
+                replace(self.prepared, settings=settings),
+                self._schedule(settings, self.folds),
+            )
+            tracking = FoldTracking(prepared, run.folder, run.tracker, run.parent, run.record["tags"])
+            complete_folds(
+                [fold], schedule, fold_launcher(prepared, schedule, self._network(settings), 1), tracking
+            )
+            outages.append(tracking.outage)
+        remove(run.folder.path / "checkpoints")
+        metrics = write_results(
+            replace(self.prepared, settings=run.settings), self.folds, run.folder, run.record
+        )
+        if outage := next(filter(None, outages), None):
+            raise outage
+        return metrics
+
+    def _network(self, settings: Settings) -> nn.Module:
+        return build_network(settings.model.network, self.prepared.task.outputs(self.prepared.plan))
+
+    def _schedule(self, settings: Settings, folds: Sequence[Fold]) -> Schedule:
+        per_fold = fmean(sum(self.pixels.get(patient, 0) for patient in fold.training) for fold in folds)
+        return Schedule.of(settings, per_fold, self.prepared.plan.patch)
+
+    def _held_out_patches(self, fold: Fold, batch_size: int) -> Batches | None:
+        tiles = [self.prepared.tiles[patient] for patient in fold.held_out if patient in self.labelled]
+        if not any(each.class_pixels.any() for each in tiles):
+            return None
+        plan, placing = self.prepared.plan, placing_of(self.prepared.task, self.prepared.plan)
+        sampler = PatchSampler(tiles, plan.patch, UNCHANGED, False, placing and placing._replace(largest=1))
+        return Batches(sampler, batch_size, (0,))

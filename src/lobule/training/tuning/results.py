@@ -1,0 +1,144 @@
+"""What a search leaves: `best.yaml`, and a page of its trials."""
+
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pandas as pd
+from optuna.trial import FrozenTrial, TrialState
+
+from lobule.cohort.identifiers import match_key
+from lobule.digests import digest
+from lobule.errors import UserError
+from lobule.evaluation import Estimate
+from lobule.files import remove, write_text
+from lobule.report.document import FIGURES, Section, write_document
+from lobule.report.glossary import counted
+from lobule.settings_text import flattened, plain
+from lobule.training.results import _experiment
+from lobule.training.tuning.figures import history_figure, importance_figure, importances
+from lobule.training.tuning.search import BEST, PARTS, Search
+from lobule.training.tuning.space import values_text, with_values
+from lobule.training.tuning.trials import error_of, is_defaults, outcome
+
+OPTIMISTIC = (
+    "Optimistic: the best trial was chosen on the patients that score it, so part of its lead is luck. "
+    "Nested cross-validation (nested=true) or the sealed test set gives an honest figure."
+)
+
+
+def best_of(search: Search, trials: Sequence[FrozenTrial]) -> FrozenTrial:
+    """The defaults win a tie."""
+    if complete := [trial for trial in trials if trial.state == TrialState.COMPLETE]:
+        return max(complete, key=lambda trial: (search.sign * trial.values[0], is_defaults(trial)))
+    reason = next(filter(None, map(error_of, trials)), "")
+    raise UserError(f"None of {counted(len(trials), 'trial')} got to its end. The first failure: {reason}")
+
+
+def trial_line(search: Search, trial: FrozenTrial) -> str:
+    result = {
+        "complete": f"{search.metric} {trial.value or 0:.3f}",
+        "pruned": f"pruned {_where(trial)}",
+        "failed": f"failed: {error_of(trial)}",
+        "interrupted": "interrupted; a new trial carries it on",
+    }[outcome(trial)]
+    return f"trial {trial.number:<2} {result}  ({'the defaults' if is_defaults(trial) else values_text(trial.params)})"
+
+
+def verdict(search: Search, trials: Sequence[FrozenTrial]) -> str:
+    best, defaults = best_of(search, trials), next(filter(is_defaults, trials), None)
+    score = f"an optimistic {search.metric} of {_score(best).text}"
+    text = f"Trial {best.number} is the best of {len(trials)}, with {score}."
+    if best is defaults:
+        return f"{text} It is the defaults."
+    if defaults and defaults.state == TrialState.COMPLETE:
+        return f"{text} The defaults have {_score(defaults).text}."
+    return f"{text} The defaults failed."
+
+
+def train_command(search: Search) -> str:
+    return f"lobule train {shlex.quote(f'experiment={search.folder / BEST}')}"
+
+
+def write_search_results(search: Search, trials: Sequence[FrozenTrial]) -> None:
+    problem, best = search.problem, best_of(search, trials)
+    kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(Counter(map(outcome, trials)).items()))
+    summary = (
+        f"{verdict(search, trials)} Each trial was cross-validated on {counted(len(search.patients), 'patient')} "
+        f"in {counted(len(search.folds), 'fold')} ({kinds}). No sealed test patient took part."
+    )
+    table, shares = _trials_table(search, trials), importances(search, trials)
+    figures = {"history": history_figure(search, trials)}
+    figures |= {"importance": importance_figure(shares)} if shares else {}
+    sections = [
+        Section(
+            "The search",
+            "A pruned trial was stopped for being in the worse half so far, and has no score. Importance is how "
+            "strongly the best trials cluster in a setting's range (PED-ANOVA); with few trials it is only a hint.",
+            figures=figures,
+        ),
+        Section(
+            "The best settings",
+            f"{BEST} holds these and all other settings. A run from it says that it was tuned on these patients.",
+            {"settings": _settings_table(search, best, shares)},
+            code=f"lobule train experiment=SEARCH/{BEST}   # with this page's folder for SEARCH",
+        ),
+        Section(
+            "Each trial", tables={"trials": table}, shown={"trials": table.dropna(axis="columns", how="all")}
+        ),
+    ]
+    within = f", within the training patients of {search.within}" * bool(search.within)
+    title = f"Tuning {problem.settings.model.name} on {problem.split.cohort_name}{within}"
+    with search.turn():
+        write_text(search.folder / BEST, _best_yaml(search, trials))
+        if not shares:
+            remove(search.folder / FIGURES / "importance.svg")
+        write_document(search.folder, title, problem.inventory.synthetic, summary, sections, [OPTIMISTIC])
+
+
+def _best_yaml(search: Search, trials: Sequence[FrozenTrial]) -> str:
+    settings = with_values(search.problem.settings, best_of(search, trials).params)
+    chose = {digest(search.problem.split.cohort_id, match_key(patient)) for patient in search.patients}
+    package, _, body = _experiment(
+        replace(settings, tuned_on=sorted(chose.union(settings.tuned_on)))
+    ).partition("\n")
+    # With no model's file beneath it, no other network's settings can mix in.
+    return f"{package}\n# {verdict(search, trials)}\ndefaults:\n  - override /model: null\n\n{body}"
+
+
+def _score(trial: FrozenTrial) -> Estimate:
+    return Estimate(*trial.user_attrs["estimate"])
+
+
+def _where(trial: FrozenTrial) -> str:
+    folds = (trial.last_step or 0) // PARTS
+    return (
+        f"after {counted(folds, 'fold')}"
+        if folds
+        else f"at step {trial.user_attrs.get('steps')} of its first fold"
+    )
+
+
+def _trials_table(search: Search, trials: Sequence[FrozenTrial]) -> pd.DataFrame:
+    rows = [
+        {
+            "trial": trial.number,
+            "outcome": outcome(trial) + " (defaults)" * is_defaults(trial),
+            f"optimistic_{search.metric}": trial.value if trial.state == TrialState.COMPLETE else None,
+            "steps": trial.user_attrs.get("steps") or None,
+            **{key: trial.params.get(key) for key in search.space},
+            "error": error_of(trial) or None,
+        }
+        for trial in trials
+    ]
+    return pd.DataFrame(rows, dtype=object)
+
+
+def _settings_table(search: Search, best: FrozenTrial, shares: dict[str, float]) -> pd.DataFrame:
+    defaults = flattened(plain(search.problem.settings))
+    rows = [
+        (key, str(span), defaults.get(key), (defaults | best.params).get(key), shares.get(key))
+        for key, span in search.space.items()
+    ]
+    return pd.DataFrame(rows, columns=["setting", "range", "default", "best", "importance"], dtype=object)
