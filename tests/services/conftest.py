@@ -58,7 +58,7 @@ PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 @pytest.fixture(scope="session")
 def postgres():
     """A daemon whose `uri`, with a password, lacks only a database's name."""
-    psycopg2 = pytest.importorskip("psycopg2")
+    psycopg = pytest.importorskip("psycopg")
     initdb, server = program("initdb", "postgresql"), program("postgres", "postgresql")
     # It refuses to run as root.
     user, port = "nobody" if os.geteuid() == 0 else None, free_port()
@@ -66,8 +66,8 @@ def postgres():
 
     def accepts():
         try:
-            psycopg2.connect(f"{uri}/postgres").close()
-        except psycopg2.OperationalError:
+            psycopg.connect(f"{uri}/postgres").close()
+        except psycopg.OperationalError:
             return False
         return True
 
@@ -92,10 +92,10 @@ def postgres():
 
 
 def new_database(postgres):
-    import psycopg2
+    import psycopg
 
     name = f"test_{uuid.uuid4().hex}"
-    with closing(psycopg2.connect(f"{postgres.uri}/postgres")) as connection:
+    with closing(psycopg.connect(f"{postgres.uri}/postgres")) as connection:
         connection.autocommit = True
         connection.cursor().execute(f"CREATE DATABASE {name}")
     return f"{postgres.uri}/{name}"
@@ -113,6 +113,7 @@ def s3(tmp_path_factory):
     boto3, port = pytest.importorskip("boto3"), free_port()
     folder, uri = tmp_path_factory.mktemp("s3"), f"http://{LOOPBACK}:{port}"
     command = [program("moto_server", "moto"), "-H", LOOPBACK, "-p", port]
+    (folder / "empty").touch()
     variables = {
         "AWS_ENDPOINT_URL": uri,
         "MLFLOW_S3_ENDPOINT_URL": uri,
@@ -120,8 +121,8 @@ def s3(tmp_path_factory):
         "AWS_SECRET_ACCESS_KEY": "test",
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "AWS_CONFIG_FILE": str(folder / "empty"),
+        "AWS_SHARED_CREDENTIALS_FILE": str(folder / "empty"),
     }
     with pytest.MonkeyPatch.context() as patch:
         for variable in [name for name in os.environ if name.startswith("AWS_")]:

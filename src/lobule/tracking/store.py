@@ -38,6 +38,8 @@ def explained() -> Iterator[None]:
         uri = chosen_uri()
         reason = redacted(" ".join(str(error).split()), uri)[:LONGEST_REASON]
         remedy = "Check the server and MLFLOW_TRACKING_URI" if uri else "Check the study's disk"
+        if isinstance(error, ImportError):
+            remedy = "Install that driver (Lobule's extras `postgres` and `s3` have the usual ones)"
         # Without its cause, which may quote the password.
         raise TrackingFailed(
             f"MLflow at {redacted(uri) or 'mlflow.db'} failed: {reason}\n{remedy}, and run the same command again."
