@@ -11,6 +11,7 @@ import numpy as np
 import optuna
 import pandas as pd
 import pytest
+import torch
 import yaml
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.metrics import accuracy_score
@@ -45,6 +46,9 @@ class Small(nn.Conv2d):
     def __init__(self, outputs, fault="none"):
         super().__init__(3, outputs, 1)
         self.fault = fault
+        # It starts by finding nothing, so a low learning rate shows within a few steps.
+        nn.init.zeros_(self.weight)
+        self.bias.data = 2.0 * (torch.arange(outputs) == 0)
 
     def forward(self, image):
         if self.training:

@@ -1,5 +1,6 @@
 """Nested cross-validation: each fold is scored with settings that were searched for without its patients."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -86,7 +87,7 @@ def cross_validate_search(whole: Search, settings: TuneSettings) -> tuple[Path, 
     return path, metrics
 
 
-def _methods(search: Search, chosen: dict[str, Values]) -> str:
+def _methods(search: Search, chosen: Mapping[str, Values]) -> str:
     budget = [f"{search.trials} trials"] * bool(search.trials) + [f"{search.minutes} minutes"] * bool(
         search.minutes
     )

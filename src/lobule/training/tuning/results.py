@@ -65,7 +65,7 @@ def write_search_results(search: Search, trials: Sequence[FrozenTrial]) -> None:
     problem, best = search.problem, best_of(search, trials)
     kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(Counter(map(outcome, trials)).items()))
     summary = (
-        f"{verdict(search, trials)} Each trial was cross-validated on {counted(len(search.patients), 'patient')} "
+        f"{verdict(search, trials)} Trials were cross-validated on {counted(len(search.patients), 'patient')} "
         f"in {counted(len(search.folds), 'fold')} ({kinds}). No sealed test patient took part."
     )
     table, shares = _trials_table(search, trials), importances(search, trials)
