@@ -1,3 +1,4 @@
+import shlex
 import subprocess
 import sys
 
@@ -18,9 +19,10 @@ def shown(capsys, *arguments, command="train"):
 def test_each_command_has_help_with_a_valid_example(study, capsys, name):
     with pytest.raises(SystemExit):
         main([name, "--help"])
-    example = capsys.readouterr().out.split()[-len(COMMANDS[name].example.split()) :]
+    example = shlex.split(capsys.readouterr().out.splitlines()[-1])[2:]
     key, value = example[-1].split("=")
-    assert str(shown(capsys, *example, command=name)[key]) == value
+    taken = shown(capsys, *example, command=name)[key]
+    assert (f"[{','.join(taken)}]" if isinstance(taken, list) else str(taken)) == value
 
 
 def test_a_misspelt_key_is_refused_before_anything_slow_is_imported(study):
@@ -87,11 +89,24 @@ def test_only_the_demo_shrinks_a_run(study, capsys):
     assert shown(capsys, "data=tnbc")["steps"] is None
 
 
-@pytest.mark.parametrize("path", sorted(shipped("conf").glob("*/*.yaml")), ids=lambda path: path.stem)
+DEMO_MODELS = {
+    "points": ["model=drdin"],
+    "classification": ["model=classifier"],
+    "boxes": ["model=faster_rcnn"],
+    "grading": ["model=densenet_grader"],
+}
+
+
+@pytest.mark.parametrize(
+    "path",
+    sorted(
+        set(shipped("conf").glob("*/*.yaml"))
+        - {*shipped("conf").glob("search/*"), *shipped("conf").glob("launcher/*")}
+    ),
+    ids=lambda path: path.stem,
+)
 def test_every_shipped_file_composes(study, capsys, path):
-    context = {"points": ["model=cellnet"], "classification": ["model=classifier"]}.get(path.stem, []) + [
-        "cohort=c.csv"
-    ] * (path.parent.name == "model")
+    context = DEMO_MODELS.get(path.stem, []) + ["cohort=c.csv"] * (path.parent.name == "model")
     own = {
         key: value
         for key, value in yaml.safe_load(path.read_text()).items()

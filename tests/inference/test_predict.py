@@ -147,6 +147,14 @@ def test_given_points_keep_their_ids_and_regions_limit_the_search(runs, slides):
         predict(runs["cell_classes"], out="none")
 
 
+def test_other_slides_get_another_folder_and_keep_the_given_pixel_size(runs, slides):
+    first, second = (predict(runs["ducts"], images=f"slides/{name}.png", out=None) for name in "ab")
+    assert [read_csv(each)[["slide_id", "mpp"]].to_numpy().tolist() for each in (first, second)] == [
+        [["a", "0.5"]],
+        [["b", "0.5"]],
+    ]
+
+
 def test_images_of_one_name_are_told_apart(runs, study):
     for folder, blue in (("x", 0), ("y (2)", 255)):
         Path(folder).mkdir()

@@ -76,6 +76,14 @@ def test_a_patient_is_known_by_their_pixels_or_by_their_id(run):
         api.predict(run=run / "models" / "final", cohort="other.csv")
 
 
+def test_a_files_name_is_not_taken_for_another_patients_id(run):
+    folds = folds_of(run)
+    other = next(patient for patient in folds if folds[patient] != folds["P00"])
+    Path("loose").mkdir()
+    shutil.copy("P00.png", f"loose/{other}.png")
+    assert models_of(api.predict(run=run, images="loose", mpp=0.5)) == {other: folds["P00"]}
+
+
 def test_the_sealed_patients_are_scored_only_when_asked_and_that_is_counted(run):
     with pytest.raises(UserError, match="needs split=test"):
         api.evaluate(run=run)
@@ -94,6 +102,7 @@ def test_an_external_cohort_may_share_ids_but_not_images(run):
             Image.fromarray(part).save(f"theirs/P0{number}{suffix}.png")
     out = api.evaluate(run=run, cohort=write_cohort(Path("theirs"), 2))
     assert json.loads((out / "metrics.json").read_text())["dice"]["value"] > 0.6
+    assert "also has the patient ids P00, P01" in (out / "report.html").read_text()
     with pytest.raises(UserError, match="trained on patient P02"):
         api.evaluate(run=run, cohort=write_cohort(Path("theirs"), 3))
 

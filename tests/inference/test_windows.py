@@ -107,14 +107,17 @@ def test_glass_is_not_shown_to_the_network(tmp_path):
 
 
 def test_a_tile_map_has_each_tiles_class(tmp_path):
-    pixels = np.zeros((128, 256, 3), np.uint8) + np.uint8([170, 100, 110])
+    pixels = np.zeros((128, 240, 3), np.uint8) + np.uint8([170, 100, 110])
     pixels[64:, 128:] = 150, 90, 220
     cv2.imwrite(
         str(tmp_path / "tiles.png"),
         pixels[..., ::-1] + np.random.default_rng(0).integers(20, size=pixels.shape, dtype="uint8"),
     )
     found = shapes(links("tiles"), Case(Entry("p", "s", tmp_path / "tiles.png", mpp=0.5), Reading()))
-    assert dict(zip(found["label"], found["area_um2"], strict=True)) == {"red": 6 * 32**2, "blue": 2 * 32**2}
+    assert dict(zip(found["label"], found["area_um2"], strict=True)) == {
+        "red": 64 * 120 - 32 * 56,
+        "blue": 32 * 56,
+    }
     assert set(found["tile_um"]) == {32}
 
 

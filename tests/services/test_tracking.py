@@ -42,6 +42,7 @@ def test_killing_mlflow_in_mid_run_loses_nothing_and_shows_no_password(
     printed = capfd.readouterr()
     assert printed.err.count(f":***@{LOOPBACK}") >= 2
     assert printed.err.count("run the same command again") == 2
+    assert "Traceback" not in printed.err
     assert PASSWORD not in printed.out + printed.err + str([run.to_dictionary() for run in runs])
     assert not holds_password(study)
     assert not (study / "mlflow.db").exists()

@@ -56,7 +56,9 @@ def test_a_label_maps_levels_hold_its_labels_in_place(tmp_path):
 def test_a_large_slide_without_small_levels_is_streamed(tmp_path):
     side = 12_288
     tiles = iter([b""] * (side // 512) ** 2)
-    tifffile.imwrite(tmp_path / "a.tif", tiles, shape=(side, side), dtype="uint8", tile=(512, 512), compression="zlib")
+    tifffile.imwrite(
+        tmp_path / "a.tif", tiles, shape=(side, side), dtype="uint8", tile=(512, 512), compression="zlib"
+    )
     tracemalloc.start()
     thumbnail, _ = open_slide(tmp_path / "a.tif").thumbnail(256)
     peak = tracemalloc.get_traced_memory()[1]

@@ -78,7 +78,9 @@ class Sure(torch.nn.Module):
 
 def test_probabilities_take_back_the_classes_real_shares():
     plan = Plan("classification", ClassMap.build(["rare", "common"]), Scale(None), 64, {})
-    chosen = ModelSettings("sure", "classification", {"_target_": f"{__name__}:Sure"}, [0] * 3, [1] * 3, False)
+    chosen = ModelSettings(
+        "sure", "classification", {"_target_": f"{__name__}:Sure"}, [0] * 3, [1] * 3, False
+    )
     model = Model(ModelCard(chosen, plan, False, {}, {}, {"rare": 0.1, "common": 0.9}))
     found = model.predict(np.zeros((50, 50, 3), np.uint8))
     assert found.to_dict("records") == [{"label": "common", "p_rare": 0.25, "p_common": 0.75}]

@@ -11,7 +11,7 @@ from sklearn.metrics import cohen_kappa_score
 
 from lobule import UserError, api, read_annotations
 from lobule.evaluation import Tallies
-from lobule.evaluation.grades import grade_at
+from lobule.evaluation.grades import grade_at, grade_numbers
 from lobule.tasks.grading.scoring import best_percentile
 from lobule.tasks.grading.training import GradeLoss
 from lobule.tasks.labelling import classes_of
@@ -90,10 +90,15 @@ def test_the_loss_weighs_steps_and_skips_unknown_agreement():
         (["high", "Low", "intermediate"], ("Low", "intermediate", "high")),
         (["Grade 3", "grade 1", "G2"], ("grade 1", "G2", "Grade 3")),
         (["3", "1"], ("1", "2", "3")),
+        (["III", "I"], ("I", "2", "III")),
     ],
 )
 def test_grades_are_put_in_their_order(labels, names):
     assert classes_of(labels, None, "grading").names == names
+
+
+def test_a_grades_measurement_is_its_own_number():
+    assert (grade_numbers(["G2", "G3"]), grade_numbers(["mild", "severe"])) == ([2, 3], [1, 2])
 
 
 def test_grades_with_no_known_order_are_refused():

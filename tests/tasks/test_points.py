@@ -98,7 +98,9 @@ def test_targets_decode_to_the_points_whatever_the_blocks(tmp_path, side):
     for column, row, block in grid.blocks(side):
         decoder.add(column, row, scores, np.s_[row : row + block.height, column : column + block.width])
     found = (
-        decoder.take(last=True).assign(x=lambda shapes: [point.x for point in shapes["geometry"]]).sort_values("x")
+        decoder.take(last=True)
+        .assign(x=lambda shapes: [point.x for point in shapes["geometry"]])
+        .sort_values("x")
     )
     assert found["label"].tolist() == list("aabb")
     assert np.abs(np.array([point.coords[0] for point in found["geometry"]]) - places).max() <= 1

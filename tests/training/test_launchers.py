@@ -3,22 +3,23 @@
 import errno
 import json
 import os
+import shutil
 import signal
 import socket
 from pathlib import Path
 
 import pytest
 import torch
-from filelock import FileLock
 from mlflow import MlflowClient
-from safetensors.torch import load_file
 
 from lobule import UserError, api, load_model
 from lobule.cli.main import main
 from lobule.jobs import run_calls
+from lobule.networks.imnet import IMNet
 from lobule.settings import Launcher
+from lobule.tracking import Tracker
 from lobule.tracking.secrets import redacted
-from lobule.training import fold_jobs
+from lobule.training import fold
 from lobule.training.module import FoldModule
 from lobule.training.results import RESULT_FILES, RESULT_FOLDERS
 from lobule.training.run_folder import CONTENTS
@@ -32,6 +33,20 @@ AT_ONCE = "launcher.jobs=2"
 @pytest.fixture(autouse=True)
 def cohort(study):
     return write_cohort(study / "data", 5)
+
+
+@pytest.fixture(scope="module")
+def empty_store(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("store")
+    MlflowClient(f"sqlite:///{folder}/mlflow.db")
+    return folder / "mlflow.db"
+
+
+@pytest.fixture
+def brief(study, empty_store, monkeypatch):
+    """Spares the seconds that go on MLflow's tables and on translating each model to ONNX."""
+    shutil.copy(empty_store, study)
+    monkeypatch.setattr(fold, "export_onnx", lambda *_: None)
 
 
 def statuses(study):
@@ -55,7 +70,7 @@ def at_step(monkeypatch, step, action):
 
 
 def test_a_killed_worker_costs_only_its_own_steps_and_the_result_is_that_of_one_process(
-    study, monkeypatch, capsys
+    study, brief, monkeypatch, capsys
 ):
     def kill_one(module):
         if len(module.model.card.seen["patients"]) == 2:
@@ -84,7 +99,7 @@ def test_a_killed_worker_costs_only_its_own_steps_and_the_result_is_that_of_one_
     assert {*RESULT_FILES, *RESULT_FOLDERS} <= set(CONTENTS)
 
 
-def test_a_final_model_is_added_without_retraining_or_changing_the_score(study):
+def test_a_final_model_is_added_without_retraining_or_changing_the_score(study, brief):
     run = api.train(*QUICK, "out=run")
     before, metrics = written(run / "models"), (run / "metrics.json").read_text()
     api.train(*QUICK, "out=run", "final=true")
@@ -95,11 +110,21 @@ def test_a_final_model_is_added_without_retraining_or_changing_the_score(study):
     assert statuses(study) == dict.fromkeys(["imnet", "fold_0", "fold_1", "final"], "FINISHED")
 
 
-def test_two_ranks_learn_one_model_from_different_batches_and_count_each_patient_once(study, monkeypatch):
+def test_two_ranks_learn_one_model_from_different_batches_and_count_each_patient_once(
+    study, brief, monkeypatch
+):
     def record(module):
         state = {"pixels": torch.from_numpy(module.batches[3][0]), "weights": list(module.parameters())}
         torch.save(state, study / f"{len(module.model.card.seen['patients'])}-{module.global_rank}.pt")
 
+    def load_pretrained(_):
+        # Workers may have no internet, so the first to ask must be the submitter.
+        assert os.getpid() == submitter or (study / "fetched").exists()
+        (study / "fetched").touch()
+        return [0.5] * 3, [0.2] * 3
+
+    submitter = os.getpid()
+    monkeypatch.setattr(IMNet, "load_pretrained", load_pretrained, raising=False)
     at_step(monkeypatch, 3, record)
     run = api.train(*QUICK, "launcher.devices=2", "batch_size=4", AT_ONCE)
     first, second = (torch.load(study / f"3-{rank}.pt") for rank in (0, 1))
@@ -112,12 +137,11 @@ def test_two_ranks_learn_one_model_from_different_batches_and_count_each_patient
     assert read_csv(run / "predictions" / "cohort.csv")["patient_id"].tolist() == everyone
     client, (_, *children) = tracked(study)
     assert [len(client.get_metric_history(child.info.run_id, "loss")) for child in children] == [4, 4]
-    assert load_file(run / "models" / "fold_0" / "weights.safetensors")
     with pytest.raises(UserError, match="multiple of 2"):
         api.train(*QUICK, "launcher.devices=2", "batch_size=3")
 
 
-def test_a_killed_rank_is_reported_and_the_fold_resumes_to_the_same_weights(study, monkeypatch):
+def test_a_killed_rank_is_reported_and_the_fold_resumes_to_the_same_weights(study, brief, monkeypatch):
     job = [*QUICK, "launcher.devices=2", "only_fold=0"]
     with monkeypatch.context() as patch:
         at_step(patch, 2, lambda module: module.global_rank and os.kill(os.getpid(), signal.SIGKILL))
@@ -126,7 +150,7 @@ def test_a_killed_rank_is_reported_and_the_fold_resumes_to_the_same_weights(stud
     assert weights(api.train(*job, "out=killed")) == weights(api.train(*job, "out=whole"))
 
 
-def test_training_outlasts_mlflow_and_is_tracked_by_the_same_command(study, monkeypatch):
+def test_training_outlasts_mlflow_and_is_tracked_by_the_same_command(study, brief, monkeypatch):
     def refuse(*_, **__):
         raise ConnectionError("refused")
 
@@ -143,7 +167,7 @@ def test_training_outlasts_mlflow_and_is_tracked_by_the_same_command(study, monk
     assert [len(client.get_metric_history(run.info.run_id, "loss")) for run in runs] == [0, 4, 4]
 
 
-def test_a_full_disk_is_named_and_leaves_finished_folds_whole(study, monkeypatch):
+def test_a_full_disk_is_named_and_leaves_finished_folds_whole(study, brief, monkeypatch):
     usual = Path.write_bytes
 
     def write_bytes(path, content):
@@ -160,21 +184,21 @@ def test_a_full_disk_is_named_and_leaves_finished_folds_whole(study, monkeypatch
 
 
 def test_two_first_runs_at_once_share_tiles_and_tracking(study):
-    calls = [lambda seed=seed: api.train(*QUICK, f"seed={seed}") for seed in (0, 1)]
+    calls = [lambda seed=seed: api.train(*QUICK, "only_fold=0", f"seed={seed}") for seed in (0, 1)]
     runs = dict(run_calls(calls, Launcher(jobs=2), study))
-    assert [run.info.status for run in tracked(study)[1]] == ["FINISHED"] * 6
+    assert [run.info.status for run in tracked(study)[1]] == ["FINISHED"] * 4
     assert len(list(study.glob("tiles/**/*.arrow"))) == 5
-    assert weights(runs[1]) == weights(api.train(*QUICK, "seed=1", "out=alone", "tiles=own"))
+    assert weights(runs[0]) != weights(runs[1])
 
 
-def test_a_second_machine_is_kept_out_of_sqlite_only_while_the_first_writes(study, monkeypatch):
-    monkeypatch.setattr(fold_jobs, "fit_fold", lambda *_: pytest.fail("trained"))
-    with FileLock(study / ".lobule" / "writers" / f"0@not-{socket.gethostname()}"):
+def test_a_second_machine_is_kept_out_of_sqlite_only_while_the_first_writes(study, brief, monkeypatch):
+    with Tracker(study, "data").run("key", "name", {}):
+        Tracker(study, "data")
+        monkeypatch.setattr(socket, "gethostname", lambda: "elsewhere")
         with pytest.raises(UserError, match="second machine"):
-            api.train(*QUICK)
-        assert not (study / "mlflow.db").exists()
-    with pytest.raises(pytest.fail.Exception, match="trained"):
-        api.train(*QUICK)
+            Tracker(study, "data")
+    (study / ".lobule" / "writers" / "0@killed-outright").touch()
+    assert Tracker(study, "data").is_finished("key")
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import cv2
 import numpy as np
+import pandas as pd
 import shapely
 
 from lobule.annotations import Annotations, ClassMap, LabelledAreas, read_annotations
@@ -90,6 +91,11 @@ class Case:
     @cached_property
     def _tissue_sums(self) -> np.ndarray:
         return cv2.integral(self.tissue.mask.view(np.uint8))
+
+    def own(self, shapes: pd.DataFrame) -> pd.DataFrame:
+        """Those that lie in this row's part of the image."""
+        spots = shapely.point_on_surface(shapes["geometry"].to_numpy())
+        return shapes[shapely.intersects(spots, shapely.box(*self.extent.corners))]
 
     def shapes_off_image(self) -> list[str]:
         shapes, image = self.annotations.shapes, shapely.box(0, 0, self.slide.width, self.slide.height)

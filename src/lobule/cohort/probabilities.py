@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lobule.annotations.labels import label_key
 from lobule.cohort.cases import Case
 from lobule.errors import refuse_newer
 from lobule.files import write_json
@@ -37,8 +38,11 @@ class ProbabilityMap:
             return None
         header = json.loads(Path(path).with_suffix(".json").read_bytes())
         refuse_newer(path, header["version"], FORMAT_VERSION)
+        stored = list(map(label_key, header["classes"]))
+        if not set(map(label_key, classes)) <= set(stored):
+            return None
         return cls(
-            open_raster(path), Window(**header["grid"]), [header["classes"].index(name) for name in classes]
+            open_raster(path), Window(**header["grid"]), [stored.index(label_key(name)) for name in classes]
         )
 
     def sample(self, window: Window) -> np.ndarray:

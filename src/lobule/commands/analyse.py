@@ -9,7 +9,7 @@ from lobule.analyses import load_analysis
 from lobule.analyses.findings import Excluded, Findings
 from lobule.cohort.identifiers import file_stem
 from lobule.cohort.ledger import cohort_name
-from lobule.commands.output_folder import claim_output
+from lobule.commands.output_folder import claim_output, folder_name
 from lobule.console import say
 from lobule.digests import digest, digest_files
 from lobule.evaluation.files import write_metrics
@@ -27,7 +27,10 @@ def run(settings: AnalyseSettings) -> Path:
         filter(None, (getattr(settings, key, None) for key in ("table", "cohort", "predictions"))), "demo"
     )
     name = f"{settings.analysis}-{cohort_name(Path(source))}"
-    out = Path(settings.out or study_root() / "analyses" / file_stem(name))
+    folder = (
+        folder_name(name, source) if hasattr(settings, "cohort") and source != "demo" else file_stem(name)
+    )
+    out = Path(settings.out or study_root() / "analyses" / folder)
     excluded = pd.DataFrame(findings.excluded, columns=Excluded._fields)
     sections = [
         *findings.sections,

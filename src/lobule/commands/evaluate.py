@@ -10,7 +10,7 @@ from lobule.cohort.inventory import Inventory
 from lobule.cohort.manifest import Entry, read_manifest
 from lobule.cohort.patients import read_patients
 from lobule.cohort.sealed import note_test_scoring, sealed_patients
-from lobule.commands.evaluate_run import classes_for, predict_unseen, settings_for
+from lobule.commands.evaluate_run import classes_for, predict_unseen, settings_for, shared_id_warnings
 from lobule.commands.manifest_choice import chosen_manifest
 from lobule.commands.metrics_table import print_metrics
 from lobule.commands.output_folder import claim_output
@@ -65,11 +65,12 @@ def run(settings: EvaluateSettings) -> Path:
     sections = score_sections(tallies, scorer, task, class_map.names, inventory.cohort, clinical)
     sections.append(Section("Patients", tables={"patients": by_patient(tallies, scorer)}))
     claim_output(out, "evaluate", "metrics.json", *document_files(sections))
-    warnings = []
+    warnings = shared_id_warnings(saved, eligible) if saved and settings.split == Side.train else []
     if settings.split == Side.test:
         times = note_test_scoring(inventory, study_root(), str(source))
         warnings.append(f"This is scoring number {times} of the study's test patients.")
-        say(warnings[0], style="yellow")
+    for warning in warnings:
+        say(warning, style="yellow")
     title = f"{scored} of {len({entry.patient_id for entry in eligible})} {settings.split.value} patients"
     title = f"{scored} external patients" if saved and settings.split == Side.train else title
     summary = (

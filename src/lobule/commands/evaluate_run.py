@@ -6,6 +6,7 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from lobule.annotations import ClassMap
+from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.ledger import cohort_ledger
 from lobule.cohort.manifest import Entry
@@ -21,7 +22,7 @@ from lobule.study import study_root
 from lobule.tasks import Task
 
 # What the run's own cohort's files mean. None of it can be assumed of another cohort.
-OF_THE_COHORT = ("cohort", "data", "readers", "consensus", "masks", "unmarked", "mpp", "splits", "match_um")
+OF_THE_COHORT = ("cohort", "data", "readers", "consensus", "masks", "unmarked", "mpp", "splits")
 
 
 def settings_for(run: SavedRun, settings: EvaluateSettings) -> EvaluateSettings:
@@ -62,6 +63,15 @@ def classes_for(run: SavedRun, task: Task, settings: EvaluateSettings) -> ClassM
     if strangers := own.unknown(given.names):
         raise UserError(f"classes: the model has no class {listed(strangers)}. It has {listed(own.names)}.")
     return ClassMap(own.names, {**own.targets, **given.targets})
+
+
+def shared_id_warnings(run: SavedRun, entries: list[Entry]) -> list[str]:
+    """Other slides of the run's own patients can't be told from strangers who have the same ids."""
+    shared = sorted({entry.patient_id for entry in entries if match_key(entry.patient_id) in run.held_out_by})
+    return [
+        f"The run's own cohort also has the patient ids {listed(shared, 5)}, on other images. "
+        "If those are the same people, this is not an external validation."
+    ] * bool(shared)
 
 
 def predict_unseen(

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from lobule.cohort.identifiers import file_stem
-from lobule.commands.output_folder import claim_output
+from lobule.commands.output_folder import claim_output, folder_name
 from lobule.console import say
 from lobule.errors import UserError, listed
 from lobule.inference.card import ONNX
@@ -22,7 +22,11 @@ def run(settings: ExportSettings) -> Path:
     from lobule.inference.export import export_onnx
     from lobule.inference.model import load_model
 
-    out = claim_output(Path(settings.out or study_root() / "exports" / source.resolve().name), "export", ONNX)
+    out = claim_output(
+        Path(settings.out or study_root() / "exports" / folder_name(source.resolve().name, models[name])),
+        "export",
+        ONNX,
+    )
     model = load_model(models[name])
     export_onnx(model, out / ONNX)
     plan = model.card.plan

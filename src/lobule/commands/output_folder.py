@@ -1,13 +1,23 @@
 """Commands write plain names such as patients.csv, which a user's own files may have too."""
 
+from os.path import relpath
 from pathlib import Path
 
+from lobule.cohort.identifiers import file_stem
+from lobule.digests import digest
 from lobule.errors import UserError, listed
 from lobule.files import remove, write_text
+from lobule.study import study_root
 
 # What these commands wrote before their marks listed it.
 UNLISTED = ("metrics.json", "report.html", "check.json", "splits.csv", "patients.csv")
 UNLISTED_TABLES = ("consensus.csv", "by_reader.csv", "by_pair.csv")
+
+
+def folder_name(name: str, *sources: str | Path) -> str:
+    """Readable, and not shared with the results of other files that happen to be named alike."""
+    places = [Path(relpath(Path(source).resolve(), study_root().resolve())).as_posix() for source in sources]
+    return f"{file_stem(name)}-{digest(places)[:6]}"
 
 
 def claim_output(out: Path, command: str, *names: str) -> Path:

@@ -5,11 +5,12 @@ from glob import glob
 from pathlib import Path
 
 from lobule.cohort.cases import Reading
-from lobule.cohort.identifiers import file_stem, match_key
+from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import image_inventory
 from lobule.cohort.ledger import cohort_name
 from lobule.cohort.manifest import Cohort, Entry, scan_manifest
 from lobule.commands.manifest_choice import DEMO, ensure_demo
+from lobule.commands.output_folder import folder_name
 from lobule.commands.prediction_folder import predict_cohort
 from lobule.console import say
 from lobule.digests import digest
@@ -28,8 +29,12 @@ MOST_LINKS = 10
 def run(settings: PredictSettings) -> Path:
     runs = _chain(settings.run)
     cohort, unusable = _cohort(settings)
-    name = file_stem("+".join(each.path.resolve().name for each in runs))
-    out = Path(settings.out or study_root() / "predictions" / cohort_name(cohort.path) / name)
+    name = folder_name(
+        f"{cohort_name(cohort.path)}-{runs[-1].card.settings.name}",
+        cohort.path,
+        *(each.path for each in runs),
+    )
+    out = Path(settings.out or study_root() / "predictions" / name)
     reading = Reading(settings.mpp, runs[0].card.icc, settings.masks.value)
     outputs = Outputs(True, settings.probabilities, settings.uncertainty)
     job = Job(out, reading, outputs, settings.within, settings.flips, settings.device)

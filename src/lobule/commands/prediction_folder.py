@@ -112,7 +112,8 @@ def _orders(
     failures: dict[str, str],
 ) -> Iterator[Order]:
     with cohort_ledger(inventory, study_root(), save=False) as (ledger, _):
-        cohort_id = ledger.cohort_id
+        # Without a manifest the ids are only files' names, and no patients'.
+        cohort_id = ledger.cohort_id if inventory.cohort.path.exists() else ""
     recipe: tuple = version("lobule"), asdict(job.reading), asdict(job.outputs), job.within, job.flips
     recipe += (job.reviewed and job.reviewed.to_json(),)
     reads_shapes = job.within or job.reviewed or any(isinstance(run.card.task, ObjectTask) for run in runs)

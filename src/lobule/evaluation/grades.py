@@ -1,14 +1,31 @@
-"""Which predicted lesion is which drawn one, and from a patient's lesions to their grade."""
+"""Grades' numbers, which predicted lesion is which drawn one, and a patient's grade."""
+
+import re
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 import shapely
 
+from lobule.annotations.labels import label_key
 from lobule.errors import UserError
 from lobule.evaluation.objects import MATCH_IOU
 
 # The name of the manifest's column, and the value that Wetstein et al. chose.
 PERCENTILE, PRESET_PERCENTILE = "percentile", 80.0
+NUMBERS = {"low": 1, "intermediate": 2, "moderate": 2, "high": 3, "i": 1, "ii": 2, "iii": 3, "iv": 4, "v": 5}
+
+
+def grade_number(name: str) -> int | None:
+    """2 for `2`, `G2`, `Grade II` or `intermediate`."""
+    key = re.sub(r"nuclear|grade|dcis|^g(?=\d)|[-_:]", "", label_key(name))
+    return int(key) if key.isdecimal() else NUMBERS.get(key)
+
+
+def grade_numbers(names: Sequence[str]) -> list[int]:
+    """What stands for each grade in a shape's `grade` measurement: its own number, or else its place from 1."""
+    numbers = [number for number in map(grade_number, names) if number is not None]
+    return numbers if len(set(numbers)) == len(names) else list(range(1, len(names) + 1))
 
 
 def match_lesions(drawn: pd.DataFrame, predicted: pd.DataFrame) -> pd.DataFrame:

@@ -38,9 +38,6 @@ class ModelCard:
     def task(self) -> Task:
         return load_task(self.plan.task, self.plan.labels)
 
-    def has_seen(self, prints: Seen) -> bool:
-        return any(not set(self.seen.get(kind, ())).isdisjoint(values) for kind, values in prints.items())
-
     def to_json(self) -> dict[str, Any]:
         parts = {"settings": vars(self.settings), "plan": self.plan.to_json()}
         return {"version": FORMAT_VERSION} | vars(self) | parts
@@ -56,8 +53,17 @@ def fingerprints(inventory: Inventory, cohort_id: str, patients: Iterable[str]) 
         for patient in patients
         for e in inventory.cohort.patients[patient]
     ]
-    # The cores of a tissue microarray share an image, but not a patient.
-    images = {digest(f.content, e.region) if e.region else f.content for e, f in rows if f and not f.blank}
+    # The cores of a tissue microarray share an image. One is known by its box, or by its patient if that is redrawn.
+    images = {
+        image
+        for entry, facts in rows
+        if facts and not facts.blank
+        for image in (
+            [digest(facts.content, part) for part in (entry.region, match_key(entry.patient_id))]
+            if entry.region
+            else [facts.content]
+        )
+    }
     return {
         "patients": sorted({digest(cohort_id, match_key(entry.patient_id)) for entry, _ in rows}),
         "images": sorted(images),

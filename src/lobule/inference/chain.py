@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import shapely
 
@@ -93,7 +94,13 @@ class Chain:
             ids = [f"{prefix}{number}" for number in range(numbered + 1, numbered + len(shapes) + 1)]
             numbered += len(shapes)
             shapes = shapes.assign(id=pd.array(ids, "str"))
-            return shapes.assign(tile_um=grid.downsample * slide.mpp) if tiled and slide.mpp else shapes
+            if not tiled:
+                return shapes
+            # The last tiles reach past the image.
+            clipped = shapely.intersection(
+                shapes["geometry"].to_numpy(), shapely.box(*focus.case.extent.corners)
+            )
+            return shapes.assign(geometry=clipped, tile_um=grid.downsample * (slide.mpp or np.nan))
 
         def progress(share: float) -> None:
             self.progress(share / sum(isinstance(each.task, ShapeTask) for each in self.links))
@@ -121,12 +128,12 @@ class Chain:
         shapes = of_kind(case.annotations.shapes, "points" if kind == "points" else "areas")
         taken = [label for label in shapes["label"].unique() if class_map.could_be_a_class(label)]
         shapes = shapes[shapes["label"].isin(taken) & (shapes["label"].map(label_key) != TISSUE)]
-        spots = shapely.point_on_surface(shapes["geometry"].to_numpy())
-        inside = shapely.intersects(spots, shapely.box(*case.extent.corners))
+        shapes = case.own(shapes)
         if self.focus.regions is not None:
-            inside &= shapely.intersects(spots, shapely.union_all(self.focus.regions))
+            spots = shapely.point_on_surface(shapes["geometry"].to_numpy())
+            shapes = shapes[shapely.intersects(spots, shapely.union_all(self.focus.regions))]
         # Their other columns are the truth's, and no part of a prediction.
-        yield shapes.loc[inside, ["id", "label", "geometry", "origin", "file"]].assign(origin="predicted")
+        yield shapes[["id", "label", "geometry", "origin", "file"]].assign(origin="predicted")
 
     def _classified(
         self, link: Predictor, stream: Iterator[pd.DataFrame], chained: bool

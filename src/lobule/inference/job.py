@@ -68,6 +68,7 @@ class Job:
         return replace(
             entry,
             label=stored["label"] or entry.label,
+            mpp=entry.mpp or stored["mpp"],
             annotations=tuple(self.out / name for name in stored["annotations"]),
             extra={**entry.extra, **stored["columns"], **files, "model": models},
         )
@@ -127,6 +128,7 @@ class Job:
             files = {key: value.name for key, value in entry.extra.items() if isinstance(value, Path)}
             row = {
                 "label": entry.label,
+                "mpp": self.reading.mpp and case.slide.mpp,
                 "annotations": [path.name for path in entry.annotations],
                 "files": files,
                 "columns": {key: value for key, value in entry.extra.items() if key not in files},

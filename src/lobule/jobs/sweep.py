@@ -41,5 +41,5 @@ def run_together(runs: Mapping[int, Callable[[], Any]]) -> None:
 
 
 def _run_numbered(number: int, run: Callable[[], Any]) -> None:
-    with redirect_stdout(Numbered(number, sys.stdout)):  # type: ignore[type-var]
+    with redirect_stdout(Numbered(number, sys.stdout)):
         run()

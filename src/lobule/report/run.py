@@ -1,6 +1,5 @@
 """The page of a cross-validated run."""
 
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -72,7 +71,9 @@ def write_run_report(out: Path, run: RunSummary) -> None:
         flow_section(cohort, sealed, run.labelled, set(patients["patient_id"]), run.clinical),
         Section(
             "Methods",
-            methods_text(run.settings, run.plan, run.split, run.record, run.curves, patients),
+            methods_text(run.settings, run.plan, run.split, run.record, run.curves, patients)
+            + "\n\n"
+            + run.record.get("tuning", ""),
         ),
         _reproduction(run),
         Section(
@@ -151,15 +152,11 @@ def _folds(run: RunSummary, words: Glossary) -> Section:
 
 def _reproduction(run: RunSummary) -> Section:
     name = f"rerun_{run.record['fingerprint'][:8]}"
-    commands = [
-        "mkdir -p conf/experiment",
-        f"cp RUN/{EXPERIMENT} conf/experiment/{name}.yaml",
-        f"lobule train {shlex.quote(f'model={run.settings.model.name}')} experiment={name} out={name}",
-    ]
+    command = "tune" if "tuning" in run.record else "train"
     return Section(
         "How to reproduce it",
         f"Run this in the study, with this run's folder for RUN. Its {EXPERIMENT} is under All settings below. "
         "With the same images, annotations and folds, the new run has the same data_hash and split_hash.",
         {f"{TABLES}/provenance": pd.DataFrame(run.record["tags"].items(), columns=["record", "value"])},
-        code="\n".join(commands),
+        code=f"lobule {command} experiment=RUN/{EXPERIMENT} out={name}",
     )

@@ -1,17 +1,13 @@
 """Which of a cohort's labels a task learns from, and the classes that they make."""
 
-import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
 from lobule.annotations import ClassMap
-from lobule.annotations.labels import label_key
 from lobule.cohort.inventory import Inventory
 from lobule.errors import UserError, listed
+from lobule.evaluation.grades import grade_number
 from lobule.tasks import Task, task_variants
-
-# Grades that need no `classes` to be put in order.
-RANKS = {"low": 1, "intermediate": 2, "moderate": 2, "high": 3, "i": 1, "ii": 2, "iii": 3, "iv": 4, "v": 5}
 
 
 def suited_task(name: str, preferred: str | None, inventory: Inventory) -> Task:
@@ -34,10 +30,10 @@ def classes_of(labels: Iterable[str], spec: Any, task: str) -> ClassMap:
     class_map = ClassMap.build(spec, sorted(labels))
     if task != "grading" or len(class_map.names) < 2:
         return class_map
-    ranks = {name: _rank(name) for name in class_map.names}
+    ranks = {name: grade_number(name) for name in class_map.names}
     known = {name: rank for name, rank in ranks.items() if rank is not None}
     if len(set(known.values())) == len(ranks):
-        if spec is None and all(map(str.isdecimal, ranks)) and max(known.values()) < 20:
+        if spec is None and max(known.values()) < 20:
             # Grade 3 is two steps from grade 1, even if no lesion has grade 2.
             spelt = {rank: name for name, rank in known.items()}
             return ClassMap.build([spelt.get(rank, str(rank)) for rank in range(min(spelt), max(spelt) + 1)])
@@ -48,8 +44,3 @@ def classes_of(labels: Iterable[str], spec: Any, task: str) -> ClassMap:
             "lowest, and leave others out, as in 'classes={mild:mild,severe:severe,ungradable:ignore}'."
         )
     return class_map
-
-
-def _rank(name: str) -> int | None:
-    key = re.sub(r"nuclear|grade|dcis|^g(?=\d)|[-_:]", "", label_key(name))
-    return int(key) if key.isdecimal() else RANKS.get(key)

@@ -53,6 +53,8 @@ def open_experiment(root: Path, name: str) -> tuple["MlflowClient", str]:
     from mlflow import MlflowClient
 
     logging.getLogger("mlflow").setLevel(logging.WARNING)
+    # It would print a traceback, with nothing hidden, for each error that it then raises.
+    logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
     # MLflow would wait four minutes for a server that is down, and print two links for every run.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")

@@ -27,14 +27,14 @@ from lobule.training.fold_jobs import fetch_weights, fold_launcher
 from lobule.training.fold_tracking import FoldTracking
 from lobule.training.launching import complete_folds
 from lobule.training.preparation import Prepared
-from lobule.training.results import RESULT_FILES, RESULT_FOLDERS, write_results
+from lobule.training.results import RESULT_FILES, RESULT_FOLDERS, note_optimism, write_results
 from lobule.training.run_folder import CONFIG, INCIDENTAL, RECORD, SPLITS, claim_run_folder
 from lobule.training.schedule import Schedule, covered_pixels
 
 
 def cross_validate(prepared: Prepared) -> tuple[Path, dict[str, Estimate]]:
     settings, split = prepared.settings, prepared.split
-    folds = _folds_to_run(prepared)
+    folds = folds_to_run(prepared)
     pixels = {patient: covered_pixels(prepared.plan, tiles) for patient, tiles in prepared.tiles.items()}
     per_fold = sum(pixels.get(patient, 0) for fold in folds for patient in fold.training) / len(folds)
     schedule = Schedule.of(settings, per_fold, prepared.plan.patch)
@@ -47,7 +47,7 @@ def cross_validate(prepared: Prepared) -> tuple[Path, dict[str, Estimate]]:
         f"{len(to_fit)} × {schedule.steps} steps on {_place(launcher, settings.device)}"
     )
 
-    record = _record(prepared, schedule, Path(inspect.getfile(type(network))))
+    record = run_record(prepared, schedule, Path(inspect.getfile(type(network))))
     name = f"{file_stem(settings.model.name)}-{record['fingerprint'][:8]}"
     path = Path(settings.out or study_root() / "runs" / split.cohort_name / name)
     tracker = Tracker(tracking_root(), split.cohort_name)
@@ -69,6 +69,7 @@ def cross_validate(prepared: Prepared) -> tuple[Path, dict[str, Estimate]]:
             say(f"Results  {path} is complete, but not yet in MLflow")
             raise tracking.outage
         parent.log_metrics(flat_metrics(metrics))
+        note_optimism(path, parent)
         for file in (*RESULT_FILES, CONFIG, SPLITS, RECORD):
             parent.log_artifact(path / file)
         for folder in RESULT_FOLDERS:
@@ -83,7 +84,7 @@ def _place(launcher: Launcher, device: Device) -> str:
     return choose_device(device) + f", {launcher.jobs} at once" * (launcher.jobs != 1) + shared
 
 
-def _folds_to_run(prepared: Prepared) -> list[Fold]:
+def folds_to_run(prepared: Prepared) -> list[Fold]:
     folds = [fold for fold in prepared.split.folds() if prepared.labelled(fold.held_out)]
     only = prepared.settings.only_fold
     if chosen := [fold for fold in folds if only in (None, fold.label)]:
@@ -93,7 +94,7 @@ def _folds_to_run(prepared: Prepared) -> list[Fold]:
     )
 
 
-def _record(prepared: Prepared, schedule: Schedule, network_code: Path) -> dict[str, Any]:
+def run_record(prepared: Prepared, schedule: Schedule, network_code: Path) -> dict[str, Any]:
     inventory, development = prepared.inventory, set(prepared.split.development)
     data = inventory.fingerprint(
         [entry for entry in inventory.cohort.entries if entry.patient_id in development]

@@ -102,7 +102,7 @@ def keep_model(prepared: Prepared, fold: Fold, run: RunFolder, module: FoldModul
             [(model.card, in_turn(model.to(choose_device(prepared.settings.device)).batch_scores))]
         )
         with TemporaryDirectory() as scratch:
-            tallies = _tallies(prepared, fold, predictor, choosing, Path(scratch), lambda *_: None)
+            tallies = predicted_tallies(prepared, fold, predictor, choosing, Path(scratch), lambda *_: None)
         model.card.thresholds = {PERCENTILE: best_percentile(tallies)}
     with written_aside(run.model(fold)) as aside:
         model.cpu().save(aside)
@@ -126,7 +126,7 @@ def score_fold(prepared: Prepared, fold: Fold, run: RunFolder) -> None:
             with written_aside(run.overlay(fold, truth.entry)) as aside:
                 Image.fromarray(picture).save(aside, quality=88, subsampling=0)
 
-    tallies = _tallies(
+    tallies = predicted_tallies(
         prepared, fold, predictor, prepared.labelled(fold.held_out), run.predictions(fold), keep
     )
     write_manifest(run.manifest(fold), rows)
@@ -145,7 +145,7 @@ def tracked_model(folder: Path) -> Iterator[Path]:
         yield Path(copy)
 
 
-def _tallies(
+def predicted_tallies(
     prepared: Prepared,
     fold: Fold,
     predictor: Predictor,

@@ -51,7 +51,7 @@ def run_fold(
     fold: Fold,
     schedule: Schedule,
     run: RunFolder,
-    on_round: Callable[[], None] | None = None,
+    on_round: Callable[[], object] | None = None,
 ) -> None:
     """The curves are kept up to date in their file, from which the submitting process follows them."""
 

@@ -13,17 +13,20 @@ from lobule.cohort.ledger import cohort_ledger
 from lobule.cohort.manifest import Entry
 from lobule.cohort.patients import read_patients
 from lobule.cohort.splits import Fold
+from lobule.console import say
 from lobule.digests import digest, digest_files
 from lobule.evaluation import Estimate, Tallies, estimate
 from lobule.evaluation.files import write_metrics
 from lobule.evaluation.truths import TALLIES_FILE, TRUTH_FILE, Truths
 from lobule.files import write_text
 from lobule.report.document import FIGURES, TABLES
+from lobule.report.glossary import optimism
 from lobule.report.run import EXPERIMENT, Overlay, RunSummary, write_run_report
 from lobule.settings import Settings
 from lobule.settings_text import plain
 from lobule.study import study_root
 from lobule.tables import read_table, write_table
+from lobule.tracking import TrackedRun
 from lobule.tracking.secrets import redacted
 from lobule.training.preparation import Prepared
 from lobule.training.run_folder import RunFolder
@@ -52,7 +55,7 @@ def write_results(
     metrics = estimate(tallies, scorer)
     truths, experiment = (
         _truths(prepared, sorted(set(tallies.patients.tolist()))),
-        _experiment(prepared.settings),
+        experiment_text(prepared.settings),
     )
     tallies.save(run.path / TALLIES_FILE)
     truths.save(run.path / TRUTH_FILE)
@@ -93,6 +96,14 @@ def write_results(
     return metrics
 
 
+def note_optimism(run: Path, tracked: TrackedRun) -> None:
+    """In MLflow and in the terminal, if the patients that a finished run scored helped to choose its settings."""
+    patients = Truths.load(run / TRUTH_FILE).tuned_on
+    tracked.client.set_tag(tracked.id, "optimistic", str(bool(patients)).lower())
+    if patients:
+        say(optimism("this run", patients), style="yellow")
+
+
 def clinical_table(settings: Settings, manifest: Path) -> pd.DataFrame | None:
     """The `patients` table. The demo brings its own."""
     if settings.patients:
@@ -120,7 +131,7 @@ def _truths(prepared: Prepared, patients: list[str]) -> Truths:
     )
 
 
-def _experiment(settings: Settings) -> str:
+def experiment_text(settings: Settings) -> str:
     kept = {key: value for key, value in plain(settings).items() if key not in NOT_REPRODUCED}
     return "# @package _global_\n" + redacted(yaml.safe_dump(kept, sort_keys=False, allow_unicode=True))
 

@@ -25,6 +25,7 @@ from lobule.tabular.estimator import build_estimator
 from lobule.tabular.model import TabularCard, TabularModel
 from lobule.tracking import TrackedRun, Tracker
 from lobule.tracking.provenance import code_tags
+from lobule.training.results import note_optimism
 from lobule.training.run_folder import CONFIG, RECORD, SPLITS, RunFolder, claim_run_folder
 from lobule.training.tabular_data import TabularData, prepare_table
 from lobule.training.tabular_demo import demo_table
@@ -37,12 +38,12 @@ PARAMETERS = ("table", "cohort", "out", "target", "seed", "folds", "repeats", "s
 
 def run(settings: Settings) -> Path:
     estimator = build_estimator(settings.model.network, settings.seed)
-    table, manifest = _sources(settings)
+    table, manifest = tabular_sources(settings)
     # The demo brings its own table of patients, which has their risk.
     if manifest and not (settings.table or settings.patients):
         settings = replace(settings, patients=str(manifest.with_name("patients.csv")))
     data = prepare_table(table, manifest, settings)
-    folds, record = _folds(data, settings), _record(data, settings)
+    folds, record = tabular_folds(data, settings), tabular_record(data, settings)
     say(
         f"Table    {len(data.ids)} rows of {data.ids['patient_id'].nunique()} patients"
         f"{' (synthetic)' * data.inventory.synthetic}; {data.values.shape[1]} features; "
@@ -67,9 +68,10 @@ def run(settings: Settings) -> Path:
                 continue
             with tracker.run(key, fold.name, tags, parent) as child:
                 child.log_params({"model.name": settings.model.name, "fold": fold.name})
-                _run_fold(data, fold, _card(data, fold, settings), estimator, folder, child)
+                run_tabular_fold(data, fold, tabular_card(data, fold, settings), estimator, folder, child)
         metrics = write_tabular_results(data, [fold for fold in folds if fold.held_out], folder, settings)
         parent.log_metrics(flat_metrics(metrics))
+        note_optimism(path, parent)
         for result in (*RESULTS, CONFIG, SPLITS, RECORD):
             parent.log_artifact(path / result, result if (path / result).is_dir() else None)
     say(TabularScoring(data.classes).text(metrics))
@@ -77,7 +79,7 @@ def run(settings: Settings) -> Path:
     return path
 
 
-def _sources(settings: Settings) -> tuple[Path, Path | None]:
+def tabular_sources(settings: Settings) -> tuple[Path, Path | None]:
     preset = settings.data.manifest and study_root() / settings.data.manifest
     if settings.table:
         return Path(settings.table), Path(settings.cohort) if settings.cohort else preset or None
@@ -89,7 +91,7 @@ def _sources(settings: Settings) -> tuple[Path, Path | None]:
     return demo_table(settings)
 
 
-def _folds(data: TabularData, settings: Settings) -> list[Fold]:
+def tabular_folds(data: TabularData, settings: Settings) -> list[Fold]:
     folds = [fold for fold in data.folds() if settings.only_fold in (None, fold.label)]
     if not folds:
         labels = dict.fromkeys(fold.label for fold in data.folds())
@@ -102,7 +104,7 @@ def _folds(data: TabularData, settings: Settings) -> list[Fold]:
     return folds + [Fold(FINAL, FINAL, 0, tuple(data.split.development), ())] * settings.final
 
 
-def _record(data: TabularData, settings: Settings) -> dict[str, Any]:
+def tabular_record(data: TabularData, settings: Settings) -> dict[str, Any]:
     rows = pd.concat([data.ids, data.values, data.labels], axis="columns").to_csv(index=False)
     tags = code_tags(tracking_root()) | {"version.scikit-learn": version("scikit-learn")}
     tags |= {"data_hash": digest(rows), "split_hash": data.split.fingerprint, "task": "tabular"}
@@ -113,7 +115,7 @@ def _record(data: TabularData, settings: Settings) -> dict[str, Any]:
     return {"fingerprint": digest(decisive, chosen, plan), "plan": plan, "tags": tags}
 
 
-def _card(data: TabularData, fold: Fold, settings: Settings) -> TabularCard:
+def tabular_card(data: TabularData, fold: Fold, settings: Settings) -> TabularCard:
     patients = set(data.ids.loc[data.rows_of(fold.training), "patient_id"])
     seen = fingerprints(data.inventory, data.split.cohort_id, patients)
     return TabularCard(settings.model.name, data.target, list(data.values), data.classes, seen)
@@ -123,7 +125,7 @@ def _is_done(fold: Fold, folder: RunFolder) -> bool:
     return folder.model(fold).exists() and (folder.tallies(fold).exists() or not fold.held_out)
 
 
-def _run_fold(
+def run_tabular_fold(
     data: TabularData, fold: Fold, card: TabularCard, estimator: Any, folder: RunFolder, child: TrackedRun
 ) -> None:
     training, held_out = data.rows_of(fold.training), data.rows_of(fold.held_out)

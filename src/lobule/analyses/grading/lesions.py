@@ -1,7 +1,6 @@
 """A slide's lesions and their grades."""
 
 import pandas as pd
-import shapely
 
 from lobule.analyses.grading import GradingSettings
 from lobule.analyses.slides import labelled
@@ -9,23 +8,20 @@ from lobule.annotations.labels import is_region, label_key
 from lobule.annotations.table import of_kind
 from lobule.cohort.cases import Case
 from lobule.errors import UserError, listed
+from lobule.evaluation.grades import grade_numbers
 
 
 def areas_of(case: Case, settings: GradingSettings) -> pd.DataFrame:
     """The case's areas, with a `grade` where their label or their `grade` measurement gives one."""
     areas = of_kind(case.annotations.shapes, "areas")
     areas = areas[~areas["label"].map(is_region).to_numpy(bool)]
-    if case.entry.region:
-        spots = shapely.point_on_surface(areas["geometry"].to_numpy())
-        areas = areas[shapely.intersects(spots, shapely.box(*case.extent.corners))]
+    areas = case.own(areas)
     by_label = labelled(case, settings, "areas", *settings.order).set_index("id")["label"]
     grades = areas["id"].map(by_label).astype("str")
     if "grade" in areas:
         given = areas["grade"][grades.isna()].dropna()
         text = given.map(lambda grade: f"{grade:g}" if isinstance(grade, float) else str(grade))
-        if not all(map(str.isdecimal, settings.order)):
-            # A measurement is a number, so grades that are words are counted from 1.
-            text = text.replace({str(number): grade for number, grade in enumerate(settings.order, 1)})
+        text = text.replace(dict(zip(map(str, grade_numbers(settings.order)), settings.order, strict=True)))
         grades = grades.fillna(
             as_grades(text, settings, f"{case.annotations.title}: the measurement `grade`")
         )

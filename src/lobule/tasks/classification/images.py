@@ -30,7 +30,9 @@ def class_of(entry: Entry, class_map: ClassMap) -> int | None:
     if not index:
         raise UserError(
             f"Slide {entry.slide_id}: the label '{entry.label}' is none of the classes "
-            f"({listed(class_map.names)}). In `classes`, list it or map it to a class, ignore or skip."
+            f"({listed(class_map.names)}). In `classes`, map it to a class, ignore or skip."
+            + " A class can't be called background, so rename it, as in background:glass."
+            * (index == 0)
         )
     return None if index in (IGNORE, SKIP) else index
 

@@ -13,7 +13,7 @@ from lobule.annotations import ClassMap
 from lobule.cohort.cases import Case
 from lobule.cohort.manifest import Entry
 from lobule.evaluation import Counts, Scorer
-from lobule.evaluation.grades import PERCENTILE, PRESET_PERCENTILE
+from lobule.evaluation.grades import PERCENTILE, PRESET_PERCENTILE, grade_numbers
 from lobule.settings import LossSettings
 from lobule.slides import Slide
 from lobule.tasks.base import Monitor, Scoring, Task, Thresholds
@@ -99,9 +99,7 @@ class LesionGrading(Grading):
         names = plan.class_map.names
         grades = np.ceil(np.median(scores[..., : len(names)].argmax(axis=2), axis=1)).astype(int)
         mean = scores.mean(axis=1)
-        numbers = np.array(
-            [int(name) for name in names] if all(map(str.isdecimal, names)) else range(1, len(names) + 1)
-        )
+        numbers = np.array(grade_numbers(names))
         columns = {
             "grade": numbers[grades].astype(float),
             **probability_columns(mean[:, : len(names)], names),

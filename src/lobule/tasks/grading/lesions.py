@@ -19,12 +19,8 @@ LEAST_PLAY = 1 / 8
 
 def graded_lesions(case: Case, class_map: ClassMap) -> pd.DataFrame:
     """A grade speaks for its own outline, so no region of interest is needed."""
-    shapes = classified(case.annotations.shapes, class_map, "areas", case.annotations.title)
-    spots = shapely.point_on_surface(shapes["geometry"].to_numpy())
-    own = shapely.intersects(spots, shapely.box(*case.extent.corners))
-    return shapes[own & (shapes["class_index"] > 0) & (shapes["class_index"] != IGNORE)].reset_index(
-        drop=True
-    )
+    shapes = case.own(classified(case.annotations.shapes, class_map, "areas", case.annotations.title))
+    return shapes[(shapes["class_index"] > 0) & (shapes["class_index"] != IGNORE)].reset_index(drop=True)
 
 
 def agreement_level(shares: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from lobule.cohort.manifest import Entry
 from lobule.errors import UserError, listed
 from lobule.evaluation import Counts, Scorer, Tallies
 from lobule.evaluation.confusion import kappa
-from lobule.evaluation.grades import PERCENTILE, grade_at, match_lesions, read_percentile
+from lobule.evaluation.grades import PERCENTILE, grade_at, grade_numbers, match_lesions, read_percentile
 from lobule.evaluation.ratios import per_class, ratio
 from lobule.evaluation.readers import WEIGHTINGS
 from lobule.evaluation.tallies import Metrics
@@ -38,12 +38,11 @@ def compare_lesions(
 
 def _predicted(prediction: Case, class_map: ClassMap) -> pd.DataFrame:
     """A grade is a shape's label, or else its `grade` measurement."""
-    areas, names = of_kind(prediction.annotations.shapes, "areas"), class_map.names
+    areas, names = prediction.own(of_kind(prediction.annotations.shapes, "areas")), class_map.names
     indices = np.array([class_map.index(label) or 0 for label in areas["label"]], int)
     measured = areas["grade"].to_numpy(float) if "grade" in areas else np.full(len(areas), np.nan)
-    for row in np.flatnonzero(np.isfinite(measured) & (indices == 0)):
-        number = int(measured[row])
-        indices[row] = class_map.index(str(number)) or (number if 0 < number <= len(names) else 0)
+    for index, number in enumerate(grade_numbers(names), 1):
+        indices[(indices == 0) & (measured == number)] = index
     graded = (indices > 0) & (indices != IGNORE)
     if not graded.any() and (unknown := class_map.unknown(areas["label"])):
         raise UserError(

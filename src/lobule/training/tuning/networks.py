@@ -17,9 +17,9 @@ from lobule.networks import build_network
 from lobule.settings import Launcher, Settings
 from lobule.tasks.base import placing_of
 from lobule.tiles.sampling import UNCHANGED, PatchSampler
-from lobule.training.cross_validation import _folds_to_run, _record
+from lobule.training.cross_validation import folds_to_run, run_record
 from lobule.training.engine import fit
-from lobule.training.fold import _tallies, fold_module
+from lobule.training.fold import fold_module, predicted_tallies
 from lobule.training.fold_jobs import fetch_weights, fold_launcher
 from lobule.training.fold_tracking import FoldTracking
 from lobule.training.launching import complete_folds
@@ -36,12 +36,12 @@ class NetworkProblem:
     def __init__(self, prepared: Prepared) -> None:
         self.prepared, self.settings = prepared, prepared.settings
         self.inventory, self.split = prepared.inventory, prepared.split
-        self.folds, self.labelled = _folds_to_run(prepared), set(prepared.tiles)
+        self.folds, self.labelled = folds_to_run(prepared), set(prepared.tiles)
         self.classes: Sequence[str] = prepared.plan.class_map.names
         self.headline = prepared.task.headline
         self.pixels = {name: covered_pixels(prepared.plan, tiles) for name, tiles in prepared.tiles.items()}
         code = Path(inspect.getfile(type(self._network(self.settings))))
-        self.record = _record(prepared, self._schedule(self.settings, self.folds), code)
+        self.record = run_record(prepared, self._schedule(self.settings, self.folds), code)
 
     @property
     def scorer(self) -> Scorer:
@@ -75,7 +75,9 @@ class NetworkProblem:
         fit(module, device, fold.name, scratch / "weights.ckpt")
         model = module.chosen_model() if has_set_aside else module.model.eval()
         predictor = Predictor([(model.card, in_turn(model.to(device).batch_scores))])
-        return _tallies(prepared, fold, predictor, prepared.labelled(fold.held_out), scratch, lambda *_: None)
+        return predicted_tallies(
+            prepared, fold, predictor, prepared.labelled(fold.held_out), scratch, lambda *_: None
+        )
 
     def complete(self, run: NestedRun) -> dict[str, Estimate]:
         outages = []

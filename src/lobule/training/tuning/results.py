@@ -16,7 +16,7 @@ from lobule.files import remove, write_text
 from lobule.report.document import FIGURES, Section, write_document
 from lobule.report.glossary import counted
 from lobule.settings_text import flattened, plain
-from lobule.training.results import _experiment
+from lobule.training.results import experiment_text
 from lobule.training.tuning.figures import history_figure, importance_figure, importances
 from lobule.training.tuning.search import BEST, PARTS, Search
 from lobule.training.tuning.space import values_text, with_values
@@ -100,7 +100,7 @@ def write_search_results(search: Search, trials: Sequence[FrozenTrial]) -> None:
 def _best_yaml(search: Search, trials: Sequence[FrozenTrial]) -> str:
     settings = with_values(search.problem.settings, best_of(search, trials).params)
     chose = {digest(search.problem.split.cohort_id, match_key(patient)) for patient in search.patients}
-    package, _, body = _experiment(
+    package, _, body = experiment_text(
         replace(settings, tuned_on=sorted(chose.union(settings.tuned_on)))
     ).partition("\n")
     # With no model's file beneath it, no other network's settings can mix in.
