@@ -32,7 +32,7 @@ class ShapeSpool:
     """Batches may differ in their columns. Past a few megabytes they wait in a nameless file in `folder`."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        self._file = SpooledTemporaryFile(BYTES_IN_MEMORY, dir=folder)  # noqa: SIM115
+        self._file = SpooledTemporaryFile(BYTES_IN_MEMORY, dir=folder and str(folder))  # noqa: SIM115
         self._places: list[tuple[int, int]] = []
         self._schemas: list[pa.Schema] = []
         self.counts: Counter[str] = Counter()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import orjson
 import pandas as pd
@@ -27,7 +27,7 @@ COPY_KEY = b"lobule_copy_of"
 MOST_EDITABLE = 5000  # QuPath can edit only annotations, but slows down with many of them
 
 
-Shapes = Annotations | pd.DataFrame | ShapeSpool
+Shapes: TypeAlias = Annotations | pd.DataFrame | ShapeSpool
 
 
 def write_geojson(path: str | os.PathLike[str], shapes: Shapes, slide: Slide | None = None) -> None:

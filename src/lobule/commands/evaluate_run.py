@@ -28,7 +28,7 @@ OF_THE_COHORT = ("cohort", "data", "readers", "consensus", "masks", "unmarked", 
 def settings_for(run: SavedRun, settings: EvaluateSettings) -> EvaluateSettings:
     plan, config = run.card.plan, run.path / "config.yaml"
     settings = replace(settings, task=plan.task, labels=LabelKind(run.card.task.label_kind), icc=run.card.icc)
-    trained: dict = dict(OmegaConf.load(config)) if config.is_file() else {}  # type: ignore[call-overload]
+    trained: dict = dict(OmegaConf.load(config)) if config.is_file() else {}
     own = trained.get("cohort") and _located(trained["cohort"])
     if settings.data.name or (
         settings.cohort and not (own and own.resolve() == Path(settings.cohort).resolve())

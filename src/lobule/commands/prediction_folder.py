@@ -92,7 +92,8 @@ def _launched(
     count = min(
         len(due), SHARES_PER_WORKER * (launcher.jobs or MOST_SLURM_JOBS), MOST_SLURM_JOBS * SHARES_PER_WORKER
     )
-    shares, failures = [due[start::count] for start in range(count)], {}
+    shares = [due[start::count] for start in range(count)]
+    failures: dict[str, str] = {}
     calls = [partial(job.failures, share) for share in shares]
     for index, outcome in run_calls(calls, launcher, job.out / FOLDER / "jobs", job.device):
         advance(sum(order.pixels for order in shares[index]))

@@ -39,7 +39,8 @@ def with_consensus(inventory: Inventory, settings: Settings, task: str) -> tuple
         )
     of_slides = bool((objects == "").all())
     by_slide = {slide: rows.droplevel(0) for slide, rows in agreed.groupby(level=0)}
-    entries, kinds = [], set()
+    entries = []
+    kinds: set[str] = set()
     for entry in inventory.cohort.entries:
         own = by_slide.get(match_key(entry.slide_id))
         if own is None:

@@ -83,7 +83,8 @@ def _encode(model: Model, tiles: PatientTiles, settings: Settings, path: Path) -
     plan, random = model.card.plan, np.random.default_rng(int(tiles.fingerprint[:8], 16))
     sampler = PatchSampler([tiles], plan.patch, settings.augment, True, placing_of(model.task, plan))
     covering = math.ceil(COVERS * covered_pixels(model.card.plan, tiles) / plan.patch**2)
-    wanted, parts = min(max(covering, FEWEST_PATCHES), MOST_PATCHES), []
+    wanted = min(max(covering, FEWEST_PATCHES), MOST_PATCHES)
+    parts: list[dict[str, Tensor]] = []
     while len(parts) * AT_ONCE < wanted:
         drawn = [sampler.draw(random) for _ in range(AT_ONCE)]
         pixels, planes = map(np.stack, zip(*(sampler.cut(*each, random) for each in drawn), strict=True))

@@ -23,9 +23,10 @@ def starting_model(prepared: Prepared, fold: Fold) -> SavedModel:
     overlaps = [[patient for patient in others if model.has_seen(prints[patient])] for model in run.models]
     clean = [model for model, overlap in zip(run.models, overlaps, strict=True) if not overlap]
     if not clean:
+        fewest = min(overlaps, key=len)
         raise UserError(
             f"start_from: every model of {run.path} has seen patients that {fold.name} must not, such as "
-            f"{listed(min(overlaps, key=len), 5)}. Use the same folds as that run, or a run on other patients."
+            f"{listed(fewest, 5)}. Use the same folds as that run, or a run on other patients."
         )
     return min(clean, key=lambda model: model.folder.name != FINAL)
 

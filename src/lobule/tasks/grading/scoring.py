@@ -89,7 +89,8 @@ def grading_scorer(grades: Sequence[str]) -> Scorer:
         return counts | {"patient_confusion": patient_confusion(counts["grades"], total / slides)}
 
     def pooled(counts: Counts) -> Metrics:
-        metrics, lesions = {}, counts["confusion"]
+        metrics: Metrics = {}
+        lesions = counts["confusion"]
         for suffix, confusion in (("", lesions), ("_patient", counts["patient_confusion"])):
             metrics |= {name + suffix: kappa(confusion, power) for name, power in WEIGHTINGS.items()}
             metrics["accuracy" + suffix] = ratio(

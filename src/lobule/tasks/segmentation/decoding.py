@@ -73,6 +73,6 @@ def separate(mask: np.ndarray, core: np.ndarray, speck: float) -> np.ndarray:
     crowded = np.bincount(piece_of_seed[large], minlength=count) > 1
     if not crowded.any():
         return pieces
-    divided = crowded.take(pieces)
+    divided = crowded.take(np.asarray(pieces, np.int32))
     seeds *= large.take(seeds)
     return np.where(divided, count + watershed(-core, seeds * divided, mask=divided), pieces)
