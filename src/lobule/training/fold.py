@@ -187,6 +187,9 @@ def _new_model(prepared: Prepared, fold: Fold) -> Model:
 
 def _shares(prepared: Prepared, patients: list[str]) -> dict[str, float]:
     class_map = prepared.plan.class_map
+    if prepared.task.label_kind == "areas":
+        # Only where a tile fits is counted, which would make thin structures seem rarer than they are.
+        return {}
     if prepared.task.label_kind == "images":
         each = [
             prepared.inventory.classes(entry, class_map, "images") for entry in prepared.labelled(patients)
