@@ -4,13 +4,16 @@ python benchmarks/tiling.py --sides 30000 100000
 """
 
 import argparse
+import math
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from functools import cache
 from pathlib import Path
 
+import cv2
 import imagecodecs
 import numpy as np
 import shapely
@@ -24,13 +27,23 @@ TILE, DUCTS = 512, 3000
 
 
 def write_slide(path: Path, side: int, tissue: np.ndarray, share: float = 0.5) -> None:
-    """A disc of tissue on glass. Two JPEG tiles are repeated, so writing is quick and reading is not."""
-    glass, stained = (imagecodecs.jpeg8_encode(tile, 40) for tile in (np.full_like(tissue, 243), tissue))
+    """A disc of tissue on glass. One tile of each is repeated, so writing is quick and reading is not."""
+    centres = (np.arange(0, side, TILE) + TILE / 2) / side - 0.5
+    disc = np.pad(centres**2 + centres[:, None] ** 2 < share / np.pi, (0, 64))
+
+    @cache
+    def encoded(downsample: int, stained: bytes) -> bytes:
+        small = cv2.resize(tissue, (TILE // downsample,) * 2, interpolation=cv2.INTER_AREA)
+        where = np.frombuffer(stained, bool).reshape(downsample, 1, downsample, 1, 1)
+        mosaic = np.where(where, small[None, :, None], np.uint8(243))
+        return imagecodecs.jpeg8_encode(mosaic.reshape(TILE, TILE, 3), 75)
+
     with tifffile.TiffWriter(path, bigtiff=True) as writer:
         for downsample in (1, 4, 16, 64):
             size = side // downsample
-            centres = (np.arange(0, size, TILE) + TILE / 2) / size - 0.5
-            tiles = (stained if x * x + y * y < share / np.pi else glass for y in centres for x in centres)
+            starts = range(0, math.ceil(size / TILE) * downsample, downsample)
+            parts = (disc[y : y + downsample, x : x + downsample] for y in starts for x in starts)
+            tiles = (encoded(downsample, part.tobytes()) for part in parts)
             writer.write(
                 tiles,
                 shape=(size, size, 3),

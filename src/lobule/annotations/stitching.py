@@ -76,8 +76,10 @@ class ObjectStitcher:
             self._pieces.append(pieces)
             self._piece_nodes.append(nodes(ids))
             ids, voted, lengths = _runs(inner, classes)
-            votes = pd.Series(lengths).groupby([nodes(ids), voted]).sum()
-            self._votes.append(votes.reset_index().to_numpy(np.int64))
+            kind, kinds = pd.factorize(voted)
+            ballot, ballots = pd.factorize(nodes(ids) * len(kinds) + kind)
+            votes = ballots // len(kinds), kinds[ballots % len(kinds)], np.bincount(ballot, lengths)
+            self._votes.append(np.column_stack(votes).astype(np.int64))
         self._nodes += int(objects.max())
 
     def take(self, last: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -91,6 +91,8 @@ class Chain:
         def take(last: bool) -> pd.DataFrame:
             nonlocal numbered
             shapes, prefix = decoder.take(last), f"{position + 1}-" * (len(self.links) > 1)
+            if shapes.empty:
+                return shapes
             ids = [f"{prefix}{number}" for number in range(numbered + 1, numbered + len(shapes) + 1)]
             numbered += len(shapes)
             shapes = shapes.assign(id=pd.array(ids, "str"))

@@ -17,3 +17,6 @@ class UNet(BasicUNet):
             norm="batch",
             bias=False,
         )
+        # Sides are multiples of 32, and padding by nothing would still copy every level.
+        for stage in (self.upcat_1, self.upcat_2, self.upcat_3, self.upcat_4):
+            stage.is_pad = False

@@ -124,5 +124,11 @@ class ObjectTask(PatchTask, Protocol):
         """What the predictions' manifest must say for them to be read."""
 
 
+def channel_softmax(logits: "Tensor") -> "Tensor":
+    """Spelt out, since ONNX Runtime's own takes ten times as long over the few channels of a map."""
+    powers = (logits - logits.amax(1, keepdim=True)).exp()
+    return powers / powers.sum(1, keepdim=True)
+
+
 def placing_of(task: Task, plan: Plan) -> Placing | None:
     return task.placing(plan) if isinstance(task, PatchTask) else None

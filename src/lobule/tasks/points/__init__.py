@@ -12,7 +12,7 @@ from lobule.cohort.cases import Case
 from lobule.evaluation import Counts, Scorer
 from lobule.frame import Window
 from lobule.settings import LossSettings
-from lobule.tasks.base import Decoder, Monitor, Scoring, ShapeTask, Thresholds
+from lobule.tasks.base import Decoder, Monitor, Scoring, ShapeTask, Thresholds, channel_softmax
 from lobule.tasks.plan import Plan
 from lobule.tasks.points.decoding import CANDIDATES, SMOOTHING, SMOOTHING_UM, PeakDecoder
 from lobule.tasks.points.overlay import LEGEND, draw_points
@@ -42,7 +42,7 @@ class Points:
         return PeakLoss(plan, settings.hausdorff)
 
     def scores(self, logits: "Tensor", plan: Plan) -> "Tensor":
-        return logits[:, :-1].softmax(1) * logits[:, -1:].sigmoid()
+        return channel_softmax(logits[:, :-1]) * logits[:, -1:].sigmoid()
 
     def thresholds(self, chosen: float | None) -> Thresholds:
         return {"peak": CANDIDATES[0] if chosen is None else chosen, SMOOTHING: SMOOTHING_UM}

@@ -13,7 +13,7 @@ from lobule.cohort.cases import Case
 from lobule.evaluation import Counts, Scorer
 from lobule.frame import Window
 from lobule.settings import LossSettings
-from lobule.tasks.base import Decoder, Monitor, RegionTask, Scoring, Thresholds
+from lobule.tasks.base import Decoder, Monitor, RegionTask, Scoring, Thresholds, channel_softmax
 from lobule.tasks.plan import Plan
 from lobule.tasks.segmentation.decoding import ObjectDecoder, pixel_classes
 from lobule.tasks.segmentation.overlay import LEGEND, draw_agreement
@@ -49,7 +49,7 @@ class Segmentation:
     def scores(self, logits: "Tensor", plan: Plan) -> "Tensor":
         import torch
 
-        classes, core = logits[:, :-1].softmax(1)[:, 1:], logits[:, -1:].sigmoid()
+        classes, core = channel_softmax(logits[:, :-1])[:, 1:], logits[:, -1:].sigmoid()
         if index := int(plan.options.get("border_class", 0)):
             inside, border = classes[:, index - 1 : index], classes[:, -1:]
             classes = torch.cat([classes[:, : index - 1], inside + border, classes[:, index:-1]], 1)

@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 import pandas as pd
 import shapely
+from scipy import ndimage
 from skimage.segmentation import watershed
 
 from lobule.annotations import ObjectStitcher, shape_table
@@ -15,6 +16,7 @@ from lobule.tasks.plan import Plan
 # Objects and cores smaller than this share of their class's typical area are specks.
 SPECK_SHARE = 0.03
 LARGEST_SPECK = 64
+CROSS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
 
 
 class ObjectDecoder:
@@ -60,19 +62,27 @@ def pixel_classes(each_class: list[np.ndarray], threshold: float) -> np.ndarray:
 
 def separate(mask: np.ndarray, core: np.ndarray, speck: float) -> np.ndarray:
     """Number the objects in a mask. A connected piece is divided only if it holds several cores."""
-    count, pieces = cv2.connectedComponents(mask.view(np.uint8), connectivity=4)
-    _, seeds, stats, _ = cv2.connectedComponentsWithStats(
-        (mask & (core > 0.5)).view(np.uint8), connectivity=4
-    )
-    # Each seed has a pixel that starts a run of it.
-    starts = np.flatnonzero(np.diff(seeds.ravel(), prepend=np.int32(0)) != 0)
-    piece_of_seed = np.zeros(len(stats), int)
-    piece_of_seed[seeds.ravel()[starts]] = pieces.ravel()[starts]
-    large = stats[:, cv2.CC_STAT_AREA] > speck
+    count, pieces = _pieces(mask)
+    _, seeds = _pieces(mask & (core > 0.5))
+    # Runs of equal pixels are far fewer to count than pixels.
+    flat = seeds.ravel()
+    starts = np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))
+    large = np.bincount(flat[starts], np.diff(starts, append=len(flat))) > speck
     large[0] = False
-    crowded = np.bincount(piece_of_seed[large], minlength=count) > 1
-    if not crowded.any():
-        return pieces
-    divided = crowded.take(np.asarray(pieces, np.int32))
-    seeds *= large.take(seeds)
-    return np.where(divided, count + watershed(-core, seeds * divided, mask=divided), pieces)
+    piece_of_seed = np.zeros(len(large), int)
+    piece_of_seed[flat[starts]] = pieces.ravel()[starts]
+    crowded = np.flatnonzero(np.bincount(piece_of_seed[large]) > 1)
+    boxes = ndimage.find_objects(pieces) if len(crowded) else []
+    for piece in crowded:
+        box = boxes[piece - 1]
+        own = pieces[box] == piece
+        markers = seeds[box] * (own & large[seeds[box]])
+        # Flooding is slow, and needs only the rims of the seeds.
+        inner = cv2.erode((markers > 0).view(np.uint8), CROSS).view(bool)
+        flooded = watershed(-core[box], markers, mask=own & ~inner)
+        np.copyto(pieces[box], count + np.where(inner, markers, flooded), where=own)
+    return pieces
+
+
+def _pieces(mask: np.ndarray) -> tuple[int, np.ndarray]:
+    return cv2.connectedComponents(mask.view(np.uint8), connectivity=4)
