@@ -4,10 +4,10 @@ stages:
     cmd: lobule train --section grader --inputs "${inputs}" out=results/grader overwrite=true
     deps: ["${inputs}", ../../conf]
     params: [common, grader]
-    outs: [results/grader: {persist: true}]
+    outs: [results/grader: {persist: true, cache: "${versioned}"}]
 
   analysis:
     cmd: lobule analyse --section analysis --inputs "${inputs}" out=results/analysis
     deps: ["${inputs}", results/grader]
     params: [common, analysis]
-    outs: [results/analysis]
+    outs: [results/analysis: {cache: "${versioned}"}]

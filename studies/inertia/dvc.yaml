@@ -4,16 +4,16 @@ stages:
     cmd: lobule train --section compartments --inputs "${inputs}" out=results/compartments overwrite=true
     deps: ["${inputs}", ../../conf]
     params: [common, compartments]
-    outs: [results/compartments: {persist: true}]
+    outs: [results/compartments: {persist: true, cache: "${versioned}"}]
 
   predictions:
     cmd: lobule predict --section predictions --inputs "${inputs}" out=results/predictions
     deps: ["${inputs}", results/compartments]
     params: [common, predictions]
-    outs: [results/predictions: {persist: true}]
+    outs: [results/predictions: {persist: true, cache: "${versioned}"}]
 
   analysis:
     cmd: lobule analyse --section analysis --inputs "${inputs}" out=results/analysis
     deps: ["${inputs}", results/predictions]
     params: [common, analysis]
-    outs: [results/analysis]
+    outs: [results/analysis: {cache: "${versioned}"}]

@@ -4,19 +4,19 @@ stages:
     cmd: lobule train --section tissues --inputs "${inputs}" out=results/tissues overwrite=true
     deps: ["${inputs}", ../../conf]
     params: [common, tissues]
-    outs: [results/tissues: {persist: true}]
+    outs: [results/tissues: {persist: true, cache: "${versioned}"}]
 
   predictions:
     cmd: lobule predict --section predictions --inputs "${inputs}" out=results/predictions
     deps: ["${inputs}", results/tissues]
     params: [common, predictions]
-    outs: [results/predictions: {persist: true}]
+    outs: [results/predictions: {persist: true, cache: "${versioned}"}]
 
   analysis:
     cmd: lobule analyse --section analysis --inputs "${inputs}" out=results/analysis
     deps: ["${inputs}", results/predictions]
     params: [common, analysis]
-    outs: [results/analysis]
+    outs: [results/analysis: {cache: "${versioned}"}]
 
   forest:
     foreach: ${with_levels}
@@ -24,4 +24,4 @@ stages:
       cmd: lobule train --section forest --inputs "${inputs}" out=results/forest overwrite=true
       deps: ["${inputs}", ../../conf, results/analysis, results/predictions]
       params: [common, forest]
-      outs: [results/forest: {persist: true}]
+      outs: [results/forest: {persist: true, cache: "${versioned}"}]

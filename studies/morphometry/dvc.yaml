@@ -4,25 +4,25 @@ stages:
     cmd: lobule train --section ducts --inputs "${inputs}" out=results/ducts overwrite=true
     deps: ["${inputs}", ../../conf]
     params: [common, ducts]
-    outs: [results/ducts: {persist: true}]
+    outs: [results/ducts: {persist: true, cache: "${versioned}"}]
 
   nuclei:
     cmd: lobule train --section nuclei --inputs "${inputs}" out=results/nuclei overwrite=true
     deps: ["${inputs}", ../../conf]
     params: [common, nuclei]
-    outs: [results/nuclei: {persist: true}]
+    outs: [results/nuclei: {persist: true, cache: "${versioned}"}]
 
   predictions:
     cmd: lobule predict --section predictions --inputs "${inputs}" out=results/predictions
     deps: ["${inputs}", results/ducts, results/nuclei]
     params: [common, predictions]
-    outs: [results/predictions: {persist: true}]
+    outs: [results/predictions: {persist: true, cache: "${versioned}"}]
 
   analysis:
     cmd: lobule analyse --section analysis --inputs "${inputs}" out=results/analysis
     deps: ["${inputs}", results/predictions]
     params: [common, analysis]
-    outs: [results/analysis]
+    outs: [results/analysis: {cache: "${versioned}"}]
 
   classifier:
     foreach: ${with_scores}
@@ -30,4 +30,4 @@ stages:
       cmd: lobule train --section classifier --inputs "${inputs}" out=results/classifier overwrite=true
       deps: ["${inputs}", ../../conf, results/analysis, results/predictions]
       params: [common, classifier]
-      outs: [results/classifier: {persist: true}]
+      outs: [results/classifier: {persist: true, cache: "${versioned}"}]

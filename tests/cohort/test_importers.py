@@ -147,7 +147,7 @@ def test_site_and_label_from_the_path(data, run):
         ("tnbc", None, "has no Slide_01"),
         ("idc", None, "has no <patient>"),
         ("brca_m2c", None, "has no images"),
-        ("other", None, "Choose from: brca_m2c, folder, idc, tnbc"),
+        ("other", None, "Choose from: brca_m2c, folder, idc, nki, tnbc"),
     ],
 )
 def test_refusals_leave_nothing(data, run, tmp_path, source, pattern, message):
@@ -241,6 +241,14 @@ def test_real_nki_cores(public_data, run):
         e.image.name for e in cohort.entries
     ]
     assert "to be checked (7)" in notes
+
+
+def test_real_nki_cores_by_name(public_data, run):
+    cohort, _ = run("nki", public_data / "nki_epithelium_stroma")
+    assert [(entry.annotations[0].stem, entry.mpp) for entry in cohort.entries] == [
+        (name, 0.5) for name in cohort.patients
+    ]
+    assert len(cohort.patients) == 7
 
 
 def test_real_brca_m2c(public_data, run):

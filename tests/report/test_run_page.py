@@ -3,7 +3,6 @@ import json
 import re
 import shlex
 import shutil
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -58,10 +57,8 @@ def test_the_methods_follow_the_settings(trained):
 
 
 def test_the_pages_commands_reproduce_the_settings(in_trained, capsys):
-    commands = re.search("<pre>(mkdir.*?)</pre>", page(in_trained / "tuned"), re.DOTALL)[1]
-    mkdir, copy, train = map(shlex.split, commands.replace("RUN", "tuned").splitlines())
-    Path(mkdir[-1]).mkdir(parents=True)
-    shutil.copy(*copy[1:])
+    command = re.search("<pre>(lobule .*?)</pre>", page(in_trained / "tuned"))[1]
+    train = shlex.split(command.replace("RUN", "tuned"))
     assert main([*train[1:], "--cfg", "job"]) == 0
     again = yaml.safe_load(capsys.readouterr().out)
     assert again | {"out": "tuned"} == yaml.safe_load((in_trained / "tuned" / "config.yaml").read_text())

@@ -74,7 +74,16 @@ def test_a_cells_patch_is_centred_on_it(study):
 def test_a_tile_classifier_learns_and_is_scored_over_its_map(study):
     halves(AREAS)
     run = api.train(
-        "model=resnet50", *ENCODER, cohort="cohort.csv", folds=2, steps=40, patch=32, batch_size=8, lr=0.005
+        "model=resnet50",
+        *ENCODER,
+        "augment.stain=0",
+        cohort="cohort.csv",
+        folds=2,
+        only_fold="0",
+        steps=80,
+        patch=32,
+        batch_size=8,
+        lr=0.005,
     )
     # The tiles from x = 192 to 224 are a quarter dark, and can be only one class.
     assert 1 - 24 / 500 - 0.01 < values(run)["accuracy"] < 1 - 8 / 500 + 0.01

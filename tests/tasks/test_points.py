@@ -107,7 +107,7 @@ def test_targets_decode_to_the_points_whatever_the_blocks(tmp_path, side):
 
     monitor = TASK.monitor(plan, None)
     monitor.update(torch.tensor(scores).permute(2, 0, 1)[None], torch.tensor(planes)[None])
-    assert monitor.best() == (1, {"peak": 0.3})
+    assert monitor.best() == (1, TASK.thresholds(None))
 
 
 def test_cellnet_learns_and_evaluate_gives_its_numbers_again(study):

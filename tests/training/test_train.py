@@ -143,6 +143,7 @@ def test_only_the_runs_own_files_reach_mlflow(study, cohort):
         ".html",
         ".yaml",
         ".csv",
+        ".npz",
     }
     assert not list(study.glob("mlruns/**/cohort.csv"))
 

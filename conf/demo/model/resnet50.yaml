@@ -1,7 +1,8 @@
 # @package _global_
 data: {manifest: data/demo/compartments.csv}
 scale: 1
-patch: 48
+patch: 32
 largest_tile: 1.5
 batch_size: 16
-steps: 60
+steps: 100
+augment: {stain: 0.1, blur: 0.0}
