@@ -1,13 +1,17 @@
 """Saved models as MLflow's generic Python models."""
 
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
-from mlflow import models, pyfunc
 
 from lobule.files import write_text
+from lobule.inference.card import CARD, WEIGHTS
 from lobule.inference.model import load_model
 
 
@@ -22,11 +26,19 @@ class Served:
         return found.assign(geometry=found["geometry"].map(str)) if "geometry" in found else found
 
 
-def describe_for_mlflow(folder: Path) -> None:
-    description = models.Model()
-    pyfunc.add_to_model(description, loader_module=__name__)
-    description.save(folder / "MLmodel")
-    write_text(folder / "requirements.txt", f"lobule=={version('lobule')}\n")
+@contextmanager
+def tracked_model(folder: Path) -> Iterator[Path]:
+    """A copy of a saved model that `mlflow.pyfunc.load_model` takes too."""
+    from mlflow import models, pyfunc
+
+    with TemporaryDirectory() as copy:
+        for name in (CARD, WEIGHTS):
+            shutil.copy(folder / name, copy)
+        description = models.Model()
+        pyfunc.add_to_model(description, loader_module=__name__)
+        description.save(Path(copy, "MLmodel"))
+        write_text(Path(copy, "requirements.txt"), f"lobule=={version('lobule')}\n")
+        yield Path(copy)
 
 
 def _load_pyfunc(path: str) -> Served:

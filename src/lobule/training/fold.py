@@ -1,41 +1,33 @@
-"""One fold: fit a model on its training patients, then predict and tally the ones it holds out."""
+"""Fitting one fold's model on its training patients."""
 
-import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
 import torch
-from PIL import Image
 
-from lobule.cohort.cases import Case
-from lobule.cohort.manifest import Entry, write_manifest
 from lobule.cohort.splits import Fold
 from lobule.cohort.stratify import draw, strata
-from lobule.console import tracked
 from lobule.digests import digest
 from lobule.errors import UserError
-from lobule.evaluation import Counts, Tallies
 from lobule.evaluation.grades import PERCENTILE
 from lobule.files import remove, written_aside
-from lobule.inference.card import CARD, ONNX, WEIGHTS, ModelCard, fingerprints, read_card
+from lobule.inference.card import ONNX, ModelCard, fingerprints
 from lobule.inference.export import export_onnx
-from lobule.inference.focus import Focus
 from lobule.inference.model import Model
-from lobule.inference.predictions import FOR_SCORING, write_prediction
 from lobule.inference.predictor import Predictor
-from lobule.inference.runtimes import choose_device, in_turn, open_runtime
-from lobule.lanes import in_lanes, usable_cores
+from lobule.inference.runtimes import choose_device, in_turn
+from lobule.lanes import usable_cores
 from lobule.tables import write_table
-from lobule.tasks.base import Scoring, placing_of
+from lobule.tasks.base import placing_of
 from lobule.tasks.grading.scoring import best_percentile
 from lobule.tiles.sampling import UNCHANGED, PatchSampler
 from lobule.training.engine import fit
 from lobule.training.features import feature_sampler
+from lobule.training.fold_scoring import predicted_tallies
 from lobule.training.module import Batches, FoldModule
 from lobule.training.preparation import Prepared
 from lobule.training.run_folder import RunFolder
@@ -110,62 +102,6 @@ def keep_model(prepared: Prepared, fold: Fold, run: RunFolder, module: FoldModul
         with suppress(UserError):
             export_onnx(model, aside / ONNX)
     remove(run.checkpoint(fold))
-
-
-def score_fold(prepared: Prepared, fold: Fold, run: RunFolder) -> None:
-    """Score the saved model, from the saved predictions: what is reported is what a user gets."""
-    folder, pictured, rows = run.model(fold), {entry.slide_id for entry in prepared.pictured(fold)}, []
-    predictor = Predictor(
-        [(read_card(folder), open_runtime(folder, choose_device(prepared.settings.device)))]
-    )
-
-    def keep(truth: Case, prediction: Case) -> None:
-        rows.append(replace(prediction.entry, extra={**prediction.entry.extra, "model": folder}))
-        if truth.entry.slide_id in pictured:
-            picture = prepared.task.overlay(truth, prediction, prepared.plan.class_map)
-            with written_aside(run.overlay(fold, truth.entry)) as aside:
-                Image.fromarray(picture).save(aside, quality=88, subsampling=0)
-
-    tallies = predicted_tallies(
-        prepared, fold, predictor, prepared.labelled(fold.held_out), run.predictions(fold), keep
-    )
-    write_manifest(run.manifest(fold), rows)
-    tallies.save(run.tallies(fold))
-
-
-@contextmanager
-def tracked_model(folder: Path) -> Iterator[Path]:
-    """A copy of a saved model that `mlflow.pyfunc.load_model` takes too."""
-    from lobule.inference.pyfunc import describe_for_mlflow
-
-    with TemporaryDirectory() as copy:
-        for name in (CARD, WEIGHTS):
-            shutil.copy(folder / name, copy)
-        describe_for_mlflow(Path(copy))
-        yield Path(copy)
-
-
-def predicted_tallies(
-    prepared: Prepared,
-    fold: Fold,
-    predictor: Predictor,
-    entries: Sequence[Entry],
-    folder: Path,
-    keep: Callable[[Case, Case], None],
-) -> Tallies:
-    task, plan = prepared.task, prepared.plan
-    scoring = Scoring(bool(plan.scale.mpp), prepared.settings.match_um)
-
-    def tally(entry: Entry) -> tuple[str, Counts]:
-        truth = prepared.inventory.case(entry)
-        wanted = None if task.label_kind == "images" else task.labels(truth, plan).touches
-        predicted = write_prediction([predictor], Focus(truth, wanted=wanted), folder, FOR_SCORING)
-        prediction = replace(truth, entry=predicted)
-        keep(truth, prediction)
-        return entry.patient_id, task.tally(truth, prediction, plan.class_map, scoring)
-
-    each = in_lanes(tally, tracked(entries, f"Predicting {fold.name}"))
-    return Tallies.of_fold(fold.name, each, task.scorer(plan.class_map))
 
 
 def _new_model(prepared: Prepared, fold: Fold) -> Model:

@@ -13,7 +13,8 @@ from lobule.jobs import settled
 from lobule.settings import Settings
 from lobule.settings.launcher import Launcher, Place
 from lobule.tables import write_table
-from lobule.training.fold import fit_fold, score_fold
+from lobule.training.fold import fit_fold
+from lobule.training.fold_scoring import score_fold
 from lobule.training.preparation import Prepared
 from lobule.training.run_folder import RunFolder
 from lobule.training.schedule import Schedule

@@ -8,8 +8,8 @@ from lobule.cohort.splits import Fold
 from lobule.console import say
 from lobule.digests import digest
 from lobule.evaluation import Estimate
+from lobule.inference.pyfunc import tracked_model
 from lobule.tracking import TrackedRun, Tracker, TrackingFailed
-from lobule.training.fold import tracked_model
 from lobule.training.fold_jobs import read_curves
 from lobule.training.preparation import Prepared
 from lobule.training.run_folder import RunFolder

@@ -19,8 +19,9 @@ from lobule.tasks.base import placing_of
 from lobule.tiles.sampling import UNCHANGED, PatchSampler
 from lobule.training.cross_validation import folds_to_run, run_record
 from lobule.training.engine import fit
-from lobule.training.fold import fold_module, predicted_tallies
+from lobule.training.fold import fold_module
 from lobule.training.fold_jobs import fetch_weights, fold_launcher
+from lobule.training.fold_scoring import predicted_tallies
 from lobule.training.fold_tracking import FoldTracking
 from lobule.training.launching import complete_folds
 from lobule.training.module import Batches
