@@ -8,6 +8,7 @@ versioned: false
 
 # For every stage that has the setting.
 common:
+  splits: null # one table of patient_id and fold for all your manifests
   folds: null
   mpp: null
 
@@ -62,5 +63,5 @@ analysis:
   patients: ../../data/demo/patients.csv
   group: label
   ihc: results/ihc_predictions/cohort.csv
-  aligned: true # the IHC sections are registered to their H&E slides
+  aligned: true # only if your IHC sections are registered to their H&E slides: see docs/studies.md
   ck5: ../../data/demo/ck5.csv

@@ -8,6 +8,7 @@ versioned: false
 
 # For every stage that has the setting.
 common:
+  splits: null # one table of patient_id and fold for all your manifests
   folds: null
   mpp: null
 

@@ -140,6 +140,8 @@ def test_serial_sections_borrow_outlines_and_respect_the_seal(study):
     assert found["ihc_colocalisation/CD8/in_situ"][0] == pytest.approx(SCORE)
     assert found["ihc_share/CD8/in_situ"][0] == pytest.approx(0.4)
     assert len(analyse(ihc="ihc.csv", aligned=True, split=Sides.all).patients) == 2
+    sealed = analyse(ihc="ihc.csv", aligned=True, split=Sides.test).patients
+    assert sealed["ihc_share/CD8/in_situ"].tolist() == [pytest.approx(0.4)]
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import yaml
 
 from lobule import UserError, api
 from lobule.cli.main import main
+from lobule.commands.compared_runs import _runs_in
 from lobule.evaluation import Tallies
 from lobule.evaluation.truths import Truths
 
@@ -91,6 +92,13 @@ def test_three_seeds_each_speak_of_recipes_and_training_noise_can_explain_a_gap(
     assert two_each["verdict"].iloc[0] == "second is better"
     api.compare(runs=["sweep/0.1-0", "sweep/0.1-1"])
     assert "is training noise" in capsys.readouterr().out
+
+
+def test_a_sweeps_replaced_runs_are_not_compared(study):
+    for name in ("a", "b", "a.earlier-1"):
+        (study / "sweep" / name).mkdir(parents=True)
+        (study / "sweep" / name / "run.json").touch()
+    assert _runs_in("sweep") == ["sweep/a", "sweep/b"]
 
 
 def test_copies_of_a_run_are_not_seeds(study):

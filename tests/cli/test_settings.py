@@ -115,6 +115,13 @@ def test_every_shipped_file_composes(study, capsys, path):
     assert own.items() <= shown(capsys, *context, f"{path.parent.name}={path.stem}").items()
 
 
+def test_a_studys_own_config_need_not_have_every_setting(study, capsys):
+    (study / "conf").mkdir()
+    (study / "conf" / "config.yaml").write_text("folds: 7\n")
+    settings = shown(capsys, "cohort=c.csv")
+    assert (settings["folds"], settings["set_aside"]) == (7, 0.15)
+
+
 def test_a_studys_own_conf_wins(tmp_path, monkeypatch, capsys):
     folder = tmp_path / "Müller (1)" / "conf" / "model"
     folder.mkdir(parents=True)

@@ -43,6 +43,13 @@ def prepared(table, *overrides, manifest=None):
     return prepare_table(Path("table.csv"), manifest, settings)
 
 
+def test_a_row_with_no_feature_is_left_out_and_counted(study):
+    table = lobules()
+    table.loc[3, ["Acini count", "area"]] = np.nan
+    data = prepared(table)
+    assert (len(data.ids), data.flow["with no feature"], data.flow["used"]) == (71, 1, 71)
+
+
 def test_a_run_follows_the_cohorts_split_and_leaves_sealed_patients_alone(study):
     cohorts.write_cohort(study, 12, side=32, split=lambda number: "test" if number < 2 else "train")
     main(["split", "cohort=cohort.csv", "out=networks"])

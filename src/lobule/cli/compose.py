@@ -82,7 +82,10 @@ def _compose(schema: type, overrides: list[str]) -> DictConfig:
     store.store("lobule_schema", schema)
     defaults: list[Any] = ["lobule_schema"]
     if issubclass(schema, Settings):
+        # Under a study's own config.yaml, which may be from before some settings existed.
+        store.store("lobule_defaults", OmegaConf.load(shipped("conf") / "config.yaml"))
         defaults += [
+            "lobule_defaults",
             "config",
             {"model": "imnet"},
             {"data": None},

@@ -58,7 +58,8 @@ def _runs_in(source: str) -> list[str]:
     if (path / RECORD).is_file() or (not path.exists() and re.fullmatch("[0-9a-f]{32}", source)):
         return [source]
     if inside := sorted(str(record.parent) for record in path.glob(f"*/{RECORD}")):
-        return inside
+        # Runs that were moved aside for newer ones count only when they are named.
+        return [folder for folder in inside if not re.search(r"\.earlier-\d+$", folder)]
     raise UserError(
         f"runs: {source} is neither a run's folder nor an MLflow run's id. Give the folder that `lobule train` printed."
     )

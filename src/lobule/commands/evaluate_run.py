@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import yaml
 from omegaconf import OmegaConf
 
 from lobule.annotations import ClassMap
@@ -26,9 +27,8 @@ OF_THE_COHORT = ("cohort", "data", "readers", "consensus", "masks", "unmarked", 
 
 
 def settings_for(run: SavedRun, settings: EvaluateSettings) -> EvaluateSettings:
-    plan, config = run.card.plan, run.path / "config.yaml"
+    plan, trained = run.card.plan, _config(run)
     settings = replace(settings, task=plan.task, labels=LabelKind(run.card.task.label_kind), icc=run.card.icc)
-    trained: dict = dict(OmegaConf.load(config)) if config.is_file() else {}
     own = trained.get("cohort") and _located(trained["cohort"])
     if settings.data.name or (
         settings.cohort and not (own and own.resolve() == Path(settings.cohort).resolve())
@@ -46,6 +46,11 @@ def settings_for(run: SavedRun, settings: EvaluateSettings) -> EvaluateSettings:
     typed = OmegaConf.structured(replace(settings, classes=None))
     merged: EvaluateSettings = OmegaConf.to_object(OmegaConf.merge(typed, taken))  # type: ignore[assignment]
     return replace(merged, classes=settings.classes or plan.class_map.spec)
+
+
+def _config(run: SavedRun) -> dict:
+    path = run.path / "config.yaml"
+    return yaml.safe_load(path.read_bytes()) if path.is_file() else {}
 
 
 def _located(text: str) -> Path:
@@ -87,6 +92,9 @@ def predict_unseen(
             f"{run.path}, or a run that it started from, was trained on patient {listed(seen)} of "
             f"{inventory.cohort.path}, or on the same images. Remove them, or train again without them."
         )
+    tuned_on = set(_config(run).get("tuned_on") or ())
+    if chose := [patient for patient in prints if tuned_on.intersection(prints[patient]["patients"])]:
+        raise UserError(f"The settings of {run.path} were tuned on patient {listed(chose)}. Remove them.")
     reviewed = replace(run.card.plan, class_map=classes_for(run, run.card.task, settings))
     job = Job(out, inventory.reading, FOR_SCORING, None, None, settings.device, reviewed)
     # An external patient's id may by chance be one of the run's own.

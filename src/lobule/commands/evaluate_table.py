@@ -55,7 +55,12 @@ def run(settings: EvaluateSettings) -> Path:
         )
     table, scoring = replace(table, frame=table.frame.loc[true.index]), TabularScoring(card.classes)
     values = pd.DataFrame({name: table.numbers(name) for name in card.features}, true.index)
-    ids = table.frame[[name for name in IDS if name in table.frame]].assign(patient_id=patients)
+    if (empty := values.isna().all(axis=1)).any():
+        say(f"Warning  Rows {listed(values.index[empty])} have no feature, and are left out.", style="yellow")
+    values, true = values[~empty], true[~empty]
+    ids = table.frame.loc[true.index, [name for name in IDS if name in table.frame]].assign(
+        patient_id=patients
+    )
     rows, tallies = scoring.score(FINAL, ids, true, predict_together(models, values))
     metrics = estimate(tallies, scoring.scorer)
 

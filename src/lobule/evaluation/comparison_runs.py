@@ -73,7 +73,7 @@ def on_shared_patients(runs: Sequence[ScoredRun]) -> tuple[list[ScoredRun], dict
         raise UserError(
             f"runs: a comparison needs two patients in common, and these have {len(shared)} ({reasons or 'in all'}). "
             "Train them on the same cohort and annotations."
-            + f" Or repeat the command that made {listed(older)}, which then records each patient's annotations."
+            + f" Or train {listed(older)} again with this Lobule, which records each patient's annotations."
             * bool(older)
         )
     names = [np.array([spelling[match_key(name)] for name in run.tallies.patients.tolist()]) for run in runs]

@@ -57,12 +57,16 @@ def prepare_table(path: Path, manifest: Path | None, settings: Settings) -> Tabu
     classes, indices = _classes(labels, f"{path}, column {target}", settings)
     # Every label helps to tell a column that gives the target away, even those that `classes` leaves out.
     values, unused = _features(replace(table, frame=table.frame.loc[labels.index]), target, labels, settings)
+    # An analysis gives such a row to a patient whom it couldn't measure.
+    empty = values.loc[indices.index].isna().all(axis=1)
+    indices = indices[~empty]
     ids = table.frame.loc[indices.index, [name for name in IDS if name in table.frame]]
     flow = {
         "in the table": len(table.frame),
         "of sealed patients": int((~is_open).sum()),
         f"without a {target}": int(is_open.sum()) - len(labels),
-        "of an ignored class": len(labels) - len(indices),
+        "of an ignored class": len(labels) - len(empty),
+        "with no feature": int(empty.sum()),
         "used": len(indices),
     }
     ids = ids.assign(patient_id=patients[indices.index])

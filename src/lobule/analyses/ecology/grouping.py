@@ -16,7 +16,7 @@ MOST_PANELS = 4
 
 def cohort_grouping(cohort: OpenCohort, settings: EcologySettings) -> Grouping | None:
     """Indexed by slide id. Made before any slide is measured, so that a misspelt column costs no time."""
-    if settings.group is None or not cohort.entries:
+    if settings.group in (None, "none") or not cohort.entries:
         return None
     rows = [
         {
@@ -35,11 +35,12 @@ def cohort_grouping(cohort: OpenCohort, settings: EcologySettings) -> Grouping |
         *([] if cohort.clinical is None else cohort.clinical),
     ]:
         return None
+    assert settings.group
     path = cohort.inventory.cohort.path
     columns = Columns(Table(path, frame, {name: name for name in frame}), frame[PATIENT], cohort.clinical)
     grouping = read_grouping(columns, frame.index.to_series(), settings.group, settings)
     group = str(grouping.groups.name)
-    source = f"{path} (group=null measures the slides without comparing them)"
+    source = f"{path} (group=none measures the slides without comparing them)"
     refuse_mixed_patients(frame[[PATIENT]].assign(**{group: grouping.groups}), group, PATIENT, source)
     return grouping
 

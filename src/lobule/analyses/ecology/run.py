@@ -64,6 +64,8 @@ def run(settings: EcologySettings) -> Findings:
     ]
     if settings.ducts:
         how = "inferred from the cells" if inferred else "as drawn"
+        if not inferred and not slides["invasive_mm2"].any():
+            lines.append("Warning: no shape is labelled invasive, so any invasive tissue is in the scores.")
         lines.append(f"Invasive regions, {how}, take out {slides['invasive_mm2'].sum():.3g} mm² in all.")
     sections, excluded = [], list(cohort.excluded)
     if grouping and len(grouping.names) > 1:

@@ -14,6 +14,7 @@ from lobule.cohort.manifest import Entry
 from lobule.errors import UserError
 from lobule.evaluation import Estimate
 from lobule.report.document import Section
+from lobule.settings.kinds import Sides
 
 
 @dataclass
@@ -37,7 +38,11 @@ class Serial:
 
 def open_serial(manifest: str, main: OpenCohort, settings: EcologySettings) -> Serial:
     """Patients are spelt as in the main cohort, and those that it holds back are held back here."""
-    cohort = open_cohort(replace(settings, cohort=manifest, patients=None))
+    # Sections share no pixels with the H&E slides, so their own ledger may not know who is sealed.
+    on_test = settings.split == Sides.test
+    cohort = open_cohort(
+        replace(settings, cohort=manifest, patients=None, split=Sides.all if on_test else settings.split)
+    )
     patients = {match_key(patient): rows for patient, rows in main.inventory.cohort.patients.items()}
     slides = {match_key(entry.slide_id): entry for entry in main.inventory.cohort.entries}
     withheld = {match_key(each.patient_id) for each in main.excluded if not each.slide_id}
@@ -45,7 +50,7 @@ def open_serial(manifest: str, main: OpenCohort, settings: EcologySettings) -> S
     sources: dict[str, Entry] = {}
     for entry in cohort.entries:
         patient, named = match_key(entry.patient_id), entry.extra.get("section_of")
-        if patient in withheld:
+        if patient in withheld or (on_test and patient not in patients):
             continue
         own = patients.get(patient, ())
         source = slides.get(

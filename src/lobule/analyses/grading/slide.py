@@ -45,10 +45,12 @@ def grade_slide(case: Case, sources: Sources, settings: GradingSettings) -> Grad
         raise Exclude(f"no lesion has a grade of {listed(settings.order)}; its labels are {labels}")
 
     drawn = areas.loc[areas["id"].isin(reads["object_id"]), ["id", "geometry"]]
-    if len(drawn) and sources.predicted and not sources.alone:
+    if not (reads["object_id"] == "").any() and sources.predicted and not sources.alone:
         # A model grades every outline that it is given. One that no observer graded may be a normal duct.
         copies = match_lesions(areas.drop(drawn.index), predicted).query("iou > 0.999")
         predicted = predicted.drop(predicted.index[copies["predicted"]])
+        if reads.empty and predicted.empty:
+            raise Exclude("no observer graded any of its outlines")
     found = _identified(predicted.reset_index(drop=True), drawn)
     probabilities = [f"p_{grade}" for grade in settings.order if f"p_{grade}" in found]
     lesions = pd.concat([drawn, found.loc[found["iou"].isna(), ["id", "geometry"]]])

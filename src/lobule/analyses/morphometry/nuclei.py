@@ -70,6 +70,7 @@ def find_nuclei(case: Case, settings: MorphometrySettings) -> tuple[Nuclei, int]
     mpp, image = case.slide.require_mpp(), shapely.box(*case.extent.corners)
     shapes = _nucleus_shapes(case, settings)
     area = _regions(case, settings, image) & _searched(case, settings, shapes, image)
+    area -= shapely.union_all(labelled(case, settings, "areas", "ignore", "ignore*")["geometry"].to_numpy())
     outlines = _largest_parts(shapes["geometry"].to_numpy())
     sizes, bounds = shapely.area(outlines) * mpp**2, shapely.bounds(outlines) * mpp
     plausible = (settings.smallest_um2 <= sizes) & (sizes <= settings.largest_um2)
@@ -119,6 +120,8 @@ def _searched(
         for label, file, outline in marked[["label", "file", "geometry"]].itertuples(index=False)
         if (own & set(map(label_key, scope)) if (scope := region_scope(label)) else file in files)
     ]
+    if not outlines and settings.unmarked == "unknown" and case.slide.whole_slide:
+        raise Exclude("unmarked=unknown, and no region of interest says where every nucleus was outlined")
     return shapely.union_all(outlines) if outlines else image
 
 

@@ -27,6 +27,7 @@ from lobule.errors import UserError, listed
 from lobule.evaluation import Estimate
 from lobule.report.document import Section
 from lobule.report.glossary import counted
+from lobule.settings.kinds import Sides
 
 RANGES = {
     "smallest_um2": (0.1, 1000),
@@ -147,6 +148,11 @@ def _check(settings: MorphometrySettings) -> None:
             raise UserError(
                 f"{key}={getattr(settings, key)} is out of range. It must be from {low} to {high}."
             )
+    if settings.split == Sides.test:
+        raise UserError(
+            "split=test: this analysis would fit its classifiers on the test patients. Measure everyone with "
+            "split=all, or score a trained odx_classifier by `lobule evaluate run=DIR split=test`."
+        )
     if settings.distance == Distance.pearson and settings.components < 3:
         raise UserError(
             "distance=pearson needs components=3 or more: two numbers always correlate by +1 or -1, so it would "

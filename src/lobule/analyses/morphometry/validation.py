@@ -3,7 +3,7 @@
 import pandas as pd
 from scipy.stats import fisher_exact
 
-from lobule.analyses.findings import Findings
+from lobule.analyses.findings import Excluded, Findings
 from lobule.analyses.morphometry import MorphometrySettings
 from lobule.analyses.morphometry.consensus import can_cluster, consensus_clusters
 from lobule.analyses.morphometry.figures import consensus_figure
@@ -24,6 +24,8 @@ def add_second_cohort(
     """`first` has the signature's columns, for the first cohort's patients in `risks`."""
     found, signature = survey(second.cohort, settings), list(first.columns)
     findings.excluded += second.excluded
+    unknown = found.measured.index.difference(second.events.index)
+    findings.excluded += [Excluded(patient, "", "second cohort: no outcome") for patient in unknown]
     findings.synthetic |= second.cohort.synthetic
     events = pd.Series(pd.Categorical.from_codes(second.events, ["no", "yes"]), second.events.index)
     table = found.features.assign(event=events.reindex(found.features.index))

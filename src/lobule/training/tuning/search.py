@@ -48,7 +48,14 @@ class Search:
     def of(cls, problem: Problem, settings: TuneSettings, in_database: bool) -> "Search":
         space, metric = space_of(settings), settings.metric or problem.headline[0]
         problem.check(with_values(problem.settings, {key: span.ends[0] for key, span in space.items()}))
-        if metric not in problem.headline and metric.partition("/")[2] not in problem.classes:
+        name, slash, label = metric.partition("/")
+        known = {
+            *problem.headline,
+            *(each.removesuffix("_macro") for each in problem.headline),
+            "precision",
+            "recall",
+        }
+        if metric not in problem.headline and not (slash and name in known and label in problem.classes):
             raise UserError(
                 f"metric: there is no '{metric}'. Choose from {listed(problem.headline)}, or a class's, as NAME/CLASS."
             )
@@ -93,13 +100,20 @@ class Search:
         with explained(), FileLock(self.folder / ".lock"):
             yield
 
+    @property
+    def checks_within_folds(self) -> bool:
+        """Only a network is watched as it trains, and only by its task's main metric."""
+        return self.problem.settings.model.task != "tabular" and self.metric == self.problem.headline[0]
+
     def open(self) -> optuna.Study:
         with self.turn():
             return optuna.create_study(
                 storage=open_storage(self.folder, self.in_database),
                 study_name=f"{self.problem.split.cohort_name}/{self.name}",
                 direction="maximize" if self.sign > 0 else "minimize",
-                pruner=optuna.pruners.SuccessiveHalvingPruner(FIRST_CHECK, reduction_factor=2),
+                pruner=optuna.pruners.SuccessiveHalvingPruner(
+                    FIRST_CHECK if self.checks_within_folds else PARTS, reduction_factor=2
+                ),
                 load_if_exists=True,
             )
 

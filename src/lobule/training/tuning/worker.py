@@ -118,7 +118,10 @@ def _cross_validate(search: Search, trial: Trial, scratch: Path) -> float:
             report(PARTS * step // steps, search.sign * score, step)
 
     for done, fold in enumerate(folds, 1):
-        kept, watcher = scratch / f"{fold.name}.npz", watch if search.prune and done == 1 else None
+        kept, watcher = (
+            scratch / f"{fold.name}.npz",
+            watch if search.prune and search.checks_within_folds and done == 1 else None,
+        )
         if not kept.exists():
             (scratch / fold.name).mkdir(parents=True, exist_ok=True)
             problem.tally(settings, folds, fold, scratch / fold.name, watcher).save(kept)

@@ -1,0 +1,52 @@
+"""The five pipelines as DVC reads them. Running them takes too long for a test."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+import yaml
+from dvc.repo import Repo
+
+from lobule import api
+from lobule.cli.main import main
+from tests.cohorts import write_cohort
+
+
+@pytest.fixture
+def project(study, monkeypatch):
+    monkeypatch.chdir(api.init(out="project").absolute())
+    return Path.cwd()
+
+
+def test_every_stage_composes_and_follows_the_stages_that_it_reads(project, monkeypatch, capsys):
+    stages = [stage for stage in Repo().index.stages if "studies" in stage.relpath]
+    assert {Path(stage.wdir).name for stage in stages} == {
+        "ecology",
+        "inertia",
+        "grading",
+        "involution",
+        "morphometry",
+    }
+    for stage in stages:
+        monkeypatch.chdir(stage.wdir)
+        capsys.readouterr()
+        assert main([*shlex.split(stage.cmd)[1:], "--cfg", "job"]) == 0
+        settings = yaml.safe_load(capsys.readouterr().out)
+        named = [value for key, value in settings.items() if key != "out"] + settings.get("run", [])
+        read = {"/".join(text.split("/")[:2]) for text in named if str(text).startswith("results/")}
+        assert read <= {dependency.def_path for dependency in stage.deps}
+
+
+def test_a_stage_takes_common_settings_and_refuses_files_that_dvc_does_not_watch(
+    project, monkeypatch, capsys
+):
+    monkeypatch.chdir("studies/inertia")
+    params = yaml.safe_load(Path("params.yaml").read_text())
+    params["common"]["folds"] = 5
+    params["compartments"]["cohort"] = str(write_cohort(project / "elsewhere", 2))
+    Path("params.yaml").write_text(yaml.safe_dump(params))
+    assert main(["predict", "--section", "predictions", "--cfg", "job"]) == 0
+    assert main(["train", "--section", "compartments", "--cfg", "job"]) == 0
+    assert "folds: 5" in capsys.readouterr().out
+    assert main(["train", "--section", "compartments", "--inputs", "inputs"]) == 2
+    assert "would miss a change to" in capsys.readouterr().err
