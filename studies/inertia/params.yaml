@@ -3,8 +3,6 @@
 
 # DVC reruns when anything in this folder changes, so your manifests, tables, images and annotations go in it.
 inputs: inputs
-# Whether DVC also caches the results, for `dvc push`. A study that says so and hasn't run makes `dvc pull` fail.
-versioned: false
 
 # For every stage that has the setting.
 common:
