@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet
 import tifffile
+import torch
 from PIL import Image
 
 from benchmarks.prediction_inputs import demo, slide, trained
@@ -26,6 +27,7 @@ from lobule.cohort.manifest import Entry
 from lobule.files import remove
 from lobule.inference.card import ONNX, read_card
 from lobule.inference.chain import Chain
+from lobule.inference.export import Scores
 from lobule.inference.focus import Focus
 from lobule.inference.predictor import Predictor
 from lobule.inference.runtimes import onnx_runtime
@@ -96,9 +98,11 @@ def peers(options: argparse.Namespace) -> None:
             print(
                 f"  bare {runtime} {seconds:.1f} s; Lobule takes {ours / seconds:.2f} times that", flush=True
             )
+        example = torch.zeros(1, 64, 64, 3)
+        torch.jit.trace(Scores(load_model(model)).eval(), example, check_trace=False).save("traced.pt")
         for peer, python in (("tiatoolbox", options.peer_python), ("monai", sys.executable)):
             seconds, peak = measured(
-                python, "-m", "benchmarks.prediction_peers", peer, model, image, "tissue.png", peer
+                python, "-m", "benchmarks.prediction_peers", peer, "traced.pt", image, "tissue.png", peer
             )
             theirs = np.load(f"{peer}/labels.npy")
             dice = 2 * (labels & theirs).sum() / (labels.sum() + theirs.sum())

@@ -1,6 +1,6 @@
 """One peer over one slide, in a process of its own. It leaves `labels.npy`, at a quarter of the resolution.
 
-python -m benchmarks.prediction_peers tiatoolbox|monai MODEL SLIDE MASK.png OUT
+python -m benchmarks.prediction_peers tiatoolbox|monai TRACED.pt SLIDE MASK.png OUT
 """
 
 import sys
@@ -9,8 +9,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-
-from lobule import load_model
 
 # Lobule's own blocks and margins.
 BLOCK, MARGIN = 768, 64
@@ -24,7 +22,7 @@ def with_tiatoolbox(model: torch.nn.Module, slide: Path, mask: Path, out: Path) 
 
     class Wrapped(ModelABC):
         def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-            return model.scores(pixels)[:, 0, MARGIN:-MARGIN, MARGIN:-MARGIN]
+            return model(pixels)[:, 0, MARGIN:-MARGIN, MARGIN:-MARGIN]
 
         @staticmethod
         def infer_batch(wrapped: ModelABC, batch_data: torch.Tensor, device: str) -> np.ndarray:
@@ -66,14 +64,14 @@ def with_monai(model: torch.nn.Module, slide: Path, mask: Path, out: Path) -> np
 
     reader = WSIReader("openslide", level=0)
     opened = reader.read(slide)
-    size, tissue = reader.get_size(opened), Image.open(mask)
+    size, tissue = reader.get_size(opened, 0), Image.open(mask)
     left, top, right, bottom = (round(edge * size[0] / tissue.height) for edge in tissue.getbbox())
     pixels, _ = reader.get_data(opened, (top, left), (bottom - top, right - left))
 
     def predict(window: torch.Tensor) -> torch.Tensor:
         if window.amin() > 230:
             return torch.zeros(1, 1, *window.shape[2:])
-        return model.scores(window.permute(0, 2, 3, 1))[:, :1]
+        return model(window.permute(0, 2, 3, 1))[:, :1]
 
     side = BLOCK + 2 * MARGIN
     with torch.inference_mode():
@@ -87,6 +85,8 @@ def with_monai(model: torch.nn.Module, slide: Path, mask: Path, out: Path) -> np
 
 
 if __name__ == "__main__":
-    peer, folder, *paths = sys.argv[1:]
-    found = {"tiatoolbox": with_tiatoolbox, "monai": with_monai}[peer](load_model(folder), *map(Path, paths))
+    peer, traced, *paths = sys.argv[1:]
+    found = {"tiatoolbox": with_tiatoolbox, "monai": with_monai}[peer](
+        torch.jit.load(traced), *map(Path, paths)
+    )
     np.save(Path(paths[-1], "labels.npy"), found)
