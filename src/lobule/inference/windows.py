@@ -71,14 +71,14 @@ def tile_blocks(
     places = [place for place in tiles.blocks(side) if focus.touches(place[2])]
     for column, row, block in places:
         y, x = np.nonzero(focus.mask(block, 1, 0))
-        corners = np.column_stack([x, y, x + 1, y + 1]) * block.downsample + [block.x, block.y] * 2
-        # A classifier has no class for glass, so here it is left out of plain images too.
-        kept = case.tissue_within(corners) if focus.regions is None else np.ones(len(x), bool)
+        centres = (np.column_stack([x, y]) + 0.5) * block.downsample + block[:2]
+        # A classifier has no class for glass, so tiles centred on it are left out, of plain images too.
+        kept = case.tissue_within(np.tile(centres, 2)) if focus.regions is None else np.ones(len(x), bool)
         if focus.wanted:
             kept[kept] = [focus.wanted(block.part(*xy, 1, 1)) for xy in zip(x[kept], y[kept], strict=True)]
         progress(1 / len(places))
         if kept.any():
-            found = patch_scores(predictor, case, (corners[kept, :2] + corners[kept, 2:]) / 2, uncertainty)
+            found = patch_scores(predictor, case, centres[kept], uncertainty)
             scores = np.zeros((block.height, block.width, found.shape[1]), np.float32)
             scores[y[kept], x[kept]] = found
             yield Block(column, row, scores, (slice(0, block.height), slice(0, block.width)))
