@@ -123,7 +123,7 @@ def test_only_shared_patients_with_the_same_annotations_are_paired(study, capsys
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        ({"data": "other"}, "12 scored against different annotations.*repeat the command that made a, b"),
+        ({"data": "other"}, "12 scored against different annotations.*train a, b again"),
         ({"patients": ["X", "Y"]}, "two patients in common"),
         ({"match_um": 6.0}, r"differ in match_um \(3.0 and 6.0\)"),
         ({"label": "mitosis"}, "differ in classes"),
