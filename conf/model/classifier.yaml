@@ -12,4 +12,4 @@ model:
 batch_size: 32
 lr: 0.001
 # Each pixel repeats its image's one label, so a classifier memorises sooner than a segmenter.
-passes: 8
+passes: 5

@@ -7,7 +7,7 @@ from lobule.settings import Settings
 from lobule.tasks.plan import Plan
 from lobule.tiles.store import CHUNK, PatientTiles
 
-FEWEST_STEPS, MOST_STEPS = 700, 10_000
+FEWEST_STEPS, FEWEST_PATCHES, MOST_STEPS = 500, 5600, 10_000
 # The papers' per-epoch rules (decay of the rate and of auxiliary losses) count tenths of a run.
 EPOCHS = 10
 LONGEST_ROUND = 250
@@ -32,7 +32,8 @@ class Schedule:
     @classmethod
     def of(cls, settings: Settings, reviewed_pixels: float, patch: int) -> "Schedule":
         suited = round(settings.passes * reviewed_pixels / (settings.batch_size * patch**2), -2)
-        return cls(settings.steps or int(min(max(suited, FEWEST_STEPS), MOST_STEPS)), settings.lr_decay)
+        fewest = max(FEWEST_STEPS, FEWEST_PATCHES // max(8, settings.batch_size))
+        return cls(settings.steps or int(min(max(suited, fewest), MOST_STEPS)), settings.lr_decay)
 
     @property
     def round_steps(self) -> int:
