@@ -31,8 +31,8 @@ def arrow_table(shapes: pd.DataFrame) -> pa.Table:
 class ShapeSpool:
     """Batches may differ in their columns. Past a few megabytes they wait in a nameless file in `folder`."""
 
-    def __init__(self, folder: Path | None = None) -> None:
-        self._file = SpooledTemporaryFile(BYTES_IN_MEMORY, dir=folder and str(folder))  # noqa: SIM115
+    def __init__(self, folder: Path) -> None:
+        self._file = SpooledTemporaryFile(BYTES_IN_MEMORY, dir=str(folder))  # noqa: SIM115
         self._places: list[tuple[int, int]] = []
         self._schemas: list[pa.Schema] = []
         self.counts: Counter[str] = Counter()
