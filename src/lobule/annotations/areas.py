@@ -106,7 +106,6 @@ def _counted_parts(stacked: pd.DataFrame, review: Review) -> np.ndarray:
 def _cut(geometries: np.ndarray, rows: np.ndarray, cutters: np.ndarray) -> np.ndarray:
     """The polygons left when each cutter is taken from the geometry in its row."""
     for row, group in pd.Series(cutters).groupby(rows):
-        geometries[row] = shapely.MultiPolygon(list(polygon_parts(geometries[row])[0])) - shapely.union_all(
-            group
-        )
+        without_lines, _ = polygon_parts(geometries[row])
+        geometries[row] = shapely.MultiPolygon(list(without_lines)) - shapely.union_all(group)
     return polygon_parts(geometries)[0]

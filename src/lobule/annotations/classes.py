@@ -31,7 +31,7 @@ class ClassMap:
         """`spec` is a list of classes, a dict from label to target, or None for a class per found label."""
         targets: dict[str, str] = {}
         if spec is None:
-            wanted = sorted(set(found), key=_reading_order)
+            wanted = sorted(set(found), key=reading_order)
             _require_one_kind_of_mask(wanted)
         elif isinstance(spec, Mapping):
             targets = _targets(spec)
@@ -128,7 +128,7 @@ def _targets(spec: Mapping[Any, Any]) -> dict[str, str]:
     return targets
 
 
-def _reading_order(label: str) -> tuple[str, str]:
+def reading_order(label: str) -> tuple[str, str]:
     """Puts 2 before 10, and picks the same spelling whatever order the files came in."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(12), label_key(label)), label.strip()
 

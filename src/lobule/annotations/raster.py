@@ -22,8 +22,8 @@ def classified(
 class AreaRaster:
     """Renders areas. Where they overlap `ignore` wins, and otherwise the smaller shape."""
 
-    def __init__(self, shapes: pd.DataFrame, class_map: ClassMap, where: str = "The annotations") -> None:
-        areas = classified(shapes, class_map, "areas", where)
+    def __init__(self, shapes: pd.DataFrame, class_map: ClassMap) -> None:
+        areas = classified(shapes, class_map, "areas")
         geometries, classes = areas["geometry"].to_numpy(), areas["class_index"].to_numpy()
         foreground = (classes != 0) & (classes != IGNORE)
         order = np.lexsort((-shapely.area(geometries), classes == IGNORE))

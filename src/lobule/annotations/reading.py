@@ -36,14 +36,12 @@ def read_annotations(
     tables: list[pd.DataFrame] = []
     for number, path in enumerate(files):
         # Without the slide, GeoJSON stays in QuPath's frame, and its copy would not.
-        source = Source((slide and path.is_file() and faithful_copy(path)) or path, slide, masks)
+        copy = faithful_copy(path) if slide and path.is_file() else None
+        source = Source(copy or path, slide, masks)
         table = _read(source).assign(file=np.int32(number))
         for position, earlier in enumerate(tables):
-            if (
-                source.cover
-                and position in annotations.masks
-                and (same := set(table["label"]) & set(earlier["label"]))
-            ):
+            both_masks = source.cover and position in annotations.masks
+            if both_masks and (same := set(table["label"]) & set(earlier["label"])):
                 raise source.error(
                     f"this mask and {files[position].name} both give the label '{min(same)}', "
                     "so their classes would merge. "

@@ -1,6 +1,7 @@
 """Which parts of a slide were reviewed, and for which classes. The same for areas and for points."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -28,6 +29,13 @@ class Review:
     notes: tuple[str, ...] = ()
 
 
+class _Region(NamedTuple):
+    file: int
+    scope: set[int]
+    """The indices of the classes that it was searched for."""
+    outline: Geometry
+
+
 def find_review(
     annotations: Annotations,
     class_map: ClassMap,
@@ -46,23 +54,10 @@ def find_review(
 
     others = _other_tasks_files(annotations, class_map, kind)
     regions = _regions(annotations.shapes, class_map, classes, drawn, others)
-    with_regions = {file for file, _, _ in regions}
     # Another task's regions, in that task's own file, say nothing about this one.
-    unrelated = drawn and not with_regions & set(drawn) and not any(scope for _, scope, _ in regions)
+    unrelated = drawn and not any(roi.scope or roi.file in drawn for roi in regions)
     if regions and not unrelated:
-        searched = [
-            limit & shapely.union_all([outline for _, scope, outline in regions if index in scope])
-            for index in sorted(classes)
-        ]
-        complete = shapely.intersection_all([limit, shapely.union_all([r[2] for r in regions]), *searched])
-        covered = set().union(*(scope for _, scope, _ in regions))
-        notes = tuple(
-            f"{annotations.title}: no region of interest covers '{name}', so neither its shapes nor the "
-            f"background count. If it was searched for, add it to a region's label, as in 'ROI: {name}'."
-            for index, name in enumerate(class_map.names, 1)
-            if index not in covered
-        )
-        return Review((complete, *searched), complete, notes)
+        return _review_in(regions, limit, class_map, annotations.title)
 
     if others and len(others) == len(annotations.files):
         note = (
@@ -88,6 +83,21 @@ def find_review(
     return Review((limit,) * (len(classes) + 1), complete)
 
 
+def _review_in(regions: list[_Region], limit: Geometry, class_map: ClassMap, title: str) -> Review:
+    searched, notes = [], []
+    for index, name in enumerate(class_map.names, 1):
+        outlines = [roi.outline for roi in regions if index in roi.scope]
+        searched.append(limit & shapely.union_all(outlines))
+        if not outlines:
+            notes.append(
+                f"{title}: no region of interest covers '{name}', so neither its shapes nor the "
+                f"background count. If it was searched for, add it to a region's label, as in 'ROI: {name}'."
+            )
+    anywhere = shapely.union_all([roi.outline for roi in regions])
+    complete = shapely.intersection_all([limit, anywhere, *searched])
+    return Review((complete, *searched), complete, tuple(notes))
+
+
 def _other_tasks_files(annotations: Annotations, class_map: ClassMap, kind: Kind) -> set[int]:
     """Files with shapes, but none of this kind. That cells were marked doesn't say that there are no ducts."""
     shapes = _findings(annotations.shapes, class_map)
@@ -109,8 +119,8 @@ def _are_regions(shapes: pd.DataFrame, class_map: ClassMap) -> pd.Series:
 
 def _regions(
     shapes: pd.DataFrame, class_map: ClassMap, classes: set[int], drawn: dict[int, set[int]], others: set[int]
-) -> list[tuple[int, set[int], Geometry]]:
-    """(file, class indices, outline) for each spelling of a region of interest in each file."""
+) -> list[_Region]:
+    """One for each spelling of a region of interest in each file."""
     outlines = of_kind(shapes[_are_regions(shapes, class_map)], "areas")
     with_regions, with_shapes = set(outlines["file"]), set(_findings(shapes, class_map)["file"])
     served = with_shapes - with_regions
@@ -124,7 +134,7 @@ def _regions(
             scope = _bare_scope(file, classes, drawn)
         else:  # a file of nothing but regions serves the files that have none
             scope = _bare_scope(file, classes, {f: c for f, c in drawn.items() if f in with_regions})
-        regions.append((file, scope, shapely.union_all(rows["geometry"].to_numpy())))
+        regions.append(_Region(file, scope, shapely.union_all(rows["geometry"].to_numpy())))
     return regions
 
 

@@ -44,7 +44,8 @@ class ShapeSpool:
             with pa.ipc.new_stream(sink, table.schema) as writer:
                 writer.write_table(table)
             self._places.append((self._file.seek(0, 2), self._file.write(sink.getvalue())))
-            self._schemas += [table.schema] * (table.schema not in self._schemas)
+            if table.schema not in self._schemas:
+                self._schemas.append(table.schema)
 
     @property
     def schema(self) -> pa.Schema:

@@ -11,6 +11,7 @@ from lobule.annotations.geometry import moved, polygons_in_bulk, repaired
 from lobule.frame import Window
 
 PIECES_HELD = 10_000
+MOVED_AT_ONCE = 10_000
 
 
 def outline_pixels(objects: np.ndarray, window: Window) -> tuple[np.ndarray, np.ndarray]:
@@ -76,10 +77,7 @@ class ObjectStitcher:
             self._pieces.append(pieces)
             self._piece_nodes.append(nodes(ids))
             ids, voted, lengths = _runs(inner, classes)
-            kind, kinds = pd.factorize(voted)
-            ballot, ballots = pd.factorize(nodes(ids) * len(kinds) + kind)
-            votes = ballots // len(kinds), kinds[ballots % len(kinds)], np.bincount(ballot, lengths)
-            self._votes.append(np.column_stack(votes).astype(np.int64))
+            self._votes.append(_summed_votes(nodes(ids), voted, lengths))
         self._nodes += int(objects.max())
 
     def take(self, last: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -110,26 +108,36 @@ class ObjectStitcher:
             np.isin(object_of(some), object_of(claimed)) for some in (piece_nodes, votes[:, 0], links[0])
         )
         self._pieces, self._piece_nodes = [pieces[open_piece]], [piece_nodes[open_piece]]
-        self._votes, self._links, self._open_pieces = (
-            [votes[open_vote]],
-            [links[:, open_link]],
-            open_piece.sum(),
-        )
+        self._votes, self._links = [votes[open_vote]], [links[:, open_link]]
+        self._open_pieces = open_piece.sum()
         geometries = united(pieces[~open_piece], object_of(piece_nodes[~open_piece]))
         node, voted, pixels = votes[~open_vote].T
-        ballots = pd.DataFrame({"object": object_of(node), "class": voted, "pixels": pixels})
-        totals = ballots.groupby(["object", "class"], as_index=False).sum()
-        winners = totals.sort_values(["object", "pixels"], ascending=[True, False], kind="stable")
-        classes = winners.drop_duplicates("object")["class"].to_numpy()
+        classes = _majorities(object_of(node), voted, pixels)
 
         # An order, and a first vertex, that don't depend on where the seams fell.
         left, top, right, bottom = shapely.bounds(geometries).T
         order = np.lexsort((shapely.area(geometries), right, bottom, left, top))
         geometries, grid = geometries[order], self._grid
-        for start in range(0, len(geometries), 10_000):
-            batch = slice(start, start + 10_000)
+        for start in range(0, len(geometries), MOVED_AT_ONCE):
+            batch = slice(start, start + MOVED_AT_ONCE)
             geometries[batch] = moved(shapely.normalize(geometries[batch]), (grid.x, grid.y), grid.downsample)
         return geometries, classes[order]
+
+
+def _summed_votes(nodes: np.ndarray, classes: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+    """A row of (node, class, pixels) for each pair of node and class."""
+    codes, found = pd.factorize(classes)
+    pair_of_vote, pairs = pd.factorize(nodes * len(found) + codes)
+    node, code = np.divmod(pairs, len(found))
+    return np.column_stack([node, found[code], np.bincount(pair_of_vote, pixels)]).astype(np.int64)
+
+
+def _majorities(objects: np.ndarray, classes: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+    """The class with the most pixels in each object, in the objects' sorted order. The lowest wins a tie."""
+    votes = pd.DataFrame({"object": objects, "class": classes, "pixels": pixels})
+    totals = votes.groupby(["object", "class"], as_index=False).sum()
+    ranked = totals.sort_values(["object", "pixels"], ascending=[True, False], kind="stable")
+    return ranked.drop_duplicates("object")["class"].to_numpy()
 
 
 def _runs(objects: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

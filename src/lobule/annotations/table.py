@@ -14,6 +14,7 @@ from lobule.errors import listed
 from lobule.frame import Box
 
 Kind = Literal["areas", "points"]
+DIMENSIONS: dict[Kind, int] = {"areas": 2, "points": 0}
 ORIGINS = ("drawn", "predicted")
 GEOMETRY_COLUMNS = ("geometry", "nucleus")
 OWN_COLUMNS = ("id", "label", "origin", "file", "name", "class_index", *GEOMETRY_COLUMNS)
@@ -53,7 +54,7 @@ def shape_table(
 
 def of_kind(shapes: pd.DataFrame, kind: Kind) -> pd.DataFrame:
     """The areas or the points. Lines are neither."""
-    return shapes[shapely.get_dimensions(shapes["geometry"].to_numpy()) == {"points": 0, "areas": 2}[kind]]
+    return shapes[shapely.get_dimensions(shapes["geometry"].to_numpy()) == DIMENSIONS[kind]]
 
 
 class MaskCover(NamedTuple):

@@ -39,13 +39,7 @@ def write_geojson(path: str | os.PathLike[str], shapes: Shapes, slide: Slide | N
         table = _table(shapes)
         counts = table["label"].value_counts().to_dict()
         batches = (table.iloc[start : start + BATCH_ROWS] for start in range(0, len(table), BATCH_ROWS))
-    # The rarest labels first, so that ducts can be corrected among a million cells.
-    rarest = sorted(counts, key=counts.__getitem__)
-    editable = {
-        label
-        for label, n in zip(rarest, accumulate(map(counts.__getitem__, rarest)), strict=True)
-        if n <= MOST_EDITABLE
-    }
+    editable = _editable_labels(counts)
     with written_aside(Path(path)) as aside, aside.open("wb") as stream:
         stream.write(b'{"type":"FeatureCollection","features":[')
         separator = b"\n"
@@ -77,6 +71,13 @@ def write_shapes(path: str | os.PathLike[str], shapes: Shapes, copy_of: Path | N
 
 def _table(shapes: Annotations | pd.DataFrame) -> pd.DataFrame:
     return shapes.shapes if isinstance(shapes, Annotations) else shapes
+
+
+def _editable_labels(counts: dict[str, int]) -> set[str]:
+    """The rarest labels first, so that ducts can be corrected among a million cells."""
+    rarest = sorted(counts, key=lambda label: counts[label])
+    totals = accumulate(counts[label] for label in rarest)
+    return {label for label, total in zip(rarest, totals, strict=True) if total <= MOST_EDITABLE}
 
 
 def _features(batch: pd.DataFrame, offset: tuple[int, int], editable: set[str]) -> Iterator[dict[str, Any]]:

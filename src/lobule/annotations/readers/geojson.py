@@ -162,8 +162,7 @@ def _geometry(kind: str, coordinates: list[Any]) -> Geometry:
     if kind == "Polygon":
         outline, *holes = map(vertex_array, coordinates or [[]])
         return polygon(outline, holes)
-    collect = getattr(shapely, kind) if kind in ("MultiPoint", "MultiLineString", "MultiPolygon") else None
-    if collect is None:
+    if kind not in ("MultiPoint", "MultiLineString", "MultiPolygon"):
         raise ValueError(kind)
     parts = (_geometry(kind.removeprefix("Multi"), part) for part in coordinates)
-    return collect([part for part in parts if not part.is_empty])
+    return getattr(shapely, kind)([part for part in parts if not part.is_empty])

@@ -1,6 +1,7 @@
 """Aperio ImageScope XML, and HALO's dialect of it."""
 
 import re
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -15,7 +16,19 @@ from lobule.annotations.table import geometry_array, shape_table
 FORMAT = "ImageScope or HALO XML"
 SUFFIXES = (".xml", ".annotations")
 ALGORITHM_LAYER = "3"
-RECTANGLES, ELLIPSES, POINTERS = ("1", "rectangle"), ("2", "ellipse"), ("3", "4", "arrow", "ruler")
+# ImageScope numbers its kinds of region, and HALO names them.
+RECTANGLES = ("1", "rectangle")
+ELLIPSES = ("2", "ellipse")
+POINTERS = ("3", "4", "arrow", "ruler")
+PINS = ("5", "pin")
+
+
+class _Shape(NamedTuple):
+    geometry: Geometry
+    label: str
+    name: str | None
+    own_id: str
+    long_id: str
 
 
 def recognises(source: Source) -> bool:
@@ -36,7 +49,7 @@ def read(source: Source) -> pd.DataFrame:
     return shape_table(geometries, labels, origin="drawn", ids=ids, name=pd.array(names, "str"))
 
 
-def _layer(source: Source, layer: Element, number: str) -> list[tuple[Geometry, str, str | None, str, str]]:
+def _layer(source: Source, layer: Element, number: str) -> list[_Shape]:
     drawn, negatives = [], []
     layer_name, layer_description = layer.get("Name", "").strip(), _description(layer)
     for position, region in enumerate(layer.findall("Regions/Region"), 1):
@@ -53,11 +66,8 @@ def _layer(source: Source, layer: Element, number: str) -> list[tuple[Geometry, 
         text = region.get("Text", "").strip() or _description(region)
         named = layer_name and not re.fullmatch(r"Layer \d+", layer_name)
         label = layer_name if named else layer_description or text or layer_name or f"layer {number}"
-        drawn.append((geometry, label, text or None, region.get("Id", ""), long_id))
-    geometries = _with_holes(
-        source, geometry_array(row[0] for row in drawn), [r[4] for r in drawn], negatives
-    )
-    return [(geometry, *row[1:]) for geometry, row in zip(geometries, drawn, strict=True)]
+        drawn.append(_Shape(geometry, label, text or None, region.get("Id", ""), long_id))
+    return _with_holes(source, drawn, negatives) if negatives else drawn
 
 
 def _description(element: Element) -> str:
@@ -74,25 +84,21 @@ def _geometry(kind: str, vertices: np.ndarray) -> Geometry:
         return ellipse(vertices.mean(axis=0), np.ptp(vertices, axis=0) / 2)
     if kind in RECTANGLES:
         return rectangle(vertices)
-    if kind in ("5", "pin") and len(vertices):
+    if kind in PINS and len(vertices):
         return shapely.Point(vertices[0]) if len(vertices) == 1 else shapely.MultiPoint(vertices)
     return polygon(vertices)
 
 
-def _with_holes(
-    source: Source, geometries: np.ndarray, ids: list[str], negatives: list[tuple[str, Geometry]]
-) -> np.ndarray:
+def _with_holes(source: Source, drawn: list[_Shape], negatives: list[tuple[str, Geometry]]) -> list[_Shape]:
     """Cut negative regions out of their layer's areas, but not out of islands drawn inside them."""
-    if not negatives:
-        return geometries
     holes = repaired(geometry_array(geometry for _, geometry in negatives))
-    valid = repaired(geometries)
+    valid = repaired(geometry_array(shape.geometry for shape in drawn))
     rows, cutters = shapely.STRtree(holes).query(valid, predicate="intersects")
     cuts = (shapely.area(valid[rows]) > 0) & ~shapely.covers(holes[cutters], valid[rows])
     for row, group in pd.Series(holes[cutters[cuts]]).groupby(rows[cuts]):
-        if not geometries[row].is_valid:
-            source.note("repaired self-crossing outlines", ids[row])
-        geometries[row] = valid[row] - shapely.union_all(group)
+        if not drawn[row].geometry.is_valid:
+            source.note("repaired self-crossing outlines", drawn[row].long_id)
+        drawn[row] = drawn[row]._replace(geometry=valid[row] - shapely.union_all(group))
     for idle in np.setdiff1d(np.arange(len(holes)), cutters[cuts]):
         source.note("left out negative regions that cut nothing in their own layer", negatives[idle][0])
-    return geometries
+    return drawn
