@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from stat import S_ISREG
 from typing import NamedTuple
 
 from lobule.errors import UserError
@@ -31,7 +32,7 @@ def identify(path: str | Path) -> ImageFile:
     path = Path(path).absolute()
     try:
         status = path.stat()
-        if not path.is_file():
+        if not S_ISREG(status.st_mode):
             raise UserError(
                 f"{path} is not a file. Name the image itself; for DICOM, any file of the series."
             )

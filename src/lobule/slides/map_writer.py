@@ -15,7 +15,7 @@ import xxhash
 
 from lobule.files import written_aside
 from lobule.frame import Window
-from lobule.slides.writing import CLASSIC_TIFF_BYTES
+from lobule.slides.writing import CLASSIC_TIFF_BYTES, resolution_tags
 
 TILE, LEVEL_STEP, LARGEST_TOP = 256, 4, 1024
 
@@ -64,10 +64,8 @@ class MapWriter:
             tifffile.TiffWriter(aside, bigtiff=big, ome=True) as tiff,
         ):
             for number, (tiles, width, height) in enumerate(levels):
-                place = {"subfiletype": 1} if number else {"subifds": len(levels) - 1, "metadata": metadata}
-                per_cm = mpp and 1e4 / (mpp * self.grid.downsample * LEVEL_STEP**number)
-                options: dict[str, Any] = place | (
-                    {"resolution": (per_cm, per_cm), "resolutionunit": "centimeter"} if per_cm else {}
+                place: dict[str, Any] = (
+                    {"subfiletype": 1} if number else {"subifds": len(levels) - 1, "metadata": metadata}
                 )
                 tiff.write(
                     self._encoded(tiles, width, height),
@@ -79,7 +77,8 @@ class MapWriter:
                     extrasamples=["unspecified"] * (self.channels - 1),
                     compression="zlib",
                     software="Lobule",
-                    **options,
+                    **place,
+                    **resolution_tags(mpp and mpp * self.grid.downsample * LEVEL_STEP**number),
                 )
 
     def _keep(self, tiles: Tiles, corner: tuple[int, int], samples: np.ndarray) -> None:

@@ -29,7 +29,8 @@ def read_window(source: Source, window: Window) -> np.ndarray:
     top, bottom = _inside(window.y, window.height, window.downsample, levels[0].height)
     inside = window.part(left, top, right - left, bottom - top)
     side = max(1, int(SOURCE_BLOCK / max(1, window.downsample / levels[number].downsample_x)))
-    if (inside.width, inside.height) == (window.width, window.height) and max(window[2:4]) <= side:
+    wholly_inside = (inside.width, inside.height) == (window.width, window.height)
+    if wholly_inside and max(window.width, window.height) <= side:
         return _resample(source, number, window)
     rgb = np.full((window.height, window.width, 3), 255, np.uint8)
     for column, row, block in inside.blocks(side):
@@ -105,7 +106,8 @@ def _mean(source: Source, number: int, x: int, y: int, side: int) -> np.ndarray:
     box = _nearest_inside(Box(x, y, side, side), source.facts.levels[number])
     total = np.zeros(3)
     for column, row, block in box.window(1).blocks(SOURCE_BLOCK):
-        total += cv2.sumElems(source.read(number, Box(box.x + column, box.y + row, *block[2:4])))[:3]
+        piece = source.read(number, Box(box.x + column, box.y + row, block.width, block.height))
+        total += cv2.sumElems(piece)[:3]
     return total / (box.width * box.height)
 
 

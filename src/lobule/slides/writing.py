@@ -36,7 +36,11 @@ def write_pyramid(
                 compression="jpeg",
                 compressionargs={"level": quality},
                 subfiletype=int(downsample > 1),
-                **_layout(tile, mpp and mpp * downsample),
+                tile=(tile, tile),
+                metadata=None,
+                software="Lobule",
+                maxworkers=1,
+                **resolution_tags(mpp and mpp * downsample),
             )
 
 
@@ -47,6 +51,5 @@ def _shrunk(rgb: np.ndarray, downsample: float) -> np.ndarray:
     return rgb if downsample == 1 else cv2.resize(rgb, (width, height), interpolation=cv2.INTER_AREA)
 
 
-def _layout(tile: int, mpp: float | None) -> dict[str, Any]:
-    scale = {"resolution": (1e4 / mpp, 1e4 / mpp), "resolutionunit": "centimeter"} if mpp else {}
-    return {"tile": (tile, tile), "metadata": None, "software": "Lobule", "maxworkers": 1, **scale}
+def resolution_tags(mpp: float | None) -> dict[str, Any]:
+    return {"resolution": (1e4 / mpp, 1e4 / mpp), "resolutionunit": "centimeter"} if mpp else {}
