@@ -92,10 +92,13 @@ class Case:
     def _tissue_sums(self) -> np.ndarray:
         return cv2.integral(self.tissue.mask.view(np.uint8))
 
+    def reaches(self, geometries: np.ndarray) -> np.ndarray:
+        """Whether this row's part of the image holds any of each geometry."""
+        return shapely.intersects(geometries, shapely.box(*self.extent.corners))
+
     def own(self, shapes: pd.DataFrame) -> pd.DataFrame:
         """Those that lie in this row's part of the image."""
-        spots = shapely.point_on_surface(shapes["geometry"].to_numpy())
-        return shapes[shapely.intersects(spots, shapely.box(*self.extent.corners))]
+        return shapes[self.reaches(shapely.point_on_surface(shapes["geometry"].to_numpy()))]
 
     def shapes_off_image(self) -> list[str]:
         shapes, image = self.annotations.shapes, shapely.box(0, 0, self.slide.width, self.slide.height)

@@ -17,14 +17,19 @@ def describe_slides(inventory: Inventory, class_map: ClassMap) -> list[dict[str,
             for label, count in labels.items():
                 objects[class_name(class_map, label) or label] += count
         slides.append(
-            {name: getattr(entry, name) for name in ("slide_id", "patient_id", "site", "label", "row")}
-            | {
+            {
+                "slide_id": entry.slide_id,
+                "patient_id": entry.patient_id,
+                "site": entry.site,
+                "label": entry.label,
+                "row": entry.row,
                 "width": facts.extent[2],
                 "height": facts.extent[3],
                 "mpp": facts.mpp,
                 "scanner": facts.scanner,
+                "annotated": bool(entry.annotations),
+                "objects": {name: count for name, count in objects.items() if count},
             }
-            | {"annotated": bool(entry.annotations), "objects": dict(+objects)}
         )
     return slides
 

@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import combinations
 from typing import NamedTuple
+
+import numpy as np
 
 from lobule.annotations import ClassMap, is_region
 from lobule.cohort.facts import Facts
@@ -46,18 +47,26 @@ def image_problems(inventory: Inventory) -> Iterator[Problem]:
     for entry in inventory.cohort.entries:
         if entry.slide_id in inventory.unreadable:
             yield at_row(inventory, entry, "unreadable", inventory.unreadable[entry.slide_id])
-    by_content: dict[str, list[tuple[Entry, Facts]]] = defaultdict(list)
+    by_content: dict[str, list[Entry]] = defaultdict(list)
     for entry, facts in inventory.rows():
         # Plain glass is the same for everyone and says nothing of a patient.
         if not facts.blank:
-            by_content[facts.content].append((entry, facts))
-    for rows in by_content.values():
-        reported = set()
-        for (first, first_facts), (second, second_facts) in combinations(rows, 2):
-            common = Box(*first_facts.extent).within(Box(*second_facts.extent))
-            if common.width and common.height and second.slide_id not in reported:
-                reported.add(second.slide_id)
-                yield _duplicate(inventory, first, second)
+            by_content[facts.content].append(entry)
+    for entries in by_content.values():
+        if len(entries) > 1:
+            for first, second in _overlaps([Box(*inventory.facts[e.slide_id].extent) for e in entries]):
+                yield _duplicate(inventory, entries[first], entries[second])
+
+
+def _overlaps(boxes: list[Box]) -> Iterator[tuple[int, int]]:
+    """For each box that shares area with an earlier one: the position of the first of those, and its own."""
+    starts, ends = np.hsplit(np.array([box.corners for box in boxes]), 2)
+    unreported = np.arange(len(boxes))
+    for first in range(len(boxes)):
+        later = unreported[unreported > first]
+        sharing = ((starts[later] < ends[first]) & (starts[first] < ends[later])).all(axis=1)
+        yield from ((first, second) for second in later[sharing].tolist())
+        unreported = later[~sharing]
 
 
 def _duplicate(inventory: Inventory, first: Entry, second: Entry) -> Problem:
@@ -73,47 +82,60 @@ def _duplicate(inventory: Inventory, first: Entry, second: Entry) -> Problem:
 
 def label_problems(inventory: Inventory, class_map: ClassMap, kind: str) -> Iterator[Problem]:
     """What would make the labels of `kind` ("areas", "points" or "images") wrong."""
-    unmapped: dict[str, list[Entry]] = defaultdict(list)
-    unmarked = []
+    if kind != "images":
+        yield from _misplaced_shapes(inventory)
+    yield from _unmapped_labels(inventory, class_map, kind)
+    if kind != "images" and not inventory.reading.unmarked:
+        yield from _unreviewed_slides(inventory, class_map)
+
+
+def _misplaced_shapes(inventory: Inventory) -> Iterator[Problem]:
     rows_of = Counter(
         path for entry in inventory.cohort.entries for path in (entry.image, *entry.annotations)
     )
     for entry, facts in inventory.rows():
-        for label in class_map.unknown(inventory.labels(entry, kind)):
-            unmapped[label].append(entry)
-        if kind == "images":
-            continue
-        has_regions = any(
-            is_region(class_map.target(label))
-            for label in (*facts.region_labels, *facts.labels.get("areas", {}))
-        )
-        if (
-            entry.annotations
-            and facts.whole_slide
-            and not (has_regions or facts.masked or inventory.reading.unmarked)
-        ):
-            unmarked.append(entry.row)
         if facts.outside:
             yield _outside(inventory, entry, facts)
-        cores = rows_of[entry.image] > 1 and all(rows_of[path] == 1 for path in entry.annotations)
-        if cores and facts.in_region < (1 - STRAY_SHARE) * facts.shapes:
+        core_with_own_files = rows_of[entry.image] > 1 and all(
+            rows_of[path] == 1 for path in entry.annotations
+        )
+        if core_with_own_files and facts.in_region < (1 - STRAY_SHARE) * facts.shapes:
             text = (
                 f"only {facts.in_region} of {facts.shapes} shapes lie in this row's region. Outlines and masks "
                 "must be in the whole slide's frame, not the core's. "
                 "If the file covers other cores, list it in their rows too."
             )
             yield at_row(inventory, entry, "outside region", text)
-    found = sorted({label for entry, _ in inventory.rows() for label in inventory.labels(entry, kind)})
-    for label, entries in unmapped.items():
-        text = (
-            f"the label '{label}' (images: {len(entries)}) is not among the classes ({listed(class_map.names)}). "
-            f"Labels found: {listed(found, 50)}. In `classes`, map it to a class, background, ignore or skip."
-        )
-        yield at_row(inventory, entries[0], "unmapped label", text)
-    if unmarked:
+
+
+def _unmapped_labels(inventory: Inventory, class_map: ClassMap, kind: str) -> Iterator[Problem]:
+    found: dict[str, list[Entry]] = defaultdict(list)
+    for entry, _ in inventory.rows():
+        for label in sorted(inventory.labels(entry, kind)):
+            found[label].append(entry)
+    for label, entries in found.items():
+        if class_map.index(label) is None:
+            text = (
+                f"the label '{label}' (images: {len(entries)}) is not among the classes ({listed(class_map.names)}). "
+                f"Labels found: {listed(sorted(found), 50)}. "
+                "In `classes`, map it to a class, background, ignore or skip."
+            )
+            yield at_row(inventory, entries[0], "unmapped label", text)
+
+
+def _unreviewed_slides(inventory: Inventory, class_map: ClassMap) -> Iterator[Problem]:
+    def has_regions(facts: Facts) -> bool:
+        labels = (*facts.region_labels, *facts.labels.get("areas", {}))
+        return any(is_region(class_map.target(label)) for label in labels)
+
+    if rows := [
+        entry.row
+        for entry, facts in inventory.rows()
+        if entry.annotations and facts.whole_slide and not (facts.masked or has_regions(facts))
+    ]:
         yield Problem(
             "unreviewed",
-            f"{inventory.cohort.path}, row {listed(unmarked)}: whole slides without a region of interest, so what "
+            f"{inventory.cohort.path}, row {listed(rows)}: whole slides without a region of interest, so what "
             "was reviewed is unknown. Draw regions labelled ROI, or say unmarked=background (everything was "
             "outlined) or unmarked=unknown (only some things were).",
         )

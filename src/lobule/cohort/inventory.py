@@ -1,16 +1,19 @@
 """What each manifest row holds, remembered until its files change so that large slides are hashed once."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
 from lobule.annotations import ClassMap
 from lobule.cohort.cases import Case, Reading
 from lobule.cohort.facts import Facts, class_name, gather_facts
+from lobule.cohort.image_identity import ImageIdentity, identify_image
 from lobule.cohort.manifest import Cohort, Entry
 from lobule.console import tracked
-from lobule.digests import digest, digest_files
+from lobule.digests import digest
 from lobule.errors import UserError
 from lobule.files import write_text
 
@@ -46,7 +49,7 @@ class Inventory:
     def case(self, entry: Entry) -> Case:
         return Case(entry, self.reading)
 
-    def fingerprint(self, entries: tuple[Entry, ...] | list[Entry]) -> str:
+    def fingerprint(self, entries: Iterable[Entry]) -> str:
         """Changes when anything read from these rows would."""
         rows = [(e.patient_id, e.slide_id, e.label, e.region, self.facts[e.slide_id].inputs) for e in entries]
         return digest(rows, self.reading.icc, self.reading.masks, self.reading.unmarked)
@@ -54,29 +57,22 @@ class Inventory:
 
 def image_inventory(cohort: Cohort, reading: Reading, root: Path) -> Inventory:
     """Its facts are of the images alone, so no annotation file is read for it."""
-    bare = Cohort(cohort.path, tuple(replace(entry, annotations=()) for entry in cohort.entries))
-    return replace(take_inventory(bare, reading, root), cohort=cohort)
+    bare = (replace(entry, annotations=()) if entry.annotations else entry for entry in cohort.entries)
+    return replace(take_inventory(Cohort(cohort.path, tuple(bare)), reading, root), cohort=cohort)
 
 
 def take_inventory(cohort: Cohort, reading: Reading, root: Path) -> Inventory:
-    folders = sorted({str(path.parent) for entry in cohort.entries[:1] for path in entry.annotations})
-    name = digest(str(cohort.path), folders, CACHE_VERSION, version("lobule"))
-    cache = root / ".lobule" / "inventory" / f"{name}.json"
+    cache = _cache_file(cohort, root)
     known = json.loads(cache.read_bytes()) if cache.exists() else {}
-    image_digests: dict[Path, str] = {}
+    identities: dict[Path, ImageIdentity] = {}
     records, facts, unreadable = {}, {}, {}
     for entry in tracked(cohort.entries, "Reading the cohort"):
-        key = digest(
-            [str(path) for path in (entry.image, *entry.annotations)],
-            entry.mpp,
-            entry.region,
-            reading.mpp,
-            reading.masks,
-        )
+        paths = [str(path) for path in (entry.image, *entry.annotations)]
+        key = digest(paths, entry.mpp, entry.region, reading.mpp, reading.masks)
         record = known.get(key)
         try:
-            if record is None or _stamps(list(record["stamps"])) != record["stamps"]:
-                record = _record(Case(entry, reading), image_digests)
+            if record is None or _stamps(record["stamps"]) != record["stamps"]:
+                record = _record(Case(entry, reading), identities)
         except (UserError, OSError) as error:
             unreadable[entry.slide_id] = str(error)
             continue
@@ -87,17 +83,25 @@ def take_inventory(cohort: Cohort, reading: Reading, root: Path) -> Inventory:
     return Inventory(cohort, reading, facts, unreadable)
 
 
-def _record(case: Case, image_digests: dict[Path, str]) -> dict:
+def _cache_file(cohort: Cohort, root: Path) -> Path:
+    """One manifest is read with its own annotations, with none and with predicted ones. Each keeps a file."""
+    annotations = next((entry.annotations for entry in cohort.entries if entry.annotations), ())
+    folders = sorted({str(path.parent) for path in annotations})
+    name = digest(str(cohort.path), folders, CACHE_VERSION, version("lobule"))
+    return root / ".lobule" / "inventory" / f"{name}.json"
+
+
+def _record(case: Case, identities: dict[Path, ImageIdentity]) -> dict:
     # Stamped before reading, so that a file edited meanwhile is read again next time.
-    stamps = _stamps([str(path) for path in (*case.slide.files, *case.entry.annotations)])
+    stamps = _stamps(map(str, (*case.slide.files, *case.entry.annotations)))
     image = case.entry.image
     # The cores of a tissue microarray share one slide.
-    if image not in image_digests:
-        image_digests[image] = digest_files(case.slide.files)
-    return {"stamps": stamps, "facts": asdict(gather_facts(case, image_digests[image]))}
+    if image not in identities:
+        identities[image] = identify_image(case.slide)
+    return {"stamps": stamps, "facts": vars(gather_facts(case, identities[image]))}
 
 
-def _stamps(paths: list[str]) -> dict[str, list[int]]:
+def _stamps(paths: Iterable[str]) -> dict[str, list[int]]:
     """The change time catches an edit that keeps the size and restores the modification time."""
-    stats = {path: Path(path).stat() for path in paths}
+    stats = {path: os.stat(path) for path in paths}  # noqa: PTH116 (making a Path takes longer than the call)
     return {path: [s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino] for path, s in stats.items()}

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import count
 from os.path import relpath
 from pathlib import Path
@@ -68,12 +68,11 @@ def cohort_ledger(inventory: Inventory, root: Path, save: bool) -> Iterator[tupl
         related = related or [Ledger(_unused_name(inventory.cohort.path, ledgers), digest(sorted(everyones)))]
         ledger = related[0]
         ledger.manifests = sorted({*ledger.manifests, manifest})
-        yield (
-            ledger,
-            {patient: _place(patient, images[patient], related) for patient in inventory.cohort.patients},
-        )
+        places = {patient: _place(patient, images[patient], related) for patient in inventory.cohort.patients}
+        yield ledger, places
         if save:
-            write_json(folder / ledger.name / "ledger.json", asdict(ledger))
+            stored = vars(ledger) | {"places": {key: vars(place) for key, place in ledger.places.items()}}
+            write_json(folder / ledger.name / "ledger.json", stored)
 
 
 def cohort_name(manifest: Path) -> str:
@@ -84,13 +83,10 @@ def cohort_name(manifest: Path) -> str:
 def _place(patient: str, images: set[str], related: list[Ledger]) -> Place:
     """Images outrank ids: a patient who is renamed, or pooled from another cohort, takes their place along."""
     ledger, key = related[0], match_key(patient)
-    owners = [
-        (known, owner)
-        for known in related
-        for owner in sorted(
-            {known.images[image] for image in images & known.images.keys()}, key=lambda o: (o != key, o)
-        )
-    ]
+    owners = []
+    for known in related:
+        names = {known.images[image] for image in images if image in known.images}
+        owners += [(known, owner) for owner in sorted(names, key=lambda name: (name != key, name))]
     if owners:
         known, owner = owners[0]
         if key in ledger.places:

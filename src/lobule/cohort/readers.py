@@ -36,7 +36,7 @@ def read_readers(path: Path | str, by_row: bool = False) -> pd.DataFrame:
     reads["object_id"] = table.frame["object_id"].loc[reads.index].array if "object_id" in table.frame else ""
     if by_row:
         reads["patient_id"] = one_spelling(table.identifiers("patient_id", rows=reads.index)).array
-    keys = ["patient_id"] * by_row + _READ
+    keys = ["patient_id", *_READ] if by_row else _READ
     reads = reads[[*keys, "label", "row"]].reset_index(drop=True)
     reads = reads.assign(**{name: one_spelling(reads[name]) for name in (*_READ, "label")})
     reads = reads.sort_values([*keys, "row"]).drop_duplicates([*keys, "label"])

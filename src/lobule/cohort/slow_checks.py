@@ -21,7 +21,7 @@ def shape_problems(inventory: Inventory, case: Case) -> Iterator[Problem]:
     facts, shapes = inventory.facts[case.entry.slide_id], case.annotations.shapes
     for note in facts.notes:
         yield at_row(inventory, case.entry, "repaired or left out", note, "warning")
-    own = shapely.intersects(shapes["geometry"].to_numpy(), shapely.box(*case.extent.corners))
+    own = case.reaches(shapes["geometry"].to_numpy())
     shapes = shapes[own & ~shapes["label"].map(is_region).to_numpy(bool)]
     on_glass = shapes["id"][~case.tissue_within(shapely.bounds(shapes["geometry"].to_numpy()))]
     if len(on_glass):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.importers.source import Found
+from lobule.cohort.manifest.entries import Side
 
 
 def apply_published_lists(found: Found, lists: Mapping[str, Collection[str]]) -> None:
@@ -29,13 +30,8 @@ def apply_published_lists(found: Found, lists: Mapping[str, Collection[str]]) ->
     found.report("Images in a published list but not in the folder", of_image.keys() - present)
     found.report("Images in no published list", present - of_image.keys())
     for position, entry in enumerate(found.entries):
-        entry = replace(
-            entry, extra={**entry.extra, "published_split": ";".join(sorted(of_image[entry.image.name]))}
-        )
-        if "test" in lists:
-            entry = replace(
-                entry, split="test" if "test" in of_patient[match_key(entry.patient_id)] else "train"
-            )
-        found.entries[position] = entry
+        extra = {**entry.extra, "published_split": ";".join(sorted(of_image[entry.image.name]))}
+        side: Side = "test" if "test" in of_patient[match_key(entry.patient_id)] else "train"
+        found.entries[position] = replace(entry, extra=extra, split=side if "test" in lists else entry.split)
     if "test" in lists:
         found.notes.append("Every image of a patient in the published test list has split=test.")

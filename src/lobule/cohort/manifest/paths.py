@@ -23,6 +23,7 @@ class ManifestFolder:
     def __init__(self, manifest: Path) -> None:
         self.folder = os.path.abspath(manifest.parent)
         self._listings: dict[str, dict[str, list[str]]] = {}
+        self._ways: dict[str, str] = {}
 
     @cached_property
     def _real_folder(self) -> str:
@@ -30,12 +31,16 @@ class ManifestFolder:
         return os.path.realpath(self.folder)
 
     def cell(self, path: Path) -> str:
-        absolute, inside = os.path.abspath(path), os.path.join(self.folder, "")
-        if absolute.startswith(inside):
-            relative = absolute.removeprefix(inside)
-        else:
-            relative = os.path.relpath(absolute, self._real_folder)
-        return relative.replace(os.sep, "/")
+        folder, name = os.path.split(os.path.abspath(path))
+        if folder not in self._ways:
+            self._ways[folder] = self._way_to(folder)
+        return self._ways[folder] + name
+
+    def _way_to(self, folder: str) -> str:
+        """What goes before the names of a folder's files. It is slow to work out, and tiles share folders."""
+        start = self.folder if Path(folder).is_relative_to(self.folder) else self._real_folder
+        relative = os.path.relpath(folder, start)
+        return "" if relative == "." else relative.replace(os.sep, "/") + "/"
 
     def literal(self, text: str) -> str:
         text = text.strip('"').replace("\\", "/")  # Windows' "Copy as path" adds the quotes

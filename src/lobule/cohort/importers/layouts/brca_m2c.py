@@ -47,9 +47,8 @@ def _points(labels: Path) -> pd.DataFrame:
     for number, line in enumerate(read_text(labels).splitlines(), start=1):
         if cell := _CELL.fullmatch(line):
             y, x, kind = cell.groups()
-            points.append(
-                (float(x) + 0.5, float(y) + 0.5, CLASSES[kind])
-            )  # from a pixel's index to its centre
+            # From a pixel's index to its centre.
+            points.append((float(x) + 0.5, float(y) + 0.5, CLASSES[kind]))
         elif line.strip():
             raise UserError(
                 f"{labels}, line {number}: {line[:40]!r} is not y, x and a class from 1 to 3. "

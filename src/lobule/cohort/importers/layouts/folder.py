@@ -105,9 +105,8 @@ def _unread(files: list[NamedFile], found: Found) -> list[NamedFile]:
 
 
 def _named(folder: Path) -> list[NamedFile]:
-    return [
-        NamedFile(file, PurePosixPath(file.relative_to(folder).as_posix())) for file in files_under(folder)
-    ]
+    depth = len(folder.parts)
+    return [NamedFile(file, PurePosixPath(*file.parts[depth:])) for file in files_under(folder)]
 
 
 def _except(files: list[NamedFile], others: list[NamedFile]) -> list[NamedFile]:

@@ -10,7 +10,7 @@ def find(request: Request) -> Found:
     repeats = []
     for file in files_under(request.path):
         place = file.parts[-3:]
-        if file.suffix != ".png" or file.parent.name not in ("0", "1"):
+        if file.suffix != ".png" or place[-2] not in ("0", "1"):
             continue
         if place in tiles:  # one widely used download holds the whole set twice
             repeats.append(file.relative_to(request.path))
