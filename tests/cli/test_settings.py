@@ -1,3 +1,4 @@
+import re
 import shlex
 import subprocess
 import sys
@@ -5,6 +6,7 @@ import sys
 import pytest
 import yaml
 
+from lobule.analyses import analysis_names
 from lobule.cli.catalogue import COMMANDS
 from lobule.cli.main import main
 from lobule.study import shipped
@@ -15,14 +17,19 @@ def shown(capsys, *arguments, command="train"):
     return yaml.safe_load(capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_each_command_has_help_with_a_valid_example(study, capsys, name):
+@pytest.mark.parametrize("command", [*COMMANDS, *(f"analyse analysis={name}" for name in analysis_names())])
+def test_help_lists_real_settings_and_a_valid_example(study, capsys, command):
     with pytest.raises(SystemExit):
-        main([name, "--help"])
-    example = shlex.split(capsys.readouterr().out.splitlines()[-1])[2:]
+        main([*command.split(), "--help"])
+    page = capsys.readouterr().out
+    _, name, *example = shlex.split(page.splitlines()[-1])
+    settings = shown(capsys, *example, command=name)
     key, value = example[-1].split("=")
-    taken = shown(capsys, *example, command=name)[key]
+    taken = settings[key]
     assert (f"[{','.join(taken)}]" if isinstance(taken, list) else str(taken)) == value
+    lines = page.partition("main settings:\n")[2].partition("\n\n")[0].splitlines()
+    listed = {key for line in lines for key in re.findall(r"(\w+)[\w.]*=", line[:31])}
+    assert listed and listed <= {*settings, "experiment"}
 
 
 def test_a_misspelt_key_is_refused_before_anything_slow_is_imported(study):

@@ -66,10 +66,9 @@ def _refuse_overruled(config: DictConfig, schema: type, overrides: list[str]) ->
     for text in overrides:
         group = text.partition("=")[0]
         if group in ("model", "data") and _compose(schema, [text])[group].name != config[group].name:
+            other = ", or name other patients with `cohort`" if group == "data" else ""
             raise UserError(
-                f"{text}: the experiment was tuned with another {group}, and sets it. Leave `{group}` out"
-                + ", or name other patients with `cohort`." * (group == "data")
-                + "." * (group == "model")
+                f"{text}: the experiment was tuned with another {group}, and sets it. Leave `{group}` out{other}."
             )
 
 
