@@ -1,10 +1,22 @@
 """The one kind of error that users are meant to see."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
     """A mistake in the user's files or settings. The message names the place and the remedy."""
+
+
+@contextmanager
+def explained_by(explain: Callable[[Exception], UserError]) -> Iterator[None]:
+    """For databases and servers, whose drivers each raise their own kinds. A cause could quote a password."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise explain(error) from None
 
 
 def listed(items: Iterable[object], most: int = 12) -> str:

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
-
-from filelock import FileLock, Timeout
 
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory
@@ -17,7 +15,7 @@ from lobule.cohort.manifest.writing import manifest_frame
 from lobule.console import say, timed_progress
 from lobule.digests import digest, digest_files
 from lobule.errors import UserError
-from lobule.files import remove
+from lobule.files import remove_half_written, sole_writer
 from lobule.inference.card import fingerprints
 from lobule.inference.job import STAGING, Job, Order
 from lobule.inference.records import FOLDER, Record
@@ -45,19 +43,12 @@ def predict_cohort(
 ) -> Path:
     """Returns the manifest. If any slide failed, it raises once the others are done and listed there."""
     (job.out / FOLDER).mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(job.out / FOLDER / "lock", timeout=0).acquire()
-    except Timeout:
-        raise UserError(
-            f"Another process is predicting into {job.out}. Wait, or choose another `out`."
-        ) from None
-    with lock:
-        for leftover in [*job.out.glob(".partial-*"), *job.out.glob(f"{FOLDER}/.partial-*")]:
-            remove(leftover)
+    with sole_writer(job.out / FOLDER / "lock", f"predicting into {job.out}"):
+        remove_half_written(job.out, FOLDER)
         Record(job.out, "manifest").refuse_edited([MANIFEST])
         failures: dict[str, str] = {}
         orders = list(_orders(runs, inventory, entries, job, choice, failures))
-        due = [order for order in orders if not job.record(order.entry).is_current(order.fingerprint)]
+        due = job.due(orders)
         say(f"Slides   {len(due)} to predict, {len(orders) - len(due)} done earlier")
         with timed_progress("Predicting", sum(order.pixels for order in due)) as advance:
             failures |= _launched(job, due, launcher, advance)
@@ -65,15 +56,13 @@ def predict_cohort(
         with TemporaryDirectory(prefix=STAGING, dir=job.out) as staged:
             write_table(Path(staged, MANIFEST), manifest_frame(job.out / MANIFEST, rows))
             Record(job.out, "manifest").commit(Path(staged), "")
-    if failures or unusable:
-        lines = [
-            f"\n  - {text}" for text in (*unusable, *(": ".join(pair) for pair in sorted(failures.items())))
-        ]
-        rest = f"\n  and {len(lines) - MOST_FAILURES_SHOWN} more." * (len(lines) > MOST_FAILURES_SHOWN)
+    if reasons := [*unusable, *(f"{slide}: {reason}" for slide, reason in sorted(failures.items()))]:
+        lines = [f"  - {reason}" for reason in reasons[:MOST_FAILURES_SHOWN]]
+        if len(reasons) > len(lines):
+            lines.append(f"  and {len(reasons) - len(lines)} more.")
         raise UserError(
-            f"{len(lines)} of {len(entries) + len(unusable)} slides were not predicted. "
-            f"The others are in {job.out / MANIFEST}."
-            f"{''.join(lines[:MOST_FAILURES_SHOWN])}{rest}"
+            f"{len(reasons)} of {len(entries) + len(unusable)} slides were not predicted. "
+            f"The others are in {job.out / MANIFEST}.\n" + "\n".join(lines)
         )
     return job.out / MANIFEST
 
@@ -83,23 +72,21 @@ def _launched(
 ) -> dict[str, str]:
     """Here, since one process fills a CPU; else in shares, one for each GPU or Slurm job."""
     if launcher.name == Place.local and not launcher.jobs and choose_device(job.device) == "cpu":
-        return job.failures(due, advance)
+        return job.predict(due, advance)
     from lobule.jobs import run_calls, runs_here, settled
 
     launcher = settled(launcher, max(1, len(due)), job.device)
     if runs_here(launcher, len(due)):
-        return job.failures(due, advance)
-    count = min(
-        len(due), SHARES_PER_WORKER * (launcher.jobs or MOST_SLURM_JOBS), MOST_SLURM_JOBS * SHARES_PER_WORKER
-    )
+        return job.predict(due, advance)
+    workers = min(launcher.jobs or MOST_SLURM_JOBS, MOST_SLURM_JOBS)
+    count = min(len(due), SHARES_PER_WORKER * workers)
     shares = [due[start::count] for start in range(count)]
     failures: dict[str, str] = {}
-    calls = [partial(job.failures, share) for share in shares]
+    calls = [partial(job.predict, share) for share in shares]
     for index, outcome in run_calls(calls, launcher, job.out / FOLDER / "jobs", job.device):
         advance(sum(order.pixels for order in shares[index]))
         if isinstance(outcome, Exception):
-            left = [o for o in shares[index] if not job.record(o.entry).is_current(o.fingerprint)]
-            outcome = {order.entry.slide_id: str(outcome) for order in left}
+            outcome = {order.entry.slide_id: str(outcome) for order in job.due(shares[index])}
         failures |= outcome
     return failures
 
@@ -115,29 +102,30 @@ def _orders(
     with cohort_ledger(inventory, study_root(), save=False) as (ledger, _):
         # Without a manifest the ids are only files' names, and no patients'.
         cohort_id = ledger.cohort_id if inventory.cohort.path.exists() else ""
-    recipe: tuple = version("lobule"), asdict(job.reading), asdict(job.outputs), job.within, job.flips
-    recipe += (job.reviewed and job.reviewed.to_json(),)
+    reviewed = job.reviewed and job.reviewed.to_json()
+    recipe = version("lobule"), asdict(job.reading), asdict(job.outputs), job.within, job.flips, reviewed
     reads_shapes = job.within or job.reviewed or any(isinstance(run.card.task, ObjectTask) for run in runs)
-    chosen = {}
+    # The cores of a tissue microarray share their files.
+    content_of = cache(digest_files)
+
+    @cache
+    def models_for(patient: str) -> tuple[tuple[tuple[Path, ...], ...], list[list[str]]]:
+        """Each link's models, as folders and as fingerprints."""
+        prints, key = fingerprints(inventory, cohort_id, [patient]), int(digest(match_key(patient)), 16)
+        links = [run.models_for(patient, prints, choice, key) for run in runs]
+        folders = tuple(tuple(model.folder.absolute() for model in link) for link in links)
+        return folders, [[model.content for model in link] for link in links]
+
     for entry in entries:
-        patient, facts = entry.patient_id, inventory.facts.get(entry.slide_id)
+        if entry.slide_id in inventory.unreadable:
+            failures[entry.slide_id] = inventory.unreadable[entry.slide_id]
+            continue
         try:
-            if facts is None:
-                raise UserError(inventory.unreadable[entry.slide_id])
-            if patient not in chosen:
-                prints, key = (
-                    fingerprints(inventory, cohort_id, [patient]),
-                    int(digest(match_key(patient)), 16),
-                )
-                chosen[patient] = [run.models_for(patient, prints, choice, key) for run in runs]
-            given = digest_files(entry.annotations) if reads_shapes else None
+            folders, contents = models_for(entry.patient_id)
+            given = content_of(entry.annotations) if reads_shapes else None
         except (UserError, OSError) as error:
             failures[entry.slide_id] = str(error)
             continue
-        contents = [[model.content for model in link] for link in chosen[patient]]
-        yield Order(
-            entry,
-            tuple(tuple(model.folder.absolute() for model in link) for link in chosen[patient]),
-            digest(recipe, contents, facts.inputs, entry.region, given),
-            facts.extent[2] * facts.extent[3],
-        )
+        facts = inventory.facts[entry.slide_id]
+        fingerprint = digest(recipe, contents, facts.inputs, entry.region, given)
+        yield Order(entry, folders, fingerprint, pixels=facts.extent[2] * facts.extent[3])

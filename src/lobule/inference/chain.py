@@ -17,7 +17,7 @@ from lobule.inference.maps import LABELS, Maps
 from lobule.inference.patches import image_scores, patch_scores
 from lobule.inference.predictor import Predictor
 from lobule.inference.windows import BLOCK, TILES_PER_BLOCK, Progress, pixel_blocks, tile_blocks
-from lobule.tasks.base import ImageTask, ObjectTask, PatchTask, RegionTask, ShapeTask
+from lobule.tasks.base import CandidateDecoder, ImageTask, ObjectTask, PatchTask, RegionTask, ShapeTask
 from lobule.tasks.plan import Plan
 
 TISSUE = "tissue"
@@ -43,8 +43,8 @@ class Chain:
     side: int | None = None
     columns: dict[str, object] = field(default_factory=dict)
     """What the links have to say in the slide's row of the manifest."""
-    candidates: list[Callable[[Path], None]] = field(default_factory=list)
-    """Writers of what detectors found below their thresholds."""
+    candidates: CandidateDecoder | None = None
+    """The first detector's, which has what it found below its threshold."""
 
     def shapes(self) -> Iterator[pd.DataFrame]:
         streams: list[tuple[str, Iterator[pd.DataFrame]]] = []
@@ -75,7 +75,8 @@ class Chain:
             if isinstance(link.task, ImageTask):
                 scores = image_scores(link, self.focus, self.uncertainty)
                 entry = link.task.labelled(entry, scores, link.plan, link.thresholds)
-                self.columns |= {"uncertainty": f"{scores[-1]:.4g}"} if self.uncertainty else {}
+                if self.uncertainty:
+                    self.columns["uncertainty"] = f"{scores[-1]:.4g}"
         return replace(entry, extra={**entry.extra, **self.columns})
 
     def _found(self, position: int, focus: Focus) -> Iterator[pd.DataFrame]:
@@ -118,7 +119,8 @@ class Chain:
             yield take(False)
         yield take(True)
         maps.finish(slide.mpp)
-        self.candidates += filter(None, [getattr(decoder, "write_candidates", None)])
+        if self.candidates is None and isinstance(decoder, CandidateDecoder):
+            self.candidates = decoder
 
     def _given(self, link: Predictor) -> Iterator[pd.DataFrame]:
         case, kind, class_map = self.focus.case, link.task.label_kind, link.plan.class_map
@@ -149,8 +151,6 @@ class Chain:
                 scores = patch_scores(link, case, centres.reshape(-1, 2), self.uncertainty)
                 scores = scores.reshape(*centres.shape[:2], -1)
                 shapes = link.task.classified(shapes, scores, link.plan, chained)
-                yield (
-                    shapes.assign(uncertainty=scores[..., -1].mean(axis=1).round(4))
-                    if self.uncertainty
-                    else shapes
-                )
+                if self.uncertainty:
+                    shapes = shapes.assign(uncertainty=scores[..., -1].mean(axis=1).round(4))
+                yield shapes

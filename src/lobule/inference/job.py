@@ -1,7 +1,8 @@
 """Predicting a list of slides into a folder, each on its own, and none twice."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from itertools import groupby
 from os.path import relpath
 from pathlib import Path
@@ -18,17 +19,19 @@ from lobule.cohort.cases import Case, Reading
 from lobule.cohort.identifiers import file_stem
 from lobule.cohort.manifest import Entry
 from lobule.errors import UserError, listed
-from lobule.inference.card import read_card
+from lobule.files import PARTIAL
+from lobule.inference.card import ModelCard, read_card
 from lobule.inference.focus import Focus
 from lobule.inference.predictions import Outputs, predicted_row, write_prediction
 from lobule.inference.predictor import Predictor
 from lobule.inference.records import Record
-from lobule.inference.runtimes import choose_device, open_runtime
+from lobule.inference.runtimes import Runtime, choose_device, open_runtime
+from lobule.inference.windows import Progress
 from lobule.lanes import in_lanes
 from lobule.settings import Device
 from lobule.tasks.plan import Plan
 
-STAGING = ".partial-slide-"
+STAGING = f"{PARTIAL}slide-"
 # Images up to this size go through the lanes side by side; a larger one's windows do.
 SMALL_PIXELS = 2100**2
 
@@ -52,14 +55,14 @@ class Job:
     device: Device
     reviewed: Plan | None = None
     """For scoring: predict only what was reviewed for this plan's task."""
-    _members: dict = field(default_factory=dict)
 
-    def record(self, entry: Entry) -> Record:
-        return Record(self.out, f"slide.{file_stem(entry.slide_id)}")
+    def due(self, orders: Sequence[Order]) -> list[Order]:
+        """Those whose files are missing, or were made from other inputs."""
+        return [order for order in orders if not self._record(order).is_current(order.fingerprint)]
 
     def row(self, order: Order) -> Entry:
         """A finished slide's row of the manifest. Its own columns are today's, whenever it was predicted."""
-        stored = self.record(order.entry).stored["row"]
+        stored = self._record(order).stored["row"]
         models = "; ".join(
             " + ".join(Path(relpath(f, self.out)).as_posix() for f in link) for link in order.models
         )
@@ -73,51 +76,56 @@ class Job:
             extra={**entry.extra, **stored["columns"], **files, "model": models},
         )
 
-    def _run(
-        self, orders: Sequence[Order], progress: Callable[[float], None]
-    ) -> Iterator[tuple[Order, str | None]]:
-        """Each order with the reason why it failed, if it did. `progress` is told of the pixels done."""
+    def predict(self, orders: Sequence[Order], progress: Progress = lambda _: None) -> dict[str, str]:
+        """Returns the reason for each slide that failed. `progress` is told of the pixels done."""
         loading = Lock()
 
-        def attempt(order: Order) -> tuple[Order, str | None]:
+        @cache
+        def opened(folder: Path) -> tuple[ModelCard, Runtime]:
+            return read_card(folder), open_runtime(folder, choose_device(self.device))
+
+        @cache
+        def predictor(folders: tuple[Path, ...]) -> Predictor:
+            return Predictor(list(map(opened, folders)), self.flips)
+
+        def attempt(order: Order) -> tuple[str, str | None]:
             with loading:
-                links = [Predictor(list(map(self._member, link)), self.flips) for link in order.models]
-            done = 0.0
+                links = list(map(predictor, order.models))
+            return order.entry.slide_id, self._attempt(order, links, progress)
 
-            def advance(share: float) -> None:
-                nonlocal done
-                done += share
-                progress(share * order.pixels)
+        reasons: dict[str, str | None] = {}
+        for are_small, grouped in groupby(orders, lambda order: order.pixels <= SMALL_PIXELS):
+            group = list(grouped)
+            reasons.update(in_lanes(attempt, group) if are_small and len(group) > 1 else map(attempt, group))
+        return {slide: reason for slide, reason in reasons.items() if reason}
 
-            try:
-                self._predict(order, links, advance)
-            except UserError as error:
-                return order, str(error)
-            # Whatever a strange file provokes in a library, the other slides are still wanted. Not so a full disk.
-            except Exception as error:
-                if isinstance(error, OSError) and not isinstance(error, FileNotFoundError | PermissionError):
-                    raise
-                return order, repr(error)
-            finally:
-                advance(1 - done)
-            return order, None
+    def _record(self, order: Order) -> Record:
+        return Record(self.out, f"slide.{file_stem(order.entry.slide_id)}")
 
-        for small, group in groupby(orders, lambda order: order.pixels <= SMALL_PIXELS):
-            listed_group = list(group)
-            yield from (in_lanes if small and len(listed_group) > 1 else map)(attempt, listed_group)
+    def _attempt(self, order: Order, links: list[Predictor], progress: Progress) -> str | None:
+        """Why the slide failed, if it did."""
+        done = 0.0
 
-    def failures(
-        self, orders: Sequence[Order], progress: Callable[[float], None] = lambda _: None
-    ) -> dict[str, str]:
-        return {order.entry.slide_id: reason for order, reason in self._run(orders, progress) if reason}
+        def advance(share: float) -> None:
+            nonlocal done
+            done += share
+            progress(share * order.pixels)
 
-    def _member(self, folder: Path) -> tuple:
-        if folder not in self._members:
-            self._members[folder] = read_card(folder), open_runtime(folder, choose_device(self.device))
-        return self._members[folder]
+        try:
+            self._write(order, links, advance)
+        except UserError as error:
+            return str(error)
+        # Whatever a strange file provokes in a library, the other slides are still wanted. Not so a full disk.
+        except Exception as error:
+            if isinstance(error, OSError) and not isinstance(error, FileNotFoundError | PermissionError):
+                raise
+            return repr(error)
+        finally:
+            advance(1 - done)
+        return None
 
-    def _predict(self, order: Order, links: list[Predictor], progress: Callable[[float], None]) -> None:
-        record, case = self.record(order.entry), Case(order.entry, self.reading)
+    def _write(self, order: Order, links: list[Predictor], progress: Progress) -> None:
+        record, case = self._record(order), Case(order.entry, self.reading)
         record.refuse_edited()
         regions = self._regions(case) if self.within else None
         wanted = links[0].task.labels(case, self.reviewed).touches if self.reviewed else None

@@ -78,8 +78,8 @@ def write_prediction(
             shapes.add(batch)
         entry = replace(entry, annotations=(folder / f"{stem}.geojson",))
         write_geojson(entry.annotations[0], shapes, case.slide)
-        for write_candidates in chain.candidates[:1]:
-            write_candidates(entry.annotations[0])
+        if chain.candidates is not None:
+            chain.candidates.write_candidates(entry.annotations[0])
         if outputs.in_full:
             files["shapes"] = folder / f"{stem}.parquet"
             write_shapes(files["shapes"], shapes, copy_of=entry.annotations[0])

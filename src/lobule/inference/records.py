@@ -1,6 +1,7 @@
 """What a prediction job has written, so that it can resume, and can tell its own files from edited ones."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,14 +28,8 @@ class Record:
             self.stored = json.loads(self.path.read_bytes())
         refuse_newer(self.path, self.stored["version"], FORMAT_VERSION)
 
-    def _digests(self, names: Any) -> dict[str, str]:
+    def _digests(self, names: Iterable[str]) -> dict[str, str]:
         return {name: digest_files([self.out / name]) for name in names if (self.out / name).is_file()}
-
-    def edited(self, also: Any = ()) -> list[str]:
-        """Those of its files, and of `also`, that hold something that the job didn't write."""
-        files, replaced = self.stored["files"], self.stored["replaced"]
-        found = self._digests({*files, *replaced, *also})
-        return sorted(name for name, now in found.items() if now not in (files.get(name), replaced.get(name)))
 
     def is_current(self, fingerprint: str) -> bool:
         """Whether these inputs' files were all put in place. They may have been edited since."""
@@ -44,8 +39,11 @@ class Record:
             and all((self.out / name).is_file() for name in self.stored["files"])
         )
 
-    def refuse_edited(self, also: Any = ()) -> None:
-        if edited := self.edited(also):
+    def refuse_edited(self, also: Iterable[str] = ()) -> None:
+        """If any of its files, or of `also`, holds something that the job didn't write."""
+        files, replaced = self.stored["files"], self.stored["replaced"]
+        found = self._digests(sorted({*files, *replaced, *also}))
+        if edited := [name for name in found if found[name] not in (files.get(name), replaced.get(name))]:
             raise UserError(
                 f"{listed(self.out / name for name in edited)} was edited, or written by something else, and is "
                 "kept as it is. Move it away to have it replaced, or choose another `out`."

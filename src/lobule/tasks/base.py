@@ -1,6 +1,7 @@
 """What training, prediction and scoring ask of a task. Only the training half needs torch."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -46,6 +47,14 @@ class Decoder(Protocol):
 
     def take(self, last: bool) -> pd.DataFrame:
         """Shapes that no later block can change, each given once; after the `last` block, all that are left."""
+
+
+@runtime_checkable
+class CandidateDecoder(Decoder, Protocol):
+    """It also keeps what it found below its threshold, for average precision."""
+
+    def write_candidates(self, shapes: Path) -> None:
+        """Beside that file of shapes."""
 
 
 class Task(Protocol):

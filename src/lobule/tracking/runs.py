@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,6 +64,15 @@ class TrackedRun:
         # Artifact locations are relative to the study.
         with chdir(self.root):
             log(self.id, absolute, under)
+
+    def log_results(self, folder: Path, names: Iterable[str]) -> None:
+        """These files and subfolders, each under its own name."""
+        for name in names:
+            self.log_artifact(folder / name, name if (folder / name).is_dir() else None)
+
+    @explained()
+    def set_tag(self, key: str, value: str) -> None:
+        self.client.set_tag(self.id, key, value)
 
     @explained()
     def end(self, status: str) -> None:

@@ -8,6 +8,7 @@ HIDDEN = "***"
 IN_AUTHORITY = re.compile(r"(://[^\s:/]*:)(\S*)(?=@)")
 IN_QUERY = re.compile(r"(?i)([?&;]\w*(?:password|pwd|secret|token|signature)=)([^\s&;'\"]+)")
 SHORTEST_PIECE = 3
+LONGEST_REASON = 400
 
 
 def redacted(text: str, *uris: str) -> str:
@@ -24,3 +25,8 @@ def redacted(text: str, *uris: str) -> str:
         if len(piece) >= SHORTEST_PIECE:
             text = re.sub(re.escape(piece), HIDDEN, text, flags=re.IGNORECASE)
     return text
+
+
+def redacted_reason(error: BaseException, uri: str) -> str:
+    """What went wrong at `uri`, in one short line."""
+    return redacted(" ".join(str(error).split()), uri)[:LONGEST_REASON]

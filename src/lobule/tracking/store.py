@@ -3,20 +3,18 @@
 import logging
 import os
 import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from lobule.errors import UserError
-from lobule.tracking.secrets import redacted
+from lobule.errors import UserError, explained_by
+from lobule.tracking.secrets import redacted, redacted_reason
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
-
-LONGEST_REASON = 400
 
 
 class TrackingFailed(UserError):
@@ -27,23 +25,18 @@ def chosen_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI", "")
 
 
-@contextmanager
-def explained() -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    # Each database driver, transport and artifact store raises its own kinds.
-    except Exception as error:
-        uri = chosen_uri()
-        reason = redacted(" ".join(str(error).split()), uri)[:LONGEST_REASON]
-        remedy = "Check the server and MLFLOW_TRACKING_URI" if uri else "Check the study's disk"
-        if isinstance(error, ImportError):
-            remedy = "Install that driver (Lobule's extras `postgres` and `s3` have the usual ones)"
-        # Without its cause, which may quote the password.
-        raise TrackingFailed(
-            f"MLflow at {redacted(uri) or 'mlflow.db'} failed: {reason}\n{remedy}, and run the same command again."
-        ) from None
+def _failure(error: Exception) -> TrackingFailed:
+    uri = chosen_uri()
+    remedy = "Check the server and MLFLOW_TRACKING_URI" if uri else "Check the study's disk"
+    if isinstance(error, ImportError):
+        remedy = "Install that driver (Lobule's extras `postgres` and `s3` have the usual ones)"
+    return TrackingFailed(
+        f"MLflow at {redacted(uri) or 'mlflow.db'} failed: {redacted_reason(error, uri)}\n"
+        f"{remedy}, and run the same command again."
+    )
+
+
+explained = partial(explained_by, _failure)
 
 
 @explained()

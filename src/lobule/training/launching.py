@@ -9,19 +9,19 @@ from lobule.errors import UserError
 from lobule.evaluation import Tallies, estimate
 from lobule.jobs import run_calls, runs_here
 from lobule.settings import Launcher
-from lobule.training.fold_jobs import is_done, run_fold
+from lobule.training.fold_jobs import run_fold
 from lobule.training.fold_tracking import FoldTracking
 from lobule.training.schedule import Schedule
 
 
 def complete_folds(folds: list[Fold], schedule: Schedule, launcher: Launcher, tracking: FoldTracking) -> None:
     """A fold that fails leaves those running beside it to finish. Then its error is raised."""
-    waiting = [fold for fold in folds if not is_done(fold, tracking.run)]
-    earlier = {fold.name: tracking.is_finished(fold) for fold in folds if fold not in waiting}
+    waiting = [fold for fold in folds if not tracking.run.is_done(fold)]
+    done = {fold: tracking.is_finished(fold) for fold in folds if fold not in waiting}
     try:
-        for fold in (fold for fold in folds if fold.name in earlier):
+        for fold, is_tracked in done.items():
             say(f"{fold.name}   finished earlier")
-            if not earlier[fold.name]:
+            if not is_tracked:
                 _finish(fold, tracking)
         failures = _launch(waiting, schedule, launcher, tracking)
     except BaseException as error:

@@ -53,10 +53,8 @@ def write_results(
     parts = [Tallies.load(run.tallies(fold)) for fold in folds]
     tallies, scorer = Tallies.joined(parts), prepared.task.scorer(prepared.plan.class_map)
     metrics = estimate(tallies, scorer)
-    truths, experiment = (
-        _truths(prepared, sorted(set(tallies.patients.tolist()))),
-        experiment_text(prepared.settings),
-    )
+    truths = _truths(prepared, sorted(set(tallies.patients.tolist())))
+    experiment = experiment_text(prepared.settings)
     tallies.save(run.path / TALLIES_FILE)
     truths.save(run.path / TRUTH_FILE)
     write_text(run.path / EXPERIMENT, experiment)
@@ -99,7 +97,7 @@ def write_results(
 def note_optimism(run: Path, tracked: TrackedRun) -> None:
     """In MLflow and in the terminal, if the patients that a finished run scored helped to choose its settings."""
     patients = Truths.load(run / TRUTH_FILE).tuned_on
-    tracked.client.set_tag(tracked.id, "optimistic", str(bool(patients)).lower())
+    tracked.set_tag("optimistic", str(bool(patients)).lower())
     if patients:
         say(optimism("this run", patients), style="yellow")
 

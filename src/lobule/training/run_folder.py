@@ -1,8 +1,6 @@
 """Where each part of a run lies, and who may write there."""
 
-import errno
 import json
-import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,14 +9,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from lobule.cohort.identifiers import file_stem
 from lobule.cohort.manifest import Entry
-from lobule.cohort.splits import Fold
+from lobule.cohort.splits import Fold, Split
 from lobule.console import say
 from lobule.errors import UserError
-from lobule.files import remove, write_json
+from lobule.files import is_disk_full, remove, remove_half_written, sole_writer, write_json
+from lobule.inference.runs import FINAL
 from lobule.jobs.slurm_queue import cancel_submitted
 
 FORMAT_VERSION = 1
@@ -37,7 +34,11 @@ INCIDENTAL = {
 }
 # The workers of a run that was killed hold its lock for a moment longer.
 LOCK_SECONDS = 2
-NO_ROOM = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)
+
+
+def final_fold(split: Split) -> Fold:
+    """It trains on everyone outside the test set, and holds nobody out."""
+    return Fold(FINAL, FINAL, 0, tuple(split.development), ())
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,9 @@ class RunFolder:
     def tallies(self, fold: Fold) -> Path:
         return self.path / "tallies" / f"{fold.name}.npz"
 
+    def is_done(self, fold: Fold) -> bool:
+        return self.model(fold).exists() and (self.tallies(fold).exists() or not fold.held_out)
+
 
 @contextmanager
 def claim_run_folder(path: Path, record: dict[str, Any], overwrite: bool) -> Iterator[RunFolder]:
@@ -81,21 +85,14 @@ def claim_run_folder(path: Path, record: dict[str, Any], overwrite: bool) -> Ite
             f"out: {path} holds files that aren't a run's, and training would replace them. Choose another folder."
         )
     path.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(path / LOCK, timeout=LOCK_SECONDS).acquire()
-    except Timeout:
-        raise UserError(
-            f"Another process is training into {path}. Wait for it, or choose another `out`."
-        ) from None
-    with lock, _full_disk_explained(path):
+    with sole_writer(path / LOCK, f"training into {path}", LOCK_SECONDS), _full_disk_explained(path):
         cancel_submitted(RunFolder(path, "").jobs)
         earlier = json.loads((path / RECORD).read_bytes()) if (path / RECORD).exists() else {}
         if earlier.get("fingerprint") != record["fingerprint"]:
             _clear(path, keep=bool(earlier) and not overwrite)
             earlier = {"version": FORMAT_VERSION, "id": uuid.uuid4().hex, **record}
             write_json(path / RECORD, earlier)
-        for leftover in list(path.glob("**/.partial-*")):
-            remove(leftover)
+        remove_half_written(path, *CONTENTS)
         yield RunFolder(path, earlier["id"])
 
 
@@ -103,9 +100,8 @@ def claim_run_folder(path: Path, record: dict[str, Any], overwrite: bool) -> Ite
 def _full_disk_explained(path: Path) -> Iterator[None]:
     try:
         yield
-    # Libraries wrap the system's error in their own, and keep only its words.
     except Exception as error:
-        if not any(words in str(error) for words in NO_ROOM):
+        if not is_disk_full(error):
             raise
         raise UserError(
             f"The disk or your quota is full, while training into {path}. What had finished is whole. "

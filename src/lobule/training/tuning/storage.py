@@ -4,6 +4,7 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import optuna
@@ -12,10 +13,9 @@ from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend
 from sqlalchemy import NullPool
 
-from lobule.errors import UserError
+from lobule.errors import UserError, explained_by
 from lobule.settings.launcher import Launcher, Place
-from lobule.tracking.secrets import redacted
-from lobule.tracking.store import LONGEST_REASON
+from lobule.tracking.secrets import redacted, redacted_reason
 
 JOURNAL = "study.journal"
 # Workers get the URI from the environment, since what is sent to Slurm is written to disk.
@@ -79,19 +79,14 @@ def study_id(study: optuna.Study) -> str:
     return study.user_attrs["id"]
 
 
-@contextmanager
-def explained() -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    # Each database driver raises its own kinds.
-    except Exception as error:
-        uri, cause = os.environ.get(VARIABLE, ""), error.__cause__ or error
-        reason = redacted(" ".join(str(cause).split()), uri)[:LONGEST_REASON]
-        remedy = "Check the database and `storage`" if uri else "Check the study's disk"
-        # Without its cause, which may quote the password.
-        raise StorageFailed(
-            f"The search's storage, {redacted(uri) or JOURNAL}, failed: {reason}\n"
-            f"{remedy}. Finished trials are kept, and the same command carries on."
-        ) from None
+def _failure(error: Exception) -> StorageFailed:
+    uri = os.environ.get(VARIABLE, "")
+    reason = redacted_reason(error.__cause__ or error, uri)
+    remedy = "Check the database and `storage`" if uri else "Check the study's disk"
+    return StorageFailed(
+        f"The search's storage, {redacted(uri) or JOURNAL}, failed: {reason}\n"
+        f"{remedy}. Finished trials are kept, and the same command carries on."
+    )
+
+
+explained = partial(explained_by, _failure)

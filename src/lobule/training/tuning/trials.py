@@ -54,10 +54,8 @@ def recover(search: Search, study: Study) -> None:
     for trial in study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
         if _is_alive(search, trial):
             continue
-        attributes, lost = (
-            trial.user_attrs,
-            study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True),
-        )
+        attributes = trial.user_attrs
+        lost = study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
         remove(search.folder / RUNNING / attributes.get("mark", "unmarked"))
         if is_repeated(lost):
             inherited = {

@@ -16,10 +16,9 @@ from optuna.trial import TrialState
 from lobule.digests import digest
 from lobule.errors import UserError
 from lobule.evaluation import Tallies, estimate
-from lobule.files import remove
+from lobule.files import is_disk_full, remove
 from lobule.settings.tuning import Range
 from lobule.tracking.secrets import redacted
-from lobule.training.run_folder import NO_ROOM
 from lobule.training.tuning.search import PARTS, RUNNING, Search
 from lobule.training.tuning.space import defaults_in, with_values
 from lobule.training.tuning.storage import StorageFailed, explained
@@ -82,7 +81,7 @@ def _attempt(search: Search, trial: Trial, scratch: Path) -> tuple[float | None,
             trial.set_user_attr("stopped", True)
         raise
     except Exception as error:
-        if any(words in str(error) for words in NO_ROOM):
+        if is_disk_full(error):
             raise StorageFailed(
                 f"The disk or your quota is full, in {search.folder}. Finished trials are whole. "
                 "Make room, and the same command carries on."
@@ -96,10 +95,8 @@ def _attempt(search: Search, trial: Trial, scratch: Path) -> tuple[float | None,
 def _cross_validate(search: Search, trial: Trial, scratch: Path) -> float:
     problem, folds = search.problem, search.folds
     settings, parts = with_values(problem.settings, trial.params), []
-    steps, reached = (
-        problem.steps(settings, folds),
-        [0, *(point for point, _ in trial.user_attrs.get("reports", ()))],
-    )
+    steps = problem.steps(settings, folds)
+    reached = [0, *(point for point, _ in trial.user_attrs.get("reports", ()))]
 
     def report(point: int, value: float, steps_done: int) -> None:
         if point <= reached[-1]:
@@ -118,10 +115,8 @@ def _cross_validate(search: Search, trial: Trial, scratch: Path) -> float:
             report(PARTS * step // steps, search.sign * score, step)
 
     for done, fold in enumerate(folds, 1):
-        kept, watcher = (
-            scratch / f"{fold.name}.npz",
-            watch if search.prune and search.checks_within_folds and done == 1 else None,
-        )
+        kept = scratch / f"{fold.name}.npz"
+        watcher = watch if search.prune and search.checks_within_folds and done == 1 else None
         if not kept.exists():
             (scratch / fold.name).mkdir(parents=True, exist_ok=True)
             problem.tally(settings, folds, fold, scratch / fold.name, watcher).save(kept)
