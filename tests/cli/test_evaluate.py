@@ -1,4 +1,5 @@
 import json
+import weakref
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from shapely import box
 from sklearn.metrics import f1_score
 
 from lobule import UserError, api
+from lobule.tasks.classification.images import ImageClassification
 from tests.cohorts import discs, read_csv, write_cohort, write_outlines
 
 
@@ -61,6 +63,22 @@ def test_predictions_in_another_frame_are_refused(study, theirs):
     write_outlines(study / "far.geojson", [("foreground", box(500, 500, 520, 520))])
     with pytest.raises(UserError, match=r"theirs\.csv, row 4: many shapes lie outside"):
         dice(theirs.assign(annotations="far.geojson"))
+
+
+def test_each_images_counts_are_added_up_and_let_go(study, monkeypatch):
+    manifest = write_cohort(study, 8, side=64, patient_id=lambda n: f"P{n // 4}", label=lambda n: "ab"[n % 2])
+    tally, earlier, held = ImageClassification.tally, [], []
+
+    def watched(*arguments):
+        held.append(sum(each() is not None for each in earlier))
+        counts = tally(*arguments)
+        earlier.append(weakref.ref(counts["scores"]))
+        return counts
+
+    monkeypatch.setattr(ImageClassification, "tally", watched)
+    out = api.evaluate(cohort=manifest, predictions=manifest, task="classification", labels="images")
+    assert json.loads((out / "metrics.json").read_text())["accuracy"]["value"] == 1
+    assert len(held) == 8 and max(held) <= 1
 
 
 def test_only_its_own_results_are_replaced(study, theirs):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
 
 from lobule.annotations import ClassMap
@@ -9,22 +10,21 @@ from lobule.cohort.checks import STRAY_SHARE, label_problems, refuse_errors
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.manifest import Entry, read_manifest
 from lobule.cohort.patients import read_patients
-from lobule.cohort.sealed import note_test_scoring, sealed_patients
+from lobule.cohort.sealed import sealed_patients
 from lobule.commands.evaluate_run import classes_for, predict_unseen, settings_for, shared_id_warnings
+from lobule.commands.evaluation_results import evaluation_folder, log_test_scoring
 from lobule.commands.manifest_choice import chosen_manifest
 from lobule.commands.metrics_table import print_metrics
 from lobule.commands.output_folder import claim_output
 from lobule.commands.pairing import paired_rows
 from lobule.console import say, tracked
-from lobule.digests import digest
 from lobule.errors import UserError
-from lobule.evaluation import Tallies, estimate
+from lobule.evaluation import Counts, Tallies, estimate
 from lobule.evaluation.files import by_patient, write_metrics
 from lobule.inference.runs import open_run
 from lobule.report.document import Section, document_files, write_document
 from lobule.report.scores import score_sections, score_sentence
 from lobule.settings import EvaluateSettings, Side
-from lobule.settings_text import plain
 from lobule.study import study_root
 from lobule.tasks import Task
 from lobule.tasks.base import Scoring
@@ -42,8 +42,7 @@ def run(settings: EvaluateSettings) -> Path:
     source = Path(settings.run or str(settings.predictions))
     saved = open_run(source) if settings.run else None
     settings = settings_for(saved, settings) if saved else settings
-    name = f"{settings.task}-{settings.split.value}-{digest(plain(settings), str(source.resolve()))[:8]}"
-    out = Path(settings.out or study_root() / "evaluations" / name)
+    out = evaluation_folder(settings, settings.task, source)
     clinical = read_patients(settings.patients) if settings.patients else None
     inventory, problems = survey(chosen_manifest(settings), settings)
     inventory, task = labelled_for(settings.task, inventory, settings)
@@ -65,14 +64,14 @@ def run(settings: EvaluateSettings) -> Path:
     sections = score_sections(tallies, scorer, task, class_map.names, inventory.cohort, clinical)
     sections.append(Section("Patients", tables={"patients": by_patient(tallies, scorer)}))
     claim_output(out, "evaluate", "metrics.json", *document_files(sections))
-    warnings = shared_id_warnings(saved, eligible) if saved and settings.split == Side.train else []
+    title = f"{scored} of {len({entry.patient_id for entry in eligible})} {settings.split.value} patients"
+    warnings = []
     if settings.split == Side.test:
-        times = note_test_scoring(inventory, study_root(), str(source))
-        warnings.append(f"This is scoring number {times} of the study's test patients.")
+        warnings = [log_test_scoring(inventory, source)]
+    elif saved:
+        title, warnings = f"{scored} external patients", shared_id_warnings(saved, eligible)
     for warning in warnings:
         say(warning, style="yellow")
-    title = f"{scored} of {len({entry.patient_id for entry in eligible})} {settings.split.value} patients"
-    title = f"{scored} external patients" if saved and settings.split == Side.train else title
     summary = (
         f"{score_sentence(tallies, metrics, task.headline)} The truth is in {inventory.cohort.path.name}."
     )
@@ -108,8 +107,8 @@ def _tallies(
 ) -> Tallies:
     """With a fold for each model, since scores of different models are not ranked together."""
     scoring = Scoring(all(inventory.facts[entry.slide_id].mpp for entry, _ in pairs), match_um)
-    by_model = defaultdict(list)
-    for entry, predicted in tracked(pairs, "Scoring"):
+
+    def tally(entry: Entry, predicted: Entry) -> tuple[str, Counts]:
         truth = inventory.case(entry)
         prediction = replace(truth, entry=predicted)
         try:
@@ -118,9 +117,18 @@ def _tallies(
                 raise UserError(
                     f"many shapes lie outside {entry.image.name}. Give them in its level-0 pixels."
                 )
-            counts = task.tally(truth, prediction, class_map, scoring)
+            return entry.patient_id, task.tally(truth, prediction, class_map, scoring)
         except UserError as error:
             raise UserError(f"{source}, row {predicted.row}: {error}") from error
-        by_model[str(predicted.extra["model"])].append((entry.patient_id, counts))
+
+    by_model = defaultdict(list)
+    for entry, predicted in pairs:
+        by_model[str(predicted.extra["model"])].append((entry, predicted))
     scorer = task.scorer(class_map)
-    return Tallies.joined([Tallies.of_fold(model, slides, scorer) for model, slides in by_model.items()])
+    # Added up as they come: an image's counts take tens of kilobytes, and a set of tiles has very many images.
+    return Tallies.joined(
+        [
+            Tallies.of_fold(model, starmap(tally, tracked(own, "Scoring")), scorer)
+            for model, own in by_model.items()
+        ]
+    )

@@ -11,10 +11,10 @@ from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.ledger import cohort_ledger
 from lobule.cohort.own_split import TEST
-from lobule.cohort.sealed import note_test_scoring, sealed_patients
+from lobule.cohort.sealed import sealed_patients
+from lobule.commands.evaluation_results import evaluation_folder, log_test_scoring
 from lobule.commands.output_folder import claim_output
 from lobule.console import say
-from lobule.digests import digest
 from lobule.errors import UserError, listed
 from lobule.evaluation import estimate
 from lobule.evaluation.files import by_patient, write_metrics
@@ -23,7 +23,6 @@ from lobule.inference.runs import FINAL
 from lobule.report.document import Section, document_files, write_document
 from lobule.report.scores import score_sections, score_sentence
 from lobule.settings import EvaluateSettings, Side
-from lobule.settings_text import plain
 from lobule.study import study_root
 from lobule.tables import Table, read_table, write_table
 from lobule.tabular.model import CARD, TabularModel, load_tabular, predict_together
@@ -64,18 +63,16 @@ def run(settings: EvaluateSettings) -> Path:
     rows, tallies = scoring.score(FINAL, ids, true, predict_together(models, values))
     metrics = estimate(tallies, scoring.scorer)
 
-    name = f"tabular-{settings.split.value}-{digest(plain(settings), str(folder.resolve()))[:8]}"
-    out = Path(settings.out or study_root() / "evaluations" / name)
+    out = evaluation_folder(settings, "tabular", folder)
     sections = score_sections(tallies, scoring.scorer, scoring, card.classes, inventory.cohort, None)
     sections.append(Section("Patients", tables={"patients": by_patient(tallies, scoring.scorer)}))
     claim_output(out, "evaluate", "metrics.json", "predictions.csv", *document_files(sections))
-    warnings = []
-    if settings.split == Side.test:
-        times = note_test_scoring(inventory, study_root(), str(folder))
-        warnings.append(f"This is scoring number {times} of the study's test patients.")
-        say(warnings[0], style="yellow")
+    on_test = settings.split == Side.test
+    warnings = [log_test_scoring(inventory, folder)] if on_test else []
+    for warning in warnings:
+        say(warning, style="yellow")
     write_table(out / "predictions.csv", rows)
-    title = f"{folder.name} on {'test' if warnings else 'external'} patients of {table.path.name}"
+    title = f"{folder.name} on {'test' if on_test else 'external'} patients of {table.path.name}"
     summary = score_sentence(tallies, metrics, scoring.headline)
     write_document(out, title, inventory.synthetic, summary, sections, warnings)
     write_metrics(out / "metrics.json", metrics)
@@ -119,11 +116,8 @@ def _unseen(
     if not (settings.cohort and models[0].card.seen["images"]):
         # Without images on both sides, only the ids can tell.
         splits = read_table(Path(str(settings.run)) / SPLITS).frame
-        seen |= set(
-            patients[
-                patients.map(match_key).isin(splits["patient_id"][splits["fold"] != TEST].map(match_key))
-            ]
-        )
+        trained_on = splits.loc[splits["fold"] != TEST, "patient_id"].map(match_key)
+        seen |= set(patients[patients.map(match_key).isin(trained_on)])
     if seen:
         raise UserError(
             f"{settings.run} was trained on patient {listed(sorted(seen))} of {table.path}, or on the same images. "
