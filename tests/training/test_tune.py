@@ -27,7 +27,9 @@ from lobule.errors import UserError
 from lobule.settings.tuning import TuneSettings
 from lobule.study import shipped
 from lobule.tracking import Tracker
+from lobule.training.preparation import prepare
 from lobule.training.tuning import trials as ledger
+from lobule.training.tuning.networks import NetworkProblem
 from lobule.training.tuning.search import Search
 from lobule.training.tuning.space import defaults_in, space_of, with_values
 from lobule.training.tuning.storage import JOURNAL, open_storage
@@ -59,6 +61,17 @@ class Small(nn.Conv2d):
             if self.fault == "memory":
                 raise MemoryError("no more")
         return super().forward(image) * (np.nan if self.fault == "diverge" else 1)
+
+
+class Pretrained(Small):
+    def __init__(self, outputs, fault, encoder):
+        super().__init__(outputs, fault)
+        self.encoder = encoder
+
+    def load_pretrained(self):
+        if self.encoder == "gone":
+            raise UserError("Can't load weights.")
+        Path(f"{self.encoder}.fetched").touch()
 
 
 @pytest.fixture(scope="module")
@@ -217,6 +230,36 @@ def test_a_metric_of_which_less_is_better_is_minimised(study):
     search = api.tune(*FOREST, trials=4, metric="calibration_error", prune=False)
     scores = pd.read_csv(search / "trials.csv")["optimistic_calibration_error"]
     assert f"Trial {scores.idxmin()} is the best" in (search / "best.yaml").read_text()
+
+
+def network_search(*overrides):
+    settings = compose_settings(TuneSettings, [*NETWORK, *overrides])
+    problem = NetworkProblem(prepare(Path("cohort.csv"), settings.training))
+    return Search.of(problem, settings, in_database=False)
+
+
+def test_where_no_fold_has_an_auc_a_search_takes_the_next_metric(study):
+    table = write_table_study(study)
+    table.assign(level=table["patient_id"].map(ord) % 2)[:40].to_csv("table.csv", index=False)
+    trials = pd.read_csv(api.tune(*FOREST, split_by="patient", trials=1) / "trials.csv")
+    assert trials["optimistic_kappa"].notna().all()
+    with pytest.raises(UserError, match="no fold holds out more than one class"):
+        api.tune(*FOREST, split_by="patient", metric="auc")
+
+
+@pytest.mark.parametrize(("split", "metric"), [("split_by=patient", "f1"), ("folds=2", "auc")])
+def test_a_classifiers_default_metric_is_defined_on_its_folds(study, split, metric):
+    write_network_study(study, label=lambda number: "ab"[number % 2])
+    assert network_search("model.task=classification", "labels=images", split).metric == metric
+
+
+def test_for_slurm_every_encoder_of_a_search_is_fetched_beforehand(study, capsys):
+    write_network_study(study)
+    network = f"model.network._target_={__name__}.Pretrained", "+model.network.encoder=a"
+    search = network_search(*network, "search.model.network.encoder=[b,gone,c]", "launcher=slurm")
+    search.problem.launcher(3, search.space)
+    assert sorted(path.stem for path in study.glob("*.fetched")) == ["a", "b", "c"]
+    assert "encoder=gone will fail" in capsys.readouterr().out
 
 
 def test_two_commands_share_a_search_and_one_finishes_it_when_the_other_is_killed(study):

@@ -60,7 +60,6 @@ def _track(name: str, settings: AnalyseSettings, findings: Findings, out: Path) 
     with Tracker(tracking_root(), "analyses").run(key, name, tags) as tracked:
         tracked.log_params(flattened(plain(settings)))
         tracked.log_metrics({name: metric.value for name, metric in findings.metrics.items()})
-        for file in ("report.html", "metrics.json", "patients.csv", "excluded.csv"):
-            tracked.log_artifact(out / file)
+        tracked.log_results(out, ("report.html", "metrics.json", "patients.csv", "excluded.csv"))
         for figure in sorted(out.glob(f"{FIGURES}/*.svg")):
             tracked.log_artifact(figure, FIGURES)

@@ -12,7 +12,7 @@ from lobule.evaluation import estimate
 from lobule.evaluation.comparison_runs import ScoredRun, on_shared_patients, pairs_of
 from lobule.evaluation.comparison_tables import comparison_table, patient_table
 from lobule.report.comparison import Comparison, comparison_sections, comparison_summary, comparison_warnings
-from lobule.report.document import FIGURES, document_files, write_document
+from lobule.report.document import document_files, write_document
 from lobule.report.glossary import Glossary, main_metric
 from lobule.settings.comparison import CompareSettings
 from lobule.study import study_root, tracking_root
@@ -47,7 +47,7 @@ def run(settings: CompareSettings) -> Path:
     for warning in warnings:
         say(warning, style="yellow")
     say(f"Results  {out} (open report.html)")
-    _track(title, comparison, synthetic, out, [file for file in files if file != FIGURES])
+    _track(title, comparison, synthetic, out, files)
     return out
 
 
@@ -65,6 +65,4 @@ def _track(name: str, comparison: Comparison, synthetic: bool, out: Path, files:
         tracked.log_params(
             {"runs": [run.source for run in comparison.runs], "metric": comparison.main["metric"].iloc[0]}
         )
-        for file in files:
-            tracked.log_artifact(out / file)
-        tracked.log_artifact(out / FIGURES, FIGURES)
+        tracked.log_results(out, files)

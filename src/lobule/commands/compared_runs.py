@@ -136,10 +136,8 @@ def _scoring(stored: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _overlays(folder: Path) -> dict[str, Path]:
-    pictures, manifest = (
-        {path.stem: path for path in folder.glob("overlays/*/*.jpg")},
-        folder / "predictions/cohort.csv",
-    )
+    pictures = {path.stem: path for path in folder.glob("overlays/*/*.jpg")}
+    manifest = folder / "predictions/cohort.csv"
     if not (pictures and manifest.exists()):
         return {}
     rows = read_table(manifest).frame[["patient_id", "slide_id"]].to_numpy()[::-1]

@@ -4,8 +4,6 @@ from pathlib import Path
 
 from lobule.commands.manifest_choice import chosen_manifest
 from lobule.console import say
-from lobule.evaluation.truths import TRUTH_FILE, Truths
-from lobule.report.glossary import optimism
 from lobule.settings import Settings
 from lobule.settings.tuning import TuneSettings
 from lobule.training.preparation import prepare
@@ -39,10 +37,8 @@ def _plain(search: Search) -> Path:
     from lobule.training.tuning.results import OPTIMISTIC, train_command, verdict
     from lobule.training.tuning.running import run_search
 
-    say(
-        f"Best     {verdict(search, run_search(search))}"
-        + " (synthetic)" * search.problem.inventory.synthetic
-    )
+    synthetic = " (synthetic)" * search.problem.inventory.synthetic
+    say(f"Best     {verdict(search, run_search(search))}{synthetic}")
     say(OPTIMISTIC, style="yellow")
     say(f"Next     {train_command(search)}")
     return search.folder
@@ -56,6 +52,4 @@ def _nested(search: Search, settings: TuneSettings) -> Path:
     say(
         f"Nested   {search.metric} {metrics[search.metric].text}{synthetic}, each fold tuned without its own patients"
     )
-    if tuned_on := Truths.load(folder / TRUTH_FILE).tuned_on:
-        say(optimism("this run", tuned_on), style="yellow")
     return folder

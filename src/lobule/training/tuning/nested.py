@@ -13,9 +13,7 @@ from lobule.digests import digest
 from lobule.errors import UserError, listed
 from lobule.evaluation import Estimate
 from lobule.evaluation.flat import flat_metrics
-from lobule.evaluation.truths import TRUTH_FILE, Truths
 from lobule.files import write_text
-from lobule.inference.runs import FINAL
 from lobule.report.document import TABLES
 from lobule.settings import SplitBy
 from lobule.settings.tuning import TuneSettings
@@ -24,7 +22,8 @@ from lobule.study import study_root, tracking_root
 from lobule.tables import write_table
 from lobule.tracking import Tracker
 from lobule.tracking.secrets import redacted
-from lobule.training.run_folder import CONFIG, RECORD, SPLITS, claim_run_folder
+from lobule.training.results import note_optimism
+from lobule.training.run_folder import CONFIG, RECORD, SPLITS, claim_run_folder, final_fold
 from lobule.training.tuning.problem import NestedRun, Problem
 from lobule.training.tuning.results import best_of
 from lobule.training.tuning.running import run_search
@@ -53,7 +52,7 @@ def cross_validate_search(whole: Search, settings: TuneSettings) -> tuple[Path, 
         for fold in problem.folds
     }
     if settings.final:
-        searches[Fold(FINAL, FINAL, 0, tuple(split.development), ())] = replace(whole, out=None)
+        searches[final_fold(split)] = replace(whole, out=None)
     values = {fold: best_of(search, run_search(search)).params for fold, search in searches.items()}
 
     settings = replace(settings, storage=None, patients=problem.settings.patients)
@@ -79,18 +78,15 @@ def cross_validate_search(whole: Search, settings: TuneSettings) -> tuple[Path, 
         metrics = problem.complete(NestedRun(settings, winners, record, folder, tracker, parent))
         parent.log_metrics(flat_metrics(metrics))
         # Its starting point may be an earlier search's winner.
-        tracker.client.set_tag(
-            parent.id, "optimistic", str(bool(Truths.load(path / TRUTH_FILE).tuned_on)).lower()
-        )
-        for result in (path / each for each in (*problem.results, CONFIG, SPLITS, RECORD)):
-            parent.log_artifact(result, result.name if result.is_dir() else None)
+        note_optimism(path, parent)
+        parent.log_results(path, (*problem.results, CONFIG, SPLITS, RECORD))
     return path, metrics
 
 
 def _methods(search: Search, chosen: Mapping[str, Values]) -> str:
-    budget = [f"{search.trials} trials"] * bool(search.trials) + [f"{search.minutes} minutes"] * bool(
-        search.minutes
-    )
+    budget = [
+        f"{most} {unit}" for most, unit in ((search.trials, "trials"), (search.minutes, "minutes")) if most
+    ]
     ranges = listed((f"{key} ({span})" for key, span in search.space.items()), len(search.space))
     winners = "; ".join(f"{fold}, {values_text(values) or 'the defaults'}" for fold, values in chosen.items())
     return (

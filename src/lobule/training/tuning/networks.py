@@ -3,18 +3,22 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
 from torch import nn
 
 from lobule.cohort.splits import Fold
+from lobule.console import say
+from lobule.errors import UserError
 from lobule.evaluation import Estimate, Scorer, Tallies
 from lobule.files import remove
 from lobule.inference.predictor import Predictor
 from lobule.inference.runtimes import choose_device, in_turn
 from lobule.networks import build_network
 from lobule.settings import Launcher, Settings
+from lobule.settings.launcher import Place
 from lobule.tasks.base import placing_of
 from lobule.tiles.sampling import UNCHANGED, PatchSampler
 from lobule.training.cross_validation import folds_to_run, run_record
@@ -29,6 +33,10 @@ from lobule.training.preparation import Prepared
 from lobule.training.results import RESULT_FILES, RESULT_FOLDERS, write_results
 from lobule.training.schedule import Schedule, covered_pixels
 from lobule.training.tuning.problem import NestedRun, Watcher
+from lobule.training.tuning.space import Space, values_text, with_values
+
+# The settings that decide which pretrained weights a network loads.
+WEIGHTS_KEYS = ("model.network.encoder", "model.network.weights")
 
 
 class NetworkProblem:
@@ -51,9 +59,16 @@ class NetworkProblem:
     def check(self, settings: Settings) -> None:
         self._network(settings)
 
-    def launcher(self, trials: int) -> Launcher:
+    def count_classes(self, patients: tuple[str, ...]) -> int:
+        class_map, kind = self.prepared.plan.class_map, self.prepared.task.label_kind
+        entries = self.prepared.labelled(patients)
+        return len({name for entry in entries for name in self.inventory.classes(entry, class_map, kind)})
+
+    def launcher(self, trials: int, space: Space) -> Launcher:
         network = self._network(self.settings)
         fetch_weights(self.settings, network)
+        if self.settings.launcher.name == Place.slurm:
+            self._fetch_other_encoders(space)
         return fold_launcher(self.prepared, self._schedule(self.settings, self.folds), network, trials)
 
     def steps(self, settings: Settings, folds: Sequence[Fold]) -> int:
@@ -83,10 +98,8 @@ class NetworkProblem:
     def complete(self, run: NestedRun) -> dict[str, Estimate]:
         outages = []
         for fold, settings in run.winners.items():
-            prepared, schedule = (
-                replace(self.prepared, settings=settings),
-                self._schedule(settings, self.folds),
-            )
+            prepared = replace(self.prepared, settings=settings)
+            schedule = self._schedule(settings, self.folds)
             tracking = FoldTracking(prepared, run.folder, run.tracker, run.parent, run.record["tags"])
             complete_folds(
                 [fold], schedule, fold_launcher(prepared, schedule, self._network(settings), 1), tracking
@@ -99,6 +112,17 @@ class NetworkProblem:
         if outage := next(filter(None, outages), None):
             raise outage
         return metrics
+
+    def _fetch_other_encoders(self, space: Space) -> None:
+        """Nodes have no internet. A choice that can't be loaded fails only its own trials."""
+        choices = {key: space[key].choices for key in WEIGHTS_KEYS if key in space}
+        for chosen in product(*choices.values()) if choices else ():
+            values = dict(zip(choices, chosen, strict=True))
+            settings = with_values(self.settings, values)
+            try:
+                fetch_weights(settings, self._network(settings))
+            except UserError as error:
+                say(f"Warning  Trials with {values_text(values)} will fail. {error}", style="yellow")
 
     def _network(self, settings: Settings) -> nn.Module:
         return build_network(settings.model.network, self.prepared.task.outputs(self.prepared.plan))

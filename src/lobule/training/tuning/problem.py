@@ -11,6 +11,7 @@ from lobule.evaluation import Estimate, Scorer, Tallies
 from lobule.settings import Launcher, Settings
 from lobule.tracking import TrackedRun, Tracker
 from lobule.training.run_folder import RunFolder
+from lobule.training.tuning.space import Space
 
 Watcher = Callable[[int, float], None]
 """Given the step that a fold has reached and a score, of which more is better. It may raise to stop the fold."""
@@ -46,7 +47,10 @@ class Problem(Protocol):
     def check(self, settings: Settings) -> None:
         """Refuse a model that can't be built."""
 
-    def launcher(self, trials: int) -> Launcher:
+    def count_classes(self, patients: tuple[str, ...]) -> int:
+        """How many of the classes these patients have between them."""
+
+    def launcher(self, trials: int, space: Space) -> Launcher:
         """With all that its jobs need at hand."""
 
     def steps(self, settings: Settings, folds: Sequence[Fold]) -> int:

@@ -53,11 +53,8 @@ def run_search(search: Search) -> list[FrozenTrial]:
             """How many trials may yet start, are running, and have finished."""
             with search.turn():
                 recover(search, study)
-                trials, spending, more = (
-                    study.get_trials(deepcopy=False),
-                    counted(study),
-                    wanted(search, study),
-                )
+                trials = study.get_trials(deepcopy=False)
+                spending, more = counted(study), wanted(search, study)
             for trial in trials:
                 if trial.state.is_finished() and trial.number not in shown:
                     shown.add(trial.number)
@@ -73,8 +70,7 @@ def run_search(search: Search) -> list[FrozenTrial]:
             say(f"Results  {search.folder} is complete, but not yet in MLflow")
             raise tracking.outage
         parent.log_metrics({score_name(search): best_of(search, trials).value}, len(trials))
-        for path in (search.folder / name for name in RESULTS):
-            parent.log_artifact(path, path.name if path.is_dir() else None)
+        parent.log_results(search.folder, RESULTS)
     return trials
 
 
@@ -90,7 +86,7 @@ def _spend(search: Search, look: Callable[[], tuple[int, int, int]]) -> None:
         before, lost = finished, None
         if more:
             count = min(more, MOST_SENT_AT_ONCE)
-            launcher = launcher or search.problem.launcher(count)
+            launcher = launcher or search.problem.launcher(count, search.space)
             lost = _send(search, launcher, count, look)
         else:
             # Another command's last trials may yet win, or be left for this one to recover.

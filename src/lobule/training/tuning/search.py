@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import optuna
@@ -12,11 +12,12 @@ from filelock import FileLock
 from lobule.cohort.identifiers import file_stem
 from lobule.cohort.splits import Fold
 from lobule.digests import digest
-from lobule.errors import UserError, listed, refuse_newer
+from lobule.errors import UserError, refuse_newer
 from lobule.evaluation.estimates import is_better_lower
 from lobule.files import remove, write_json
 from lobule.settings.tuning import TuneSettings
 from lobule.study import study_root
+from lobule.training.tuning.metric import chosen_metric
 from lobule.training.tuning.problem import Problem
 from lobule.training.tuning.space import Space, space_of, with_values
 from lobule.training.tuning.storage import JOURNAL, explained, open_storage
@@ -46,30 +47,19 @@ class Search:
 
     @classmethod
     def of(cls, problem: Problem, settings: TuneSettings, in_database: bool) -> "Search":
-        space, metric = space_of(settings), settings.metric or problem.headline[0]
+        space = space_of(settings)
         problem.check(with_values(problem.settings, {key: span.ends[0] for key, span in space.items()}))
-        name, slash, label = metric.partition("/")
-        known = {
-            *problem.headline,
-            *(each.removesuffix("_macro") for each in problem.headline),
-            "precision",
-            "recall",
-        }
-        if metric not in problem.headline and not (slash and name in known and label in problem.classes):
-            raise UserError(
-                f"metric: there is no '{metric}'. Choose from {listed(problem.headline)}, or a class's, as NAME/CLASS."
-            )
-        search = cls(
+        return cls(
             problem,
             problem.folds,
             space,
-            metric,
+            chosen_metric(problem, settings),
             settings.prune,
             settings.trials,
             settings.minutes,
             in_database,
+            out=settings.out and str(Path(settings.out).absolute()),
         )
-        return replace(search, out=settings.out and str(Path(settings.out).absolute()))
 
     @property
     def fingerprint(self) -> str:
