@@ -1,3 +1,4 @@
+import html
 import json
 import subprocess
 import sys
@@ -78,7 +79,18 @@ def test_a_run_follows_the_cohorts_split_and_leaves_sealed_patients_alone(study)
     assert len(model.card.seen["images"]) == 10 - held_out["patient_id"].nunique()
     assert len(load_tabular("run/models/final").card.seen["patients"]) == 10
 
-    assert not main(command)
+    page = html.unescape(Path("run/report.html").read_text())
+    for phrase in (
+        "(RandomForestClassifier; n_estimators: 15) was trained to predict level",
+        "10 patients by 3-fold",
+        "A test set of 2 further patients",
+        "had never been scored",
+        "lobule train experiment=RUN/experiment.yaml",
+    ):
+        assert phrase in page
+
+    # The same settings, so it finds the run finished.
+    assert not main(["train", "experiment=run/experiment.yaml", "out=run"])
     tracker = Tracker(study, next(study.glob("splits/*")).name)
     runs = {run.info.run_name[:6]: run for run in tracker.client.search_runs([tracker.experiment])}
     assert len(tracker.client.search_runs([tracker.experiment])) == 5

@@ -69,24 +69,22 @@ def on_shared_patients(runs: Sequence[ScoredRun]) -> tuple[list[ScoredRun], dict
     shared = set(spelling.values()) - left_out.keys()
     if len(shared) < 2:
         reasons = listed(f"{number} {reason}" for reason, number in Counter(left_out.values()).items())
-        older = [run.source for run in runs if not run.truths]
+        remedy = "Train them on the same cohort and annotations."
+        if older := [run.source for run in runs if not run.truths]:
+            remedy += (
+                f" Or train {listed(older)} again with this Lobule, which records each patient's annotations."
+            )
         raise UserError(
-            f"runs: a comparison needs two patients in common, and these have {len(shared)} ({reasons or 'in all'}). "
-            "Train them on the same cohort and annotations."
-            + f" Or train {listed(older)} again with this Lobule, which records each patient's annotations."
-            * bool(older)
+            f"runs: a comparison needs two patients in common, and these have {len(shared)} "
+            f"({reasons or 'in all'}). {remedy}"
         )
-    names = [np.array([spelling[match_key(name)] for name in run.tallies.patients.tolist()]) for run in runs]
     kept = set.intersection(*(set(run.tallies.counts) for run in runs))
-    return [
-        replace(
-            run,
-            tallies=Tallies(spelt, run.tallies.folds, {name: run.tallies.counts[name] for name in kept}).only(
-                shared
-            ),
-        )
-        for run, spelt in zip(runs, names, strict=True)
-    ], left_out
+
+    def cut(tallies: Tallies) -> Tallies:
+        spelt = np.array([spelling[match_key(name)] for name in tallies.patients.tolist()])
+        return Tallies(spelt, tallies.folds, {name: tallies.counts[name] for name in kept}).only(shared)
+
+    return [replace(run, tallies=cut(run.tallies)) for run in runs], left_out
 
 
 def pairs_of(runs: Sequence[ScoredRun]) -> list[tuple[Contender, Contender]]:
@@ -95,13 +93,10 @@ def pairs_of(runs: Sequence[ScoredRun]) -> list[tuple[Contender, Contender]]:
     for run in runs:
         by_recipe[recipe_of(run)].append(run)
     # The same seed twice is a copy, or changed code: either way it doesn't measure the recipe's noise.
-    recipes = [
-        part
-        for group in by_recipe.values()
-        for part in (
-            [group] if len({run.settings["seed"] for run in group}) == len(group) else [[r] for r in group]
-        )
-    ]
+    recipes = []
+    for group in by_recipe.values():
+        seeds_differ = len({run.settings["seed"] for run in group}) == len(group)
+        recipes += [group] if seeds_differ else [[run] for run in group]
     if len(recipes) == 1:
         recipes = [[run] for run in runs]
     pairs = []
@@ -142,7 +137,8 @@ def _recipe_names(recipes: list[list[ScoredRun]]) -> list[str]:
 def _require_one_scoring(runs: Sequence[ScoredRun]) -> None:
     first = runs[0]
     for run in runs[1:]:
-        for key in differing([first.scoring, run.scoring]):
+        if keys := differing([first.scoring, run.scoring]):
+            key = keys[0]
             raise UserError(
                 f"runs: {first.source} and {run.source} weren't scored alike: they differ in {key} "
                 f"({first.scoring.get(key)} and {run.scoring.get(key)}). Train them with the same."

@@ -29,21 +29,19 @@ def methods_text(
     scored: pd.DataFrame,
 ) -> str:
     """`scored` has a row for each patient, and a column for each metric."""
+    by_readers = plan.labels and (settings.readers or settings.data.readers)
+    matching = f"A predicted cell matched a true one, one to one, within {settings.match_um:g} µm."
     sentences = [
         _model(settings, plan),
-        _split(settings, split, len(scored)),
-        "Labels were the readers' consensus."
-        * bool(plan.labels and (settings.readers or settings.data.readers)),
+        split_sentence(settings, split, len(scored), "images"),
+        "Labels were the readers' consensus." if by_readers else "",
         _training(settings, plan, record["steps"]),
         _augmentation(settings),
         _loss(settings, plan),
         _choices(settings, plan, curves),
-        "Predictions were averaged over four flipped views." * settings.model.flips,
-        f"A predicted cell matched a true one, one to one, within {settings.match_um:g} µm."
-        * (plan.task == "points"),
-        "Metrics were computed from counts summed over held-out patients"
-        + ", except AUC, which was computed within folds and averaged" * ("auc" in scored)
-        + ". Their 95% intervals are from a jackknife over patients, with Student's t.",
+        "Predictions were averaged over four flipped views." if settings.model.flips else "",
+        matching if plan.task == "points" else "",
+        metrics_sentence(has_auc="auc" in scored),
         f"The analysis used Lobule {record['tags']['version.lobule']} with seed {settings.seed}.",
     ]
     return " ".join(filter(None, sentences))
@@ -60,38 +58,46 @@ def aim(plan: Plan) -> str:
     return f"{AIMS.get(plan.task, 'predict')} {classes}"
 
 
-def _model(settings: Settings, plan: Plan) -> str:
-    options = [
+def network_options(network: dict[str, Any]) -> str:
+    return ", ".join(
         f"{name}: {PurePath(value).name if isinstance(value, str) else str(value).lower()}"
-        for name, value in settings.model.network.items()
+        for name, value in network.items()
         if not name.startswith("_") and value not in (None, {}, [])
-    ]
-    start = settings.start_from and f", starting from the weights of {PurePath(settings.start_from).name}"
-    return (
-        f"The network {settings.model.name}"
-        + f" ({', '.join(options)})" * bool(options)
-        + f" was trained to {aim(plan)}, at {plan.scale}{start or ''}."
     )
 
 
-def _split(settings: Settings, split: Split, scored: int) -> str:
-    folds, sealed = (
-        len(list(split.folds())) // len(split.repeats),
-        len(split.repeats[0]) - len(split.development),
-    )
+def split_sentence(settings: Settings, split: Split, scored: int, units: str) -> str:
+    """`units` are what a patient has several of."""
+    folds = len(list(split.folds())) // len(split.repeats)
     if settings.split_by != SplitBy.kfold:
         scheme = f"leaving out one {settings.split_by.value} at a time ({folds} folds)"
     else:
         scheme = (
             f"{folds}-fold cross-validation, with {'given' if split.is_users_own else 'stratified'} folds"
         )
+    if len(split.repeats) > 1:
+        scheme += f", repeated {len(split.repeats)} times"
+    text = f"It was assessed on {counted(scored, 'patient')} by {scheme}; all of a patient's {units} were in one fold."
+    if settings.only_fold is not None:
+        text += f" Only fold {settings.only_fold} was held out and scored."
+    if sealed := len(split.repeats[0]) - len(split.development):
+        text += f" A test set of {counted(sealed, 'further patient')} played no part."
+    return text
+
+
+def metrics_sentence(has_auc: bool) -> str:
+    exception = ", except AUC, which was computed within folds and averaged" if has_auc else ""
     return (
-        f"It was assessed on {counted(scored, 'patient')} by {scheme}"
-        + f", repeated {len(split.repeats)} times" * (len(split.repeats) > 1)
-        + "; all of a patient's images were in one fold."
-        + f" Only fold {settings.only_fold} was held out and scored." * (settings.only_fold is not None)
-        + f" A test set of {counted(sealed, 'further patient')} played no part." * bool(sealed)
+        f"Metrics were computed from counts summed over held-out patients{exception}. "
+        "Their 95% intervals are from a jackknife over patients, with Student's t."
     )
+
+
+def _model(settings: Settings, plan: Plan) -> str:
+    name, options = settings.model.name, network_options(settings.model.network)
+    network = f"{name} ({options})" if options else name
+    start = settings.start_from and f", starting from the weights of {PurePath(settings.start_from).name}"
+    return f"The network {network} was trained to {aim(plan)}, at {plan.scale}{start or ''}."
 
 
 def _training(settings: Settings, plan: Plan, steps: int) -> str:
@@ -145,16 +151,18 @@ def _choices(settings: Settings, plan: Plan, curves: pd.DataFrame) -> str:
     folds = curves["fold"].nunique()
     validated = curves["fold"][curves.filter(like="val_").notna().any(axis="columns")].nunique()
     what = "checkpoint and any threshold were" if settings.threshold is None else "checkpoint was"
-    sentences = [
-        f"In {'each fold' if validated == folds else f'{validated} of the {folds} folds'}, the {what} chosen on "
-        "patients set aside from the training patients." * bool(validated),
-        f"{'Elsewhere' if validated else 'With too few patients to set any aside'}, the last checkpoint was used"
-        + (", and any threshold was preset." if settings.threshold is None else "."),
-    ][: 1 if validated == folds else 2]
+    sentences = []
+    if validated:
+        where = "each fold" if validated == folds else f"{validated} of the {folds} folds"
+        sentences.append(f"In {where}, the {what} chosen on patients set aside from the training patients.")
+    if validated < folds:
+        where = "Elsewhere" if validated else "With too few patients to set any aside"
+        preset = ", and any threshold was preset" if settings.threshold is None else ""
+        sentences.append(f"{where}, the last checkpoint was used{preset}.")
     if settings.threshold is not None and plan.task == "grading":
         sentences.append(
             f"A patient's grade was percentile {100 * settings.threshold:g} of their lesions' grades."
         )
     elif settings.threshold is not None:
         sentences.append(f"The threshold was fixed at {settings.threshold:g}.")
-    return " ".join(filter(None, sentences))
+    return " ".join(sentences)

@@ -13,20 +13,21 @@ from lobule.cohort.manifest import Entry
 from lobule.cohort.splits import Split
 from lobule.evaluation import Estimate, Scorer, Tallies
 from lobule.evaluation.estimates import is_better_lower
-from lobule.evaluation.files import by_patient
+from lobule.evaluation.files import by_patient, fold_table
 from lobule.files import remove
 from lobule.report.curves import curves_figure
 from lobule.report.document import FIGURES, TABLES, Section, write_document
 from lobule.report.flow import flow_section
 from lobule.report.glossary import Glossary, counted, optimism
 from lobule.report.methods import aim, methods_text
+from lobule.report.provenance import EXPERIMENT as EXPERIMENT
+from lobule.report.provenance import reproduction_section, sealed_set_sentence
 from lobule.report.scores import score_sections, score_sentence
 from lobule.settings import Settings
 from lobule.tasks import Task
 from lobule.tasks.plan import Plan
 
 MOST_PICTURES, MOST_METRICS_SHOWN = 6, 4
-EXPERIMENT = "experiment.yaml"
 
 
 class Overlay(NamedTuple):
@@ -75,7 +76,7 @@ def write_run_report(out: Path, run: RunSummary) -> None:
             + "\n\n"
             + run.record.get("tuning", ""),
         ),
-        _reproduction(run),
+        reproduction_section(run.record, "images, annotations"),
         Section(
             "Each patient",
             "The worst come first. An empty cell is undefined.",
@@ -92,7 +93,8 @@ def write_run_report(out: Path, run: RunSummary) -> None:
     ]
     summary = (
         f"A network was trained to {aim(run.plan)}. {score_sentence(run.tallies, run.metrics, run.task.headline)} "
-        f"Each patient was predicted by a model that was not trained on them. {_test_set(len(sealed), run)}"
+        "Each patient was predicted by a model that was not trained on them. "
+        + sealed_set_sentence(len(sealed), run.test_scorings)
     )
     title = f"{run.settings.model.name} on {run.split.cohort_name}"
     warnings = [optimism("this run", run.tuned_on)] * bool(run.tuned_on)
@@ -100,17 +102,6 @@ def write_run_report(out: Path, run: RunSummary) -> None:
     for stale in (f"{TABLES}/subgroups.csv", f"{FIGURES}/subgroups.svg"):
         remove(out / stale)
     write_document(out, title, run.inventory.synthetic, summary, sections, warnings)
-
-
-def _test_set(sealed: int, run: RunSummary) -> str:
-    if not sealed and not run.test_scorings:
-        return "The cohort has no sealed test set."
-    scorings = (
-        f"had been scored {counted(run.test_scorings, 'time')}"
-        if run.test_scorings
-        else "had never been scored"
-    )
-    return f"When this page was written, the study's sealed test set {scorings}."
 
 
 def _worst_cases(run: RunSummary, worst_first: pd.DataFrame, metric: str, words: Glossary) -> Section:
@@ -132,31 +123,15 @@ def _worst_cases(run: RunSummary, worst_first: pd.DataFrame, metric: str, words:
 
 
 def _folds(run: RunSummary, words: Glossary) -> Section:
-    rows = [(fold, name, *metric) for fold, each in run.by_fold.items() for name, metric in each.items()]
     names = run.task.headline[:MOST_METRICS_SHOWN]
     shown = [(fold, *(each[name].text for name in names)) for fold, each in run.by_fold.items()]
     return Section(
         "Each fold, and its training",
-        tables={
-            "folds": pd.DataFrame(rows, columns=["fold", "metric", *Estimate._fields]),
-            "curves": run.curves,
-        },
+        tables={"folds": fold_table(run.by_fold), "curves": run.curves},
         figures={"curves": curves_figure(run.curves)},
         shown={
             "folds": pd.DataFrame(shown, columns=["Fold", *map(words.title, names)]),
             "curves": pd.DataFrame(),
         },
         folded=True,
-    )
-
-
-def _reproduction(run: RunSummary) -> Section:
-    name = f"rerun_{run.record['fingerprint'][:8]}"
-    command = "tune" if "tuning" in run.record else "train"
-    return Section(
-        "How to reproduce it",
-        f"Run this in the study, with this run's folder for RUN. Its {EXPERIMENT} is under All settings below. "
-        "With the same images, annotations and folds, the new run has the same data_hash and split_hash.",
-        {f"{TABLES}/provenance": pd.DataFrame(run.record["tags"].items(), columns=["record", "value"])},
-        code=f"lobule {command} experiment=RUN/{EXPERIMENT} out={name}",
     )

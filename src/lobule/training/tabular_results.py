@@ -1,27 +1,33 @@
 """The files that sum up a tabular run, from its folds' tallies and predictions."""
 
+import json
+
 import pandas as pd
 
 from lobule.cohort.identifiers import match_key
+from lobule.cohort.ledger import cohort_ledger
 from lobule.cohort.splits import Fold
 from lobule.digests import digest
 from lobule.evaluation import Estimate, Tallies, estimate
-from lobule.evaluation.files import by_patient, write_metrics
+from lobule.evaluation.files import by_patient, fold_table, write_metrics
 from lobule.evaluation.truths import TALLIES_FILE, TRUTH_FILE, Truths
+from lobule.files import write_text
 from lobule.report.document import FIGURES, TABLES, Section, write_document
 from lobule.report.glossary import optimism
+from lobule.report.provenance import EXPERIMENT, reproduction_section, sealed_set_sentence
 from lobule.report.scores import score_sections, score_sentence
+from lobule.report.tabular_methods import tabular_methods_text
 from lobule.settings import Settings
-from lobule.settings_text import as_yaml
+from lobule.study import study_root
 from lobule.tables import read_table, write_table
-from lobule.training.results import clinical_table
-from lobule.training.run_folder import RunFolder
+from lobule.training.results import clinical_table, experiment_text
+from lobule.training.run_folder import RECORD, RunFolder
 from lobule.training.tabular_data import TabularData
 from lobule.training.tabular_scoring import TabularScoring
 
 RESULTS = (
     *("metrics.json", "report.html", "headline.csv", "patients.csv", "folds.csv"),
-    *(TALLIES_FILE, TRUTH_FILE, FIGURES, TABLES),
+    *(EXPERIMENT, TALLIES_FILE, TRUTH_FILE, FIGURES, TABLES),
 )
 
 
@@ -40,16 +46,22 @@ def write_tabular_results(
         name = f"out_of_fold_repeat_{repeat}.csv" if repeat else "out_of_fold.csv"
         write_table(run.path / "predictions" / name, rows.sort_values("patient_id", kind="stable"))
 
+    experiment, record = experiment_text(settings), json.loads((run.path / RECORD).read_bytes())
+    write_text(run.path / EXPERIMENT, experiment)
+    methods = tabular_methods_text(settings, data.split, record, len(truths.patients))
     clinical = clinical_table(settings, cohort.path)
     sections = [
         *score_sections(tallies, scoring.scorer, scoring, data.classes, cohort, clinical),
         _inputs(data),
+        Section("Methods", f"{methods}\n\n{record.get('tuning', '')}"),
+        reproduction_section(record, "table"),
         _details(parts, tallies, scoring),
-        Section("All settings", code=as_yaml(settings), folded=True),
+        Section("All settings", code=experiment, folded=True),
     ]
     summary = (
         f"{score_sentence(tallies, metrics, scoring.headline)} It predicts {data.target} "
-        f"({', '.join(data.classes)}) for {len(data.ids)} rows, each by a model that was not trained on its patient."
+        f"({', '.join(data.classes)}) for {len(data.ids)} rows, each by a model that was not trained on its "
+        f"patient. {_sealed_set(data)}"
     )
     title = f"{settings.model.name} on {data.split.cohort_name}"
     warnings = [optimism("this run", truths.tuned_on)] * bool(truths.tuned_on)
@@ -70,6 +82,12 @@ def _truths(data: TabularData, scored: set[str], settings: Settings) -> Truths:
     return Truths(patients, len(fingerprints.intersection(settings.tuned_on)))
 
 
+def _sealed_set(data: TabularData) -> str:
+    sealed = len(data.split.repeats[0]) - len(data.split.development)
+    with cohort_ledger(data.inventory, study_root(), save=False) as (ledger, _):
+        return sealed_set_sentence(sealed, len(ledger.test_scorings))
+
+
 def _inputs(data: TabularData) -> Section:
     columns = [(name, "feature", missing) for name, missing in data.values.isna().sum().items()]
     unused = [(name, f"not used: {reason}", None) for name, reason in data.unused.items()]
@@ -81,9 +99,7 @@ def _inputs(data: TabularData) -> Section:
 
 
 def _details(parts: dict[str, Tallies], tallies: Tallies, scoring: TabularScoring) -> Section:
-    by_fold = {fold: estimate(part, scoring.scorer) for fold, part in parts.items()}
-    rows = [(fold, name, *metric) for fold, each in by_fold.items() for name, metric in each.items()]
-    folds = pd.DataFrame(rows, columns=["fold", "metric", *Estimate._fields])
+    folds = fold_table({fold: estimate(part, scoring.scorer) for fold, part in parts.items()})
     patients = by_patient(tallies, scoring.scorer)
     return Section(
         "Each fold and patient",
