@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import shapely
+import tifffile
 from PIL import Image
 from shapely import box
 from sklearn.metrics import cohen_kappa_score
@@ -17,7 +18,7 @@ from lobule.annotations import read_annotations
 from lobule.cli.main import main
 from lobule.demo import generate_cohort
 from lobule.errors import UserError
-from lobule.settings.kinds import Sides
+from lobule.settings.kinds import Sides, Unmarked
 from lobule.study import shipped
 from tests.cohorts import write_outlines
 
@@ -80,6 +81,25 @@ def test_unreviewed_regions_and_slides_without_regions_are_listed(study):
     ignored, empty, regionless = (excluded.reason for excluded in findings.excluded)
     assert "ignored" in ignored and "holds no epithelium" in empty and "find=true" in regionless
     assert lobule_table(replace(SETTINGS, find=True))["slide_id"].tolist() == ["S1"]
+
+
+def test_a_whole_slide_counts_only_where_it_was_reviewed(study):
+    shapes = [*lobule(10, 5), *lobule(200, 3)]
+    write_slides([[*shapes, ("Box", box(0, 0, 190, 99))], shapes], image=["S0.tif", "S1.tif"])
+    for name in ("S0", "S1"):
+        tifffile.imwrite(f"{name}.tif", np.array(Image.open(f"{name}.png")), tile=(128, 128))
+
+    def acini(**change):
+        table = lobule_table(replace(SETTINGS, classes={"Box": "ROI"}, **change))
+        return table.groupby("slide_id")["acini_count"].agg(sorted).to_dict()
+
+    assert acini(unmarked=Unmarked.unknown) == {"S0": [5]}
+    assert acini(unmarked=Unmarked.background) == {"S0": [5], "S1": [3, 5]}
+    with pytest.raises(UserError, match=r"row 3.*unmarked=background"):
+        acini()
+    write_slides([[("lobule", box(0, 0, 190, 99))]] * 2, "regions", image=["S0.tif", "S1.tif"])
+    assert acini(regions="regions.csv") == {"S0": [5], "S1": [5]}
+    assert acini(regions="regions.csv", unmarked=Unmarked.unknown) == {"S0": [5]}
 
 
 def test_each_core_of_a_microarray_keeps_its_own_lobules(study):

@@ -18,6 +18,7 @@ from lobule.analyses.morphometry.contrasts import bhattacharyya, run_contrast
 from lobule.analyses.morphometry.features import FEATURES
 from lobule.analyses.morphometry.risk import read_risks
 from lobule.analyses.morphometry.run import run
+from lobule.analyses.morphometry.second_cohort import outcome_auc
 from lobule.analyses.morphometry.sections import feature_tests
 from lobule.analyses.morphometry.survey import survey
 from lobule.analyses.slides import open_cohort
@@ -25,6 +26,8 @@ from lobule.cli.main import main
 from lobule.cohort.patients import read_patients
 from lobule.demo import ensure_manifest, generate_cohort
 from lobule.errors import UserError
+from lobule.evaluation import Scorer, Tallies, estimate
+from lobule.evaluation.ranking import auc
 from tests.cohorts import write_cohort, write_outlines
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -184,6 +187,27 @@ def test_slides_are_pooled_and_thin_patients_are_missing_not_zero(study):
     ) * 3
     assert list(findings.sections[-1].tables["slides"]["wrong_size"]) == [1, 0, 0]
     assert "features are given alone" in findings.summary
+
+
+def test_a_region_of_interest_may_be_renamed_or_in_a_file_of_its_own(study):
+    outlines = [DUCT, *product(["nucleus"], nuclei(np.random.default_rng(0)))]
+    half = shapely.box(0, 0, 97, 200)
+    write_slides(study, {"A": [("Box", half), *outlines], "B": outlines})
+    write_outlines(study / "regions.geojson", [("ROI", half)])
+    manifest = pd.read_csv("cohort.csv").assign(annotations=["A.geojson", "B.geojson;regions.geojson"])
+    manifest.to_csv("cohort.csv", index=False)
+    assert measured(classes={"Box": "ROI"})[0].slides["nuclei"].tolist() == [32, 32]
+
+
+def test_the_second_cohorts_auc_is_that_of_tallies():
+    random = np.random.default_rng(0)
+    events = random.integers(0, 2, 40)
+    scores = random.integers(0, 6, 40) + 2 * events
+    histograms = np.zeros((40, 2, 8))
+    histograms[range(40), events, scores] = 1
+    tallies = Tallies(np.arange(40), np.zeros(40), {"scores": histograms})
+    expected = estimate(tallies, Scorer(lambda counts: {"auc": auc(counts["scores"])}))["auc"]
+    assert outcome_auc(pd.Series(scores), pd.Series(events)) == pytest.approx(expected)
 
 
 def test_only_nuclei_in_the_ducts_and_the_reviewed_part_count(study):

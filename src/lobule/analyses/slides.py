@@ -1,6 +1,6 @@
 """The slides that an analysis measures: people's annotations and models' predictions alike."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -8,6 +8,7 @@ from typing import TypeVar
 import pandas as pd
 
 from lobule.analyses.findings import Exclude, Excluded
+from lobule.annotations import ClassMap
 from lobule.annotations.labels import label_key
 from lobule.annotations.table import Kind, of_kind
 from lobule.cohort.cases import Case, Reading
@@ -44,11 +45,6 @@ class OpenCohort:
     @property
     def folder(self) -> Path:
         return self.inventory.cohort.path.parent
-
-    @property
-    def cases(self) -> Iterator[Case]:
-        """One at a time, since a case keeps its shapes once they are read."""
-        return map(self.inventory.case, self.entries)
 
     def folds(self) -> dict[str, str]:
         """Each patient's fold in the study's split. Sealed patients have the fold "test"."""
@@ -104,11 +100,17 @@ def open_cohort(settings: SlideAnalysisSettings, demo: str = "truth") -> OpenCoh
     return OpenCohort(inventory, entries, splitting, clinical, excluded, not settings.cohort)
 
 
+def renaming(settings: SlideAnalysisSettings, *names: str) -> ClassMap:
+    """An analysis fixes its own classes, so `classes` only renames labels."""
+    given = settings.classes if isinstance(settings.classes, dict) else {}
+    return ClassMap(names, {label_key(label): str(target) for label, target in given.items()})
+
+
 def labelled(case: Case, settings: SlideAnalysisSettings, kind: Kind, *labels: str) -> pd.DataFrame:
     """The shapes that have these labels once `classes` has renamed them, spelt as they are asked for."""
-    shapes, wanted = case.annotations.shapes, {label_key(label): label for label in labels}
-    given = settings.classes if isinstance(settings.classes, dict) else {}
-    renamed = {label_key(str(label)): label_key(str(target)) for label, target in given.items()}
-    keys = {label: label_key(label) for label in shapes["label"].unique()}
-    spelt = shapes["label"].map({label: wanted.get(renamed.get(key, key)) for label, key in keys.items()})
+    shapes, renamed = case.annotations.shapes, renaming(settings).target
+    wanted = {label_key(label): label for label in labels}
+    spelt = shapes["label"].map(
+        {name: wanted.get(label_key(renamed(name))) for name in shapes["label"].unique()}
+    )
     return of_kind(shapes.assign(label=spelt.astype("str"))[spelt.notna()], kind).reset_index(drop=True)

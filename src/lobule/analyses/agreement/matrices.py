@@ -23,10 +23,10 @@ def confusion_figure(matrices: np.ndarray, pairs: Sequence[tuple[str, str]], lab
     for axes, matrix, (first, second) in zip(figure.axes, matrices, pairs, strict=True):
         axes.pcolormesh(matrix, cmap="Blues", vmin=0, vmax=max(matrix.max(), 1))
         middles = np.arange(len(labels)) + 0.5
-        axes.set_xticks(middles, labels, rotation=90 if max(map(len, labels)) > 3 else 0, parse_math=False)
-        axes.set_yticks(middles, labels, parse_math=False)
-        axes.set_xlabel(second, parse_math=False)
-        axes.set_ylabel(first, parse_math=False)
+        axes.set_xticks(middles, labels, rotation=90 if max(map(len, labels)) > 3 else 0)
+        axes.set_yticks(middles, labels)
+        axes.set_xlabel(second)
+        axes.set_ylabel(first)
         axes.set(ylim=(len(labels), 0), aspect="equal")
         if len(labels) <= MOST_LABELS_WITH_COUNTS:
             for (row, column), count in np.ndenumerate(matrix):

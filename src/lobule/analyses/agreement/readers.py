@@ -10,6 +10,7 @@ import pandas as pd
 
 from lobule.analyses.agreement.labels import label_indices, ordered_labels
 from lobule.analyses.agreement.matrices import confusion_figure
+from lobule.annotations.classes import reading_order
 from lobule.cohort.identifiers import match_key
 from lobule.errors import UserError, listed
 from lobule.evaluation import Estimate, Tallies, estimate
@@ -108,7 +109,8 @@ def agreement_of(
     wide = reads.assign(index=label_indices(reads["label"], labels)).pivot(
         index=CASE, columns="reader", values="index"
     )
-    names = sorted(wide.columns, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(9), name))
+    # Capitals first, since the order names each pair's metric: `Observer 1 v model`.
+    names = sorted(wide.columns, key=lambda name: (name[0].islower(), reading_order(name)))
     voters = np.array([match_key(name) != match_key(model or "") for name in names])
     if model and voters.all():
         raise UserError(f"model: {source} has no reader '{model}'. Choose from: {listed(names)}.")

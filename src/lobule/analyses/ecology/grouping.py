@@ -30,10 +30,8 @@ def cohort_grouping(cohort: OpenCohort, settings: EcologySettings) -> Grouping |
     ]
     frame = pd.DataFrame(rows, [entry.slide_id for entry in cohort.entries]).dropna(axis="columns", how="all")
     frame = frame.astype("str").fillna("")
-    if settings.group == "label" and "label" not in [
-        *frame,
-        *([] if cohort.clinical is None else cohort.clinical),
-    ]:
+    has_labels = "label" in frame or (cohort.clinical is not None and "label" in cohort.clinical)
+    if settings.group == "label" and not has_labels:
         return None
     assert settings.group
     path = cohort.inventory.cohort.path

@@ -101,7 +101,8 @@ def measure_subsets(
             name.partition("/")[2]: side_by_side(means, name, "compartment", "patient_id")
             for name in names[:6]
         }
-        figures |= {f"ihc_{measure}": paired_figure(panels, measure)} if panels else {}
+        if panels:
+            figures[f"ihc_{measure}"] = paired_figure(panels, measure)
     agreement = _against_he(in_situ, slides)
     for row in agreement.tables["ihc_concordance"].itertuples():
         metrics[f"ihc_spearman/{row.stain}"] = estimate_of(row.spearman)

@@ -45,7 +45,7 @@ def slide_maps(case: Case, partitions: Partitions) -> Figure:
     _cells(dots, partitions, mm)
     shown = density.imshow(_density(partitions), extent=extent, cmap="viridis", vmin=0)
     figure.colorbar(shown, label="lymphocytes per mm²")
-    tessellation.set_title(case.entry.slide_id[:40], parse_math=False)
+    tessellation.set_title(case.entry.slide_id[:40])
     for axes in (tessellation, dots, density):
         axes.set(xlim=(left, right), ylim=(bottom, top), xlabel="mm")
     return figure

@@ -35,10 +35,8 @@ def run(settings: EcologySettings) -> Findings:
     _check(settings)
     cohort = open_cohort(settings)
     grouping = cohort_grouping(cohort, settings)
-    ihc, ck5 = (
-        _serial(settings.ihc, "truth_ihc", cohort, settings),
-        _serial(settings.ck5, "ck5", cohort, settings),
-    )
+    ihc = _serial(settings.ihc, "truth_ihc", cohort, settings)
+    ck5 = _serial(settings.ck5, "ck5", cohort, settings)
     mapped = _slides_to_map(cohort.entries, grouping, settings.maps)
     maps: dict[str, Figure] = {}
 
@@ -74,17 +72,16 @@ def run(settings: EcologySettings) -> Findings:
         contrast = contrast_groups(tested, grouping, settings)
         patients.insert(0, "group", grouping.groups.groupby(grouping.patients).first())
         slides.insert(2, "group", slides["slide_id"].map(grouping.groups))
-        lines, metrics, excluded = (
-            lines + contrast.lines,
-            metrics | contrast.metrics,
-            excluded + grouping.excluded,
-        )
+        lines += contrast.lines
+        metrics |= contrast.metrics
+        excluded += grouping.excluded
         sections += contrast.sections
         if patients["group"].notna().any():
             sections.append(abundance_section(patients, patients["group"]))
     elif settings.group:
         lines.append(f"No groups are compared, since '{settings.group}' doesn't give two.")
-    sections += [Section("Maps", LEGEND, figures=maps)] if maps else []
+    if maps:
+        sections.append(Section("Maps", LEGEND, figures=maps))
 
     parts: list[Part] = [measure_subsets(ihc, cohort, slides, settings)] if ihc else []
     parts += [compare_with_ck5(ck5, slides, settings)] if ck5 else []

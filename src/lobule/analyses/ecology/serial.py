@@ -53,16 +53,16 @@ def open_serial(manifest: str, main: OpenCohort, settings: EcologySettings) -> S
         if patient in withheld or (on_test and patient not in patients):
             continue
         own = patients.get(patient, ())
-        source = slides.get(
-            match_key(named or entry.slide_id), own[0] if len(own) == 1 and not named else None
-        )
+        only_slide = own[0] if len(own) == 1 and not named else None
+        source = slides.get(match_key(named or entry.slide_id), only_slide)
         if source and source not in own:
             raise UserError(
                 f"{manifest}, row {entry.row}: the H&E slide {source.slide_id} is patient {source.patient_id}'s, "
                 f"not {entry.patient_id}'s. Correct patient_id or section_of."
             )
         entries.append(replace(entry, patient_id=own[0].patient_id) if own else entry)
-        sources |= {entry.slide_id: source} if source else {}
+        if source:
+            sources[entry.slide_id] = source
     return Serial(replace(cohort, entries=entries), sources)
 
 
@@ -72,7 +72,7 @@ def concordance(axes: Axes, pairs: pd.DataFrame, title: str) -> dict[str, float]
     x, y = pairs.columns
     rho, p = correlation(pairs[x], pairs[y])
     axes.scatter(pairs[x], pairs[y], s=16)
-    axes.set_title(title if pd.isna(rho) else f"{title}: rho = {rho:.2f}, p = {p:.2g}", parse_math=False)
-    axes.set_xlabel(x, parse_math=False)
-    axes.set_ylabel(y, parse_math=False)
+    axes.set_title(title if pd.isna(rho) else f"{title}: rho = {rho:.2f}, p = {p:.2g}")
+    axes.set_xlabel(x)
+    axes.set_ylabel(y)
     return {"patients": len(pairs), "spearman": rho, "p": p}

@@ -8,9 +8,9 @@ import shapely
 
 from lobule.analyses.ecology import EcologySettings
 from lobule.analyses.findings import Exclude
-from lobule.analyses.slides import labelled
-from lobule.annotations import Annotations, ClassMap, classified, find_review, is_region
-from lobule.annotations.labels import label_key
+from lobule.analyses.review import review_of
+from lobule.analyses.slides import labelled, renaming
+from lobule.annotations import Annotations, ClassMap, classified
 from lobule.annotations.stitching import outline_pixels
 from lobule.annotations.table import Kind, of_kind
 from lobule.cohort.cases import Case
@@ -57,12 +57,7 @@ def read_outlines(case: Case, settings: EcologySettings, mpp: float) -> Outlines
             shapely.get_parts(outline_pixels(case.tissue.mask.astype(np.int32), case.tissue.window)[0])
         )
     if settings.ducts and len(ducts):
-        areas = case.annotations.labels("areas")
-        renamed = _class_map(settings, ("duct",))
-        others = {label_key(label): "skip" for label in areas if renamed.index(label) is None}
-        tissue &= _reviewed(
-            case, case.annotations, replace(renamed, targets={**renamed.targets, **others}), ducts
-        )
+        tissue &= _reviewed(case, case.annotations, renaming(settings, "duct"), ducts, "areas")
     ducts = ducts.assign(geometry=scaled(ducts["geometry"].to_numpy()))
     return Outlines(ducts, *(scaled(area) for area in (merged("invasive"), merged("lobule"), tissue)))
 
@@ -77,19 +72,14 @@ def read_cells(
     case: Case, settings: EcologySettings, names: tuple[str, ...]
 ) -> tuple[Cells, shapely.Geometry]:
     """The cells, and where every class of them was looked for."""
-    class_map = _class_map(settings, names)
+    class_map = renaming(settings, *names)
     annotations = _outlined_cells_as_points(case.annotations, class_map, case.slide.require_mpp())
     points = classified(annotations.shapes, class_map, "points", annotations.title)
     points = points[points["class_index"].between(1, len(names))]
     if points.empty:
         raise Exclude(f"no cells labelled {', '.join(names)}")
     cells = Cells(shapely.get_coordinates(points["geometry"].to_numpy()), points["class_index"].to_numpy())
-    return cells[np.argsort(cells.xy[:, 0])], _reviewed(case, annotations, class_map, points)
-
-
-def _class_map(settings: EcologySettings, names: tuple[str, ...]) -> ClassMap:
-    given = settings.classes if isinstance(settings.classes, dict) else {}
-    return ClassMap(names, {label_key(label): str(target) for label, target in given.items()})
+    return cells[np.argsort(cells.xy[:, 0])], _reviewed(case, annotations, class_map, points, "points")
 
 
 def _outlined_cells_as_points(annotations: Annotations, class_map: ClassMap, mpp: float) -> Annotations:
@@ -106,21 +96,9 @@ def _outlined_cells_as_points(annotations: Annotations, class_map: ClassMap, mpp
 
 
 def _reviewed(
-    case: Case, annotations: Annotations, class_map: ClassMap, found: pd.DataFrame
+    case: Case, annotations: Annotations, class_map: ClassMap, found: pd.DataFrame, kind: Kind
 ) -> shapely.Geometry:
-    """Where shapes like `found` were looked for. A model looks everywhere, unless its own file says otherwise."""
-    areas = of_kind(annotations.shapes, "areas")
-    targets = areas["label"].map({label: class_map.target(label) for label in areas["label"].unique()})
-    ignored = shapely.union_all(
-        areas["geometry"][targets.map(label_key).isin(["ignore", "ignore*"])].to_numpy()
-    )
-    limited = areas["file"][targets.map(is_region).astype(bool)].isin(found["file"].unique()).any()
-    if (found["origin"] == "predicted").any() and not limited:
-        return shapely.box(*case.extent.corners) - ignored
-    kind: Kind = "areas" if class_map.names == ("duct",) else "points"
-    review = find_review(
-        annotations, class_map, case.slide, kind, region=case.extent, unmarked=case.reading.unmarked
-    )
-    if review.complete.is_empty:
+    complete = review_of(case, annotations, class_map, found, kind, case.reading.unmarked).complete
+    if complete.is_empty:
         raise Exclude(f"no region was reviewed for all of {', '.join(class_map.names)}")
-    return review.complete - ignored
+    return complete

@@ -53,7 +53,7 @@ def run(settings: GradingSettings) -> Findings:
     lesions = wide["lesion"].merge(lesions, on=CASE)
     if levels["lesion"].duplicated(CASE).any():
         findings.sections.append(disagreements(lesions, readers, order, cohort.inventory))
-    listing = lesions.drop(columns=["geometry", *["iou"] * bool(lesions["iou"].isna().all())])
+    listing = lesions.drop(columns=["geometry"] if lesions["iou"].notna().any() else ["geometry", "iou"])
     findings.sections.append(Section("Lesions", tables={"lesions": listing}))
     patients = wide["patient"].drop(columns=CASE[1:])
     patients["lesions"] = (

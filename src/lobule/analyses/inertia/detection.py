@@ -34,10 +34,10 @@ def detect(patients: pd.DataFrame, columns: list[str], test_only: bool = False) 
         scored.append(patients.assign(score=scores, called_cancer=scores > chosen)[held_out])
         rule: dict[str, object] = {"fold": fold, "training": training.sum(), "held_out": held_out.sum()}
         for name, sign, limit in zip(COMPARTMENTS, quadrants.signs, quadrants.limits[chosen], strict=True):
-            side = (
-                ("below" if sign > 0 else "above") if np.isfinite(limit) else "any" if limit > 0 else "none"
-            )
-            rule |= {f"normal_{name}": side, name: sign * limit if np.isfinite(limit) else np.nan}
+            if np.isfinite(limit):
+                rule |= {f"normal_{name}": "below" if sign > 0 else "above", name: sign * limit}
+            else:
+                rule |= {f"normal_{name}": "any" if limit > 0 else "none", name: np.nan}
         for name, rows in (("auc_training", training), ("auc_held_out", held_out)):
             rule[name] = float(auc(_by_class(cancer[rows], scores[rows]).sum(axis=0)))
         rules.append(rule)

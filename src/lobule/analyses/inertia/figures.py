@@ -27,9 +27,7 @@ def detection_figure(patients: pd.DataFrame, columns: list[str], detection: Dete
     figure, (plane, curves) = new_figure(columns=2)
     for group, rows in patients.groupby("group"):
         marker = "^" if rows["cancer"].any() else "o"
-        plane.scatter(
-            rows[columns[1]], rows[columns[0]], s=18, marker=marker, label=group.replace("$", r"\$")
-        )
+        plane.scatter(rows[columns[1]], rows[columns[0]], s=18, marker=marker, label=group)
     plane.set(xlabel=columns[1], ylabel=columns[0], title="Patients, and each fold's thresholds")
     plane.legend(frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
     for position, rule in enumerate(detection.thresholds.head(MOST_FOLDS_DRAWN).itertuples()):

@@ -90,14 +90,12 @@ class TileMap:
 
     def under(self, window: Window) -> np.ndarray:
         """The class of each pixel of a window."""
-        rows, columns = (
-            ((start - origin + (np.arange(size) + 0.5) * window.downsample) // self.grid.downsample).astype(
-                int
-            )
-            for start, origin, size in (
-                (window.y, self.grid.y, window.height),
-                (window.x, self.grid.x, window.width),
-            )
-        )
+
+        def tiles(offset: float, pixels: int) -> np.ndarray:
+            centres = offset + (np.arange(pixels) + 0.5) * window.downsample
+            return (centres // self.grid.downsample).astype(int)
+
+        rows = tiles(window.y - self.grid.y, window.height)
+        columns = tiles(window.x - self.grid.x, window.width)
         band = self.classes.take(rows, axis=0, mode="clip")
         return band.take(columns, axis=1, mode="clip")

@@ -51,7 +51,7 @@ def associations(
                 row |= {f"{name}_adjusted": value for name, value in adjusted._asdict().items()}
             rows.append(row)
     table = pd.DataFrame(rows)
-    for suffix in ("", "_adjusted")[: 2 if age else 1]:
+    for suffix in ("", "_adjusted") if age else ("",):
         after = list(table.columns).index(f"p{suffix}") + 1
         table.insert(after, f"q{suffix}", false_discovery(table[f"p{suffix}"]))
     return table

@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lobule.analyses.involution.measures import TITLES
+from lobule.analyses.statistics.ranks import LEVEL
 from lobule.report.figures import new_figure
 
-SIGNIFICANT = 0.05
 # Of -log10 p: the colour is at its darkest from here.
 DARKEST = 4
 
@@ -51,7 +51,7 @@ def heat_map(table: pd.DataFrame, age: str | None) -> Figure:
     for row, column in zip(*np.nonzero(np.isfinite(p)), strict=True):
         text = "<0.001" if p[row, column] < 0.001 else f"{p[row, column]:.3f}"
         colour = "white" if strength[row, column] > 0.6 * DARKEST else "black"
-        text += "*" * bool(q[row, column] < SIGNIFICANT)
+        text += "*" * bool(q[row, column] < LEVEL)
         axes.text(column, row, text, ha="center", va="center", color=colour, fontsize=8)
     names = [
         variable if contrast == "per unit" else f"{variable}: {contrast}"
@@ -69,7 +69,7 @@ def measures_against(table: pd.DataFrame, measures: list[str], column: str, labe
     for axes, measure in zip(panels.flat, measures, strict=False):
         axes.plot(table[column], table[measure], "o", alpha=0.5, markersize=4)
         axes.set_ylabel(TITLES[measure] + " (µm²)" * measure.endswith("_um2"))
-        axes.set_xlabel(label, parse_math=False)
+        axes.set_xlabel(label)
     for axes in panels.flat[len(measures) :]:
         axes.set_axis_off()
     return figure
@@ -77,7 +77,7 @@ def measures_against(table: pd.DataFrame, measures: list[str], column: str, labe
 
 def _label_cells(axes: Axes, columns: list[str], rows: list[str]) -> None:
     axes.set_xticks(range(len(columns)), columns, rotation=35, ha="right")
-    axes.set_yticks(range(len(rows)), rows, parse_math=False)
+    axes.set_yticks(range(len(rows)), rows)
     axes.hlines(np.arange(len(rows) + 1) - 0.5, -0.5, len(columns) - 0.5, "0.85", linewidth=0.8)
     axes.vlines(np.arange(len(columns) + 1) - 0.5, -0.5, len(rows) - 0.5, "0.85", linewidth=0.8)
     axes.set(xlim=(-0.5, len(columns) - 0.5), ylim=(len(rows) - 0.5, -0.5))

@@ -13,10 +13,9 @@ from lobule.analyses.involution import InvolutionSettings
 from lobule.analyses.involution.measures import Measures, measure_lobule
 from lobule.analyses.involution.outlines import circle_area, lobular_outlines
 from lobule.analyses.involution.tissues import BORDER, CLASSES, EPITHELIUM, Tissues
-from lobule.analyses.slides import labelled
-from lobule.annotations import is_region
+from lobule.analyses.review import review_of
+from lobule.analyses.slides import labelled, renaming
 from lobule.annotations.geometry import moved
-from lobule.annotations.labels import label_key, region_scope
 from lobule.cohort.cases import Case
 
 LOBULE = "lobule"
@@ -53,7 +52,7 @@ def lobules_of(case: Case, regions: pd.DataFrame | None, settings: InvolutionSet
     if regions is None:
         # A prediction has many specks, which can't hold enough acini to be worth measuring.
         outlines = outlines[shapely.area(outlines) > settings.fewest_acini * settings.smallest_acinus_um2]
-    extent, reviewed = shapely.box(*case.extent.corners), _reviewed(case, settings)
+    extent, reviewed = shapely.box(*case.extent.corners), _reviewed(case, settings, given=regions is not None)
     result = SlideLobules(regions is not None, [], {}, set(tissues.labels))
     for name, region, body in _found(outlines, mpp) if regions is None else _given(regions, outlines, mpp):
         outline = moved(region, 0, 1 / mpp)
@@ -97,17 +96,12 @@ def _is_lobule(measures: Measures, settings: InvolutionSettings) -> bool:
     )
 
 
-def _reviewed(case: Case, settings: InvolutionSettings) -> Geometry:
-    """The regions of interest that were searched for epithelium, or else the image, less what is ignored."""
-    renamed = settings.classes if isinstance(settings.classes, dict) else {}
-    spellings = {EPITHELIUM, *(str(k) for k, target in renamed.items() if label_key(target) == EPITHELIUM)}
-    searched = [
-        label
-        for label in case.annotations.shapes["label"].unique()
-        if is_region(label)
-        and set(map(label_key, region_scope(label) or spellings)) & set(map(label_key, spellings))
-    ]
-    regions = labelled(case, settings, "areas", *searched)["geometry"]
-    ignored = labelled(case, settings, "areas", "ignore", "ignore*")["geometry"]
-    extent = shapely.box(*case.extent.corners)
-    return (extent & shapely.union_all(regions) if len(regions) else extent) - shapely.union_all(ignored)
+def _reviewed(case: Case, settings: InvolutionSettings, given: bool) -> Geometry:
+    """Where every acinus was outlined. A lobule that was `given` is taken to be, unless unmarked=unknown."""
+    unmarked = case.reading.unmarked or ("background" if given else None)
+    epithelium = labelled(case, settings, "areas", EPITHELIUM)
+    review = review_of(case, case.annotations, renaming(settings, EPITHELIUM), epithelium, "areas", unmarked)
+    if unmarked == "unknown" and review.complete.is_empty:
+        raise Exclude("unmarked=unknown, and no region of interest says where every acinus was outlined")
+    # Not `complete`, which may be cut to the tissue that was found, and fat looks like glass.
+    return review.searched[1]

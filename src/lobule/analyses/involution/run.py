@@ -8,12 +8,13 @@ from lobule.analyses.agreement.readers import Agreement, agreement_of
 from lobule.analyses.findings import Findings
 from lobule.analyses.involution import InvolutionSettings
 from lobule.analyses.involution.associations import van_der_waerden
-from lobule.analyses.involution.figures import SIGNIFICANT, measures_against
+from lobule.analyses.involution.figures import measures_against
 from lobule.analyses.involution.levels import IDS, LEVELS, forest_levels, with_levels
 from lobule.analyses.involution.measures import MEASURES
 from lobule.analyses.involution.sections import clinical_associations, correlations, gallery
 from lobule.analyses.involution.survey import survey_lobules, with_demo_files
 from lobule.analyses.slides import OpenCohort, open_cohort
+from lobule.analyses.statistics.ranks import LEVEL
 from lobule.evaluation import Estimate
 from lobule.report.document import Section
 from lobule.settings import Consensus
@@ -122,6 +123,6 @@ def _add_associations(findings: Findings, section: Section, age: str) -> None:
         if "q_adjusted" in table
         else table["q"]
     )
-    found = table.loc[q < SIGNIFICANT, "variable"].value_counts(sort=False)
+    found = table.loc[q < LEVEL, "variable"].value_counts(sort=False)
     said = ", ".join(f"{variable} ({count} of the measures)" for variable, count in found.items())
-    findings.summary += f" Associated at q < {SIGNIFICANT}: {said or 'no clinical variable'}."
+    findings.summary += f" Associated at q < {LEVEL}: {said or 'no clinical variable'}."

@@ -6,10 +6,11 @@ import pandas as pd
 from lobule.analyses.findings import Excluded
 from lobule.analyses.involution import InvolutionSettings
 from lobule.analyses.involution.associations import associations, testable
-from lobule.analyses.involution.figures import SIGNIFICANT, heat_map, measures_against, scatter_matrix
+from lobule.analyses.involution.figures import heat_map, measures_against, scatter_matrix
 from lobule.analyses.involution.lobules import tissues_of
 from lobule.analyses.involution.overlay import LEGEND, draw_lobule
 from lobule.analyses.slides import OpenCohort
+from lobule.analyses.statistics.ranks import LEVEL
 from lobule.errors import UserError, listed
 from lobule.report.document import Section
 from lobule.tables import column_name
@@ -59,15 +60,13 @@ def clinical_associations(
     if not variables:
         return Section("Clinical variables", f"None of {listed(asked)} varies enough to be tested.")
     table = associations(scores, clinical, variables, age)
+    adjusted = (
+        f", adjusted for {age} in the other variables' rows" if age else "; there is no age to adjust for"
+    )
     text = (
-        "Each measure's score is regressed on each variable, with a row per patient. The heat map has the p values"
-        + (
-            f", adjusted for {age} in the other variables' rows. "
-            if age
-            else "; there is no age to adjust for. "
-        )
-        + "Red is a rising measure, blue a falling one, and grey a test of several categories. A star marks a false "
-        f"discovery rate q under {SIGNIFICANT} over all the tests."
+        "Each measure's score is regressed on each variable, with a row per patient. The heat map has the p "
+        f"values{adjusted}. Red is a rising measure, blue a falling one, and grey a test of several categories. "
+        f"A star marks a false discovery rate q under {LEVEL} over all the tests."
     )
     if untested := [name for name in asked if name not in variables and name != "synthetic"]:
         text += f" Not tested, being constant or having too many categories: {listed(untested)}."

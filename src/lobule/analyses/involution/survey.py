@@ -13,6 +13,7 @@ from lobule.analyses.involution import InvolutionSettings
 from lobule.analyses.involution.levels import IDS
 from lobule.analyses.involution.lobules import LOBULE, SlideLobules, lobules_of
 from lobule.analyses.involution.measures import MEASURES, NEEDS
+from lobule.analyses.ranges import require_within
 from lobule.analyses.slides import OpenCohort, labelled
 from lobule.cohort.cases import Case
 from lobule.cohort.identifiers import match_key
@@ -21,6 +22,14 @@ from lobule.console import say
 from lobule.errors import UserError, listed
 
 NO_REGIONS = f"it has no `{LOBULE}` regions, as other slides do; find=true finds lobules on all alike"
+RANGES = {
+    "smallest_acinus_um2": (0, 100_000),
+    "large_lumen_um2": (0, math.inf),
+    "widest_acinus_um": (0, 10_000),
+    "gap_um": (0, 200),
+    "fewest_acini": (0, 1000),
+    "seed": (0, 2**32 - 1),
+}
 
 
 def with_demo_files(settings: InvolutionSettings, cohort: OpenCohort) -> InvolutionSettings:
@@ -36,7 +45,7 @@ def with_demo_files(settings: InvolutionSettings, cohort: OpenCohort) -> Involut
 
 def survey_lobules(cohort: OpenCohort, settings: InvolutionSettings) -> pd.DataFrame:
     """A row per lobule: its ids, its centre and `outline` in level-0 pixels, and the nine measures."""
-    _check_sizes(settings)
+    require_within(settings, RANGES)
     regions_of = _region_reader(settings)
     slides = cohort.measure(lambda case: lobules_of(case, regions_of(case), settings))
     # Chosen lobules and all lobules are different samples, so one cohort doesn't mix them.
@@ -93,12 +102,3 @@ def _without_unlabelled(table: pd.DataFrame, slides: list[SlideLobules]) -> pd.D
             style="yellow",
         )
     return table
-
-
-def _check_sizes(settings: InvolutionSettings) -> None:
-    most = {"smallest_acinus_um2": 1e5, "large_lumen_um2": math.inf, "widest_acinus_um": 1e4, "gap_um": 200}
-    for name, limit in (most | {"fewest_acini": 1000, "seed": 2**32 - 1}).items():
-        if not 0 <= getattr(settings, name) <= limit:
-            raise UserError(
-                f"{name}={getattr(settings, name)} is out of range. It must be from 0 to {limit:g}."
-            )

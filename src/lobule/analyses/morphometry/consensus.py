@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy.cluster.hierarchy import cut_tree, leaves_list, linkage
+from scipy.cluster.hierarchy import leaves_list, linkage, to_tree
 from scipy.spatial.distance import pdist, squareform
 from sklearn.decomposition import PCA
 
@@ -55,4 +55,7 @@ def consensus_clusters(table: pd.DataFrame, components: int, distance: Distance,
 
 def _halves(apart: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     tree = linkage(squareform(apart, checks=False), "average")
-    return cut_tree(tree, 2).ravel(), leaves_list(tree)
+    # The root's two branches. `cut_tree` gives the same, but works through every other number of clusters first.
+    root, order = to_tree(tree), leaves_list(tree)
+    on_left = np.isin(np.arange(len(order)), order[: root.get_left().get_count()])
+    return (on_left != on_left[0]).astype(int), order

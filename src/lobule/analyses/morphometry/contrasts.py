@@ -5,10 +5,9 @@ from itertools import product
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
 
 from lobule.evaluation import Estimate
-from lobule.evaluation.estimates import CONFIDENCE
+from lobule.evaluation.estimates import interval
 from lobule.evaluation.ratios import mean_of_defined, ratio
 from lobule.tabular.ranked import CLASSIFIERS, best_pair, mean_auc, trials
 from lobule.tabular.ranking import RANKERS
@@ -40,11 +39,9 @@ class Contrast:
         aucs, smaller = self.splits.loc[self.splits["picked"], "auc"], min(self.sizes)
         trained = training_size(smaller)
         variance = aucs.var() * (1 / len(aucs) + (smaller - trained) / trained)
-        margin = float(stdtrit(min(len(aucs), smaller) - 1, (1 + CONFIDENCE) / 2) * np.sqrt(variance))
-        value = float(aucs.mean())
-        if not margin > 0:
-            return Estimate(value, None, None)
-        return Estimate(value, max(0.0, value - margin), min(1.0, value + margin))
+        if not variance > 0:
+            return Estimate(float(aucs.mean()), None, None)
+        return interval(float(aucs.mean()), variance, min(len(aucs), smaller) - 1, (0.0, 1.0))
 
     @property
     def favourites(self) -> pd.Series:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 
 from lobule.analyses.morphometry.consensus import Consensus
@@ -67,8 +68,9 @@ def consensus_figure(title: str, found: Consensus, groups: pd.Series) -> Figure:
     figure.legend(loc="outside left center", fontsize="small", frameon=False)
     shown = matrix.imshow(found.matrix[np.ix_(found.order, found.order)], vmin=0, vmax=1, cmap="Blues")
     colours = [GROUP_COLOURS.get(group, "0.6") for group in known.iloc[found.order]]
-    matrix.bar(range(len(known)), -0.05 * len(known), 1, -0.5, color=colours)
-    matrix.set(xticks=[], yticks=[], xlabel="Patients", ylim=(len(known) - 0.5, -0.5 - 0.05 * len(known)))
+    end, top = len(known) - 0.5, -0.5 - 0.05 * len(known)
+    matrix.imshow(to_rgba_array(colours)[None], extent=(-0.5, end, -0.5, top), interpolation="nearest")
+    matrix.set(xticks=[], yticks=[], xlabel="Patients", ylim=(end, top))
     figure.colorbar(shown, label="Share of runs together")
     return figure
 

@@ -10,7 +10,7 @@ from scipy.spatial import KDTree
 
 from lobule.analyses.findings import Exclude
 from lobule.analyses.morphometry import MorphometrySettings
-from lobule.analyses.slides import labelled
+from lobule.analyses.slides import labelled, renaming
 from lobule.annotations.geometry import polygon_parts
 from lobule.annotations.labels import FOREGROUND, is_region, label_key, region_scope
 from lobule.annotations.table import of_kind
@@ -112,14 +112,19 @@ def _searched(
     case: Case, settings: MorphometrySettings, nuclei: pd.DataFrame, image: shapely.Geometry
 ) -> shapely.Geometry:
     """Beyond the regions of interest nobody outlined nuclei, and their absence would pass for empty space."""
-    shapes, files = case.annotations.shapes, set(nuclei["file"].unique())
+    shapes, files, class_map = case.annotations.shapes, set(nuclei["file"].unique()), renaming(settings)
     own = {label_key(label) for label in settings.nuclei or LABELS}
-    marked = of_kind(shapes[shapes["label"].isin(list(filter(is_region, shapes["label"].unique())))], "areas")
-    outlines = [
-        outline
-        for label, file, outline in marked[["label", "file", "geometry"]].itertuples(index=False)
-        if (own & set(map(label_key, scope)) if (scope := region_scope(label)) else file in files)
-    ]
+    regions = [label for label in shapes["label"].unique() if is_region(class_map.target(label))]
+    is_marking = shapes["label"].isin(regions)
+    marked = of_kind(shapes[is_marking], "areas")
+    if files.isdisjoint(marked["file"]):  # a file of nothing but regions serves those that have none
+        files = set(marked["file"]) - set(shapes["file"][~is_marking].unique())
+
+    def is_for_nuclei(label: str, file: int) -> bool:
+        scope = {label_key(class_map.target(name)) for name in region_scope(class_map.target(label))}
+        return bool(own & scope) if scope else file in files
+
+    outlines = [row.geometry for row in marked.itertuples() if is_for_nuclei(row.label, row.file)]
     if not outlines and settings.unmarked == "unknown" and case.slide.whole_slide:
         raise Exclude("unmarked=unknown, and no region of interest says where every nucleus was outlined")
     return shapely.union_all(outlines) if outlines else image

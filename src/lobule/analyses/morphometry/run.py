@@ -21,6 +21,7 @@ from lobule.analyses.morphometry.sections import (
 )
 from lobule.analyses.morphometry.survey import Survey, survey
 from lobule.analyses.morphometry.validation import add_second_cohort
+from lobule.analyses.ranges import require_within
 from lobule.analyses.slides import OpenCohort, open_cohort
 from lobule.console import tracked
 from lobule.errors import UserError, listed
@@ -143,11 +144,7 @@ def _slides_section(
 
 
 def _check(settings: MorphometrySettings) -> None:
-    for key, (low, high) in RANGES.items():
-        if not low <= getattr(settings, key) <= high:
-            raise UserError(
-                f"{key}={getattr(settings, key)} is out of range. It must be from {low} to {high}."
-            )
+    require_within(settings, RANGES)
     if settings.split == Sides.test:
         raise UserError(
             "split=test: this analysis would fit its classifiers on the test patients. Measure everyone with "

@@ -12,8 +12,8 @@ from lobule.analyses.morphometry.risk import clinical_column, higher_risk, read_
 from lobule.analyses.slides import OpenCohort, open_cohort
 from lobule.cohort.identifiers import match_key
 from lobule.errors import UserError, listed
-from lobule.evaluation import Estimate, Scorer, Tallies, estimate
-from lobule.evaluation.ranking import auc
+from lobule.evaluation.estimates import Estimate, Jackknife, interval
+from lobule.evaluation.ratios import ratio
 from lobule.tabular.ranked import scaled, scaling
 
 SIGNATURE_CONTRASTS = ("high_vs_low", "high_vs_intermediate", "high_vs_rest")
@@ -75,11 +75,14 @@ def outcome_auc(scores: pd.Series, events: pd.Series) -> Estimate:
     known = pd.DataFrame({"score": scores, "event": events}).dropna()
     if known["event"].nunique() < 2:
         return Estimate(None, None, None)
-    values, place = np.unique(known["score"], return_inverse=True)
-    histograms = np.zeros((len(known), 2, len(values)))
-    histograms[np.arange(len(known)), known["event"].astype(int), place] = 1
-    tallies = Tallies(known.index.to_numpy(str), np.zeros(len(known)), {"scores": histograms})
-    return estimate(tallies, Scorer(lambda counts: {"auc": auc(counts["scores"])}))["auc"]
+    # Tallies would need a bin for each patient's score, and so memory that grows with the square of the cohort.
+    event = known["event"].to_numpy(bool)
+    others = np.where(event, (~event).sum(), event.sum())
+    beaten = (known["score"].rank() - known.groupby("event")["score"].rank()).to_numpy()
+    rightly_ordered, pairs = np.where(event, beaten, others - beaten), event.sum() * (~event).sum()
+    total = beaten[event].sum()
+    auc = Jackknife(float(total / pairs), ratio(total - rightly_ordered, pairs - others))
+    return interval(auc.value, auc.variance, auc.freedom, (0.0, 1.0))
 
 
 def _refuse_shared(first: OpenCohort, second: OpenCohort) -> None:

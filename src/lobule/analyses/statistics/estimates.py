@@ -3,20 +3,15 @@
 import math
 
 import pandas as pd
-from scipy.special import stdtrit
 
-from lobule.evaluation.estimates import CONFIDENCE, Estimate
+from lobule.evaluation.estimates import Estimate, interval
 
 
 def estimate_of(value: float, low: float = math.nan, high: float = math.nan) -> Estimate:
     return Estimate(*(float(number) if math.isfinite(number) else None for number in (value, low, high)))
 
 
-def mean_estimate(per_patient: pd.Series, lowest: float = 0, highest: float = math.inf) -> Estimate:
-    """The mean of the defined values, with Student's interval cut to the range that they can take."""
+def mean_estimate(per_patient: pd.Series, highest: float = math.inf) -> Estimate:
+    """The mean of the defined values, with Student's interval cut to the range from 0 to `highest`."""
     defined = per_patient.dropna().astype(float)
-    mean = defined.mean()
-    if len(defined) < 2:
-        return estimate_of(mean)
-    margin = stdtrit(len(defined) - 1, (1 + CONFIDENCE) / 2) * defined.sem()
-    return estimate_of(mean, max(mean - margin, lowest), min(mean + margin, highest))
+    return interval(float(defined.mean()), defined.sem() ** 2, len(defined) - 1, (0.0, highest))

@@ -11,8 +11,7 @@ from lobule.analyses.statistics.ranks import rank_test
 from lobule.analyses.statistics.sample import Sample
 from lobule.report.figures import new_figure
 
-# Above this many, dots are stored as pixels, to keep the page small.
-MOST_DRAWN_DOTS = 1000
+MOST_LINES = 1000
 JITTER = 0.15
 
 
@@ -28,10 +27,10 @@ def group_figure(table: pd.DataFrame, value: str, group: str, patient: str) -> F
         _boxes(axes, parts, sample.names)
         for position, part in enumerate(parts):
             spread = position + rng.uniform(-JITTER, JITTER, len(part))
-            axes.scatter(spread, part, s=14, alpha=0.7, zorder=3, rasterized=len(part) > MOST_DRAWN_DOTS)
+            axes.scatter(spread, part, s=14, alpha=0.7, zorder=3)
         p = rank_test(parts)
         axes.set_title(unit if np.isnan(p) else f"{unit}, p = {p:.2g}")
-        axes.set_ylabel(value, parse_math=False)
+        axes.set_ylabel(value)
     return figure
 
 
@@ -41,10 +40,10 @@ def paired_figure(panels: dict[str, pd.DataFrame], measure: str) -> Figure:
     for axes, (title, wide) in zip(figure.axes, panels.items(), strict=True):
         values = wide.to_numpy(float)
         _boxes(axes, [column[np.isfinite(column)] for column in values.T], list(wide.columns))
-        shown = values[:: len(values) // MOST_DRAWN_DOTS + 1]
+        shown = values[:: len(values) // MOST_LINES + 1]
         axes.plot(shown.T, marker="o", markersize=3, color="C0", alpha=0.4, linewidth=0.8)
-        axes.set_title(title, parse_math=False)
-        axes.set_ylabel(measure, parse_math=False)
+        axes.set_title(title)
+        axes.set_ylabel(measure)
     return figure
 
 
@@ -54,4 +53,4 @@ def _boxes(axes: Axes, parts: Sequence[np.ndarray], names: Sequence[object]) -> 
             parts, positions=range(len(parts)), widths=0.5, showfliers=False, medianprops={"color": "k"}
         )
     labels = [f"{name}\nn = {len(part)}" for name, part in zip(names, parts, strict=True)]
-    axes.set_xticks(range(len(parts)), labels, parse_math=False, rotation=90 if len(parts) > 6 else 0)
+    axes.set_xticks(range(len(parts)), labels, rotation=90 if len(parts) > 6 else 0)

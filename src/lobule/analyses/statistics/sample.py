@@ -17,6 +17,7 @@ def group_names(cells: pd.Series) -> list:
     found = [name for name in cells.dropna().unique() if name != ""]
     if pd.api.types.is_numeric_dtype(cells):
         return sorted(found)
+    # Not `reading_order`, which ignores spaces: the first group is the reference, and sets each effect's sign.
     return sorted(found, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(9), str(name).casefold()))
 
 
