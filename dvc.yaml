@@ -1,3 +1,7 @@
+vars:
+  # To keep tiles on scratch, name a folder there, and set `cache: false` in the stage `tiles`.
+  - tile_folder: results/tiles
+
 # Outputs persist so that Lobule can keep what still holds: the split, unchanged patients' tiles, finished folds.
 stages:
   data:
@@ -16,17 +20,19 @@ stages:
       - results/split/splits.csv: {cache: false}
 
   tiles:
-    cmd: lobule tiles -m --params params.yaml out=results/tiles
+    cmd: lobule tiles -m --params params.yaml out="${tile_folder}"
     deps: ["${inputs}", conf, results/split/splits.csv]
     params: [models, common, split, tiles]
     outs:
-      - results/tiles: {persist: true}
+      - ${tile_folder}:
+          persist: true
+          cache: true
 
   train:
     foreach: ${models}
     do:
-      cmd: lobule train --params params.yaml model=${item} tiles=results/tiles out=results/${item} overwrite=true
-      deps: ["${inputs}", conf, results/split/splits.csv, results/tiles]
+      cmd: lobule train --params params.yaml model=${item} tiles="${tile_folder}" out=results/${item} overwrite=true
+      deps: ["${inputs}", conf, results/split/splits.csv, "${tile_folder}"]
       params: [common, split, tiles, train]
       outs:
         - results/${item}/models: {persist: true}
