@@ -1,70 +1,73 @@
-"""One study through its life, with the real `lobule`, `git` and `dvc` commands."""
+"""What DVC adds to a study: experiments, sharing, and tiles elsewhere. tests/adoption follows a study's life."""
 
-import json
-import os
-import subprocess
-import sys
+import shutil
 from pathlib import Path
 
 import pytest
 import yaml
-from PIL import Image
 
 from lobule import UserError, api
 from lobule.cli.main import main
-from tests.cohorts import discs, write_cohort
+from lobule.slides import SLIDE_SUFFIXES
+from tests.cohorts import write_cohort
+from tests.terminal import Terminal
 from tests.training.test_train import tracked
 
-AUTHOR = {
-    f"GIT_{who}_{what}": value
-    for who in ("AUTHOR", "COMMITTER")
-    for what, value in (("NAME", "A"), ("EMAIL", "a@example.org"))
-}
+
+@pytest.fixture
+def terminal(study, monkeypatch, capsys):
+    terminal = Terminal(monkeypatch, capsys)
+    terminal("lobule init 'out=my study'", "cd 'my study'")
+    write_cohort(Path("data/mine"), 4)
+    params = yaml.safe_load(Path("params.yaml").read_text())
+    params |= {"inputs": "data/mine", "generate": [], "common": {"cohort": "data/mine/cohort.csv"}}
+    params |= {"models": ["unet"], "split": {"folds": 2}}
+    params["train"] |= {"steps": 2, "patch": 64, "only_fold": 0, "model": {"network": {"width": 2}}}
+    Path("params.yaml").write_text(yaml.safe_dump(params))
+    return terminal
 
 
-def shell(folder, command):
-    environment = (
-        os.environ | AUTHOR | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+def test_an_experiment_is_tracked_in_the_study_and_a_clone_has_nothing_to_rerun(study, terminal):
+    with terminal.dvc() as repo:
+        repo.add("data/mine")
+        repo.reproduce()
+        terminal("git add -A && git commit -m first")
+        assert "dice" in repo.metrics.show()[""]["data"]["results/unet/metrics.json"]["data"]
+        assert "results/unet/curves.csv" in repo.plots.show()["workspace"]["sources"]["data"]
+    with terminal.dvc() as repo:
+        repo.experiments.run(params=["train.steps=3"], tmp_dir=True)
+    assert terminal.stages == ["train@unet"]
+    assert [run.data.params.get("steps") for run in tracked(Path.cwd())[1]] == ["2", None, "3", None]
+
+    with terminal.dvc() as repo:
+        with repo.config.edit() as config:
+            config["core"]["remote"], config["remote"]["store"] = "store", {"url": str(study / "store")}
+        repo.push()
+    terminal("git commit -am second && git clone . ../clone", "cd ../clone")
+    with terminal.dvc() as repo:
+        repo.pull()
+        repo.reproduce()
+    assert terminal.stages == []
+    assert Path("results/unet/models/fold_0/weights.safetensors").exists()
+
+
+def test_tiles_go_to_scratch_and_losing_them_retrains_nothing(study, terminal):
+    scratch, pipeline = study / "scratch", Path("dvc.yaml")
+    edited = pipeline.read_text().replace("tile_folder: results/tiles", f"tile_folder: {scratch}")
+    pipeline.write_text(
+        edited.replace("persist: true\n          cache: true", "persist: true\n          cache: false")
     )
-    done = subprocess.run(command, shell=True, cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    terminal("dvc repro")
+    assert (len(list(scratch.rglob("*.arrow"))), list(Path().rglob("*.arrow"))) == (4, [])
+    shutil.rmtree(scratch)
+    terminal("dvc repro")
+    assert terminal.stages == ["tiles"]
 
-
-def test_a_study_reruns_only_what_changed(study):
-    folder = api.init(out="my study").absolute()
-    write_cohort(folder / "data" / "mine", 4)
-    params = yaml.safe_load((folder / "params.yaml").read_text())
-    params |= {
-        "inputs": "data/mine",
-        "generate": [],
-        "common": {"cohort": "data/mine/cohort.csv"},
-        "split": {"folds": 2},
-    }
-    params["train"] |= {"steps": 2, "patch": 64, "model": {"network": {"width": 2}}}
-    (folder / "params.yaml").write_text(yaml.safe_dump(params))
-
-    assert "built 4" in shell(folder, "dvc add data/mine && dvc repro && git add -A && git commit -m first")
-    assert "Running stage" not in shell(folder, "dvc repro")
-
-    experiment = shell(folder, "dvc exp run --temp -S train.steps=3")
-    assert "Running stage 'train@imnet'" in experiment
-    assert "Running stage 'tiles'" not in experiment
-    assert [run.data.params.get("steps") for run in tracked(folder)[1]] == ["2", None, None, "3", None, None]
-
-    Image.fromarray(discs(9)[1]).save(folder / "data" / "mine" / "P02_mask.png")
-    edited = shell(folder, "dvc repro")
-    assert "built 1 (P02), kept 3" in edited
-    assert "Running stage 'train@imnet'" in edited
-    assert json.loads(shell(folder, "dvc metrics diff --json"))["results/imnet/metrics.json"]["auc.value"][
-        "diff"
-    ]
-    assert "results/imnet/curves.csv" in json.loads(shell(folder, "dvc plots show --json"))["data"]
-
-    shell(folder, "dvc remote add -d store ../store && git add -A && git commit -m second && dvc push")
-    shell(study, "git clone 'my study' clone && cd clone && dvc pull")
-    assert "Running stage" not in shell(study / "clone", "dvc repro")
-    assert (study / "clone/results/imnet/models/fold_0/weights.safetensors").exists()
+    Path("tiles").symlink_to(scratch)
+    tiles = api.tiles(cohort="data/mine/cohort.csv")
+    assert all(path.resolve().is_relative_to(scratch) for path in tiles.values())
+    slides = [f"slide{suffix}" for suffix in SLIDE_SUFFIXES - {".png", ".jpg", ".jpeg"}]
+    assert terminal(f"git check-ignore tiles {' '.join(slides)}").split() == ["tiles", *slides]
 
 
 def test_init_overwrites_nothing(study):

@@ -149,7 +149,7 @@ def test_only_the_runs_own_files_reach_mlflow(study, cohort):
 
 
 def test_a_network_is_added_as_the_manual_says_and_editing_it_retrains(study, cohort, monkeypatch):
-    manual = (shipped("docs") / "training.md").read_text().partition("## Adding a network")[2]
+    manual = (shipped("docs") / "extending.md").read_text().split("\n## ")[1]
     code, config = re.findall(r"```\w+\n(.*?)```", manual, re.DOTALL)
     (study / "conf" / "model").mkdir(parents=True)
     (study / "conf" / "model" / "plain.yaml").write_text(config)

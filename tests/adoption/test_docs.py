@@ -1,0 +1,108 @@
+"""The manual's commands, links and examples. test_study_life.py runs its walkthrough."""
+
+import re
+import sys
+from pathlib import Path
+from urllib.parse import unquote
+
+import pytest
+import shapely
+
+import lobule.analyses
+from lobule import api, read_annotations
+from lobule.annotations import readers
+from lobule.cli.main import main
+from lobule.cohort.importers import layouts
+from tests.cohorts import read_csv, write_cohort, write_outlines
+from tests.manual import FENCED, REPOSITORY, blocks, lobule_arguments, section, shell_lines, write_files
+
+PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/**/*.md")])
+PLACEHOLDER = re.compile(r"\b(NAME|N)\b|\.\.\.|=( |$)")
+
+
+def prose(page):
+    return FENCED.sub("", page.read_text(encoding="utf-8"))
+
+
+def commands(page):
+    """Every line of a shell block, and those within sentences that give settings."""
+    inline = [text for text in re.findall(r"`([^`\n]+)`", prose(page)) if "=" in text]
+    lines = shell_lines(page.read_text(encoding="utf-8")) + [t for t in inline if not PLACEHOLDER.search(t)]
+    return list(filter(None, map(lobule_arguments, lines)))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_command_is_accepted(study, capsys):
+    found = {tuple(arguments): page for page in PAGES for arguments in commands(page)}
+    assert len(found) > 60
+    Path("conf/model").mkdir(parents=True)
+    Path("conf/model/plain.yaml").write_text(*blocks(section("extending.md", "A network"), "yaml"))
+    refused = []
+    for arguments, page in found.items():
+        # A file that an earlier command would have written.
+        for file in re.findall(r"experiment=(\S+\.yaml)", " ".join(arguments)):
+            Path(file).parent.mkdir(parents=True, exist_ok=True)
+            Path(file).write_text("steps: 1")
+        if "--help" not in arguments and main([*arguments, "--cfg", "job"]):
+            refused.append(f"{page.name}: {' '.join(arguments)}: {capsys.readouterr().err}")
+    capsys.readouterr()
+    assert not refused, "\n".join(refused)
+
+
+def test_every_link_leads_somewhere_and_every_page_is_linked():
+    broken, reached = [], set()
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(page)):
+            name, _, anchor = unquote(link).partition("#")
+            target = (page.parent / name).resolve() if name else page
+            reached |= {target} - {page}
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert broken == []
+    assert set(REPOSITORY.glob("docs/**/*.md")) <= reached
+
+
+@pytest.fixture
+def extend(study, monkeypatch):
+    """Adds an example of extending.md to a package, as if it had been saved in the source tree."""
+    added = []
+
+    def add(heading, package, name):
+        write_files(section("extending.md", heading), study)
+        folder = study.joinpath("src", *package.__name__.split("."))
+        monkeypatch.setattr(package, "__path__", [*package.__path__, str(folder)])
+        added.append(f"{package.__name__}.{name}")
+        readers.all_readers.cache_clear()
+
+    yield add
+    readers.all_readers.cache_clear()
+    for name in [name for name in sys.modules if name.startswith(tuple(added))]:
+        del sys.modules[name]
+
+
+def test_an_annotation_format_is_added_as_the_manual_says(extend):
+    extend("An annotation format", readers, "wkt")
+    Path("duct.wkt").write_text(shapely.box(0, 0, 4, 5).wkt)
+    (shape,) = read_annotations("duct.wkt").shapes.itertuples()
+    assert (shape.label, shape.geometry.area) == ("duct", 20)
+
+
+def test_an_importer_is_added_as_the_manual_says(extend):
+    extend("An importer", layouts, "by_folder")
+    Path("scans/P7").mkdir(parents=True)
+    Path("scans/P7/left.svs").touch()
+    rows = read_csv(api.import_cohort(source="by_folder", path="scans"))
+    assert rows[["patient_id", "slide_id"]].to_numpy().tolist() == [["P7", "left"]]
+
+
+def test_an_analysis_is_added_as_the_manual_says(study, extend):
+    extend("An analysis", lobule.analyses, "duct_area")
+    cohort = write_cohort(study / "data", 2, annotations=lambda n: f"{n}.geojson")
+    for n in range(2):
+        write_outlines(study / "data" / f"{n}.geojson", [("duct", shapely.box(0, 0, 20, 10 + 10 * n))])
+    patients = read_csv(api.analyse(analysis="duct_area", cohort=cohort) / "patients.csv")
+    assert patients["area_um2"].astype(float).tolist() == [50, 100]
