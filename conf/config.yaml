@@ -49,7 +49,7 @@ passes: 25
 set_aside: 0.15        # of 20 or more training patients, the share that chooses the checkpoint and threshold
 patch: null            # pixels; null suits it to the objects
 batch_size: 8
-optimizer: adamw       # or sgd, adagrad
+optimizer: adamw       # or muon, sgd, adagrad
 momentum: 0.9          # of sgd
 lr: 0.003
 lr_decay: null         # a factor for each tenth of the run; null is a warm-up and a cosine

@@ -3,3 +3,4 @@ data: {manifest: data/demo/cells.csv}
 scale: 1
 patch: 64
 steps: 150
+optimizer: adamw

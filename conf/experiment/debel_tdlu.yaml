@@ -8,6 +8,7 @@ model:
 scale: 0.495
 patch: 512
 border: {of: epithelium, um: 1.5}
+optimizer: adamw
 lr: 0.0001
 weight_decay: 0.0
 loss: {dice: 0.0, boundary_weight: 0.0}

@@ -11,6 +11,7 @@ model:
 scale: 0.5
 patch: 512
 batch_size: 1
+optimizer: adamw
 lr: 0.0001
 lr_decay: 0.1
 weight_decay: 0.0

@@ -9,3 +9,4 @@ model:
     frozen: false      # train the decoder alone, on features that are computed once
     options: {}        # for timm.create_model
 lr: 0.002
+optimizer: muon

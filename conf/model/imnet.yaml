@@ -6,3 +6,4 @@ model:
     width: 8
     published: false
     inception: true
+optimizer: muon

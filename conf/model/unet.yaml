@@ -4,3 +4,4 @@ model:
   network:
     _target_: lobule.networks.unet.UNet
     width: 16
+optimizer: muon

@@ -83,15 +83,15 @@ def _check_labels(
 ) -> tuple[ClassMap, Plan | None]:
     """Goes as far towards a plan as the cohort allows, and leaves the study's split as it is."""
     kind = task.label_kind
-    class_map, patients, plan = ClassMap.build([]), list(inventory.cohort.patients), None
+    class_map, patients, plan = ClassMap.build([]), set(inventory.cohort.patients), None
     with noted(problems, "classes"):
         class_map = find_classes(inventory, patients, settings.classes, kind, settings.model.task)
         problems += label_problems(inventory, class_map, kind)
     with noted(problems, "split"):
         split = split_cohort(inventory, settings, study_root(), save=False)
-        patients = split.development
+        patients = set(split.development)
         problems += fold_problems(inventory, split, class_map, kind) if class_map.names else []
     with noted(problems, "plan"):
         if class_map.names:
-            plan = make_plan(inventory, set(patients), class_map, kind, settings)
+            plan = make_plan(inventory, patients, class_map, kind, settings)
     return class_map, plan

@@ -40,9 +40,9 @@ def _files_of(manifest: Path) -> set[Path]:
 def _refuse_outside(files: set[Path], inputs: Path, *others: Path) -> None:
     # DVC follows a link to a file but not one to a folder, and so does this.
     watched = [folder.resolve() for folder in (inputs, *others)]
-    if outside := sorted(
-        path for path in files if not any(map(path.parent.resolve().is_relative_to, watched))
-    ):
+    folders = {path.parent for path in files}
+    within = {folder for folder in folders if any(map(folder.resolve().is_relative_to, watched))}
+    if outside := sorted(path for path in files if path.parent not in within):
         raise UserError(
             f"DVC watches {inputs}, and would miss a change to {listed(outside, 3)}. In params.yaml, set `inputs` "
             "to a folder that holds the manifest, images and annotations, or link those files into it."

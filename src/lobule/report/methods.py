@@ -17,7 +17,7 @@ AIMS = {
     "grading": "assign the grades",
 }
 CLASSIFIED = {"images": "images", "areas": "tissue", "points": "cells"}
-OPTIMIZERS = {"adamw": "AdamW", "sgd": "stochastic gradient descent", "adagrad": "Adagrad"}
+OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon", "sgd": "stochastic gradient descent", "adagrad": "Adagrad"}
 
 
 def methods_text(

@@ -20,7 +20,6 @@ from lobule.report.document import FIGURES, TABLES, Section, write_document
 from lobule.report.flow import flow_section
 from lobule.report.glossary import Glossary, counted, optimism
 from lobule.report.methods import aim, methods_text
-from lobule.report.provenance import EXPERIMENT as EXPERIMENT
 from lobule.report.provenance import reproduction_section, sealed_set_sentence
 from lobule.report.scores import score_sections, score_sentence
 from lobule.settings import Settings

@@ -4,6 +4,7 @@ One that can learn from several kinds of label also lists a task for each as `VA
 """
 
 import pkgutil
+from functools import cache
 from importlib import import_module
 
 from lobule.errors import UserError, listed
@@ -15,6 +16,7 @@ def load_task(name: str, label_kind: str | None = None) -> Task:
     return next((task for task in variants if task.label_kind == label_kind), variants[0])
 
 
+@cache
 def task_variants(name: str) -> tuple[Task, ...]:
     names = [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg]
     if name not in names:

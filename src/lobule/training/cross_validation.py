@@ -12,7 +12,6 @@ from lobule.errors import UserError, listed
 from lobule.evaluation import Estimate
 from lobule.evaluation.flat import flat_metrics
 from lobule.files import remove, write_text
-from lobule.inference.runs import FINAL
 from lobule.inference.runtimes import choose_device
 from lobule.jobs import runs_here
 from lobule.networks import build_network
@@ -28,7 +27,7 @@ from lobule.training.fold_tracking import FoldTracking
 from lobule.training.launching import complete_folds
 from lobule.training.preparation import Prepared
 from lobule.training.results import RESULT_FILES, RESULT_FOLDERS, note_optimism, write_results
-from lobule.training.run_folder import CONFIG, INCIDENTAL, RECORD, SPLITS, claim_run_folder
+from lobule.training.run_folder import CONFIG, INCIDENTAL, RECORD, SPLITS, claim_run_folder, final_fold
 from lobule.training.schedule import Schedule, covered_pixels
 
 
@@ -40,7 +39,7 @@ def cross_validate(prepared: Prepared) -> tuple[Path, dict[str, Estimate]]:
     schedule = Schedule.of(settings, per_fold, prepared.plan.patch)
     network = build_network(settings.model.network, prepared.task.outputs(prepared.plan))
     size = sum(parameter.numel() for parameter in network.parameters())
-    to_fit = folds + [Fold(FINAL, FINAL, 0, tuple(split.development), ())] * settings.final
+    to_fit = folds + [final_fold(split)] * settings.final
     launcher = fold_launcher(prepared, schedule, network, len(to_fit))
     say(
         f"Model    {settings.model.name}, {size / 1e6:.1f}M weights; "
@@ -70,10 +69,7 @@ def cross_validate(prepared: Prepared) -> tuple[Path, dict[str, Estimate]]:
             raise tracking.outage
         parent.log_metrics(flat_metrics(metrics))
         note_optimism(path, parent)
-        for file in (*RESULT_FILES, CONFIG, SPLITS, RECORD):
-            parent.log_artifact(path / file)
-        for folder in RESULT_FOLDERS:
-            parent.log_artifact(path / folder, folder)
+        parent.log_results(path, (*RESULT_FILES, *RESULT_FOLDERS, CONFIG, SPLITS, RECORD))
     return path, metrics
 
 

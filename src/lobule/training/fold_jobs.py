@@ -43,10 +43,6 @@ def fetch_weights(settings: Settings, network: nn.Module) -> None:
         fetch()
 
 
-def is_done(fold: Fold, run: RunFolder) -> bool:
-    return run.model(fold).exists() and (run.tallies(fold).exists() or not fold.held_out)
-
-
 def run_fold(
     prepared: Prepared,
     fold: Fold,
@@ -65,7 +61,7 @@ def run_fold(
     if not run.model(fold).exists():
         remove(run.tallies(fold))
         fit_fold(prepared, fold, schedule, run, note)
-    if not is_done(fold, run):
+    if not run.is_done(fold):
         score_fold(prepared, fold, run)
 
 

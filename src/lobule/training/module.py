@@ -17,6 +17,7 @@ from lobule.inference.model import Model
 from lobule.settings import Settings
 from lobule.tiles.sampling import PatchSampler
 from lobule.training.features import FeatureSampler
+from lobule.training.muon import Muon
 from lobule.training.schedule import Schedule
 
 # Small patches are cheap, and each says less.
@@ -60,6 +61,7 @@ class FoldModule(LightningModule):
         weights = [parameter for parameter in self.parameters() if parameter.requires_grad]
         kinds: dict[str, Any] = {
             "adamw": partial(torch.optim.AdamW, fused=True),
+            "muon": Muon,
             "sgd": partial(torch.optim.SGD, momentum=self.settings.momentum),
             "adagrad": torch.optim.Adagrad,
         }

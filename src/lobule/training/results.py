@@ -21,7 +21,8 @@ from lobule.evaluation.truths import TALLIES_FILE, TRUTH_FILE, Truths
 from lobule.files import write_text
 from lobule.report.document import FIGURES, TABLES
 from lobule.report.glossary import optimism
-from lobule.report.run import EXPERIMENT, Overlay, RunSummary, write_run_report
+from lobule.report.provenance import EXPERIMENT
+from lobule.report.run import Overlay, RunSummary, write_run_report
 from lobule.settings import Settings
 from lobule.settings_text import plain
 from lobule.study import study_root
