@@ -7,3 +7,4 @@ model:
     published: false
     inception: true
 optimizer: muon
+lr: 0.01

@@ -5,3 +5,4 @@ model:
     _target_: lobule.networks.unet.UNet
     width: 16
 optimizer: muon
+lr: 0.01

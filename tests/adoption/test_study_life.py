@@ -160,8 +160,7 @@ def test_a_study_grows_and_moves_and_only_what_must_rerun_does(study, monkeypatc
     tiles = {path.stem: path.read_bytes() for path in Path("results/tiles").rglob("*.arrow")}
     printed = follow(8)
 
-    # A chain with a grader counts the outlines among its inputs, so the corrected slide may be predicted too.
-    assert changed(predicted, "predictions/dcis/*.geojson") in (LATER, [CORRECTED, *LATER])
+    assert changed(predicted, "predictions/dcis/*.geojson") == LATER
     assert terminal.stages == ["split", "tiles", "train@imnet"]
     assert f"built 11 ({CORRECTED}, P06" in printed
     assert "kept 4," in printed

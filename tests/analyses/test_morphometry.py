@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import shapely
+import tifffile
 from PIL import Image
 from scipy import integrate, stats
 from shapely import affinity
@@ -28,6 +29,7 @@ from lobule.demo import ensure_manifest, generate_cohort
 from lobule.errors import UserError
 from lobule.evaluation import Scorer, Tallies, estimate
 from lobule.evaluation.ranking import auc
+from lobule.settings.kinds import Unmarked
 from tests.cohorts import write_cohort, write_outlines
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -197,6 +199,15 @@ def test_a_region_of_interest_may_be_renamed_or_in_a_file_of_its_own(study):
     manifest = pd.read_csv("cohort.csv").assign(annotations=["A.geojson", "B.geojson;regions.geojson"])
     manifest.to_csv("cohort.csv", index=False)
     assert measured(classes={"Box": "ROI"})[0].slides["nuclei"].tolist() == [32, 32]
+
+
+def test_a_whole_slide_with_drawn_nuclei_must_say_what_was_reviewed(study):
+    write_slides(study, {"A": [DUCT, *product(["nucleus"], nuclei(np.random.default_rng(0)))]})
+    tifffile.imwrite("A.tif", np.asarray(Image.open("A.png")), tile=(64, 64))
+    pd.read_csv("cohort.csv").assign(image="A.tif").to_csv("cohort.csv", index=False)
+    with pytest.raises(UserError, match="unmarked=background"):
+        measured()
+    assert measured(unmarked=Unmarked.background)[0].slides["nuclei"].tolist() == [64]
 
 
 def test_the_second_cohorts_auc_is_that_of_tallies():

@@ -2,6 +2,7 @@ import pickle
 import shutil
 import unicodedata
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -225,3 +226,17 @@ def test_file_stems_are_safe_and_distinct(names):
     for stem in stems:
         assert stem[0].isalnum() and stem[-1] != "." and stem != "CON" and len(stem) <= 120
         assert stem.isascii() and not set(stem) & set("/\\ \0")
+
+
+def test_a_moved_study_finds_its_own_files_and_those_outside_it(tmp_path, monkeypatch):
+    image, outlines = tmp_path / "archive/a.png", tmp_path / "study/data/a.geojson"
+    for file in (image, outlines):
+        file.parent.mkdir(parents=True)
+        file.touch()
+    monkeypatch.chdir(tmp_path / "study")
+    write_manifest(Path("data/cohort.csv"), [Entry("1", "a", image, (outlines,))])
+    moved = tmp_path / "deeper/down/renamed"
+    moved.parent.mkdir(parents=True)
+    monkeypatch.chdir((tmp_path / "study").rename(moved))
+    (entry,) = read_manifest(Path("data/cohort.csv")).entries
+    assert (entry.image, entry.annotations) == (image, (moved / "data/a.geojson",))

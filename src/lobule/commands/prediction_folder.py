@@ -17,6 +17,7 @@ from lobule.digests import digest, digest_files
 from lobule.errors import UserError
 from lobule.files import remove_half_written, sole_writer
 from lobule.inference.card import fingerprints
+from lobule.inference.chain import reads_annotations
 from lobule.inference.job import STAGING, Job, Order
 from lobule.inference.records import FOLDER, Record
 from lobule.inference.runs import SavedRun
@@ -25,7 +26,6 @@ from lobule.settings import FoldChoice, Launcher
 from lobule.settings.launcher import Place
 from lobule.study import study_root
 from lobule.tables import write_table
-from lobule.tasks.base import ObjectTask
 
 MANIFEST = "cohort.csv"
 MOST_FAILURES_SHOWN = 40
@@ -104,7 +104,7 @@ def _orders(
         cohort_id = ledger.cohort_id if inventory.cohort.path.exists() else ""
     reviewed = job.reviewed and job.reviewed.to_json()
     recipe = version("lobule"), asdict(job.reading), asdict(job.outputs), job.within, job.flips, reviewed
-    reads_shapes = job.within or job.reviewed or any(isinstance(run.card.task, ObjectTask) for run in runs)
+    reads_shapes = job.within or job.reviewed or reads_annotations([run.card for run in runs])
     # The cores of a tissue microarray share their files.
     content_of = cache(digest_files)
 

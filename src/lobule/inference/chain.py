@@ -12,6 +12,7 @@ from lobule.annotations.labels import label_key
 from lobule.annotations.table import of_kind
 from lobule.cohort.manifest import Entry
 from lobule.errors import UserError
+from lobule.inference.card import ModelCard
 from lobule.inference.focus import Focus
 from lobule.inference.maps import LABELS, Maps
 from lobule.inference.patches import image_scores, patch_scores
@@ -26,6 +27,17 @@ OBJECTS_AT_ONCE = 5000
 
 def finds_tissue(plan: Plan) -> bool:
     return plan.task == "segmentation" and TISSUE in map(label_key, plan.class_map.names)
+
+
+def reads_annotations(cards: Sequence[ModelCard]) -> bool:
+    """Whether a link of this chain works on shapes that no link before it finds."""
+    found = set()
+    for card in cards:
+        if isinstance(card.task, ObjectTask) and card.task.label_kind not in found:
+            return True
+        if isinstance(card.task, ShapeTask) and not finds_tissue(card.plan):
+            found.add(card.task.label_kind)
+    return False
 
 
 @dataclass

@@ -125,9 +125,17 @@ def _searched(
         return bool(own & scope) if scope else file in files
 
     outlines = [row.geometry for row in marked.itertuples() if is_for_nuclei(row.label, row.file)]
-    if not outlines and settings.unmarked == "unknown" and case.slide.whole_slide:
-        raise Exclude("unmarked=unknown, and no region of interest says where every nucleus was outlined")
-    return shapely.union_all(outlines) if outlines else image
+    if outlines:
+        return shapely.union_all(outlines)
+    is_drawn = not (nuclei["origin"] == "predicted").any()
+    if is_drawn and case.slide.whole_slide and case.reading.unmarked != "background":
+        lacking = "no region of interest says where every nucleus was outlined"
+        if case.reading.unmarked == "unknown":
+            raise Exclude(f"unmarked=unknown, and {lacking}")
+        raise UserError(
+            f"On this whole slide {lacking}. Draw one, or say with unmarked=background that all were outlined."
+        )
+    return image
 
 
 def _largest_parts(outlines: np.ndarray) -> np.ndarray:

@@ -7,11 +7,12 @@ import os
 import re
 from collections import defaultdict
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from lobule.cohort.identifiers import match_key
 from lobule.errors import listed
+from lobule.study import study_root
 
 _ON_WINDOWS = re.compile(r'"?([A-Za-z]:[\\/]|\\\\)')
 _DEEPEST = 64
@@ -24,6 +25,14 @@ class ManifestFolder:
         self.folder = os.path.abspath(manifest.parent)
         self._listings: dict[str, dict[str, list[str]]] = {}
         self._ways: dict[str, str] = {}
+        self._in_study = cache(self._lies_in_study)
+
+    @cached_property
+    def _study(self) -> Path:
+        return study_root()
+
+    def _lies_in_study(self, folder: str) -> bool:
+        return Path(folder).is_relative_to(self._study) or Path(folder).resolve().is_relative_to(self._study)
 
     @cached_property
     def _real_folder(self) -> str:
@@ -35,6 +44,12 @@ class ManifestFolder:
         if folder not in self._ways:
             self._ways[folder] = self._way_to(folder)
         return self._ways[folder] + name
+
+    def lasting_cell(self, path: Path) -> str:
+        """A study may be moved, and the archive outside it that it reads stays where it is."""
+        whole = os.path.abspath(path)
+        is_afar = self._in_study(self.folder) and not self._in_study(os.path.split(whole)[0])
+        return whole.replace(os.sep, "/") if is_afar else self.cell(path)
 
     def _way_to(self, folder: str) -> str:
         """What goes before the names of a folder's files. It is slow to work out, and tiles share folders."""

@@ -29,11 +29,11 @@ def manifest_frame(path: Path, entries: Iterable[Entry]) -> pd.DataFrame:
 
 
 def _record(entry: Entry, folder: ManifestFolder) -> dict[str, Any]:
-    files = [folder.cell(path) for path in entry.annotations]
+    files = [folder.lasting_cell(path) for path in entry.annotations]
     record = {
         "patient_id": entry.patient_id,
         "slide_id": entry.slide_id,
-        "image": folder.cell(entry.image),
+        "image": folder.lasting_cell(entry.image),
         "annotations": ";".join(files),
         "label": entry.label,
         "site": entry.site,
@@ -45,5 +45,5 @@ def _record(entry: Entry, folder: ManifestFolder) -> dict[str, Any]:
     if any(map(BETWEEN_FILES.search, files)):
         record |= {"annotations": ""} | {f"annotations_{n}": file for n, file in enumerate(files, start=1)}
     for name, value in entry.extra.items():
-        record.setdefault(name, folder.cell(value) if isinstance(value, Path) else value)
+        record.setdefault(name, folder.lasting_cell(value) if isinstance(value, Path) else value)
     return record
