@@ -20,7 +20,7 @@ def test_steps_are_those_of_pytorchs_muon_and_adamw():
     ours = torch.nn.Linear(48, 16)
     theirs, start = copy.deepcopy(ours), ours.weight.detach().clone()
     optimizers = [
-        Muon(ours.parameters(), 0.01, 0.1),
+        Muon(ours, 0.01, 0.1),
         torch.optim.Muon([theirs.weight], 0.01, 0.1, MOMENTUM, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW([theirs.bias], 0.01, weight_decay=0.1),
     ]

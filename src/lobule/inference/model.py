@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from lobule.files import written_aside
@@ -91,7 +91,8 @@ class Model(nn.Module):
         with written_aside(folder) as aside:
             self.card.write(aside)
             weights = {name: value.contiguous() for name, value in self.network.state_dict().items()}
-            save_file(weights, aside / WEIGHTS)
+            # `save_file` would let nobody but its owner read them.
+            (aside / WEIGHTS).write_bytes(save(weights))
 
 
 def load_model(path: str | Path) -> Model:

@@ -1,5 +1,7 @@
 """A timm encoder under a light decoder."""
 
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 import timm
@@ -9,12 +11,14 @@ from torch.nn import functional
 from lobule.networks.timm_encoder import WithEncoder
 
 TOKEN_PIXELS = 16
+# Of the added levels at strides 2, 4 and 8.
+DETAIL_CHANNELS = (24, 48, 64)
 TRANSFORMERS = ("vision_transformer", "deit", "eva")
 
 
-def _refine(width: int) -> nn.Module:
+def _block(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
     return nn.Sequential(
-        nn.Conv2d(width, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU(inplace=True)
+        nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)
     )
 
 
@@ -23,7 +27,10 @@ def _resized(features: Tensor, size: Any) -> Tensor:
 
 
 class EncoderUNet(WithEncoder):
-    """Sums the encoder's levels from the coarsest to the finest, at `width` channels."""
+    """Sums the encoder's levels from the coarsest to the finest, at `width` channels.
+
+    With `detail`, convolutions on the image supply the fine levels that a ConvNeXt or a transformer lacks.
+    """
 
     def __init__(
         self,
@@ -33,20 +40,28 @@ class EncoderUNet(WithEncoder):
         width: int = 32,
         frozen: bool = False,
         options: dict[str, Any] | None = None,
+        detail: bool = False,
     ) -> None:
         is_transformer = timm.models.is_model_in_modules(encoder, TRANSFORMERS)
         any_size = {"dynamic_img_size": True} if is_transformer else {}
         super().__init__(encoder, weights, {"features_only": True, **any_size, **(options or {})}, frozen)
         strides = set(self.encoder.feature_info.reduction())
         self.token_side = min(strides) if len(strides) == 1 else None
-        channels = self.encoder.feature_info.channels()
+        finest = TOKEN_PIXELS if self.token_side else min(strides)
+        # Training on frozen features never sees the image.
+        added = DETAIL_CHANNELS[: max(0, finest.bit_length() - 2)] if detail and not frozen else ()
+        self.detail = nn.ModuleList(
+            nn.Sequential(_block(inputs, count, 2), _block(count, count))
+            for inputs, count in pairwise((3, *added))
+        )
+        channels = [*added, *self.encoder.feature_info.channels()]
         self.channels_last = getattr(self.encoder, "output_fmt", "NCHW") == "NHWC"
         self.lateral = nn.ModuleList(
             nn.Sequential(nn.Conv2d(count, width, 1, bias=False), nn.BatchNorm2d(width)) for count in channels
         )
-        self.refine = nn.ModuleList(_refine(width) for _ in channels)
+        self.refine = nn.ModuleList(_block(width, width) for _ in channels)
         self.output: nn.Module = nn.Conv2d(width, outputs, 1)
-        if self.token_side:
+        if self.token_side and not added:
             # A transformer's levels are all coarse, so each token draws a square of 8 by 8 outputs.
             self.output = nn.Sequential(nn.Conv2d(width, outputs * 64, 3, padding=1), nn.PixelShuffle(8))
 
@@ -57,12 +72,16 @@ class EncoderUNet(WithEncoder):
         size = [side // TOKEN_PIXELS * self.token_side for side in image.shape[-2:]]
         return self.encoder(functional.interpolate(image, size, mode="bilinear"))
 
-    def decode(self, levels: list[Tensor], size: Any) -> Tensor:
+    def decode(self, levels: list[Tensor], size: Any, fine: Iterable[Tensor] = ()) -> Tensor:
         merged = None
+        levels = [*fine, *(level.permute(0, 3, 1, 2) if self.channels_last else level for level in levels)]
         for level, lateral, refine in reversed(list(zip(levels, self.lateral, self.refine, strict=True))):
-            features = lateral(level.permute(0, 3, 1, 2) if self.channels_last else level)
+            features = lateral(level)
             merged = refine(features if merged is None else features + _resized(merged, features.shape[-2:]))
         return _resized(self.output(merged), size)
 
     def forward(self, image: Tensor) -> Tensor:
-        return self.decode(self.encode(image), image.shape[-2:])
+        fine = [image]
+        for stage in self.detail:
+            fine.append(stage(fine[-1]))
+        return self.decode(self.encode(image), image.shape[-2:], fine[1:])

@@ -33,6 +33,13 @@ class WithEncoder(nn.Module):
         self.encoder.train(mode and not self.is_frozen)
         return self
 
+    @property
+    def is_delicate(self) -> bool:
+        """Pretrained transformers and ConvNeXts lose what they know at rates that suit batch-normalised layers."""
+        return self.weights != "random" and any(
+            isinstance(part, nn.LayerNorm) for part in self.encoder.modules()
+        )
+
     def fitted(self, image: Tensor) -> Tensor:
         """Resized, if the encoder takes one size only, as transformers do."""
         side = self.options.get("img_size", self.input_side)

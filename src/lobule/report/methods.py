@@ -8,6 +8,7 @@ import pandas as pd
 from lobule.cohort.splits import Split
 from lobule.report.glossary import counted
 from lobule.settings import Settings, SplitBy
+from lobule.settings_text import flattened
 from lobule.tasks.plan import Plan
 
 AIMS = {
@@ -61,8 +62,8 @@ def aim(plan: Plan) -> str:
 def network_options(network: dict[str, Any]) -> str:
     return ", ".join(
         f"{name}: {PurePath(value).name if isinstance(value, str) else str(value).lower()}"
-        for name, value in network.items()
-        if not name.startswith("_") and value not in (None, {}, [])
+        for name, value in flattened(network).items()
+        if not name.endswith("_target_") and value not in (None, {}, [])
     )
 
 

@@ -103,7 +103,8 @@ def run_record(prepared: Prepared, schedule: Schedule, network_code: Path) -> di
     decisive["devices"] = prepared.settings.launcher.devices
     plan = prepared.plan.to_json()
     # A network's setting may name a file of weights.
-    files = [Path(value) for value in prepared.settings.model.network.values() if isinstance(value, str)]
+    named = flattened(prepared.settings.model.network).values()
+    files = [Path(value) for value in named if isinstance(value, str)]
     decisive["files"] = digest_files(filter(Path.is_file, [network_code, *files]))
     fingerprint = digest(decisive, plan, schedule.steps, data, tags["split_hash"], tags["version.lobule"])
     return {"fingerprint": fingerprint, "plan": plan, "steps": schedule.steps, "tags": tags}

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import xxhash
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from lobule.console import tracked
@@ -97,4 +97,4 @@ def _encode(model: Model, tiles: PatientTiles, settings: Settings, path: Path) -
             wanted, max(FEWEST_PATCHES, AT_ONCE * MOST_BYTES // sum(v.nbytes for v in part.values()))
         )
     with written_aside(path) as aside:
-        save_file({name: torch.cat([part[name] for part in parts]) for name in parts[0]}, aside)
+        aside.write_bytes(save({name: torch.cat([part[name] for part in parts]) for name in parts[0]}))

@@ -60,14 +60,12 @@ class FoldModule(LightningModule):
     def configure_optimizers(self) -> Any:
         weights = [parameter for parameter in self.parameters() if parameter.requires_grad]
         kinds: dict[str, Any] = {
-            "adamw": partial(torch.optim.AdamW, fused=True),
-            "muon": Muon,
-            "sgd": partial(torch.optim.SGD, momentum=self.settings.momentum),
-            "adagrad": torch.optim.Adagrad,
+            "adamw": partial(torch.optim.AdamW, weights, fused=True),
+            "muon": partial(Muon, self.model),
+            "sgd": partial(torch.optim.SGD, weights, momentum=self.settings.momentum),
+            "adagrad": partial(torch.optim.Adagrad, weights),
         }
-        optimizer = kinds[self.settings.optimizer](
-            weights, self.settings.lr, weight_decay=self.settings.weight_decay
-        )
+        optimizer = kinds[self.settings.optimizer](self.settings.lr, weight_decay=self.settings.weight_decay)
         rates = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.schedule.rate(step))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": rates, "interval": "step"}}
 

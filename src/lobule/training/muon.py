@@ -4,11 +4,11 @@ PyTorch's takes no convolutions, and both it and timm's iterate in bfloat16, whi
 """
 
 import math
-from collections.abc import Iterable
+from itertools import filterfalse
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 MOMENTUM = 0.9
 # Five rounds of this odd polynomial bring every singular value near 1.
@@ -16,14 +16,18 @@ ROUNDS, LINEAR, CUBIC, QUINTIC = 5, 3.4445, -4.7750, 2.0315
 # The size of a typical AdamW step, so that one `lr` serves both (Liu et al. 2025).
 STEP_RMS = 0.2
 NARROWEST = 8
+DELICATE_SHARE = 0.1
 
 
 class Muon(torch.optim.AdamW):
-    def __init__(self, weights: Iterable[Tensor], lr: float, weight_decay: float) -> None:
-        weights = list(weights)
+    def __init__(self, network: nn.Module, lr: float, weight_decay: float) -> None:
+        owners: Any = (part for part in network.modules() if getattr(part, "is_delicate", False))
+        delicate = dict.fromkeys(weight for owner in owners for weight in owner.encoder.parameters())
+        others = [weight for weight in network.parameters() if weight not in delicate]
         groups = [
-            {"params": [each for each in weights if _is_matrix(each) == wanted], "orthogonal": wanted}
-            for wanted in (False, True)
+            {"params": list(delicate), "orthogonal": False, "lr": lr * DELICATE_SHARE},
+            {"params": list(filterfalse(_is_matrix, others)), "orthogonal": False},
+            {"params": list(filter(_is_matrix, others)), "orthogonal": True},
         ]
         super().__init__(groups, lr, weight_decay=weight_decay, foreach=True)
 
