@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from urllib.parse import unquote
 
+import numpy as np
 import pytest
 import shapely
 
@@ -13,6 +14,7 @@ from lobule import api, read_annotations
 from lobule.annotations import readers
 from lobule.cli.main import main
 from lobule.cohort.importers import layouts
+from lobule.slides import write_pyramid
 from tests.cohorts import read_csv, write_cohort, write_outlines
 from tests.manual import FENCED, REPOSITORY, blocks, lobule_arguments, section, shell_lines, write_files
 
@@ -106,3 +108,16 @@ def test_an_analysis_is_added_as_the_manual_says(study, extend):
         write_outlines(study / "data" / f"{n}.geojson", [("duct", shapely.box(0, 0, 20, 10 + 10 * n))])
     patients = read_csv(api.analyse(analysis="duct_area", cohort=cohort) / "patients.csv")
     assert patients["area_um2"].astype(float).tolist() == [50, 100]
+
+
+def test_the_python_example_runs_as_written(study):
+    Path("conf").mkdir()
+    Path("conf/config.yaml").write_text("{folds: 2, steps: 1, patch: 64, batch_size: 2, only_fold: 0}")
+    write_cohort(study / "data" / "dcis", 2, annotations=lambda n: f"{n}.geojson")
+    for n in range(2):
+        write_outlines(study / f"data/dcis/{n}.geojson", [("duct", shapely.box(0, 0, 20, 20))])
+    write_pyramid(Path("new.svs"), np.full((64, 64, 3), 200, np.uint8), 0.5)
+    (code,), names = blocks(section("your-cohort.md", "From Python"), "python"), {}
+    exec(code, names)
+    assert names["scores"].shape == (512, 512, 2)
+    assert names["model"].scores(names["pixels"][:50, :70]).shape == (50, 70, 2)

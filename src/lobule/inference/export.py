@@ -29,7 +29,7 @@ class Scores(nn.Module):
         self.model = model
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.model.scores(pixels)
+        return self.model.deployed(pixels)
 
 
 def export_onnx(model: Model, path: Path) -> None:

@@ -11,7 +11,10 @@ from torch import Tensor, nn
 
 from lobule.files import written_aside
 from lobule.inference.card import WEIGHTS, ModelCard, read_card, refusing_damage
+from lobule.inference.predictor import Predictor
+from lobule.inference.windows import window_scores
 from lobule.networks import build_network
+from lobule.tasks.base import PatchTask
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -58,7 +61,7 @@ class Model(nn.Module):
         outputs = self.network(self.normalised(pixels), *targets)
         return [outputs] if isinstance(outputs, Tensor) else list(outputs)
 
-    def scores(self, pixels: Tensor) -> Tensor:
+    def deployed(self, pixels: Tensor) -> Tensor:
         """The task's scores (image, channel, ...), as they are deployed."""
         plan = self.card.plan
         scores = self.task.scores(self(pixels)[0].float().contiguous(), plan)
@@ -75,7 +78,14 @@ class Model(nn.Module):
     def batch_scores(self, pixels: np.ndarray) -> np.ndarray:
         device = self.mean.device
         with torch.autocast(device.type, enabled=device.type == "cuda"):
-            return self.scores(torch.from_numpy(pixels).to(device)).float().cpu().numpy()
+            return self.deployed(torch.from_numpy(pixels).to(device)).float().cpu().numpy()
+
+    def scores(self, pixels: np.ndarray) -> np.ndarray:
+        """For one RGB array at the model's scale: (height, width, channel), or a classifier's (channel,)."""
+        predictor = Predictor([(self.card, self.eval().batch_scores)])
+        if isinstance(self.task, PatchTask):
+            return predictor.scores(pixels[None])[0]
+        return np.moveaxis(window_scores(predictor, pixels, uncertainty=False), 0, 2)
 
     def predict(self, image: Any, mpp: float | None = None, shapes: Any = None) -> "pd.DataFrame":
         """A table of the shapes in an image, in its pixels; or of one row, with the image's class.

@@ -49,7 +49,7 @@ def pixel_blocks(
         window, kept = around.surroundings(seen, margin)
         top, left = seen.y - kept[0].start, seen.x - kept[1].start
         part = np.s_[top : top + window.height, left : left + window.width]
-        found = _window_scores(predictor, focus.case.slide.read_window(window), uncertainty)
+        found = window_scores(predictor, focus.case.slide.read_window(window), uncertainty)
         if mask.all() and found.shape[1:] == mask.shape:
             return Block(column, row, np.moveaxis(found, 0, 2), inner)
         scores = np.zeros((len(found), *mask.shape), np.float32)
@@ -102,7 +102,7 @@ def _needed(
     )
 
 
-def _window_scores(predictor: Predictor, pixels: np.ndarray, uncertainty: bool) -> np.ndarray:
+def window_scores(predictor: Predictor, pixels: np.ndarray, uncertainty: bool) -> np.ndarray:
     height, width = pixels.shape[:2]
     below, after = (max(-side % PATCH_MULTIPLE, 2 * PATCH_MULTIPLE - side) for side in (height, width))
     padded = cv2.copyMakeBorder(pixels, 0, below, 0, after, cv2.BORDER_REFLECT)

@@ -101,7 +101,7 @@ class FoldModule(LightningModule):
 
     def validation_step(self, batch: tuple[Tensor, Tensor]) -> None:
         pixels, planes = batch
-        self.monitor.update(self.model.scores(pixels).float(), planes)
+        self.monitor.update(self.model.deployed(pixels).float(), planes)
 
     def on_train_epoch_end(self) -> None:
         loss = torch.stack(self.losses).mean().item()
