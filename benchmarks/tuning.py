@@ -18,11 +18,13 @@ SEEDS = (0, 1, 2)
 SMALL = (
     "data=tnbc",
     "model=unet",
+    "model.network.width=4",
+    "folds=2",
     "scale=1",
     "patch=64",
     "batch_size=4",
+    "steps=80",
 )
-SHORT, LONGER = ("model.network.width=2", "steps=30"), ("model.network.width=4", "steps=120")
 
 
 def first_images(folder: Path) -> str:
@@ -37,9 +39,7 @@ def pruning(settings: list[str]) -> None:
     rows = []
     for seed in SEEDS:
         for prune in (False, True):
-            trials = pd.read_csv(
-                api.tune("trials=30", *SHORT, *settings, seed=seed, prune=prune) / "trials.csv"
-            )
+            trials = pd.read_csv(api.tune("trials=30", *settings, seed=seed, prune=prune) / "trials.csv")
             scores = trials["optimistic_dice"]
             rows.append((seed, prune, scores[0], scores.max(), scores.count(), trials["steps"].sum()))
     table = pd.DataFrame(rows, columns=["seed", "prune", "defaults", "best", "complete", "steps"])
@@ -56,8 +56,6 @@ def pruning(settings: list[str]) -> None:
 
 
 def nested(settings: list[str]) -> None:
-    # Long enough for the defaults to learn, or beating them would say nothing.
-    settings = [*LONGER, *settings]
     of_training = [text for text in settings if not text.startswith("trials=")]
     runs = [api.train(*of_training, seed=seed) for seed in SEEDS]
     runs += [api.tune("trials=8", *settings, seed=seed, nested=True) for seed in SEEDS]

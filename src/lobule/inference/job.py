@@ -7,7 +7,7 @@ from itertools import groupby
 from os.path import relpath
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from threading import Lock
+from threading import Lock, get_ident
 from typing import NamedTuple
 
 import pandas as pd
@@ -19,7 +19,7 @@ from lobule.cohort.cases import Case, Reading
 from lobule.cohort.identifiers import file_stem
 from lobule.cohort.manifest import Entry
 from lobule.errors import UserError, listed
-from lobule.files import PARTIAL
+from lobule.files import PARTIAL, remove
 from lobule.inference.card import ModelCard, read_card
 from lobule.inference.focus import Focus
 from lobule.inference.predictions import Outputs, predicted_row, write_prediction
@@ -78,7 +78,7 @@ class Job:
 
     def predict(self, orders: Sequence[Order], progress: Progress = lambda _: None) -> dict[str, str]:
         """Returns the reason for each slide that failed. `progress` is told of the pixels done."""
-        loading = Lock()
+        loading, staging = Lock(), TemporaryDirectory(prefix=STAGING, dir=self.out)
 
         @cache
         def opened(folder: Path) -> tuple[ModelCard, Runtime]:
@@ -91,18 +91,21 @@ class Job:
         def attempt(order: Order) -> tuple[str, str | None]:
             with loading:
                 links = list(map(predictor, order.models))
-            return order.entry.slide_id, self._attempt(order, links, progress)
+            # One for each thread: making and removing a folder takes longer than predicting a small image.
+            staged = Path(staging.name, str(get_ident()))
+            return order.entry.slide_id, self._attempt(order, links, staged, progress)
 
         reasons: dict[str, str | None] = {}
-        for are_small, grouped in groupby(orders, lambda order: order.pixels <= SMALL_PIXELS):
-            group = list(grouped)
-            reasons.update(in_lanes(attempt, group) if are_small and len(group) > 1 else map(attempt, group))
+        with staging:
+            for are_small, grouped in groupby(orders, lambda order: order.pixels <= SMALL_PIXELS):
+                group = list(grouped)
+                reasons.update((in_lanes if are_small and len(group) > 1 else map)(attempt, group))
         return {slide: reason for slide, reason in reasons.items() if reason}
 
     def _record(self, order: Order) -> Record:
         return Record(self.out, f"slide.{file_stem(order.entry.slide_id)}")
 
-    def _attempt(self, order: Order, links: list[Predictor], progress: Progress) -> str | None:
+    def _attempt(self, order: Order, links: list[Predictor], staged: Path, progress: Progress) -> str | None:
         """Why the slide failed, if it did."""
         done = 0.0
 
@@ -112,7 +115,8 @@ class Job:
             progress(share * order.pixels)
 
         try:
-            self._write(order, links, advance)
+            staged.mkdir(exist_ok=True)
+            self._write(order, links, staged, advance)
         except UserError as error:
             return str(error)
         # Whatever a strange file provokes in a library, the other slides are still wanted. Not so a full disk.
@@ -122,26 +126,27 @@ class Job:
             return repr(error)
         finally:
             advance(1 - done)
+            for leftover in staged.glob("*"):
+                remove(leftover)
         return None
 
-    def _write(self, order: Order, links: list[Predictor], progress: Progress) -> None:
+    def _write(self, order: Order, links: list[Predictor], staged: Path, progress: Progress) -> None:
         record, case = self._record(order), Case(order.entry, self.reading)
         record.refuse_edited()
         regions = self._regions(case) if self.within else None
         wanted = links[0].task.labels(case, self.reviewed).touches if self.reviewed else None
         focus = Focus(case, None if regions is None else regions["geometry"].to_numpy(), wanted=wanted)
-        with TemporaryDirectory(prefix=STAGING, dir=self.out) as staged:
-            bare = replace(focus, case=replace(case, entry=replace(case.entry, label=None, extra={})))
-            entry = write_prediction(links, bare, Path(staged), self.outputs, regions, progress)
-            files = {key: value.name for key, value in entry.extra.items() if isinstance(value, Path)}
-            row = {
-                "label": entry.label,
-                "mpp": self.reading.mpp and case.slide.mpp,
-                "annotations": [path.name for path in entry.annotations],
-                "files": files,
-                "columns": {key: value for key, value in entry.extra.items() if key not in files},
-            }
-            record.commit(Path(staged), order.fingerprint, row)
+        bare = replace(focus, case=replace(case, entry=replace(case.entry, label=None, extra={})))
+        entry = write_prediction(links, bare, staged, self.outputs, regions, progress)
+        files = {key: value.name for key, value in entry.extra.items() if isinstance(value, Path)}
+        row = {
+            "label": entry.label,
+            "mpp": self.reading.mpp and case.slide.mpp,
+            "annotations": [path.name for path in entry.annotations],
+            "files": files,
+            "columns": {key: value for key, value in entry.extra.items() if key not in files},
+        }
+        record.commit(staged, order.fingerprint, row)
 
     def _regions(self, case: Case) -> pd.DataFrame:
         within = str(self.within)

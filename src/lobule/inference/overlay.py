@@ -1,13 +1,14 @@
 """A picture of a slide's predicted shapes: all of it, and beside that a detail if it is too large to show cells."""
 
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import cv2
 import numpy as np
 import pandas as pd
 import shapely
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from lobule.annotations.spool import ShapeSpool
 from lobule.cohort.cases import Case
@@ -44,10 +45,15 @@ def write_overlay(
         page.paste(Image.fromarray(picture), (number * (panels[0][0].shape[1] + GAP), LEGEND_HEIGHT))
     pen, left = ImageDraw.Draw(page), 4.0
     for text, colour in legend:
-        pen.text((left, 3), text, colour, font_size=LETTER_SIZE)
-        left += pen.textlength(" ".join(text.split()), font_size=LETTER_SIZE) + 2 * GAP
+        pen.text((left, 3), text, colour, _font())
+        left += pen.textlength(" ".join(text.split()), _font()) + 2 * GAP
     with written_aside(path) as aside:
         page.save(aside, quality=88, subsampling=0)
+
+
+@cache
+def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    return ImageFont.load_default(LETTER_SIZE)
 
 
 def _detail(case: Case, shapes: ShapeSpool, side: int) -> Box:

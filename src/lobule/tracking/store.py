@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from filelock import FileLock
 
 from lobule.errors import UserError, explained_by
+from lobule.files import written_aside
 from lobule.tracking.secrets import redacted, redacted_reason
 
 if TYPE_CHECKING:
@@ -57,6 +58,8 @@ def open_experiment(root: Path, name: str) -> tuple["MlflowClient", str]:
         sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
     # Two first runs at once would both try to create the tables.
     with FileLock(root / "mlflow.db.lock"):
+        if not (uri or database.exists()):
+            _create(database)
         client = MlflowClient(uri or f"sqlite:///{database.as_posix()}")
         experiment = _experiment_id(client, name)
         if not uri:
@@ -67,6 +70,22 @@ def open_experiment(root: Path, name: str) -> tuple["MlflowClient", str]:
                     (f"mlruns/{experiment}", experiment),
                 )
     return client, experiment
+
+
+def _create(database: Path) -> None:
+    """Aside, so that MLflow's hundreds of migrations needn't each wait for the disk."""
+    from mlflow import MlflowClient
+    from sqlalchemy import Pool, event
+
+    def unsynced(connection: sqlite3.Connection, _: object) -> None:
+        connection.execute("PRAGMA synchronous = OFF")
+
+    with written_aside(database) as aside:
+        event.listen(Pool, "connect", unsynced)
+        try:
+            MlflowClient(f"sqlite:///{aside.as_posix()}")
+        finally:
+            event.remove(Pool, "connect", unsynced)
 
 
 def _experiment_id(client: "MlflowClient", name: str) -> str:
