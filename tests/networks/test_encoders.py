@@ -23,6 +23,13 @@ def test_the_levels_that_an_encoder_lacks_are_added_unless_it_is_frozen(encoder,
     assert torch.equal(frozen.decode(frozen.encode(image), (64, 96)), frozen(image))
 
 
+def test_added_levels_leave_the_names_of_the_other_weights_alone():
+    plain, detailed = (
+        build_network(MEMBERS["second"] | {"detail": detail}, 3).state_dict() for detail in (False, True)
+    )
+    assert all(detailed[name].shape == weight.shape for name, weight in plain.items())
+
+
 def test_members_learn_from_their_own_patches_and_predict_together():
     network, image = build_network(ENSEMBLE, 3), torch.randn(4, 3, 64, 64)
     first, second = network.members.values()

@@ -54,7 +54,8 @@ class EncoderUNet(WithEncoder):
             nn.Sequential(_block(inputs, count, 2), _block(count, count))
             for inputs, count in pairwise((3, *added))
         )
-        channels = [*added, *self.encoder.feature_info.channels()]
+        # The added levels come last, so that the encoder's keep their names for `start_from`.
+        channels = [*self.encoder.feature_info.channels(), *added]
         self.channels_last = getattr(self.encoder, "output_fmt", "NCHW") == "NHWC"
         self.lateral = nn.ModuleList(
             nn.Sequential(nn.Conv2d(count, width, 1, bias=False), nn.BatchNorm2d(width)) for count in channels
@@ -74,8 +75,9 @@ class EncoderUNet(WithEncoder):
 
     def decode(self, levels: list[Tensor], size: Any, fine: Iterable[Tensor] = ()) -> Tensor:
         merged = None
-        levels = [*fine, *(level.permute(0, 3, 1, 2) if self.channels_last else level for level in levels)]
-        for level, lateral, refine in reversed(list(zip(levels, self.lateral, self.refine, strict=True))):
+        coarse = [level.permute(0, 3, 1, 2) if self.channels_last else level for level in levels]
+        stages = list(zip([*coarse, *fine], self.lateral, self.refine, strict=True))
+        for level, lateral, refine in reversed(stages[len(coarse) :] + stages[: len(coarse)]):
             features = lateral(level)
             merged = refine(features if merged is None else features + _resized(merged, features.shape[-2:]))
         return _resized(self.output(merged), size)

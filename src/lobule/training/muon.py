@@ -59,10 +59,12 @@ def _is_matrix(weight: Tensor) -> bool:
 def orthogonalised(matrix: Tensor) -> Tensor:
     if len(matrix) > matrix.shape[1]:
         return orthogonalised(matrix.T).T
+    # A GPU may round single-precision products to ten bits, which the rounds would magnify.
+    matrix = matrix.double() if matrix.is_cuda else matrix
     matrix = matrix / matrix.norm().clamp(min=1e-12)
     # The rounds work on the small square Gram matrix, and reach the wide one once, as their product.
     gram = matrix @ matrix.T
-    identity = product = torch.eye(len(gram), device=gram.device)
+    identity = product = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
     for left in reversed(range(ROUNDS)):
         factor = torch.addmm(LINEAR * identity + CUBIC * gram, gram, gram, alpha=QUINTIC)
         product = factor if product is identity else factor @ product
