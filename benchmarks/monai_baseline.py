@@ -2,7 +2,8 @@
 
 python benchmarks/monai_baseline.py DIR SPLITS.csv STEPS
 
-The network, scale, patch, batch, learning rate and folds are those of `lobule train model=unet data=tnbc`.
+The network, scale, patch, batch and folds are those of `lobule train model=unet data=tnbc`. The optimiser is the
+usual AdamW, at the rate that Lobule gives it, where Lobule's default is Muon.
 """
 
 import csv

@@ -4,13 +4,16 @@ import os
 from pathlib import Path
 
 
-def study_root() -> Path:
-    """The nearest folder, from the working one upwards, that is under DVC or has splits; else the working one."""
-    here = Path.cwd()
-    for folder in (here, *here.parents):
+def study_around(place: Path) -> Path | None:
+    """The nearest folder, from `place` upwards, that is under DVC or has splits."""
+    for folder in (place, *place.parents):
         if (folder / ".dvc").is_dir() or any(folder.glob("splits/*/ledger.json")):
             return folder
-    return here
+    return None
+
+
+def study_root() -> Path:
+    return study_around(Path.cwd()) or Path.cwd()
 
 
 def tracking_root() -> Path:

@@ -228,13 +228,17 @@ def test_file_stems_are_safe_and_distinct(names):
         assert stem.isascii() and not set(stem) & set("/\\ \0")
 
 
-def test_a_moved_study_finds_its_own_files_and_those_outside_it(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("working_in", "by_way_of"), [("study", "study"), (".", "study"), ("study", "link")])
+def test_a_moved_study_finds_its_own_files_and_those_outside_it(working_in, by_way_of, tmp_path, monkeypatch):
     image, outlines = tmp_path / "archive/a.png", tmp_path / "study/data/a.geojson"
     for file in (image, outlines):
         file.parent.mkdir(parents=True)
         file.touch()
-    monkeypatch.chdir(tmp_path / "study")
-    write_manifest(Path("data/cohort.csv"), [Entry("1", "a", image, (outlines,))])
+    (tmp_path / "study/.dvc").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "study")
+    monkeypatch.chdir(tmp_path / working_in)
+    named = tmp_path / by_way_of / "data/a.geojson"
+    write_manifest(tmp_path / "study/data/cohort.csv", [Entry("1", "a", image, (named,))])
     moved = tmp_path / "deeper/down/renamed"
     moved.parent.mkdir(parents=True)
     monkeypatch.chdir((tmp_path / "study").rename(moved))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from lobule.cohort.identifiers import match_key
 from lobule.errors import listed
-from lobule.study import study_root
+from lobule.study import study_around, study_root
 
 _ON_WINDOWS = re.compile(r'"?([A-Za-z]:[\\/]|\\\\)')
 _DEEPEST = 64
@@ -29,7 +29,7 @@ class ManifestFolder:
 
     @cached_property
     def _study(self) -> Path:
-        return study_root()
+        return study_around(Path(self._real_folder)) or study_root()
 
     def _lies_in_study(self, folder: str) -> bool:
         return Path(folder).is_relative_to(self._study) or Path(folder).resolve().is_relative_to(self._study)
@@ -53,7 +53,11 @@ class ManifestFolder:
 
     def _way_to(self, folder: str) -> str:
         """What goes before the names of a folder's files. It is slow to work out, and tiles share folders."""
-        start = self.folder if Path(folder).is_relative_to(self.folder) else self._real_folder
+        start = self.folder
+        if not Path(folder).is_relative_to(start):
+            start = self._real_folder
+            if self._in_study(folder) and not Path(folder).is_relative_to(self._study):
+                folder = os.path.realpath(folder)  # a move would break the link that led into the study
         relative = os.path.relpath(folder, start)
         return "" if relative == "." else relative.replace(os.sep, "/") + "/"
 
