@@ -59,7 +59,9 @@ def open_experiment(root: Path, name: str) -> tuple["MlflowClient", str]:
     # Two first runs at once would both try to create the tables.
     with FileLock(root / "mlflow.db.lock"):
         if not (uri or database.exists()):
-            _create(database)
+            # Aside, since MLflow refuses a database whose making was cut short.
+            with written_aside(database) as aside:
+                MlflowClient(f"sqlite:///{aside.as_posix()}")
         client = MlflowClient(uri or f"sqlite:///{database.as_posix()}")
         experiment = _experiment_id(client, name)
         if not uri:
@@ -70,22 +72,6 @@ def open_experiment(root: Path, name: str) -> tuple["MlflowClient", str]:
                     (f"mlruns/{experiment}", experiment),
                 )
     return client, experiment
-
-
-def _create(database: Path) -> None:
-    """Aside, so that MLflow's hundreds of migrations needn't each wait for the disk."""
-    from mlflow import MlflowClient
-    from sqlalchemy import Pool, event
-
-    def unsynced(connection: sqlite3.Connection, _: object) -> None:
-        connection.execute("PRAGMA synchronous = OFF")
-
-    with written_aside(database) as aside:
-        event.listen(Pool, "connect", unsynced)
-        try:
-            MlflowClient(f"sqlite:///{aside.as_posix()}")
-        finally:
-            event.remove(Pool, "connect", unsynced)
 
 
 def _experiment_id(client: "MlflowClient", name: str) -> str:
