@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from lobule.errors import UserError
 from lobule.inference.model import Model
 from lobule.settings import Settings
+from lobule.tasks.base import Monitor
 from lobule.tiles.sampling import PatchSampler
 from lobule.training.features import FeatureSampler
 from lobule.training.muon import Muon
@@ -76,28 +77,38 @@ class FoldModule(LightningModule):
         )
 
     def val_dataloader(self) -> Any:
-        batches = self.validation
+        return self._loader(self.validation, self.validated(self.validation)) if self.validation else []
+
+    def validated(self, batches: Batches) -> range:
+        """The numbers of the batches that give one score."""
         patches = max(VALIDATION_PATCHES, VALIDATION_PIXELS / self.model.card.plan.patch**2)
         # Never more than half as many as a round trains on, or a short run would mostly validate.
         patches = min(patches, self.schedule.round_steps * self.batches.size / 2)
-        return self._loader(batches, range(math.ceil(patches / batches.size))) if batches else []
+        return range(math.ceil(patches / batches.size))
 
     def training_step(self, batch: tuple[Tensor | list[Tensor], Tensor]) -> Tensor:
         # Dropout too must not depend on where a run was resumed.
         torch.manual_seed(np.random.SeedSequence((*self.batches.seed, self.global_step)).generate_state(1)[0])
         pixels, planes = batch
-        if isinstance(pixels, Tensor):
-            outputs = self.model(pixels, *getattr(self.loss, "given_to_network", lambda _: ())(planes))
-        else:
-            network: Any = self.model.network
-            outputs = [network.decode(pixels, planes.shape[1:3])]
-        loss = self.loss(outputs, planes, self.schedule.epoch(self.global_step))
+        loss = self.loss(
+            self.outputs(self.model, pixels, planes), planes, self.schedule.epoch(self.global_step)
+        )
         self.losses.append(loss.detach())
         return loss
 
-    def on_validation_epoch_start(self) -> None:
+    def outputs(self, model: Model, pixels: Tensor | list[Tensor], planes: Tensor) -> list[Tensor]:
+        """For a training batch, which holds a frozen encoder's features in place of pixels."""
+        if isinstance(pixels, Tensor):
+            return model(pixels, *getattr(self.loss, "given_to_network", lambda _: ())(planes))
+        network: Any = model.network
+        return [network.decode(pixels, planes.shape[1:3])]
+
+    def new_monitor(self) -> Monitor:
         fixed = None if self.settings.threshold is None else self.model.card.thresholds
-        self.monitor = self.model.task.monitor(self.model.card.plan, fixed)
+        return self.model.task.monitor(self.model.card.plan, fixed)
+
+    def on_validation_epoch_start(self) -> None:
+        self.monitor = self.new_monitor()
 
     def validation_step(self, batch: tuple[Tensor, Tensor]) -> None:
         pixels, planes = batch

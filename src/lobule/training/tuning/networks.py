@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -32,6 +33,7 @@ from lobule.training.module import Batches
 from lobule.training.preparation import Prepared
 from lobule.training.results import RESULT_FILES, RESULT_FOLDERS, write_results
 from lobule.training.schedule import Schedule, covered_pixels
+from lobule.training.tuning.interim import interim_score
 from lobule.training.tuning.problem import NestedRun, Watcher
 from lobule.training.tuning.space import Space, values_text, with_values
 
@@ -80,16 +82,14 @@ class NetworkProblem:
         prepared, device = replace(self.prepared, settings=settings), choose_device(settings.device)
 
         def on_round(row: dict[str, float]) -> None:
-            if watch and (score := row.get(f"val_{self.headline[0]}")) is not None:
-                watch(int(row["step"]), score)
+            if watch and patches:
+                watch(int(row["step"]), partial(interim_score, module, patches))
 
         module = fold_module(prepared, fold, self._schedule(settings, folds), on_round)
-        has_set_aside = module.validation is not None
-        if watch and not has_set_aside:
-            # The patients that the trial is scored on may stop it. They choose no checkpoint or threshold.
-            module.validation = self._held_out_patches(fold, settings.batch_size)
+        # The patients that the trial is scored on may stop it. They choose no checkpoint or threshold.
+        patches = module.validation or (self._held_out_patches(fold, settings.batch_size) if watch else None)
         fit(module, device, fold.name, scratch / "weights.ckpt")
-        model = module.chosen_model() if has_set_aside else module.model.eval()
+        model = module.chosen_model()
         predictor = Predictor([(model.card, in_turn(model.to(device).batch_scores))])
         return predicted_tallies(
             prepared, fold, predictor, prepared.labelled(fold.held_out), scratch, lambda *_: None

@@ -13,8 +13,8 @@ from lobule.tracking import TrackedRun, Tracker
 from lobule.training.run_folder import RunFolder
 from lobule.training.tuning.space import Space
 
-Watcher = Callable[[int, float], None]
-"""Given the step that a fold has reached and a score, of which more is better. It may raise to stop the fold."""
+Watcher = Callable[[int, Callable[[], float]], None]
+"""Given the step that a fold has reached and a way to score it, where more is better. It may raise to stop it."""
 
 
 @dataclass(frozen=True)

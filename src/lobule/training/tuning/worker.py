@@ -1,9 +1,10 @@
 """One trial as a job: ask the study for settings, cross-validate them, and tell it. It never touches MLflow."""
 
+import math
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from lobule.evaluation import Tallies, estimate
 from lobule.files import is_disk_full, remove
 from lobule.settings.tuning import Range
 from lobule.tracking.secrets import redacted
-from lobule.training.tuning.search import PARTS, RUNNING, Search
+from lobule.training.tuning.search import FIRST_CHECK, PARTS, RUNNING, Search
 from lobule.training.tuning.space import defaults_in, with_values
 from lobule.training.tuning.storage import StorageFailed, explained
 from lobule.training.tuning.trials import HEARTBEAT_SECONDS, recover, scratch_of, wanted
@@ -110,9 +111,13 @@ def _cross_validate(search: Search, trial: Trial, scratch: Path) -> float:
         if is_behind and not trial.user_attrs.get("defaults"):
             raise TrialPruned
 
-    def watch(step: int, score: float) -> None:
-        if step < steps:
-            report(PARTS * step // steps, search.sign * score, step)
+    def watch(step: int, score: Callable[[], float]) -> None:
+        point = PARTS * step // steps
+        is_due = step < steps and any(
+            reached[-1] < check <= point for check in (FIRST_CHECK, 2 * FIRST_CHECK)
+        )
+        if is_due and math.isfinite(value := score()):
+            report(point, search.sign * value, step)
 
     for done, fold in enumerate(folds, 1):
         kept = scratch / f"{fold.name}.npz"
