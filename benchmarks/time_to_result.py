@@ -3,6 +3,7 @@
 python benchmarks/time_to_result.py DIR [BASELINE_STEPS]
 
 Lobule gets a quarter, a half and then all of the baseline's steps, each time in a new study with no tiles.
+The baseline also runs for half its steps, to show what it would lose by stopping sooner.
 """
 
 import json
@@ -38,8 +39,9 @@ def lobule(data: Path, steps: int) -> tuple[float, float]:
 
 
 def main(data: Path, steps: int) -> None:
-    peer_seconds, peer_dice = baseline(data, steps)
-    print(f"MONAI, {steps} steps: Dice {peer_dice:.4f} in {peer_seconds:.0f} s", flush=True)
+    for peer_steps in (steps // 2, steps):
+        peer_seconds, peer_dice = baseline(data, peer_steps)
+        print(f"MONAI, {peer_steps} steps: Dice {peer_dice:.4f} in {peer_seconds:.0f} s", flush=True)
     for share in (4, 2, 1):
         seconds, dice = lobule(data, steps // share)
         print(

@@ -1,5 +1,5 @@
 # @package _global_
-# The most accurate cell detector that trains within an hour on two cores: one for fold 0, one for the final model.
+# The cell detector that did best on validation patients. It takes under an hour on two cores: fold 0 and the final model.
 defaults:
   - override /model: null
   - override /data: brca_m2c

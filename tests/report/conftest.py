@@ -41,7 +41,13 @@ def trained(tmp_path_factory):
         cohort_id = pd.read_json(root / "splits" / "data" / "ledger.json", typ="series")["cohort_id"]
         tuned_on = [digest(cohort_id, match_key(names[1])), "someone else"]
         api.train(
-            *TINY, **quick, classes={"foreground": LABEL}, threshold=0.1, tuned_on=tuned_on, out="tuned"
+            *TINY,
+            **quick,
+            classes={"foreground": LABEL},
+            threshold=0.1,
+            set_aside=0,
+            tuned_on=tuned_on,
+            out="tuned",
         )
         api.compare(runs=["plain", "tuned"], out="compared")
     return root

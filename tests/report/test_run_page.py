@@ -54,6 +54,7 @@ def test_the_methods_follow_the_settings(trained):
         assert phrase in plain
     assert "The threshold was fixed at 0.1." in tuned
     assert "was preset" not in tuned
+    assert "too few patients" in plain and "With no patients set aside" in tuned
 
 
 def test_the_pages_commands_reproduce_the_settings(in_trained, capsys):

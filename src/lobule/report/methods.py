@@ -157,7 +157,8 @@ def _choices(settings: Settings, plan: Plan, curves: pd.DataFrame) -> str:
         where = "each fold" if validated == folds else f"{validated} of the {folds} folds"
         sentences.append(f"In {where}, the {what} chosen on patients set aside from the training patients.")
     if validated < folds:
-        where = "Elsewhere" if validated else "With too few patients to set any aside"
+        why = "With too few patients to set any aside" if settings.set_aside else "With no patients set aside"
+        where = "Elsewhere" if validated else why
         preset = ", and any threshold was preset" if settings.threshold is None else ""
         sentences.append(f"{where}, the last checkpoint was used{preset}.")
     if settings.threshold is not None and plan.task == "grading":
