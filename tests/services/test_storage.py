@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from lobule import api
-from tests.cli.test_dvc import shell
 from tests.cohorts import write_cohort
 from tests.services.daemons import program
+from tests.terminal import Terminal
 from tests.training.test_launchers import QUICK
 
 # Fills the disk to leave more room each time, so that the run meets its end at one write after another.
@@ -55,7 +55,9 @@ def test_a_full_disk_is_named_and_the_same_command_completes_once_there_is_room(
         assert "Traceback" not in error
 
 
-def test_a_fresh_clone_pulls_the_same_metrics_from_s3_and_has_nothing_to_rerun(s3, study):
+def test_a_fresh_clone_pulls_the_same_metrics_from_s3_and_has_nothing_to_rerun(
+    s3, study, monkeypatch, capsys
+):
     pytest.importorskip("dvc_s3")
     folder = api.init(out="ours").absolute()
     write_cohort(folder / "data" / "mine", 4)
@@ -64,12 +66,14 @@ def test_a_fresh_clone_pulls_the_same_metrics_from_s3_and_has_nothing_to_rerun(s
     params["split"] |= {"folds": 2}
     params["train"] |= {"steps": 2, "patch": 64, "model": {"network": {"width": 2}}}
     (folder / "params.yaml").write_text(yaml.safe_dump(params))
-    shell(folder, f"dvc remote add -d team s3://study/dvc && dvc remote modify team endpointurl {s3.uri}")
-    shell(folder, "dvc add data/mine && dvc repro && git add -A && git commit -m first && dvc push")
+    terminal, clone = Terminal(monkeypatch, capsys), study / "theirs"
+    terminal(
+        "cd ours", f"dvc remote add -d team s3://study/dvc && dvc remote modify team endpointurl {s3.uri}"
+    )
+    terminal("dvc add data/mine && dvc repro && git add -A && git commit -m first && dvc push")
 
-    clone = study / "theirs"
-    shell(study, "git clone ours theirs")
+    terminal("git clone . ../theirs", "cd ../theirs")
     assert not (clone / "results/imnet/models").exists()
-    assert "Running stage" not in shell(clone, "dvc pull && dvc repro")
+    assert "Running stage" not in terminal("dvc pull && dvc repro")
     for name in ("metrics.json", "models/fold_1/weights.safetensors"):
         assert (clone / "results/imnet" / name).read_bytes() == (folder / "results/imnet" / name).read_bytes()
