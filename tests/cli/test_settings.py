@@ -133,7 +133,9 @@ def test_a_studys_own_conf_wins(tmp_path, monkeypatch, capsys):
     folder = tmp_path / "Müller (1)" / "conf" / "model"
     folder.mkdir(parents=True)
     monkeypatch.chdir(folder.parents[1])
-    (folder / "imnet.yaml").write_text((shipped("conf") / "model/imnet.yaml").read_text() + "lr: 0.125\n")
+    (folder / "imnet.yaml").write_text(
+        (shipped("conf") / "model/imnet.yaml").read_text().replace("0.01", "0.125")
+    )
     assert shown(capsys, "model=imnet", "cohort=c.csv")["lr"] == 0.125
     assert shown(capsys, "model=unet", "cohort=c.csv")["lr"] != 0.125
 
