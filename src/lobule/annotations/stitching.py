@@ -134,10 +134,9 @@ def _summed_votes(nodes: np.ndarray, classes: np.ndarray, pixels: np.ndarray) ->
 
 def _majorities(objects: np.ndarray, classes: np.ndarray, pixels: np.ndarray) -> np.ndarray:
     """The class with the most pixels in each object, in the objects' sorted order. The lowest wins a tie."""
-    votes = pd.DataFrame({"object": objects, "class": classes, "pixels": pixels})
-    totals = votes.groupby(["object", "class"], as_index=False).sum()
-    ranked = totals.sort_values(["object", "pixels"], ascending=[True, False], kind="stable")
-    return ranked.drop_duplicates("object")["class"].to_numpy()
+    objects, classes, pixels = _summed_votes(objects.astype(np.int64), classes, pixels).T
+    ranked = np.lexsort((classes, -pixels, objects))
+    return classes[ranked[np.unique(objects[ranked], return_index=True)[1]]]
 
 
 def _runs(objects: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

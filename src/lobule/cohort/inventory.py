@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,10 +13,10 @@ from lobule.cohort.cases import Case, Reading
 from lobule.cohort.facts import Facts, class_name, gather_facts
 from lobule.cohort.image_identity import ImageIdentity, identify_image
 from lobule.cohort.manifest import Cohort, Entry
-from lobule.console import tracked
 from lobule.digests import digest
 from lobule.errors import UserError
 from lobule.files import write_text
+from lobule.jobs.spreading import spread
 
 CACHE_VERSION = 1
 
@@ -46,6 +47,11 @@ class Inventory:
         names = (class_name(class_map, label) for label, count in self.labels(entry, kind).items() if count)
         return {name for name in names if name}
 
+    def of_rows(self, entries: Sequence[Entry]) -> "Inventory":
+        """Small enough to send to another process. The rows must be readable."""
+        facts = {entry.slide_id: self.facts[entry.slide_id] for entry in entries}
+        return Inventory(Cohort(self.cohort.path, tuple(entries)), self.reading, facts, {})
+
     def case(self, entry: Entry) -> Case:
         return Case(entry, self.reading)
 
@@ -64,20 +70,18 @@ def image_inventory(cohort: Cohort, reading: Reading, root: Path) -> Inventory:
 def take_inventory(cohort: Cohort, reading: Reading, root: Path) -> Inventory:
     cache = _cache_file(cohort, root)
     known = json.loads(cache.read_bytes()) if cache.exists() else {}
-    identities: dict[Path, ImageIdentity] = {}
+    keys = [_key(entry, reading) for entry in cohort.entries]
+    rows = dict(zip(keys, cohort.entries, strict=True))
+    stale = {key: entry for key, entry in rows.items() if not _is_current(known.get(key))}
+    read = spread(partial(_record, reading, {}), list(stale.values()), "Reading the cohort")
+    fresh = dict(zip(stale, read, strict=True))
     records, facts, unreadable = {}, {}, {}
-    for entry in tracked(cohort.entries, "Reading the cohort"):
-        paths = [str(path) for path in (entry.image, *entry.annotations)]
-        key = digest(paths, entry.mpp, entry.region, reading.mpp, reading.masks)
-        record = known.get(key)
-        try:
-            if record is None or _stamps(record["stamps"]) != record["stamps"]:
-                record = _record(Case(entry, reading), identities)
-        except (UserError, OSError) as error:
-            unreadable[entry.slide_id] = str(error)
-            continue
-        records[key] = record
-        facts[entry.slide_id] = Facts(**record["facts"])
+    for key, entry in zip(keys, cohort.entries, strict=True):
+        record = fresh[key] if key in fresh else known[key]
+        if isinstance(record, str):
+            unreadable[entry.slide_id] = record
+        else:
+            records[key], facts[entry.slide_id] = record, Facts(**record["facts"])
     if records != known:
         write_text(cache, json.dumps(records))
     return Inventory(cohort, reading, facts, unreadable)
@@ -91,14 +95,30 @@ def _cache_file(cohort: Cohort, root: Path) -> Path:
     return root / ".lobule" / "inventory" / f"{name}.json"
 
 
-def _record(case: Case, identities: dict[Path, ImageIdentity]) -> dict:
-    # Stamped before reading, so that a file edited meanwhile is read again next time.
-    stamps = _stamps(map(str, (*case.slide.files, *case.entry.annotations)))
-    image = case.entry.image
-    # The cores of a tissue microarray share one slide.
-    if image not in identities:
-        identities[image] = identify_image(case.slide)
-    return {"stamps": stamps, "facts": vars(gather_facts(case, identities[image]))}
+def _key(entry: Entry, reading: Reading) -> str:
+    paths = [str(path) for path in (entry.image, *entry.annotations)]
+    return digest(paths, entry.mpp, entry.region, reading.mpp, reading.masks)
+
+
+def _is_current(record: dict | None) -> bool:
+    try:
+        return record is not None and _stamps(record["stamps"]) == record["stamps"]
+    except OSError:
+        return False
+
+
+def _record(reading: Reading, identities: dict[Path, ImageIdentity], entry: Entry) -> dict | str:
+    """Or why the row can't be read."""
+    case = Case(entry, reading)
+    try:
+        # Stamped before reading, so that a file edited meanwhile is read again next time.
+        stamps = _stamps(map(str, (*case.slide.files, *entry.annotations)))
+        # The cores of a tissue microarray share one slide.
+        if entry.image not in identities:
+            identities[entry.image] = identify_image(case.slide)
+        return {"stamps": stamps, "facts": vars(gather_facts(case, identities[entry.image]))}
+    except (UserError, OSError) as error:
+        return str(error)
 
 
 def _stamps(paths: Iterable[str]) -> dict[str, list[int]]:

@@ -1,16 +1,18 @@
 """The part of `lobule check` that opens each image."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
+from operator import call
 
 from lobule.cohort.checks import Problem, at_row
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.manifest import Entry
 from lobule.cohort.slow_checks import shape_problems
-from lobule.console import tracked
 from lobule.errors import UserError
+from lobule.jobs.spreading import spread
 from lobule.report.check import SlidePicture, draw_slide
 from lobule.settings import Settings
 from lobule.tasks import Task
@@ -39,25 +41,50 @@ def inspect_images(
         {label for facts in inventory.facts.values() for labels in facts.labels.values() for label in labels}
     )
     found = Inspection({match_key(entry.slide_id): set() for entry in inventory.cohort.entries})
-    for entry, _ in tracked(inventory.rows(), "Looking at each image"):
-        case, before = inventory.case(entry), len(problems)
-        with noted(problems, "unreadable", entry):
-            if entry.annotations:
-                problems += shape_problems(inventory, case)
-            if entry.annotations and settings.readers:
-                ids = case.annotations.shapes["id"]
-                found.object_ids[match_key(entry.slide_id)].update(map(match_key, ids))
-            has_new_problem = len(problems) > before
-            if entry.slide_id in shown or (has_new_problem and len(found.pictures) < 2 * MOST_PICTURES):
-                found.pictures[entry.slide_id] = draw_slide(case, drawn)
-        if plan and entry.has_labels(task.label_kind) and entry.slide_id not in troubled:
-            with noted(problems, "labels", entry):
-                labels, grid = task.labels(case, plan), tile_grid(inventory, entry, plan.scale)
-                problems += [
-                    at_row(inventory, entry, "not reviewed", note, "warning") for note in labels.notes
-                ]
-                found.tile_bytes += estimate_bytes(case, labels, grid, settings.tile_budget)
+    rows = [entry for entry, _ in inventory.rows()]
+    looks = [
+        partial(
+            _inspect,
+            inventory.of_rows([entry]),
+            task,
+            None if entry.slide_id in troubled else plan,
+            settings,
+            drawn if entry.slide_id in shown else None,
+        )
+        for entry in rows
+    ]
+    for entry, (one, own) in zip(rows, spread(call, looks, "Looking at each image"), strict=True):
+        problems += own
+        found.object_ids |= one.object_ids
+        found.pictures |= one.pictures
+        found.tile_bytes += one.tile_bytes
+        if own and not one.pictures and len(found.pictures) < 2 * MOST_PICTURES:
+            # If it can't be drawn, that is among its problems already.
+            with suppress(UserError, OSError):
+                found.pictures[entry.slide_id] = draw_slide(inventory.case(entry), drawn)
     return found
+
+
+def _inspect(
+    row: Inventory, task: Task, plan: Plan | None, settings: Settings, drawn: list[str] | None
+) -> tuple[Inspection, list[Problem]]:
+    """It gets a picture if the cohort's `drawn` labels are given."""
+    (entry,), found = row.cohort.entries, Inspection({})
+    case = row.case(entry)
+    problems: list[Problem] = []
+    with noted(problems, "unreadable", entry):
+        if entry.annotations:
+            problems += shape_problems(row, case)
+        if entry.annotations and settings.readers:
+            found.object_ids[match_key(entry.slide_id)] = set(map(match_key, case.annotations.shapes["id"]))
+        if drawn is not None:
+            found.pictures[entry.slide_id] = draw_slide(case, drawn)
+    if plan and entry.has_labels(task.label_kind):
+        with noted(problems, "labels", entry):
+            labels, grid = task.labels(case, plan), tile_grid(row, entry, plan.scale)
+            problems += [at_row(row, entry, "not reviewed", note, "warning") for note in labels.notes]
+            found.tile_bytes = estimate_bytes(case, labels, grid, settings.tile_budget)
+    return found, problems
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Calls in several processes on this machine."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -14,7 +14,7 @@ WAIT_SECONDS, CLEAN_UP_SECONDS = 1, 10
 
 def run_locally(
     calls: Sequence[Callable[[], Any]], launcher: Launcher, device: Device, on_wait: Callable[[], None]
-) -> Iterator[tuple[int, Any]]:
+) -> Generator[tuple[int, Any], None, None]:
     gpus = gpu_groups(device, launcher.devices)
     waiting = deque(enumerate(calls))
     workers: dict[int, Worker] = {}

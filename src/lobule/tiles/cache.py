@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
+from operator import call
 from pathlib import Path
 
 from lobule.cohort.cases import Case
 from lobule.cohort.identifiers import file_stem
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.manifest import Entry
-from lobule.console import tracked
 from lobule.digests import digest
 from lobule.frame import Box, Window
+from lobule.jobs.spreading import spread
 from lobule.tiles.cutting import Labels, cut_chunks
 from lobule.tiles.scale import Scale
 from lobule.tiles.store import FORMAT_VERSION, Chunk, PatientTiles, stored_fingerprint, write_tiles
@@ -43,27 +45,22 @@ def update_tiles(
     )
     # Two manifests of one cohort, such as two readers', would otherwise keep rebuilding each other's tiles.
     folder /= digest(recipe, inventory.cohort.path.name)[:8]
-    tiles, built = {}, []
-    for patient in tracked(patients, "Tiling"):
+    files, stale = {}, {}
+    for patient in patients:
         entries = [entry for entry in inventory.cohort.patients[patient] if entry.has_labels(tiling.kind)]
         if not entries:
             continue
-        path = folder / f"{file_stem(patient)}.arrow"
         # Readers' agreement on a whole image is learnt too.
         agreement = [
             entry.extra["reader_agreement"] for entry in entries if "reader_agreement" in entry.extra
         ]
         fingerprint = digest(recipe, inventory.fingerprint(entries), *agreement)
+        path = folder / f"{file_stem(patient)}.arrow"
+        files[patient] = path, fingerprint
         if stored_fingerprint(path) != fingerprint:
-            grids = [tile_grid(inventory, entry, tiling.scale) for entry in entries]
-            slides = [
-                {"slide_id": e.slide_id, **grid._asdict()} for e, grid in zip(entries, grids, strict=True)
-            ]
-            header = {"fingerprint": fingerprint, "classes": tiling.classes + 1, "slides": slides}
-            write_tiles(path, header, _chunks(inventory, entries, grids, tiling))
-            built.append(patient)
-        tiles[patient] = PatientTiles(path, fingerprint)
-    return tiles, built
+            stale[patient] = partial(_build, inventory.of_rows(entries), tiling, path, fingerprint)
+    spread(call, list(stale.values()), "Tiling")
+    return {patient: PatientTiles(*file) for patient, file in files.items()}, list(stale)
 
 
 def tile_grid(inventory: Inventory, entry: Entry, scale: Scale) -> Window:
@@ -71,9 +68,14 @@ def tile_grid(inventory: Inventory, entry: Entry, scale: Scale) -> Window:
     return Box(*facts.extent).window(scale.downsample_at(facts.mpp))
 
 
-def _chunks(
-    inventory: Inventory, entries: list[Entry], grids: list[Window], tiling: Tiling
-) -> Iterator[Chunk]:
-    for number, (entry, grid) in enumerate(zip(entries, grids, strict=True)):
-        case = inventory.case(entry)
-        yield from cut_chunks(number, case, tiling.labels(case), grid, tiling.budget)
+def _build(patient: Inventory, tiling: Tiling, path: Path, fingerprint: str) -> None:
+    grids = {entry.slide_id: tile_grid(patient, entry, tiling.scale) for entry in patient.cohort.entries}
+    slides = [{"slide_id": name, **grid._asdict()} for name, grid in grids.items()]
+
+    def chunks() -> Iterator[Chunk]:
+        for number, case in enumerate(map(patient.case, patient.cohort.entries)):
+            yield from cut_chunks(
+                number, case, tiling.labels(case), grids[case.entry.slide_id], tiling.budget
+            )
+
+    write_tiles(path, {"fingerprint": fingerprint, "classes": tiling.classes + 1, "slides": slides}, chunks())
