@@ -37,19 +37,22 @@ def test_a_workers_error_or_death_is_told(monkeypatch):
         spread(lambda fatal: fatal and os.kill(os.getpid(), signal.SIGKILL), [False, False, True], "")
 
 
-def test_processes_give_the_findings_and_tiles_of_one(study, monkeypatch):
+def test_processes_give_the_findings_tiles_and_scores_of_one(study, monkeypatch):
     def prepared(name):
         (study / name).mkdir()
         monkeypatch.chdir(study / name)
         with pytest.raises(UserError, match=r"P03\.png"):
             api.check(cohort=broken, out="checked")
         api.tiles(cohort=whole, model="unet")
+        scored = api.evaluate(cohort=whole, predictions=shifted, task="segmentation") / "patients.csv"
         findings = json.loads((study / name / "checked/check.json").read_text())
-        return findings, {path.name: path.read_bytes() for path in (study / name).rglob("*.arrow")}
+        tiles = {path.name: path.read_bytes() for path in (study / name).rglob("*.arrow")}
+        return findings, tiles, scored.read_text()
 
     whole, broken = write_cohort(study / "whole", 5), write_cohort(study / "broken", 5)
     (study / "broken/P03.png").write_bytes(b"not an image")
-    findings, tiles = prepared("alone")
+    shifted = write_cohort(study / "shifted", 5, annotations=lambda n: f"P{(n + 1) % 5:02}_mask.png")
+    findings, tiles, scores = prepared("alone")
     assert len(tiles) == 5 and findings["tiles"]["bytes"] > 0
     hurry(monkeypatch)
-    assert prepared("spread") == (findings, tiles)
+    assert prepared("spread") == (findings, tiles, scores)

@@ -6,6 +6,7 @@ from itertools import starmap
 from pathlib import Path
 
 from lobule.annotations import ClassMap
+from lobule.cohort.cases import Case
 from lobule.cohort.checks import STRAY_SHARE, label_problems, refuse_errors
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.manifest import Entry, read_manifest
@@ -17,11 +18,12 @@ from lobule.commands.manifest_choice import chosen_manifest
 from lobule.commands.metrics_table import print_metrics
 from lobule.commands.output_folder import claim_output
 from lobule.commands.pairing import paired_rows
-from lobule.console import say, tracked
+from lobule.console import say
 from lobule.errors import UserError
 from lobule.evaluation import Counts, Tallies, estimate
 from lobule.evaluation.files import by_patient, write_metrics
 from lobule.inference.runs import open_run
+from lobule.jobs.spreading import spread
 from lobule.report.document import Section, document_files, write_document
 from lobule.report.scores import score_sections, score_sentence
 from lobule.settings import EvaluateSettings, Side
@@ -107,9 +109,10 @@ def _tallies(
 ) -> Tallies:
     """With a fold for each model, since scores of different models are not ranked together."""
     scoring = Scoring(all(inventory.facts[entry.slide_id].mpp for entry, _ in pairs), match_um)
+    reading, scorer = inventory.reading, task.scorer(class_map)
 
     def tally(entry: Entry, predicted: Entry) -> tuple[str, Counts]:
-        truth = inventory.case(entry)
+        truth = Case(entry, reading)
         prediction = replace(truth, entry=predicted)
         try:
             has_shapes = task.label_kind != "images"
@@ -121,14 +124,11 @@ def _tallies(
         except UserError as error:
             raise UserError(f"{source}, row {predicted.row}: {error}") from error
 
-    by_model = defaultdict(list)
+    def tally_patient(own: list[tuple[Entry, Entry]]) -> Tallies:
+        # Added up as they come: an image's counts take tens of kilobytes, and a set of tiles has very many images.
+        return Tallies.of_fold(str(own[0][1].extra["model"]), starmap(tally, own), scorer)
+
+    grouped = defaultdict(list)
     for entry, predicted in pairs:
-        by_model[str(predicted.extra["model"])].append((entry, predicted))
-    scorer = task.scorer(class_map)
-    # Added up as they come: an image's counts take tens of kilobytes, and a set of tiles has very many images.
-    return Tallies.joined(
-        [
-            Tallies.of_fold(model, starmap(tally, tracked(own, "Scoring")), scorer)
-            for model, own in by_model.items()
-        ]
-    )
+        grouped[predicted.extra["model"], entry.patient_id].append((entry, predicted))
+    return Tallies.joined(spread(tally_patient, list(grouped.values()), "Scoring"))
