@@ -135,6 +135,14 @@ def test_the_clean_up_removes_misplaced_tiles_and_nothing_else(tmp_path):
     assert untouched["epithelium_per_compartment"] > 100
 
 
+def test_glass_is_removed_even_where_it_outweighs_the_compartment(tmp_path):
+    image = core((6, 3))
+    image[:64, :48] = (228, 226, 233)
+    found = row(opened(tmp_path, image))
+    assert found["epithelium_area_um2"] == 32 * 48 / 4
+    assert found["epithelium_per_compartment"] == pytest.approx(36, rel=0.02)
+
+
 def test_the_clean_up_of_pixels_removes_the_lighter_cluster(tmp_path):
     image = core((6, 3))
     image[::4, :48] = 242

@@ -129,6 +129,14 @@ def test_a_studys_own_config_need_not_have_every_setting(study, capsys):
     assert (settings["folds"], settings["set_aside"]) == (7, 0.15)
 
 
+@pytest.mark.parametrize("typed", ["options.output_stride=16", "options={output_stride:16}"])
+def test_a_new_option_for_timm_is_shown_the_way_in(typed, capsys):
+    assert main(["train", "model=resnet50", f"model.network.{typed}", "--cfg", "job"]) == 2
+    assert "+model.network.options.NAME=VALUE" in " ".join(capsys.readouterr().err.split())
+    network = shown(capsys, "model=resnet50", f"+model.network.{typed}")["model"]["network"]
+    assert network["options"] == {"output_stride": 16}
+
+
 def test_a_studys_own_conf_wins(tmp_path, monkeypatch, capsys):
     folder = tmp_path / "Müller (1)" / "conf" / "model"
     folder.mkdir(parents=True)

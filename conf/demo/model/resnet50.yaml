@@ -2,7 +2,9 @@
 data: {manifest: data/demo/compartments.csv}
 scale: 1
 patch: 32
-largest_tile: 1.5
-batch_size: 16
-steps: 100
+model: {network: {frozen: 0}}
+largest_tile: 1.0
+batch_size: 32
+steps: 250
+lr: 0.002
 augment: {stain: 0.1, blur: 0.0}

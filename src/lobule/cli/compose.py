@@ -140,6 +140,8 @@ def _explain(error: Exception, schema: type) -> str:
         return f"There is no {group} '{name}'. Choose from: {listed(error.options, 40)}."
     if unknown := re.search(r"Could not override '([^']+)'", str(error)):
         key = unknown[1]
+        if options := re.match(r"model\.network\.(.+\.)?options\b", key):
+            return f"{key}: a new option for timm needs a plus sign, as in +{options[0]}.NAME=VALUE."
         known = _keys(schema)
         alike = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
         alike = alike or get_close_matches(key, known, n=1, cutoff=0.6)

@@ -18,7 +18,7 @@ from lobule.frame import Window
 CLASSES = ("epithelium", "stroma", "other")
 COMPARTMENTS = {"epithelium": 1, "stroma": 2}
 OTHER = 3
-GLASS = (242, 242, 242)
+GLASS, DARKEST_GLASS, MOST_GLASS_TINT = (242, 242, 242), 200, 12
 # At 1, the clean-up would take up to half of a correctly labelled stroma: whatever is dense or rich in cells.
 NEARER = 4
 MOST_TILES = 16_000_000
@@ -69,19 +69,21 @@ class TileMap:
         return replace(self, classes=np.where(self.classes, np.argmax(votes, axis=0) + 1, 0).astype(np.uint8))
 
     def without_strays(self, rgb: np.ndarray) -> "TileMap":
-        """Split each compartment in two by its tiles' mean colours, `rgb`.
+        """Drop bare glass, and split each compartment in two by its tiles' mean colours, `rgb`.
 
         Any compartment splits in two, so a tile of the smaller cluster becomes `other` only if it looks much
         more like the other compartment, or like glass, than like the larger cluster.
         """
-        masks = [self.classes == index for index in COMPARTMENTS.values()]
+        # First, since there may be more of it than of the tissue that it was taken for.
+        is_bare = (rgb.min(axis=2) >= DARKEST_GLASS) & (np.ptp(rgb, axis=2) <= MOST_GLASS_TINT)
+        classes = np.where(is_bare & (self.classes > 0), OTHER, self.classes).astype(np.uint8)
+        masks = [classes == index for index in COMPARTMENTS.values()]
         if not all(mask.any() for mask in masks):
-            return self
+            return replace(self, classes=classes)
         halves = [Colours.of(rgb, mask).cluster(2).centres for mask in masks]
         members = [nearest(rgb[mask], centres) for mask, centres in zip(masks, halves, strict=True)]
         larger = [np.bincount(member).argmax() for member in members]
         typical = np.array([*(centres[half] for centres, half in zip(halves, larger, strict=True)), GLASS])
-        classes = self.classes.copy()
         for own, mask in enumerate(masks):
             distances = cdist(rgb[mask], typical)
             stray = (members[own] != larger[own]) & (distances.min(axis=1) * NEARER < distances[:, own])
