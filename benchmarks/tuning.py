@@ -1,4 +1,4 @@
-"""Tuning a very small U-Net on one image of each TNBC patient. Each part takes 10 to 15 CPU-minutes.
+"""Tuning a very small U-Net on one image of each TNBC patient. Pruning takes 17 CPU minutes, and nesting 7.
 
 python benchmarks/tuning.py pruning DIR [key=value ...]   30 trials with and without pruning, over three seeds
 python benchmarks/tuning.py nested DIR [key=value ...]    nested tuning against the defaults, over three seeds
