@@ -107,7 +107,7 @@ def _send(
         outcomes = run_calls(calls, replace(launcher, jobs=launcher.jobs or SLURM_JOBS), logs, device)
     else:
         # Even a single worker is a process of its own, so that running out of memory ends only its trial.
-        outcomes = run_locally(calls, launcher, device, lambda: None)  # type: ignore[assignment]
+        outcomes = run_locally(calls, launcher, device, lambda: None)
     with progress_bar() as bar, closing(outcomes):
         task = bar.add_task("Trials", total=search.trials)
         for _, outcome in outcomes:
