@@ -4,6 +4,7 @@
 cohort: null           # the manifest; without it or a `data` preset, the synthetic demo
 data: {name: null, manifest: null}
 patients: null         # a table of clinical variables
+patient_column: null   # its column of patients' ids; null looks for the usual headers
 readers: null          # a table of several readers' labels; classification and grading learn their consensus
 consensus: median      # or mean: what settles a case with no majority
 table: null            # for tabular models: a table of features,
@@ -19,6 +20,8 @@ unmarked: null         # background or unknown, for whole slides without regions
 masks: auto            # or binary, index, colour, instance
 mpp: null              # microns per pixel of the images that state none
 icc: false             # convert colours to sRGB by the slide's profile
+predicted_truth: false # score against predictions that nobody has reviewed
+check_alignment: true  # refuse masks and outlines that don't sit on anything in their image
 
 # Splits
 split_by: kfold        # or site, patient
@@ -76,4 +79,4 @@ crops: 10              # and how many crops of it vote
 tuned_on: []           # fingerprints of the patients that chose these settings; `tune` fills it in
 match_um: 3.0          # how near a predicted point must be to a true one
 device: auto           # or cpu, cuda
-workers: null          # processes that make patches; null is none on a CPU and up to 12 with a GPU
+workers: null          # threads that make patches; null is none on a CPU and up to 4 with a GPU

@@ -2,7 +2,7 @@ from PIL import Image
 
 from lobule.cohort import inventory
 from lobule.cohort.cases import Reading
-from lobule.cohort.checks import image_problems
+from lobule.cohort.identity_checks import image_problems
 from lobule.cohort.inventory import image_inventory, take_inventory
 from lobule.cohort.manifest import read_manifest
 from tests.cohorts import write_cohort

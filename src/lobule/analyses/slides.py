@@ -12,7 +12,8 @@ from lobule.annotations import ClassMap
 from lobule.annotations.labels import label_key
 from lobule.annotations.table import Kind, of_kind
 from lobule.cohort.cases import Case, Reading
-from lobule.cohort.checks import image_problems, refuse_errors
+from lobule.cohort.checks import refuse_errors
+from lobule.cohort.identity_checks import image_problems
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory, image_inventory
 from lobule.cohort.manifest import Entry, read_manifest
@@ -93,7 +94,7 @@ def open_cohort(settings: SlideAnalysisSettings, demo: str = "truth") -> OpenCoh
             continue
         entries += [entry for entry in rows if entry.annotations]
         excluded += [Excluded(patient, e.slide_id, "no annotation file") for e in rows if not e.annotations]
-    clinical = read_patients(patients) if patients else None
+    clinical = read_patients(patients, settings.patient_column) if patients else None
     if clinical is not None:
         spelling = {match_key(patient): patient for patient in cohort.patients}
         clinical = clinical.rename(index=lambda patient: spelling.get(match_key(patient), patient))

@@ -4,15 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from lobule.annotations import ClassMap, is_region
 from lobule.cohort.facts import Facts
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.manifest import Entry
 from lobule.cohort.splits import Split
 from lobule.errors import UserError, listed
-from lobule.frame import Box
 
 MOST_PROBLEMS_SHOWN = 40
 # A few stray shapes are common; more mean that the file belongs to another image, frame or scale.
@@ -40,44 +37,6 @@ def refuse_errors(problems: Iterable[Problem]) -> None:
 
 def at_row(inventory: Inventory, entry: Entry, kind: str, text: str, severity: str = "error") -> Problem:
     return Problem(kind, f"{inventory.cohort.path}, row {entry.row}: {text}", entry.slide_id, severity)
-
-
-def image_problems(inventory: Inventory) -> Iterator[Problem]:
-    """What would make a split unsound."""
-    for entry in inventory.cohort.entries:
-        if entry.slide_id in inventory.unreadable:
-            yield at_row(inventory, entry, "unreadable", inventory.unreadable[entry.slide_id])
-    by_content: dict[str, list[Entry]] = defaultdict(list)
-    for entry, facts in inventory.rows():
-        # Plain glass is the same for everyone and says nothing of a patient.
-        if not facts.blank:
-            by_content[facts.content].append(entry)
-    for entries in by_content.values():
-        if len(entries) > 1:
-            for first, second in _overlaps([Box(*inventory.facts[e.slide_id].extent) for e in entries]):
-                yield _duplicate(inventory, entries[first], entries[second])
-
-
-def _overlaps(boxes: list[Box]) -> Iterator[tuple[int, int]]:
-    """For each box that shares area with an earlier one: the position of the first of those, and its own."""
-    starts, ends = np.hsplit(np.array([box.corners for box in boxes]), 2)
-    unreported = np.arange(len(boxes))
-    for first in range(len(boxes)):
-        later = unreported[unreported > first]
-        sharing = ((starts[later] < ends[first]) & (starts[first] < ends[later])).all(axis=1)
-        yield from ((first, second) for second in later[sharing].tolist())
-        unreported = later[~sharing]
-
-
-def _duplicate(inventory: Inventory, first: Entry, second: Entry) -> Problem:
-    text = f"{second.image.name} shows the same pixels as {first.image.name} in row {first.row}"
-    if first.patient_id == second.patient_id:
-        text += ", so they would count twice. Keep one row, with all its annotation files."
-    else:
-        text += f", under patients {second.patient_id} and {first.patient_id}. Remove a row or correct its patient."
-    if first.region or second.region:
-        text += " Regions of one image must not overlap."
-    return at_row(inventory, second, "duplicate", text)
 
 
 def label_problems(inventory: Inventory, class_map: ClassMap, kind: str) -> Iterator[Problem]:

@@ -11,9 +11,9 @@ from lobule.errors import UserError, listed
 from lobule.tables import Table, is_missing, read_table
 
 
-def read_patients(path: Path | str) -> pd.DataFrame:
+def read_patients(path: Path | str, id_column: str | None = None) -> pd.DataFrame:
     """A row per patient, indexed by `patient_id`. Columns of numbers are floats, and the rest are text."""
-    table = read_table(path, ("patient_id",), {"patient_id": PATIENT_HEADERS})
+    table = read_table(path, ("patient_id",), {"patient_id": (id_column,) if id_column else PATIENT_HEADERS})
     patients = one_spelling(table.identifiers("patient_id"))
     values = pd.DataFrame(
         {name: _typed(table, name) for name in table.frame if name != "patient_id"}, index=patients.index

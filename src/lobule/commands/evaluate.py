@@ -45,7 +45,7 @@ def run(settings: EvaluateSettings) -> Path:
     saved = open_run(source) if settings.run else None
     settings = settings_for(saved, settings) if saved else settings
     out = evaluation_folder(settings, settings.task, source)
-    clinical = read_patients(settings.patients) if settings.patients else None
+    clinical = read_patients(settings.patients, settings.patient_column) if settings.patients else None
     inventory, problems = survey(chosen_manifest(settings), settings)
     inventory, task = labelled_for(settings.task, inventory, settings)
     kind, patients = task.label_kind, inventory.cohort.patients

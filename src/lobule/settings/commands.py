@@ -52,6 +52,7 @@ class AnalyseSettings:
 class SlideAnalysisSettings(AnalyseSettings):
     cohort: FileName | None = None
     patients: FileName | None = None
+    patient_column: str | None = None
     mpp: float | None = None
     masks: Masks = Masks.auto
     unmarked: Unmarked | None = None
@@ -69,6 +70,7 @@ class ImportSettings:
     out: FileName | None = None
     pattern: FileName | None = None
     annotations: FileName | None = None
+    mpp: float | None = None
 
 
 @dataclass

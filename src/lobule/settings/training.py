@@ -77,6 +77,7 @@ class Settings(Splitting):
     data: Preset
     out: FileName | None
     patients: FileName | None
+    patient_column: str | None
     readers: FileName | None
     consensus: Consensus
     table: FileName | None
@@ -89,6 +90,8 @@ class Settings(Splitting):
     masks: Masks
     mpp: float | None
     icc: bool
+    predicted_truth: bool
+    check_alignment: bool
 
     only_fold: str | None
     final: bool

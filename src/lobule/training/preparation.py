@@ -7,7 +7,8 @@ from itertools import groupby, islice
 from pathlib import Path
 
 from lobule.cohort.cases import Reading
-from lobule.cohort.checks import Problem, fold_problems, image_problems, label_problems, refuse_errors
+from lobule.cohort.checks import Problem, fold_problems, label_problems, refuse_errors
+from lobule.cohort.identity_checks import image_problems
 from lobule.cohort.inventory import Inventory, take_inventory
 from lobule.cohort.manifest import Entry, scan_manifest
 from lobule.cohort.patients import read_patients
@@ -74,7 +75,7 @@ def prepare(manifest: Path, settings: Settings) -> Prepared:
     inventory, task = labelled_for(settings.model.task, inventory, settings)
     if settings.patients:
         # The report reads it, and a mistake in it should not wait until then.
-        read_patients(settings.patients)
+        read_patients(settings.patients, settings.patient_column)
     everyone = find_classes(inventory, inventory.cohort.patients, settings.classes, task.label_kind)
     problems += label_problems(inventory, everyone, task.label_kind)
     refuse_errors(problems)

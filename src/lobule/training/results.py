@@ -106,7 +106,7 @@ def note_optimism(run: Path, tracked: TrackedRun) -> None:
 def clinical_table(settings: Settings, manifest: Path) -> pd.DataFrame | None:
     """The `patients` table. The demo brings its own."""
     if settings.patients:
-        return read_patients(settings.patients)
+        return read_patients(settings.patients, settings.patient_column)
     is_demo, table = not settings.cohort and settings.data.name == "demo", manifest.with_name("patients.csv")
     return read_patients(table) if is_demo and table.exists() else None
 

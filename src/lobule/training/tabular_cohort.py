@@ -7,7 +7,8 @@ from typing import NamedTuple
 import pandas as pd
 
 from lobule.cohort.cases import Reading
-from lobule.cohort.checks import image_problems, refuse_errors
+from lobule.cohort.checks import refuse_errors
+from lobule.cohort.identity_checks import image_problems
 from lobule.cohort.identifiers import match_key, one_spelling
 from lobule.cohort.inventory import Inventory, image_inventory
 from lobule.cohort.manifest import Cohort, Entry, read_manifest

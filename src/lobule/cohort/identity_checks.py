@@ -1,0 +1,49 @@
+"""Checks that no image or patient appears under two names."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from lobule.cohort.checks import Problem, at_row
+from lobule.cohort.inventory import Inventory
+from lobule.cohort.manifest import Entry
+from lobule.frame import Box
+
+
+def image_problems(inventory: Inventory) -> Iterator[Problem]:
+    """What would make a split unsound."""
+    for entry in inventory.cohort.entries:
+        if entry.slide_id in inventory.unreadable:
+            yield at_row(inventory, entry, "unreadable", inventory.unreadable[entry.slide_id])
+    by_content: dict[str, list[Entry]] = defaultdict(list)
+    for entry, facts in inventory.rows():
+        # Plain glass is the same for everyone and says nothing of a patient.
+        if not facts.blank:
+            by_content[facts.content].append(entry)
+    for entries in by_content.values():
+        if len(entries) > 1:
+            for first, second in _overlaps([Box(*inventory.facts[e.slide_id].extent) for e in entries]):
+                yield _duplicate(inventory, entries[first], entries[second])
+
+
+def _overlaps(boxes: list[Box]) -> Iterator[tuple[int, int]]:
+    """For each box that shares area with an earlier one: the position of the first of those, and its own."""
+    starts, ends = np.hsplit(np.array([box.corners for box in boxes]), 2)
+    unreported = np.arange(len(boxes))
+    for first in range(len(boxes)):
+        later = unreported[unreported > first]
+        sharing = ((starts[later] < ends[first]) & (starts[first] < ends[later])).all(axis=1)
+        yield from ((first, second) for second in later[sharing].tolist())
+        unreported = later[~sharing]
+
+
+def _duplicate(inventory: Inventory, first: Entry, second: Entry) -> Problem:
+    text = f"{second.image.name} shows the same pixels as {first.image.name} in row {first.row}"
+    if first.patient_id == second.patient_id:
+        text += ", so they would count twice. Keep one row, with all its annotation files."
+    else:
+        text += f", under patients {second.patient_id} and {first.patient_id}. Remove a row or correct its patient."
+    if first.region or second.region:
+        text += " Regions of one image must not overlap."
+    return at_row(inventory, second, "duplicate", text)
