@@ -11,6 +11,7 @@ import shapely
 from lobule.annotations.geometry import repaired
 from lobule.annotations.labels import UNLABELLED
 from lobule.annotations.masks.kinds import MASK_KINDS
+from lobule.annotations.provenance import count_unreviewed
 from lobule.annotations.readers import reader_for
 from lobule.annotations.readers.parquet import faithful_copy
 from lobule.annotations.source import Source
@@ -39,6 +40,8 @@ def read_annotations(
         copy = faithful_copy(path) if slide and path.is_file() else None
         source = Source(copy or path, slide, masks)
         table = _read(source).assign(file=np.int32(number))
+        if not source.corrected and (unreviewed := count_unreviewed(table)):
+            annotations.unreviewed[number] = unreviewed
         for position, earlier in enumerate(tables):
             both_masks = source.cover and position in annotations.masks
             if both_masks and (same := set(table["label"]) & set(earlier["label"])):

@@ -27,6 +27,7 @@ class Source:
     slide: Slide | None = None
     masks: str = "auto"
     cover: MaskCover | None = None  # set by a reader whose format marks an area as reviewed
+    corrected: bool = False  # set by a reader that can tell that a person edited the file's predictions
     _notes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
     def error(self, problem: str) -> UserError:

@@ -36,9 +36,13 @@ class ShapeSpool:
         self._places: list[tuple[int, int]] = []
         self._schemas: list[pa.Schema] = []
         self.counts: Counter[str] = Counter()
+        self.predicted_counts: Counter[str] = Counter()
 
     def add(self, shapes: pd.DataFrame) -> None:
         self.counts.update(shapes["label"].value_counts().to_dict())
+        self.predicted_counts.update(
+            shapes["label"][shapes["origin"] == "predicted"].value_counts().to_dict()
+        )
         for start in range(0, len(shapes), BATCH_ROWS):
             table, sink = arrow_table(shapes.iloc[start : start + BATCH_ROWS]), pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, table.schema) as writer:

@@ -66,12 +66,14 @@ class MaskCover(NamedTuple):
 
 @dataclass(eq=False)
 class Annotations:
-    """The shapes of one slide, from all its files. `masks` is keyed by position in `files`."""
+    """The shapes of one slide, from all its files. `masks` and `unreviewed` are keyed by position in `files`."""
 
     shapes: pd.DataFrame
     files: tuple[Path, ...] = ()
     notes: list[str] = field(default_factory=list)
     masks: dict[int, MaskCover] = field(default_factory=dict)
+    unreviewed: dict[int, int] = field(default_factory=dict)
+    """For each file that holds predictions which nobody has accepted, how many."""
 
     def __len__(self) -> int:
         return len(self.shapes)
@@ -80,6 +82,15 @@ class Annotations:
     def title(self) -> str:
         """How messages refer to these annotations."""
         return listed(self.files) or "The annotations"
+
+    @property
+    def unreviewed_predictions(self) -> int:
+        """How many shapes a model wrote that no person has since accepted.
+
+        A person accepts a file's predictions by correcting any of them, by adding an object that the model
+        missed, or by drawing a region of interest in the same file.
+        """
+        return sum(self.unreviewed.values())
 
     def labels(self, kind: Kind = "areas") -> list[str]:
         """The distinct labels, sorted, without regions of interest."""

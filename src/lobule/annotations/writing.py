@@ -16,14 +16,16 @@ import shapely
 
 from lobule.annotations.geometry import moved
 from lobule.annotations.labels import UNLABELLED
+from lobule.annotations.provenance import ACCEPTED, STAMP_KEY, stamps
 from lobule.annotations.spool import BATCH_ROWS, ShapeSpool, arrow_table
-from lobule.annotations.table import GEOMETRY_COLUMNS, OWN_COLUMNS, Annotations, geometry_array
+from lobule.annotations.table import OWN_COLUMNS, Annotations, geometry_array
 from lobule.digests import digest_files
 from lobule.files import written_aside
 from lobule.slides import Slide
 
 PARQUET_VERSION_KEY, PARQUET_VERSION = b"lobule_shapes", b"1"
 COPY_KEY = b"lobule_copy_of"
+ACCEPTED_KEY = b"lobule_accepted"
 MOST_EDITABLE = 5000  # QuPath can edit only annotations, but slows down with many of them
 
 
@@ -34,17 +36,17 @@ def write_geojson(path: str | os.PathLike[str], shapes: Shapes, slide: Slide | N
     """Numeric columns become measurements. `slide` moves shapes to QuPath's origin, the scanned bounds."""
     offset = (-slide.bounds.x, -slide.bounds.y) if slide else (0, 0)
     if isinstance(shapes, ShapeSpool):
-        counts, batches = dict(shapes.counts), shapes.frames()
+        counts, batches = dict(shapes.predicted_counts), shapes.frames()
     else:
         table = _table(shapes)
-        counts = table["label"].value_counts().to_dict()
+        counts = table["label"][table["origin"] == "predicted"].value_counts().to_dict()
         batches = (table.iloc[start : start + BATCH_ROWS] for start in range(0, len(table), BATCH_ROWS))
-    editable = _editable_labels(counts)
+    editable, accepted = _editable_labels(counts), _accepted(shapes)
     with written_aside(Path(path)) as aside, aside.open("wb") as stream:
         stream.write(b'{"type":"FeatureCollection","features":[')
         separator = b"\n"
         for batch in batches:
-            for feature in _features(batch, offset, editable):
+            for feature in _features(batch, offset, editable, None if accepted else counts):
                 stream.write(separator + orjson.dumps(feature))
                 separator = b",\n"
         stream.write(b"\n]}\n")
@@ -60,7 +62,8 @@ def write_shapes(path: str | os.PathLike[str], shapes: Shapes, copy_of: Path | N
         whole = arrow_table(_table(shapes))
         schema, tables = whole.schema, iter([whole])
     original = {COPY_KEY: digest_files([copy_of])} if copy_of else {}
-    schema = schema.with_metadata({PARQUET_VERSION_KEY: PARQUET_VERSION} | original)
+    accepted = {ACCEPTED_KEY: b"true"} if _accepted(shapes) else {}
+    schema = schema.with_metadata({PARQUET_VERSION_KEY: PARQUET_VERSION} | original | accepted)
     with (
         written_aside(Path(path)) as aside,
         pyarrow.parquet.ParquetWriter(aside, schema, compression="zstd") as writer,
@@ -73,6 +76,16 @@ def _table(shapes: Annotations | pd.DataFrame) -> pd.DataFrame:
     return shapes.shapes if isinstance(shapes, Annotations) else shapes
 
 
+def _accepted(shapes: Shapes) -> bool:
+    """Whether these were read from files whose predictions a person had accepted. Writing must not undo that."""
+    return (
+        isinstance(shapes, Annotations)
+        and bool(shapes.files)
+        and not shapes.unreviewed_predictions
+        and bool((shapes.shapes["origin"] == "predicted").any())
+    )
+
+
 def _editable_labels(counts: dict[str, int]) -> set[str]:
     """The rarest labels first, so that ducts can be corrected among a million cells."""
     rarest = sorted(counts, key=lambda label: counts[label])
@@ -80,17 +93,22 @@ def _editable_labels(counts: dict[str, int]) -> set[str]:
     return {label for label, total in zip(rarest, totals, strict=True) if total <= MOST_EDITABLE}
 
 
-def _features(batch: pd.DataFrame, offset: tuple[int, int], editable: set[str]) -> Iterator[dict[str, Any]]:
+def _features(
+    batch: pd.DataFrame, offset: tuple[int, int], editable: set[str], counts: dict[str, int] | None
+) -> Iterator[dict[str, Any]]:
+    """`counts` has the number of predictions of each label in the whole file, or is None if they were accepted."""
     absent = [None] * len(batch)
-    outlines, nuclei = (
-        shapely.to_geojson(moved(geometry_array(batch[name]), offset)) if name in batch else absent
-        for name in GEOMETRY_COLUMNS
+    geometries = moved(geometry_array(batch["geometry"]), offset)
+    outlines = shapely.to_geojson(geometries)
+    nuclei = (
+        shapely.to_geojson(moved(geometry_array(batch["nucleus"]), offset)) if "nucleus" in batch else absent
     )
+    stamped = stamps(geometries, batch["label"].tolist(), counts) if counts else [ACCEPTED] * len(batch)
     numbers = batch.drop(columns=list(OWN_COLUMNS), errors="ignore").select_dtypes("number").astype(float)
     measured, values = list(numbers.columns), numbers.to_numpy().tolist()
     texts = (batch[name].tolist() if name in batch else absent for name in ("id", "label", "origin", "name"))
-    for outline, nucleus, row, shape_id, label, origin, name in zip(
-        outlines, nuclei, values, *texts, strict=True
+    for outline, nucleus, row, stamp, shape_id, label, origin, name in zip(
+        outlines, nuclei, values, stamped, *texts, strict=True
     ):
         feature = {"type": "Feature", "id": shape_id, "geometry": orjson.Fragment(outline)}
         properties: dict[str, Any] = {
@@ -107,6 +125,8 @@ def _features(batch: pd.DataFrame, offset: tuple[int, int], editable: set[str]) 
             properties["measurements"] = measurements
         # QuPath replaces an id that isn't a UUID, but keeps metadata.
         properties["metadata"] = {"lobule_id": shape_id, "lobule_origin": origin}
+        if origin == "predicted":
+            properties["metadata"][STAMP_KEY] = stamp
         yield feature | {"properties": properties}
 
 

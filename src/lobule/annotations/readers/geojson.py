@@ -13,6 +13,8 @@ from shapely import Geometry
 
 from lobule.annotations.geometry import line, moved, polygon, polygons_in_bulk, vertex_array
 from lobule.annotations.json_stream import feature_batches
+from lobule.annotations.labels import UNLABELLED
+from lobule.annotations.provenance import STAMP_KEY, StampCheck
 from lobule.annotations.source import Source
 from lobule.annotations.table import ORIGINS, OWN_COLUMNS, shape_table
 
@@ -40,16 +42,17 @@ def _collector_paused() -> Iterator[None]:
 @_collector_paused()
 def read(source: Source) -> pd.DataFrame:
     tables: list[pd.DataFrame] = []
-    count, columns = 0, set()
+    count, columns, stamps = 0, set(), StampCheck()
     for batch in feature_batches(source):
         try:
-            tables.append(_table(batch, source))
+            tables.append(_table(batch, source, stamps))
         except MALFORMED:
             raise _first_fault(batch, count, source) from None
         count += len(batch)
         columns.update(tables[-1].columns)
         source.limit_shapes(count)
         _limit_measurements(len(columns.difference(OWN_COLUMNS)), source)
+    source.corrected = stamps.corrected
     return pd.concat(tables, ignore_index=True)
 
 
@@ -58,7 +61,7 @@ def _first_fault(batch: list[Any], count: int, source: Source) -> Exception:
     while len(batch) > 1:
         half = len(batch) // 2
         try:
-            _table(batch[:half], source)
+            _table(batch[:half], source, StampCheck())
             batch, count = batch[half:], count + half
         except MALFORMED:
             batch = batch[:half]
@@ -75,7 +78,7 @@ def _limit_measurements(count: int, source: Source) -> None:
         )
 
 
-def _table(batch: list[Any], source: Source) -> pd.DataFrame:
+def _table(batch: list[Any], source: Source, stamps: StampCheck) -> pd.DataFrame:
     rows = []
     for feature, properties, kind in _objects(batch, source):
         metadata = properties.get("metadata") or {}
@@ -93,11 +96,16 @@ def _table(batch: list[Any], source: Source) -> pd.DataFrame:
                 origin if origin in ORIGINS else "predicted" if kind in DETECTIONS else "drawn",
                 properties.get("name"),
                 measurements,
+                metadata.get(STAMP_KEY),
             )
         )
-    outlines, nuclei, labels, ids, origins, names, measured = zip(*rows, strict=True) if rows else [()] * 7
+    outlines, nuclei, labels, ids, origins, names, measured, stamped = (
+        zip(*rows, strict=True) if rows else [()] * 8
+    )
+    geometries = _geometries(outlines)
+    stamps.add(stamped, geometries, [label or UNLABELLED for label in labels])
     corner = source.slide.bounds[:2] if source.slide else (0, 0)
-    table = shape_table(moved(_geometries(outlines), corner), labels, origin=origins, ids=ids)
+    table = shape_table(moved(geometries, corner), labels, origin=origins, ids=ids)
     if any(nuclei):
         table["nucleus"] = moved(_geometries(nuclei), corner)
     if any(names):

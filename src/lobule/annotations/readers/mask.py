@@ -1,7 +1,10 @@
 """Binary, index, colour and instance masks, traced into a pixel-exact polygon per object."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
+import tifffile
 
 from lobule.annotations.geometry import moved
 from lobule.annotations.masks.blends import MARGIN
@@ -39,7 +42,20 @@ def read(source: Source) -> pd.DataFrame:
     scale = (extent.width / picture.grid.width, extent.height / picture.grid.height)
     source.cover = MaskCover(meaning.kind, extent)
     labels = map(meaning.label, found.tolist())
-    return shape_table(moved(geometries, extent[:2], scale), labels, origin="drawn", ids=ids)
+    origin = "predicted" if _is_predicted_map(source.path) else "drawn"
+    return shape_table(moved(geometries, extent[:2], scale), labels, origin=origin, ids=ids)
+
+
+def _is_predicted_map(path: Path) -> bool:
+    """Whether this is a label map as `predict` wrote it. An editor that saves it again replaces the software tag."""
+    if path.suffix.lower() not in (".tif", ".tiff"):
+        return False
+    try:
+        with tifffile.TiffFile(path) as tiff:
+            page = tiff.pages.first
+            return page.software == "Lobule" and "0 = background" in page.description
+    except tifffile.TiffFileError:  # another format under this ending
+        return False
 
 
 def _extent(grid: Window, source: Source) -> Box:

@@ -7,7 +7,7 @@ import shapely
 
 from lobule.annotations.source import Source
 from lobule.annotations.spool import shape_frame
-from lobule.annotations.writing import COPY_KEY, PARQUET_VERSION, PARQUET_VERSION_KEY
+from lobule.annotations.writing import ACCEPTED_KEY, COPY_KEY, PARQUET_VERSION, PARQUET_VERSION_KEY
 from lobule.digests import digest_files
 
 FORMAT = "Lobule's Parquet"
@@ -28,6 +28,7 @@ def read(source: Source) -> pd.DataFrame:
             if version != PARQUET_VERSION:
                 raise source.error("it has a format version that this Lobule doesn't know. Upgrade Lobule.")
             source.limit_shapes(file.metadata.num_rows)
+            source.corrected = ACCEPTED_KEY in file.schema_arrow.metadata
             return shape_frame(file.read())
     except (pyarrow.ArrowException, shapely.errors.ShapelyError) as problem:
         raise source.error(f"broken Parquet ({problem}). Copy or write it again.") from None
