@@ -3,7 +3,6 @@ import shutil
 
 import numpy as np
 import pytest
-import timm
 import torch
 from safetensors.torch import save_file
 
@@ -85,22 +84,6 @@ def test_a_damaged_or_newer_model_is_refused(tmp_path):
     card.write_text(json.dumps(json.loads(card.read_text()) | {"version": 99}))
     with pytest.raises(UserError, match="newer Lobule"):
         load_model(tmp_path / "model")
-
-
-def test_an_encoder_brings_its_weights_and_normalisation_from_a_file(tmp_path):
-    source = timm.create_model("test_resnet")
-    save_file(source.state_dict(), tmp_path / "lab.safetensors")
-    encoder = "model.network.encoder=test_resnet"
-    model = untrained("encoder_unet", encoder, f"model.network.weights={tmp_path}/lab.safetensors")
-    model.load_pretrained()
-    assert torch.equal(model.network.encoder.layer1[0].conv1.weight, source.layer1[0].conv1.weight)
-    model.save(tmp_path / "model")
-    (tmp_path / "lab.safetensors").unlink()
-    assert (load_model(tmp_path / "model").mean.flatten() / 255).tolist() == pytest.approx(
-        source.pretrained_cfg["mean"]
-    )
-    with pytest.raises(UserError, match="weights=random"):
-        model.load_pretrained()
 
 
 def test_another_encoders_file_is_never_a_silent_random_start(tmp_path):

@@ -19,6 +19,7 @@ from lobule.cli.overrides import parse_classes, quoted
 from lobule.cli.searching import is_range, settle_space, shipped_space
 from lobule.errors import UserError, listed
 from lobule.settings import Settings
+from lobule.settings.normalisation import USUAL_NORMALISATION
 from lobule.settings.tuning import TuneSettings
 from lobule.settings_text import flattened
 from lobule.study import shipped, study_root
@@ -80,12 +81,18 @@ def _compose(schema: type, overrides: list[str]) -> DictConfig:
     store = ConfigStore.instance()
     store.store("lobule_schema", schema)
     defaults: list[Any] = ["lobule_schema"]
+    # The first folder that has a file wins, so a study's own conf/ comes before the one shipped.
+    folders = [
+        folder for folder in dict.fromkeys((study_root() / "conf", shipped("conf"))) if folder.is_dir()
+    ]
     if issubclass(schema, Settings):
         # Under a study's own config.yaml, which may be from before some settings existed.
         store.store("lobule_defaults", OmegaConf.load(shipped("conf") / "config.yaml"))
+        store.store("lobule_not_given", _normalisation_not_given(folders))
         defaults += [
             "lobule_defaults",
             "config",
+            "lobule_not_given",
             {"model": "imnet"},
             {"data": None},
             {"optional demo": None},
@@ -99,15 +106,22 @@ def _compose(schema: type, overrides: list[str]) -> DictConfig:
             overrides = [text for text in overrides if text not in files]
     if any(field.name == "launcher" for field in fields(schema)):
         defaults.insert(1, {"launcher": "local"})
-        # The first folder that has a file wins, so a study's own conf/ comes before the one shipped.
-        folders = dict.fromkeys(
-            folder for folder in (study_root() / "conf", shipped("conf")) if folder.is_dir()
-        )
         search = ",".join(quoted(f"file://{folder}") for folder in folders)
         overrides = [f"hydra.searchpath=[{search}]", *overrides]
     store.store("lobule_command", {"defaults": [*defaults, "_self_"]})
     with hydra.initialize(config_path=None, version_base="1.3"):
         return hydra.compose("lobule_command", overrides)
+
+
+def _normalisation_not_given(folders: list[Path]) -> dict[str, Any]:
+    """Empty the usual mean and deviation in config.yaml, so that any value that remains is the user's choice."""
+    config = OmegaConf.load(next(path for folder in folders if (path := folder / "config.yaml").is_file()))
+    usual = USUAL_NORMALISATION.items()
+    return {
+        "model": {
+            key: [] for key, value in usual if OmegaConf.select(config, f"model.{key}") in (None, value)
+        }
+    }
 
 
 def _experiment_file(override: str) -> Path | None:
@@ -131,7 +145,14 @@ def _read_experiment(path: Path) -> DictConfig:
     # A run's own experiment.yaml describes its whole network, and the default model's settings must not mix in.
     if "defaults" not in content and OmegaConf.select(content, "model.network._target_"):
         content.defaults = [{"override /model": None}]
+    # Runs from before `check_alignment` recorded a normalisation that their encoder's then replaced.
+    if "tuned_on" in content and "check_alignment" not in content and _has_encoder(content):
+        content.model.mean = content.model.std = []
     return content
+
+
+def _has_encoder(experiment: DictConfig) -> bool:
+    return any(OmegaConf.select(experiment, f"model.network.{key}") for key in ("encoder", "members"))
 
 
 def _explain(error: Exception, schema: type) -> str:

@@ -15,6 +15,12 @@ def between(low: float, high: float) -> Rule:
     return lambda value: low <= value <= high, f"from {low:g} to {high:g}"
 
 
+def per_channel(rule: Rule) -> Rule:
+    """An empty list leaves the choice to the network."""
+    wording = f"three numbers, for red, green and blue, each {rule[1]}; divide those of 8-bit pixels by 255"
+    return lambda values: len(values) in (0, 3) and all(map(rule[0], values)), wording
+
+
 POSITIVE: Rule = (lambda value: 0 < value < math.inf, "above 0")
 SHARE: Rule = (lambda value: 0 < value < 1, "between 0 and 1")
 WHOLE_PATCH: Rule = (lambda side: 32 <= side <= 1024 and not side % 16, "a multiple of 16 from 32 to 1024")
@@ -48,6 +54,8 @@ RULES: dict[str, Rule] = {
     "repeats": between(1, 100),
     "test_fraction": between(0, 0.9),
     "threshold": SHARE,
+    "model.mean": per_channel(between(0, 1)),
+    "model.std": per_channel((lambda value: 0 < value <= 1, "above 0 and at most 1")),
     "patch": (
         lambda side: 64 <= side <= 4096 and not side % PATCH_MULTIPLE,
         f"a multiple of {PATCH_MULTIPLE} from 64 to 4096",

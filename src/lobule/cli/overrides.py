@@ -15,6 +15,9 @@ from hydra.errors import HydraException
 from lobule.errors import UserError
 from lobule.settings import FileName, PredictSettings
 
+# These may hold a path, as in `local-dir:models (2)/uni`, which Hydra's grammar would refuse.
+NETWORK_FILE = re.compile(r"\+*model\.network\.(members\.\w+\.)?(encoder|weights)")
+
 
 def typed_keys(schema: type) -> dict[str, bool]:
     """The settings that name files, and whether each is a list of them."""
@@ -60,6 +63,8 @@ def _alternatives(argument: str, multirun: bool, typed: dict[str, bool]) -> list
         return [f"{key}=[{text}]"]
     if key == "experiment" and text.endswith(".yaml") and Path(_from_home(text)).is_file():
         return [f"{key}={quoted(_from_home(text))}"]
+    if NETWORK_FILE.fullmatch(key) and text != "null" and not text.startswith(("'", '"')):
+        return [f"{key}={quoted(_from_home(part))}" for part in (text.split(",") if multirun else [text])]
     if key == "classes":
         # Read by `parse_classes`.
         return [argument]

@@ -14,6 +14,7 @@ from lobule.inference.card import WEIGHTS, ModelCard, read_card, refusing_damage
 from lobule.inference.predictor import Predictor
 from lobule.inference.windows import window_scores
 from lobule.networks import build_network
+from lobule.settings.normalisation import USUAL_NORMALISATION
 from lobule.tasks.base import PatchTask
 
 if TYPE_CHECKING:
@@ -37,12 +38,23 @@ class Model(nn.Module):
         self.card, self.task = card, card.task
         self.network = build_network(card.settings.network, self.task.outputs(card.plan))
         self.network.to(memory_format=torch.channels_last)
-        self.normalise_by(card.settings.mean, card.settings.std)
+        if standalone := getattr(self.network, "standalone", None):
+            card.settings = replace(card.settings, network=standalone(card.settings.network))
+        # Either is empty unless the user gave it, or the model is a saved one.
+        self._given_mean, self._given_std = card.settings.mean, card.settings.std
+        self._normalise_as_given(USUAL_NORMALISATION["mean"], USUAL_NORMALISATION["std"])
 
     def load_pretrained(self) -> None:
-        """Before training, let a network fetch its encoder's weights, whose normalisation the model then takes."""
+        """Before training, fetch the encoder's weights, and take their normalisation unless the user gave one."""
         if fetch := getattr(self.network, "load_pretrained", None):
-            self.normalise_by(*fetch())
+            fetch()
+        if not (self._given_mean and self._given_std) and (
+            own := getattr(self.network, "normalisation", None)
+        ):
+            self._normalise_as_given(*own())
+
+    def _normalise_as_given(self, default_mean: list[float], default_std: list[float]) -> None:
+        self.normalise_by(self._given_mean or default_mean, self._given_std or default_std)
 
     def normalise_by(self, mean: list[float], std: list[float]) -> None:
         self.card.settings = replace(self.card.settings, mean=mean, std=std)

@@ -5,6 +5,8 @@ The contract: a network is built as `Network(outputs=N, **settings)` and takes n
 task needs; while training it may return a list of them instead, the main output first and auxiliary ones after.
 Patch classifiers also take multiples of 16, and box detectors have a contract of their own, in `detector`.
 A network that can't be traced to ONNX sets `exportable = False`.
+One that starts from pretrained weights fetches them in `load_pretrained`, and states in `normalisation` the
+mean and deviation that they expect; `timm_encoder` has both.
 """
 
 import pkgutil

@@ -40,7 +40,8 @@ class Detector(WithEncoder):
         options: dict[str, Any] | None,
     ) -> None:
         levels = {"features_only": True, "out_indices": list(range(-LEVELS, 0))}
-        super().__init__(encoder, weights, levels | (options or {}))
+        any_size = {"dynamic_img_size": True, "dynamic_img_pad": True}
+        super().__init__(encoder, weights, levels | (options or {}), transformer_options=any_size)
         if len(anchors) != LEVELS or len(set(map(len, anchors))) != 1 or min(map(min, anchors)) <= 0:
             raise ValueError(f"anchors must be {LEVELS} equally long lists of sizes in pixels, finest first.")
         if not 0 < overlap <= 0.5:

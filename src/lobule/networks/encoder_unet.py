@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
-import timm
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -13,7 +12,6 @@ from lobule.networks.timm_encoder import WithEncoder
 TOKEN_PIXELS = 16
 # Of the added levels at strides 2, 4 and 8.
 DETAIL_CHANNELS = (24, 48, 64)
-TRANSFORMERS = ("vision_transformer", "deit", "eva")
 
 
 def _block(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
@@ -42,9 +40,8 @@ class EncoderUNet(WithEncoder):
         options: dict[str, Any] | None = None,
         detail: bool = False,
     ) -> None:
-        is_transformer = timm.models.is_model_in_modules(encoder, TRANSFORMERS)
-        any_size = {"dynamic_img_size": True} if is_transformer else {}
-        super().__init__(encoder, weights, {"features_only": True, **any_size, **(options or {})}, frozen)
+        options = {"features_only": True, **(options or {})}
+        super().__init__(encoder, weights, options, frozen, transformer_options={"dynamic_img_size": True})
         strides = set(self.encoder.feature_info.reduction())
         self.token_side = min(strides) if len(strides) == 1 else None
         finest = TOKEN_PIXELS if self.token_side else min(strides)

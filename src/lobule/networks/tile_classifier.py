@@ -57,8 +57,9 @@ class TileClassifier(WithEncoder):
     def forward(self, image: Tensor) -> Tensor:
         # An exported graph can follow this arithmetic, where `max` would fix the size that it was traced at.
         size = [side + (side < self.smallest) * (self.smallest - side) for side in image.shape[2:]]
-        features = self.encoder(functional.interpolate(image, size, mode="bilinear"))[-1]
-        return self.head(features.mean((2, 3)))
+        features = self.encoder(self.fitted(functional.interpolate(image, size, mode="bilinear")))[-1]
+        channels_last = getattr(self.encoder, "output_fmt", "NCHW") == "NHWC"
+        return self.head(features.mean((1, 2) if channels_last else (2, 3)))
 
 
 def _first_layers(encoder: nn.Module, count: int) -> list[nn.Module]:

@@ -1,6 +1,7 @@
 """What networks that start from a pretrained timm model have in common."""
 
 import logging
+from pathlib import Path
 from typing import Any, Self
 
 import timm
@@ -8,25 +9,57 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lobule.errors import UserError, listed
+from lobule.networks.timm_sources import (
+    Normalisation,
+    architecture_of,
+    normalisation_beside,
+    stated_normalisation,
+)
 
 
 class WithEncoder(nn.Module):
-    """`weights` is "hub", a file, or "random". `options` go to `timm.create_model`.
+    """`encoder` is a timm model's name, `hf-hub:OWNER/MODEL` or `local-dir:FOLDER`.
+
+    `weights` is "hub" for the encoder's own, a file, or "random". `options` go to `timm.create_model`, and
+    `transformer_options` too if the encoder is a vision transformer.
 
     A network with a `frozen` encoder has `encode` and `decode`, so that training can keep what `encode` gives.
     """
 
-    def __init__(self, encoder: str, weights: str, options: dict[str, Any], frozen: bool = False) -> None:
+    def __init__(
+        self,
+        encoder: str,
+        weights: str,
+        options: dict[str, Any],
+        frozen: bool = False,
+        transformer_options: dict[str, Any] | None = None,
+    ) -> None:
         super().__init__()
-        self.name, self.weights, self.options = encoder, weights, options
+        self.name, self.weights, self.architecture = encoder, weights, architecture_of(encoder)
+        if transformer_options and self.architecture.is_transformer:
+            options = transformer_options | options
+        self.options = options
         try:
-            self.encoder: Any = timm.create_model(encoder, **options)
+            self.encoder: Any = timm.create_model(self.architecture.name, **self._arguments)
         except RuntimeError as error:
             raise ValueError(f"{error}. `timm.list_pretrained()` lists the encoders.") from error
         self.is_frozen = frozen
         self.encoder.requires_grad_(not frozen)
         expected: Any = self.encoder.pretrained_cfg
         self.input_side: int | None = expected["input_size"][-1] if expected.get("fixed_input_size") else None
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        return self.architecture.arguments | self.options
+
+    def standalone(self, description: dict[str, Any]) -> dict[str, Any]:
+        """This network's description, rewritten so that building it needs neither the hub nor a folder."""
+        if not self.architecture.arguments:
+            return description
+        # What the network itself asks of timm, such as no classifier, must not be overruled by the stored options.
+        stored = {key: value for key, value in self.architecture.arguments.items() if key not in self.options}
+        options = stored | (description.get("options") or {})
+        return description | {"encoder": self.architecture.name, "options": options}
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -42,26 +75,49 @@ class WithEncoder(nn.Module):
 
     def fitted(self, image: Tensor) -> Tensor:
         """Resized, if the encoder takes one size only, as transformers do."""
-        side = self.options.get("img_size", self.input_side)
-        return functional.interpolate(image, (side, side), mode="bilinear") if side else image
+        size = self._arguments.get("img_size", self.input_side)
+        return functional.interpolate(image, size, mode="bilinear") if size else image
 
-    def load_pretrained(self) -> tuple[list[float], list[float]]:
-        """Fetch the encoder's weights, and return the mean and deviation that they expect."""
+    def normalisation(self) -> Normalisation:
+        """The mean and deviation that the weights' own configuration states. Without one, the user must say."""
+        # timm would fill in ImageNet's for a config.json that states none.
+        config = self._arguments.get("pretrained_cfg")
+        own = stated_normalisation(config if isinstance(config, dict) else self.encoder.pretrained_cfg)
+        if self.weights == "random":
+            stated = stated_normalisation(self.encoder.pretrained_cfg)
+        else:
+            stated = (
+                own if self.weights == "hub" else normalisation_beside(Path(self.weights), self.architecture)
+            )
+        if stated:
+            return stated
+        source = self.name if self.weights == "hub" else self.weights
+        hint = (
+            f" Only if they are the published weights of {self.name}, that is {_as_overrides(own)}."
+            if own
+            else ""
+        )
+        raise UserError(
+            f"Nothing says how images were normalised for the weights in {source}. Give model.mean=[R,G,B] and "
+            f"model.std=[R,G,B] as their authors state them, or keep their config.json beside them.{hint}"
+        )
+
+    def load_pretrained(self) -> None:
+        """Fetch the encoder's weights."""
         if self.weights != "random":
             self.encoder.load_state_dict(self._fetch())
-        expected = self.encoder.pretrained_cfg
-        return list(expected["mean"]), list(expected["std"])
 
     def _fetch(self) -> dict[str, Tensor]:
-        source: dict[str, Any] = (
-            {} if self.weights == "hub" else {"pretrained_cfg_overlay": {"file": self.weights}}
-        )
+        name, arguments = self.name, self.options
+        if self.weights != "hub":
+            # Under an `hf-hub:` or `local-dir:` name, timm would pass over the file.
+            name = self.architecture.name
+            arguments = self._arguments | {"pretrained_cfg_overlay": {"file": self.weights}}
         # It warns of the classifier's weights, which an encoder has no use for.
         logging.getLogger("timm").setLevel(logging.ERROR)
         try:
             weights, again = (
-                timm.create_model(self.name, pretrained=True, **self.options, **source).state_dict()
-                for _ in range(2)
+                timm.create_model(name, pretrained=True, **arguments).state_dict() for _ in range(2)
             )
             # For some encoders timm leaves whatever the file lacks at random, which two loads reveal.
             if missing := [name for name in weights if not weights[name].equal(again[name])]:
@@ -74,3 +130,8 @@ class WithEncoder(nn.Module):
                 "or start without any by model.network.weights=random."
             ) from error
         return weights
+
+
+def _as_overrides(normalisation: Normalisation) -> str:
+    mean, std = (",".join(f"{value:g}" for value in values) for values in normalisation)
+    return f"model.mean=[{mean}] model.std=[{std}]"
