@@ -143,6 +143,15 @@ def test_glass_is_removed_even_where_it_outweighs_the_compartment(tmp_path):
     assert found["epithelium_per_compartment"] == pytest.approx(36, rel=0.02)
 
 
+@pytest.mark.parametrize("glass", [(182, 182, 182), (236, 226, 205), (255, 255, 255)])
+def test_glass_of_any_colour_that_was_labelled_stroma_is_removed(tmp_path, glass):
+    image = core((6, 3))
+    image[:, 96:] = glass
+    found = row(opened(tmp_path, image, THIRDS, ("epithelium", "stroma", "stroma")))
+    assert found["stroma_area_um2"] == 24 * 48
+    assert found["stroma_per_compartment"] == pytest.approx(9, rel=0.01)
+
+
 def test_the_clean_up_of_pixels_removes_the_lighter_cluster(tmp_path):
     image = core((6, 3))
     image[::4, :48] = 242

@@ -1,112 +1,105 @@
-"""Finding tissue by colour and shape. When in doubt it is kept, since glass costs only time."""
+"""Finding tissue, whatever its stain. When in doubt it is kept, since predicting on glass costs only time."""
 
-from collections.abc import Callable
+import math
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
 from lobule.frame import Box, Window
+from lobule.slides.glass import FAINTEST_STAIN, Glass, estimate_glass, extremes
+from lobule.slides.ink import find_ink
+from lobule.slides.morphology import filled, in_strips, morph, parts_where
 from lobule.slides.slide import Slide
+
+# Part of the fingerprint of whatever is cached from a tissue mask. Raise it when masks change.
+TISSUE_VERSION = 2
 
 CELL_MICRONS = 8
 LONGEST_SIDE, SHORTEST_SIDE = 3072, 32
-STRIP = 128
+SIDE_FOR_GLASS = 160
 TYPICAL_MPP = 0.5  # Only sizes the smoothing when a file has none. Nothing is measured with it.
 
-# In grey levels, against the glass. Eosin at its palest still tints, while shadows and dust only darken.
-FAINTEST_TINT, FAINTEST_STAIN, FAINTEST_SHADE = 5, 8, 25
-FAT_CELL_MICRONS, MEMBRANE_GAP_MICRONS = 150, 40
-PEN_MICRONS, PEN_FRINGE_MICRONS = 60, 60
+FAT_CELL_MICRONS, MEMBRANE_GAP_MICRONS, WIDEST_LINE_MICRONS = 150, 40, 60
 LARGEST_HOLE_MICRONS, SMALLEST_FRAGMENT_MICRONS = 700, 50  # sides of squares of that area
+# In levels, against the glass. Haze and shadows stay below the first two; some converters pad slides with black.
+STRONG_TINT, DEEP_SHADE, UNSCANNED_BLACK = 25, 90, 240
 
 
 class Tissue(NamedTuple):
+    """A boolean `mask` of the tissue, the `window` of the slide that it covers, and the `glass` found there."""
+
     mask: np.ndarray
     window: Window
+    glass: Glass = Glass()
 
 
 def find_tissue(slide: Slide, region: Box | None = None) -> Tissue:
-    """A small mask of the tissue in a region, by default the scanned bounds."""
+    """A small mask of the tissue in a region, by default the scanned bounds. A blank slide's mask is empty."""
     region = region or slide.bounds
     mpp = slide.mpp or TYPICAL_MPP
     side = round(max(region.width, region.height) * mpp / CELL_MICRONS)
-    rgb, window = slide.thumbnail(min(max(side, SHORTEST_SIDE), LONGEST_SIDE), region)
-    if not rgb.size:
-        return Tissue(np.zeros(rgb.shape[:2], bool), window)
+    side = min(max(side, SHORTEST_SIDE), LONGEST_SIDE)
+    window = region.window(max(1.0, max(region.width, region.height) / side))
+    if not (window.width and window.height):
+        return Tissue(np.zeros((window.height, window.width), bool), window)
     microns = mpp * window.downsample
+    rgb, glass = _thumbnail_and_glass(slide, window)
 
-    in_colour, glass = bool(np.any(rgb[..., 0] != rgb[..., 1])), _glass(rgb)
-    ink = _in_strips(lambda strip: _ink_coloured(strip, in_colour), rgb)
-    ink = _morph(ink, cv2.MORPH_OPEN, PEN_MICRONS / microns)  # Nuclei are narrower than nibs.
-    ink = _morph(ink, cv2.MORPH_DILATE, 2 * PEN_FRINGE_MICRONS / microns)
-    stained = _in_strips(lambda strip: _stained(strip, glass), rgb) & ~ink
-    del rgb
-    clumps = _morph(stained, cv2.MORPH_DILATE, MEMBRANE_GAP_MICRONS / microns)
-    stained &= ~_small_parts(
-        clumps, min((SMALLEST_FRAGMENT_MICRONS / microns) ** 2, stained.size / 50), stained
-    )
-    # Fat is as clear as glass, but for a mesh of membranes around it.
-    mask = _morph(stained, cv2.MORPH_CLOSE, FAT_CELL_MICRONS / microns)
-    mask |= _holes(mask, (LARGEST_HOLE_MICRONS / microns) ** 2)
-    return Tissue(mask & ~ink, window)
-
-
-def _in_strips(of_pixels: Callable[[np.ndarray], np.ndarray], image: np.ndarray) -> np.ndarray:
-    """Or the working arrays of a large slide would outweigh all else in prediction."""
-    return np.concatenate([of_pixels(image[top : top + STRIP]) for top in range(0, len(image), STRIP)])
-
-
-def _stained(rgb: np.ndarray, glass: np.ndarray) -> np.ndarray:
-    absorbed = glass - rgb.astype(np.int16)
-    most, least = absorbed.max(axis=2), absorbed.min(axis=2)
-    return ((most - least >= FAINTEST_TINT) & (most >= FAINTEST_STAIN)) | (least >= FAINTEST_SHADE)
-
-
-def _glass(rgb: np.ndarray) -> np.ndarray:
-    """The colour of bare glass: bright, flat and nearly grey. White if none is in view."""
-    darkest, tint = rgb.min(axis=2), np.ptp(rgb, axis=2)
-    grain = cv2.morphologyEx(darkest, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8))
-    bright, unscanned = darkest >= 190, darkest == 255
-    grey = bright & (tint <= 6) & ((grain <= 3) | ((tint <= 3) & (grain <= 8))) & ~unscanned
-    tinted = bright & (tint <= 16) & (grain <= 2)  # Only its grain tells pale stroma from tinted glass.
-    for candidates in (grey, unscanned, tinted):
-        if candidates.mean() >= 0.02:
-            return np.array([np.median(rgb[..., channel][candidates]) for channel in range(3)], np.int16)
-    return np.full(3, 255, np.int16)
-
-
-def _ink_coloured(rgb: np.ndarray, in_colour: bool) -> np.ndarray:
-    """Colours that haematoxylin, eosin and DAB don't give."""
-    red, green, blue = np.moveaxis(rgb.astype(np.int16), 2, 0)
-    green_ink = (green > red + 15) & (green > blue - 15)
-    blue_ink = (blue > red + 70) & (green > red + 10)
-    red_ink = (red > green + 110) & (blue < green + 25)
-    black_ink = (rgb.max(axis=2) < 90) & (np.ptp(rgb, axis=2) < 20)
+    coloured = in_strips(lambda strip: glass.tinted(strip, STRONG_TINT), rgb)
+    stained = _stained(rgb, coloured, glass)
     # In a grey image, dark is just dense.
-    return green_ink | blue_ink | red_ink | (black_ink & in_colour)
+    in_colour = bool(np.any(rgb[..., 0] != rgb[..., 1]))
+    ink = find_ink(glass.balance(rgb), stained, microns) if in_colour else np.zeros_like(stained)
+    del rgb
+    return Tissue(_sections(stained & ~ink, coloured, microns) & ~ink, window, glass)
 
 
-def _morph(mask: np.ndarray, operation: int, diameter: float) -> np.ndarray:
-    side = min(int(diameter / 2), SHORTEST_SIDE) * 2 + 1
-    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (side, side))
-    return cv2.morphologyEx(mask.astype(np.uint8), operation, disc) > 0
+def _thumbnail_and_glass(slide: Slide, window: Window) -> tuple[np.ndarray, Glass]:
+    """A small image may be all pale stroma, which only its texture tells from glass, so it gets a closer look."""
+    zoom = min(math.ceil(SIDE_FOR_GLASS / max(window.width, window.height)), int(window.downsample))
+    rgb = slide.read_window(
+        Window(window.x, window.y, window.width * zoom, window.height * zoom, window.downsample / zoom)
+    )
+    glass = estimate_glass(rgb)
+    if zoom > 1:
+        rgb = cv2.resize(rgb, (window.width, window.height), interpolation=cv2.INTER_AREA)
+    return rgb, glass._replace(noise=glass.noise / zoom)
 
 
-def _small_parts(mask: np.ndarray, area: float, counted: np.ndarray | None = None) -> np.ndarray:
-    """The connected parts with fewer than `area` pixels, or fewer than that many `counted` ones."""
-    count, labels = cv2.connectedComponents(mask.astype(np.uint8))
-    parts = np.asarray(labels, np.int32)
-    counted, sizes = mask if counted is None else counted, np.zeros(count, int)
-    for top in range(0, len(parts), STRIP):
-        sizes += np.bincount(parts[top : top + STRIP][counted[top : top + STRIP]], minlength=count)
-    return _in_strips((sizes < area).take, parts) & mask
+def _stained(rgb: np.ndarray, coloured: np.ndarray, glass: Glass) -> np.ndarray:
+    """The pixels that differ from the glass as tissue does, rather than as uneven lighting does."""
+    darkest = np.minimum(in_strips(lambda strip: extremes(strip)[0], rgb), min(glass.colour))
+    # The membranes of fat can be too faint to have a hue, but they are darker than what lies beside them.
+    lines = cv2.morphologyEx(darkest, cv2.MORPH_BLACKHAT, np.ones((5, 5), np.uint8))
+    membranes = (lines >= max(FAINTEST_STAIN, 5 * glass.noise)) & glass.shaded(rgb, FAINTEST_STAIN)
+    stained = in_strips(glass.tinted, rgb) | membranes | glass.shaded(rgb)
+
+    # Shadows, and stain that has bled into the mounting medium, are featureless and fade into the glass.
+    # Tissue has texture or at least an edge.
+    smooth = cv2.absdiff(darkest, cv2.blur(darkest, (5, 5))) <= max(2, 3 * glass.noise)
+    strong = coloured | glass.shaded(rgb, DEEP_SHADE)
+    smooth = morph(smooth & ~strong, cv2.MORPH_ERODE, 3)
+    faint = stained & smooth
+    rim = faint & ~morph(faint, cv2.MORPH_ERODE, 3)
+    fading = rim & morph(smooth & ~stained, cv2.MORPH_DILATE, 3)
+    haze = parts_where(faint, lambda rims, fades: fades > rims / 5, rim, fading)
+    haze = morph(haze, cv2.MORPH_DILATE, 5) & ~strong & ~membranes
+    return stained & ~haze & ~glass.shaded(rgb, UNSCANNED_BLACK)
 
 
-def _holes(mask: np.ndarray, area: float) -> np.ndarray:
-    """Small enclosed gaps; in an image that is nearly all tissue, also those that its edge cuts open."""
-    if mask.mean() >= 0.9:
-        return _small_parts(~mask, area)
-    gaps = np.pad(~mask, 1, constant_values=True).astype(np.uint8)
-    cv2.floodFill(gaps, None, (0, 0), (0,))
-    return _small_parts(gaps[1:-1, 1:-1] > 0, area)
+def _sections(stained: np.ndarray, coloured: np.ndarray, microns: float) -> np.ndarray:
+    """Join stained pixels into pieces of tissue, without the dust and lines round them."""
+    clumps = morph(stained, cv2.MORPH_DILATE, MEMBRANE_GAP_MICRONS / microns)
+    speck = min((SMALLEST_FRAGMENT_MICRONS / microns) ** 2, stained.size / 50)
+    stained = stained & parts_where(clumps, lambda area: area >= speck, stained)
+    # Fat is as clear as glass, but for a mesh of membranes. The margin keeps glass at the image's edge open.
+    fat_cell = min(FAT_CELL_MICRONS / microns, max(stained.shape))
+    margin = int(fat_cell / 2) + 1
+    mask = morph(np.pad(stained, margin), cv2.MORPH_CLOSE, fat_cell)[margin:-margin, margin:-margin]
+    # The edges of bubbles and of the coverslip are thin and colourless.
+    line = min(WIDEST_LINE_MICRONS / microns, max(mask.shape) / 8)
+    wide = parts_where(morph(mask, cv2.MORPH_OPEN, line), lambda area: area >= speck, stained)
+    mask = (mask & morph(wide, cv2.MORPH_DILATE, line)) | (stained & coloured)
+    # A gap that runs far along the image's edge is glass; a short one is a lumen or fat cell that the edge cuts.
+    return filled(mask, (LARGEST_HOLE_MICRONS / microns) ** 2, min(2 * fat_cell, min(mask.shape) / 2))

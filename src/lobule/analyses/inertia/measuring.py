@@ -59,7 +59,7 @@ def tile_maps(case: Case, settings: InertiaSettings) -> tuple[TileMap, TileMap]:
     filtered = TileMap.of(case, areas, settings.tile_um).by_majority(settings.majority)
     if settings.cleanup != Cleanup.tiles:
         return filtered, filtered
-    return filtered, filtered.without_strays(case.slide.read_window(filtered.grid))
+    return filtered, filtered.without_strays(case.slide.read_window(filtered.grid), case.tissue)
 
 
 def pixel_grid(case: Case, settings: InertiaSettings) -> Window:

@@ -14,11 +14,13 @@ from lobule.annotations import IGNORE, AreaRaster, ClassMap
 from lobule.cohort.cases import Case
 from lobule.errors import UserError, listed
 from lobule.frame import Window
+from lobule.slides import Tissue
 
 CLASSES = ("epithelium", "stroma", "other")
 COMPARTMENTS = {"epithelium": 1, "stroma": 2}
 OTHER = 3
-GLASS, DARKEST_GLASS, MOST_GLASS_TINT = (242, 242, 242), 200, 12
+# A tile whose mean colour is tinted less than this against the glass holds next to no tissue.
+FAINTEST_TILE = 9
 # At 1, the clean-up would take up to half of a correctly labelled stroma: whatever is dense or rich in cells.
 NEARER = 4
 MOST_TILES = 16_000_000
@@ -68,14 +70,16 @@ class TileMap:
         ]
         return replace(self, classes=np.where(self.classes, np.argmax(votes, axis=0) + 1, 0).astype(np.uint8))
 
-    def without_strays(self, rgb: np.ndarray) -> "TileMap":
-        """Drop bare glass, and split each compartment in two by its tiles' mean colours, `rgb`.
+    def without_strays(self, rgb: np.ndarray, tissue: Tissue) -> "TileMap":
+        """Drop glass and ink, and split each compartment in two by its tiles' mean colours, `rgb`.
 
         Any compartment splits in two, so a tile of the smaller cluster becomes `other` only if it looks much
         more like the other compartment, or like glass, than like the larger cluster.
         """
         # First, since there may be more of it than of the tissue that it was taken for.
-        is_bare = (rgb.min(axis=2) >= DARKEST_GLASS) & (np.ptp(rgb, axis=2) <= MOST_GLASS_TINT)
+        glass, on_tissue = tissue.glass, TileMap(tissue.mask, tissue.window).under(self.grid)
+        # The tissue mask includes lumens and fat, which have no colours to measure.
+        is_bare = ~on_tissue | ~(glass.tinted(rgb, FAINTEST_TILE) | glass.shaded(rgb))
         classes = np.where(is_bare & (self.classes > 0), OTHER, self.classes).astype(np.uint8)
         masks = [classes == index for index in COMPARTMENTS.values()]
         if not all(mask.any() for mask in masks):
@@ -83,7 +87,9 @@ class TileMap:
         halves = [Colours.of(rgb, mask).cluster(2).centres for mask in masks]
         members = [nearest(rgb[mask], centres) for mask, centres in zip(masks, halves, strict=True)]
         larger = [np.bincount(member).argmax() for member in members]
-        typical = np.array([*(centres[half] for centres, half in zip(halves, larger, strict=True)), GLASS])
+        typical = np.array(
+            [*(centres[half] for centres, half in zip(halves, larger, strict=True)), glass.colour]
+        )
         for own, mask in enumerate(masks):
             distances = cdist(rgb[mask], typical)
             stray = (members[own] != larger[own]) & (distances.min(axis=1) * NEARER < distances[:, own])
