@@ -44,3 +44,16 @@ def test_decimal_commas_elsewhere_cast_doubt_on_a_point(tmp_path):
 def test_other_text_is_refused(tmp_path, cell):
     with pytest.raises(UserError, match=r"row 3, column Value.*not a number.*row 4"):
         numbers(tmp_path, ["1", cell, cell])
+
+
+@pytest.mark.parametrize("text", ["x;y\n1.250;3.000\n", "x;y\n1.251;30\n", "x\ty\n1.250\t5\n980\t6\n"])
+def test_points_that_may_group_thousands_are_refused(tmp_path, text):
+    (tmp_path / "points.csv").write_text(text)
+    with pytest.raises(UserError, match=r"row 2, column x: '1.25.*thousands"):
+        read_table(tmp_path / "points.csv").numbers("x")
+
+
+@pytest.mark.parametrize("text", ["x,y\n1.250,3.000\n", "x;y\n1.250;0.5\n", "x\ty\n1.250\t3.000\n"])
+def test_points_that_the_table_shows_to_be_decimal_are_read(tmp_path, text):
+    (tmp_path / "points.csv").write_text(text)
+    assert read_table(tmp_path / "points.csv").numbers("x").tolist() == [1.25]

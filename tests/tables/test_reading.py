@@ -11,6 +11,12 @@ SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
 VARIANTS = {
     "clean": CLEAN,
     "semicolons and decimal commas": SEMICOLONS,
+    "cp1252": SEMICOLONS.encode("cp1252"),
+    "Excel's Unicode text": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "big-endian UTF-16": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "a title that names a column": "Patient ID,as on the slide\n" + CLEAN,
+    "cBioPortal's comments": "#Patient ID,Site,Score\n#STRING,STRING,NUMBER\n#1,1,1\n" + CLEAN,
+    "TCGA's three header rows": CLEAN.replace("007", "id,centre,value\nCDE_ID:1,CDE_ID:,CDE_ID:3\n007"),
     "tabs": CLEAN.replace(",", "\t"),
     "byte-order mark": "\ufeff" + CLEAN,
     "windows line ends": CLEAN.replace("\n", "\r\n"),
@@ -45,6 +51,12 @@ def test_variants_give_the_clean_result(saved, variant, required):
     assert list(found.frame) == ["patient_id", "site", "score"]
     assert found.frame[["patient_id", "site"]].to_numpy().tolist() == RECORDS
     assert found.numbers("score").tolist() == [0.5, 12.25]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16"])
+@pytest.mark.parametrize("text", ["µm²", "½", "±", "Øst \u2013 €", "São Tomé™", "°"])
+def test_rare_signs_survive_every_encoding(saved, encoding, text):
+    assert read_table(saved(f"a,b\n1,{text}\n".encode(encoding))).frame["b"].tolist() == [text]
 
 
 def test_rows_are_numbered_as_in_a_spreadsheet(saved):
@@ -83,9 +95,7 @@ def test_a_header_alone_is_a_table_without_rows(saved):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CLEAN.encode("cp1252"), "line 2: the file is not UTF-8.*CSV UTF-8"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
-        ("a,b\n1,2\n".encode("utf-16-le"), "not UTF-8"),
+        ("a,b\n1,2\n".encode("utf-16-le"), "not a text file.*CSV UTF-8"),
         ("", "is empty"),
         ("\n,,\n", "is empty"),
         ("2,2,1\n3,3,3\n", "row 1.*Add a header row"),

@@ -7,6 +7,8 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from bs4 import UnicodeDammit
+
 from lobule.errors import UserError
 from lobule.tables.header import ROWS_SEARCHED, Expected, Row
 
@@ -15,10 +17,15 @@ _CHARACTERS_SEARCHED = 1_000_000
 _HOW_TO_SAVE = 'In Excel, choose Save As and then "CSV UTF-8" or "Excel Workbook (.xlsx)".'
 
 
-def delimited_rows(path: Path, expected: Expected) -> Iterator[Row]:
+def delimited_rows(path: Path, expected: Expected) -> tuple[Iterator[Row], str]:
+    """The file's rows, and the separator between their cells."""
     text = read_text(path)
     start = text[:_CHARACTERS_SEARCHED]
     separator = max(SEPARATORS, key=lambda separator: _fit(start, separator, expected))
+    return _checked_rows(path, text, separator), separator
+
+
+def _checked_rows(path: Path, text: str, separator: str) -> Iterator[Row]:
     rows_read = 0
     try:
         for row in _split(text, separator, strict=True):
@@ -32,13 +39,10 @@ def delimited_rows(path: Path, expected: Expected) -> Iterator[Row]:
 
 
 def read_text(path: Path) -> str:
-    try:
-        text = path.read_bytes().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: the file is not UTF-8 text. {_HOW_TO_SAVE}") from None
-    if "\0" in text:
-        raise UserError(f"{path} holds zero bytes, so it is not UTF-8 text. {_HOW_TO_SAVE}")
+    """A file's text, in the encodings that Excel saves: UTF-16 or UTF-8 by its mark, else UTF-8, else cp1252."""
+    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
+    if text is None or "\0" in text:
+        raise UserError(f"{path} is not a text file in UTF-8, UTF-16 or cp1252. {_HOW_TO_SAVE}")
     return text
 
 
@@ -57,4 +61,4 @@ def _fit(start: str, separator: str, expected: Expected) -> tuple[bool, int, int
         return False, 0, 0
     header = top[expected.header_position(top)]
     as_wide = sum(len(row) == len(header) for row in top) if len(header) > 1 else 0
-    return not expected.missing_from(header), as_wide, len(header)
+    return expected.fits(header), as_wide, len(header)

@@ -3,8 +3,10 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 
 from lobule.errors import UserError, listed
@@ -25,7 +27,8 @@ def column_name(spelling: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", text))
 
 
-def _letters(spelling: str) -> str:
+def header_key(spelling: str) -> str:
+    """Equal for headers that differ only in case, spacing or punctuation, as `PatientID` and `patient_id` do."""
     return column_name(spelling).replace("_", "")
 
 
@@ -35,22 +38,38 @@ class Expected:
 
     required: Sequence[str]
     aliases: Mapping[str, Sequence[str]]
+    one_of: Sequence[str] = ()
+    """The header is a row that has any of these, if there is such a row."""
+
+    def fits(self, row: Row) -> bool:
+        """Whether this row could be the header."""
+        if self.missing_from(row):
+            return False
+        return not self.one_of or not self._one_of_keys.isdisjoint(map(header_key, row))
+
+    @cached_property
+    def _one_of_keys(self) -> set[str]:
+        return set(map(header_key, self.one_of))
 
     def missing_from(self, row: Row) -> list[str]:
-        present = {_letters(cell) for cell in row}
+        present = {header_key(cell) for cell in row}
         return [
             name
             for name in self.required
-            if present.isdisjoint(map(_letters, (name, *self.aliases.get(name, ()))))
+            if present.isdisjoint(map(header_key, (name, *self.aliases.get(name, ()))))
         ]
 
     def header_position(self, top: Sequence[Row]) -> int:
         """The first row with every required column, or else the one that looks most like a header."""
-        if self.required:
-            for position, row in enumerate(top):
-                if len(row) <= MOST_COLUMNS and not self.missing_from(row):
-                    return position
-        return _first_full_row(top)
+        # cBioPortal describes the columns in rows that start with #, above the real header.
+        comments = len(list(takewhile(lambda row: row and row[0].startswith("#"), top)))
+        if self.required or self.one_of:
+            order = (*range(comments, len(top)), *range(comments))
+            fitting = (at for at in order if len(top[at]) <= MOST_COLUMNS and self.fits(top[at]))
+            if (first := next(fitting, None)) is not None:
+                return first if _width(top[first]) > 2 else _below_title(top, first, fitting)
+        start = comments if 1 < comments < len(top) else 0
+        return start + _first_full_row(top[start:])
 
     def names(self, path: Path, row_number: int, header: Row) -> list[str]:
         """A distinct name for every cell of the header."""
@@ -66,11 +85,11 @@ class Expected:
                 f"{listed(filled, most=30)}. Rename or add the column."
             )
         names = [column_name(cell) or f"column_{number}" for number, cell in enumerate(header, start=1)]
-        letters = [_letters(cell) for cell in header]
+        letters = [header_key(cell) for cell in header]
         for name in (*self.required, *self.aliases):
-            accepted = {_letters(name)}
+            accepted = {header_key(name)}
             if accepted.isdisjoint(letters):
-                accepted = {_letters(alias) for alias in self.aliases.get(name, ())}
+                accepted = {header_key(alias) for alias in self.aliases.get(name, ())}
             names = [name if found in accepted else old for found, old in zip(letters, names, strict=True)]
         name, count = Counter(names).most_common(1)[0]
         if count > 1:
@@ -87,6 +106,18 @@ def is_data(first: Row, below: Sequence[Row]) -> bool:
     filled, seen = [cell for cell in first if cell], {cell.strip() for row in below for cell in row}
     counting = filled == [str(number) for number in range(1, len(filled) + 1)]
     return all(map(_NUMERIC.fullmatch, filled)) and not counting and seen.issuperset(filled)
+
+
+def _below_title(top: Sequence[Row], first: int, later: Iterable[int]) -> int:
+    """A title such as `Study ID, ABC-1` has a header's word in it, but is narrower than the real header."""
+    wider = (at for at in later if at > first and _width(top[at]) > _width(top[first]))
+    return next((at for at in wider if not any(map(_NUMERIC.fullmatch, top[at]))), first)
+
+
+def extra_header_rows(below: Sequence[Row]) -> int:
+    """How many rows under the header still describe the columns. TCGA's end with a row of `CDE_ID:` codes."""
+    coded = (count for count, row in enumerate(below[:2], start=1) if row and row[0].startswith("CDE_ID:"))
+    return next(coded, 0)
 
 
 def _first_full_row(top: Sequence[Row]) -> int:

@@ -14,14 +14,19 @@ _SPACED_THOUSANDS = _LEADING_GROUP + "([ \u00a0\u202f'\u2019][0-9]{3})+([.,][0-9
 AMBIGUOUS = "has a mark that could be a decimal or a thousands separator"
 
 
-def parse_numbers(frame: pd.DataFrame, column: str) -> tuple[NDArray[np.float64], dict[int, str]]:
-    """A text column's values, and what is wrong in each row that has none but is not missing."""
+def parse_numbers(
+    frame: pd.DataFrame, column: str, separator: str = ","
+) -> tuple[NDArray[np.float64], dict[int, str]]:
+    """A text column's values, and what is wrong in each row that has none but is not missing.
+
+    `separator` is the one between the file's cells.
+    """
     written = frame[column]
     cells, ambiguous = written, pd.Series(False, index=written.index)
     if not written.str.fullmatch(PLAIN_NUMBER).all():
         cells = _without_spaced_thousands(written.str.replace("\u2212", "-"))
     if cells.str.contains("[.,]").any():
-        cells, ambiguous = _with_decimal_points(cells, frame)
+        cells, ambiguous = _with_decimal_points(cells, frame, separator)
     readable = cells.str.fullmatch(PLAIN_NUMBER) & ~ambiguous
     values = cells.where(readable).astype("float64[pyarrow]").to_numpy(np.float64, copy=True, na_value=np.nan)
     values[np.isinf(values)] = np.nan
@@ -42,19 +47,32 @@ def _without_spaced_thousands(cells: pd.Series) -> pd.Series:
     return cells.mask(spaced, cells[spaced].str.replace(r"[^-+.,0-9]", "", regex=True))
 
 
-def _with_decimal_points(cells: pd.Series, frame: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
+def _with_decimal_points(
+    cells: pd.Series, frame: pd.DataFrame, separator: str
+) -> tuple[pd.Series, pd.Series]:
     """Rewrite with decimal points only, and flag each 1,234 or 1.234 that the other cells don't settle."""
     unsure_point, sure_point = _uses(cells, ".", ",")
     if not cells.str.contains(",", regex=False).any() and sure_point.any():
         return cells, pd.Series(False, index=cells.index)
     unsure_comma, sure_comma = _uses(cells, ",", ".")
     commas_are_decimal = sure_comma.any() and not sure_point.any()
-    points_are_doubtful = unsure_point.any() and any(_uses(frame[name], ",", ".")[1].any() for name in frame)
+    points_are_doubtful = unsure_point.any() and _points_may_be_thousands(cells, frame, separator)
     for thousands, sure in ((",", sure_point), (".", sure_comma)):
         grouped = sure | cells.str.fullmatch(rf"{_LEADING_GROUP}([{thousands}][0-9]{{3}}){{2,}}")
         cells = cells.mask(grouped, cells.str.replace(thousands, "", regex=False))
     ambiguous = (unsure_comma & (not commas_are_decimal)) | (unsure_point & points_are_doubtful)
     return cells.str.replace(",", ".", regex=False), ambiguous
+
+
+def _points_may_be_thousands(cells: pd.Series, frame: pd.DataFrame, separator: str) -> bool:
+    """Whether the table gives reason to think that 1.250 is twelve hundred and fifty."""
+    if any(_uses(frame[name], ",", ".")[1].any() for name in frame):
+        return True
+    if separator == "," or any(_uses(frame[name], ".", ",")[1].any() for name in frame):
+        return False
+    # Whatever writes the decimal 1.25 as 1.250 would write 980 as 980.000.
+    beside_whole_numbers = cells.str.fullmatch(_LEADING_GROUP).any() and cells.str.contains(r"\.\d\d0$").any()
+    return separator == ";" or bool(beside_whole_numbers)
 
 
 def _uses(cells: pd.Series, mark: str, other: str) -> tuple[pd.Series, pd.Series]:

@@ -14,7 +14,15 @@ from numpy.typing import NDArray
 from lobule.errors import UserError, listed
 from lobule.tables.blanks import is_missing, is_nameless
 from lobule.tables.delimited import delimited_rows
-from lobule.tables.header import MOST_COLUMNS, ROWS_SEARCHED, Expected, Row, column_name, is_data
+from lobule.tables.header import (
+    MOST_COLUMNS,
+    ROWS_SEARCHED,
+    Expected,
+    Row,
+    column_name,
+    extra_header_rows,
+    is_data,
+)
 from lobule.tables.numbers import AMBIGUOUS, parse_numbers
 from lobule.tables.writing import unprotected
 
@@ -33,6 +41,8 @@ class Table:
     """All text, with blanks as "". The index is the row number in a spreadsheet."""
     headers: Mapping[str, str]
     """Each column's name in `frame`, and how the file spells it."""
+    separator: str = ","
+    """Between the cells of a text file. Semicolons are a sign that commas, not points, mark decimals."""
 
     def column(self, spelling: str) -> str:
         """The name in `frame` of a column that the user named, in their spelling or ours."""
@@ -62,12 +72,14 @@ class Table:
         cells = self.frame[name]
         if is_missing(cells, among_numbers=True).all() or cells.str.fullmatch("0[0-9]+").any():
             return False
-        return all(AMBIGUOUS in problem for problem in parse_numbers(self.frame, name)[1].values())
+        return all(
+            AMBIGUOUS in problem for problem in parse_numbers(self.frame, name, self.separator)[1].values()
+        )
 
     def numbers(self, column: str) -> NDArray[np.float64]:
         """A column as floats, with NaN where it is blank or says NA."""
         name = self.column(column)
-        values, problems = parse_numbers(self.frame, name)
+        values, problems = parse_numbers(self.frame, name, self.separator)
         if problems:
             (row, problem), *others = problems.items()
             also = f" See also row {listed(row for row, _ in others)}." if others else ""
@@ -80,14 +92,16 @@ def read_table(
     required: Sequence[str] = (),
     aliases: Mapping[str, Sequence[str]] | None = None,
     headless: bool = False,
+    one_of: Sequence[str] = (),
 ) -> Table:
     """Read a CSV, TSV or xlsx file. A column spelt as one of a name's `aliases` gets that name.
 
     If `headless`, a table of nothing but numbers needs no header, and its columns are `column_1` and so on.
+    `one_of` helps to find the header and the sheet, for a caller that then chooses among such columns itself.
     """
-    path, expected = Path(path), Expected(required, aliases or {})
+    path, expected = Path(path), Expected(required, aliases or {}, one_of)
     try:
-        rows = _rows(path, expected)
+        rows, separator = _rows(path, expected)
         top = list(islice(rows, ROWS_SEARCHED))
     except OSError as error:
         raise UserError(f"Cannot read the table {path}: {error.strerror}. Check the path.") from None
@@ -100,6 +114,7 @@ def read_table(
     if headless and is_data(header, top[position + 1 :]):
         position, header = position - 1, [f"column_{number}" for number in range(1, len(header) + 1)]
     names = expected.names(path, position + 1, header)
+    position += extra_header_rows(top[position + 1 :])
     columns = _columns(path, chain(top[position + 1 :], rows), len(header), first_row=position + 2)
     frame = pd.DataFrame(dict(zip(names, columns, strict=True)))
     frame.index = pd.RangeIndex(position + 2, position + 2 + len(frame), name="row")
@@ -112,10 +127,10 @@ def read_table(
     is_record = filled.any(axis="columns")
     if len(header) > 1:  # files pasted together repeat their header
         is_record &= (frame != header).any(axis="columns")
-    return Table(path, frame.loc[is_record, list(headers)], headers)
+    return Table(path, frame.loc[is_record, list(headers)], headers, separator)
 
 
-def _rows(path: Path, expected: Expected) -> Iterator[Row]:
+def _rows(path: Path, expected: Expected) -> tuple[Iterator[Row], str]:
     if path.stat().st_size > MOST_BYTES:
         raise UserError(f"{path} is over {MOST_BYTES:,} bytes, the limit for a table. Split it up.")
     suffix = path.suffix.lower()
@@ -124,7 +139,7 @@ def _rows(path: Path, expected: Expected) -> Iterator[Row]:
     if suffix in (".xlsx", ".xlsm"):
         from lobule.tables.workbook import workbook_rows  # openpyxl is slow to import
 
-        return workbook_rows(path, expected)
+        return workbook_rows(path, expected), ","
     return delimited_rows(path, expected)
 
 

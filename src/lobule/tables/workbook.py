@@ -90,8 +90,7 @@ def _chosen_sheet(path: Path, workbook: CalamineWorkbook, expected: Expected) ->
     fitting = [
         sheet
         for sheet in sheets
-        if sheet.width > 1
-        and any(not expected.missing_from(_texts(row)) for row in sheet.to_python(nrows=ROWS_SEARCHED))
+        if sheet.width > 1 and any(expected.fits(_texts(row)) for row in sheet.to_python(nrows=ROWS_SEARCHED))
     ]
     if len(fitting) > 1:
         raise UserError(
