@@ -125,3 +125,12 @@ def test_no_case_is_merged_with_another(study, slide):
     table = pd.DataFrame({"patient_id": list("pppqqr"), "A": [1, 1, 1, 2, 1, 2], "B": [1, 1, 1, 2, 2, 2]})
     table.assign(**{slide: list("abcaba")} if slide else {}).to_csv("t.csv", index=False)
     assert analysed("t.csv")["kappa"]["value"] == pytest.approx(cohen_kappa_score(table["A"], table["B"]))
+
+
+def test_a_final_grade_changes_no_kappa_and_the_report_says_why(study, wide):
+    wide.to_csv("readers.csv", index=False)
+    wide.assign(**{"Final grade": wide["A"]}).to_csv("final.csv", index=False)
+    assert analysed("final.csv") == analysed("readers.csv")
+    summary = run(AgreementSettings(analysis="agreement", table="final.csv")).summary
+    assert "Final grade. By its name it is their consensus" in summary
+    assert "kappa_model" in analysed("final.csv", model="Final grade")

@@ -132,3 +132,19 @@ def test_a_patient_in_both_groups_is_refused_unless_paired(slides):
 def test_mistakes_are_named(slides, settings, message):
     with pytest.raises(UserError, match=message):
         analyse(slides.assign(age=["45 y", *["50"] * 47]), **settings)
+
+
+def test_the_clinical_tables_ids_are_named_and_a_bound_is_no_category(slides):
+    clinical = slides.drop_duplicates("Patient ID").rename(columns={"Patient ID": "Kennung"})
+    clinical = clinical[["Kennung", "Diagnosis"]].assign(Ki67=[">50", *["10,5", "20"] * 11, "5"])
+    clinical.to_csv("clinical.csv", index=False)
+    measured, given = (
+        slides.drop(columns="Diagnosis"),
+        {"patients": "clinical.csv", "patient_column": "Kennung"},
+    )
+    assert analyse(measured, **given).metrics == analyse(slides).metrics
+    for use in ("covariates", "value"):
+        with pytest.raises(UserError, match=rf"{use}: 'ki67' mixes numbers with '>50' \(patient P00\)"):
+            analyse(measured, **given, **{use: ["Ki67"]})
+    with pytest.raises(UserError, match="patient_column names a column of the clinical table"):
+        analyse(slides, patient_column="Kennung")

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from lobule.cohort.readers import read_readers
@@ -57,3 +58,28 @@ def test_nine_pathologists(read, public_data):
     lines = (public_data / "tables" / "nottingham_grade_9_readers.csv").read_text().split()
     found = read("slide_id," + ",".join("ABCDEFGHI"), *(f"{n:03},{line}" for n, line in enumerate(lines)))
     assert found["label"].tolist() == ",".join(lines).split(",")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["Final grade", "FinalGrade", "Majority vote", "Reference", "Gold standard", "GT", "Mean score", "Grade"],
+)
+def test_a_consensus_is_left_out_with_the_reason(read, capsys, name):
+    wide = read(f"slide_id,Dr Gold,Reader 2 final,{name},Set", "s,1,2,2,train")
+    long = read("slide_id,reader,label", "s,Dr Gold,1", "s,Reader 2 final,2", f"s,{name},2")
+    assert wide["reader"].tolist() == long["reader"].tolist() == ["Dr Gold", "Reader 2 final"]
+    assert capsys.readouterr().out.count(f"{name}. By its name it is their consensus") == 2
+
+
+def test_a_consensus_alone_is_the_only_reader(read):
+    assert read("slide_id,Final grade", "s,2")["label"].tolist() == ["2"]
+
+
+def test_a_consensus_is_known_by_its_labels_under_any_name(read):
+    random = np.random.default_rng(0)
+    grades = (random.integers(1, 4, (80, 1)) + random.choice([-1, 0, 0, 0, 1], (80, 3))).clip(1, 3)
+    rows = [f"s{n},{a},{b},{c},{sorted((a, b, c))[1]}" for n, (a, b, c) in enumerate(grades)]
+    with pytest.raises(UserError, match="Endbefund equals the other readers' majority"):
+        read("slide_id,Ann,Bob,Cy,Endbefund", *rows)
+    assert read("slide_id,Ann,Bob,Cy,Reader Di", *rows)["reader"].nunique() == 4
+    assert read("slide_id,Ann,Bob,Cy", *(row[:-2] for row in rows))["reader"].nunique() == 3

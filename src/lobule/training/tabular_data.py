@@ -3,17 +3,19 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from lobule.annotations import ClassMap
-from lobule.cohort.identifiers import PATIENT_HEADERS, match_key, one_spelling
+from lobule.cohort.identifiers import match_key, one_spelling
 from lobule.cohort.inventory import Inventory
+from lobule.cohort.patient_column import is_patient_header, read_patient_rows
+from lobule.cohort.patients import read_clinical_rows, text_among_numbers
 from lobule.cohort.splits import Fold, Split
+from lobule.cohort.train_test import checked_marks
 from lobule.console import say
 from lobule.errors import UserError, listed
 from lobule.settings import Settings
-from lobule.tables import Table, column_name, is_missing, parse_numbers, read_table
+from lobule.tables import Table, column_name, is_missing, parse_numbers
 from lobule.tabular.features import cuts_classes, unfit_as_feature
 from lobule.training.preparation import warn
 from lobule.training.tabular_cohort import place_rows
@@ -76,7 +78,13 @@ def prepare_table(path: Path, manifest: Path | None, settings: Settings) -> Tabu
 
 
 def read_rows(path: Path | str) -> Table:
-    return read_table(path, ("patient_id",), {"patient_id": PATIENT_HEADERS})
+    """A table of features. Whichever of its columns mark training and test rows become the one column `split`."""
+    table = read_patient_rows(path)
+    marks = checked_marks(table, skip=IDS)
+    marking = [name for name in marks.columns if name not in ("split", "fold")]
+    headers = {name: header for name, header in table.headers.items() if name not in marking}
+    frame = table.frame[list(headers)].assign(split=marks.sides)
+    return replace(table, frame=frame, headers={"split": "split", **headers})
 
 
 def target_labels(table: Table, settings: Settings) -> tuple[str, pd.Series]:
@@ -85,7 +93,7 @@ def target_labels(table: Table, settings: Settings) -> tuple[str, pd.Series]:
         raise UserError(f"Give target=COLUMN, the column of {table.path} to predict.")
     source = table
     if settings.patients and column_name(settings.target) not in table.frame:
-        source = read_rows(settings.patients)
+        source = read_clinical_rows(settings.patients, settings.patient_column)
     try:
         target = source.column(settings.target)
     except UserError as error:
@@ -127,7 +135,8 @@ def _features(
         if target in names:
             raise UserError(f"features: {target} is the target. Take it out.")
     else:
-        names = [name for name in table.frame if name not in (target, *IDS) and _mostly_numbers(table, name)]
+        others = [name for name in table.frame if name not in (target, *IDS) and not is_patient_header(name)]
+        names = [name for name in others if _mostly_numbers(table, name)]
     columns = {name: parse_numbers(table.frame, name)[0] for name in names}
     reasons = {name: unfit_as_feature(name, values, target, labels) for name, values in columns.items()}
     unused = {} if settings.features else {name: reason for name, reason in reasons.items() if reason}
@@ -151,7 +160,4 @@ def _features(
 
 def _mostly_numbers(table: Table, name: str) -> bool:
     """One mistyped cell must be reported, not cost the model a feature. Codes such as 007 are not numbers."""
-    values, problems = parse_numbers(table.frame, name)
-    if table.frame[name].str.fullmatch("0[0-9]+").any():
-        return False
-    return table.is_numeric(name) or np.isfinite(values).sum() > len(problems)
+    return table.is_numeric(name) or not text_among_numbers(table.frame[name]).empty

@@ -7,14 +7,14 @@ from lobule.analyses.agreement import AgreementSettings
 from lobule.analyses.agreement.labels import refuse_other_columns
 from lobule.analyses.agreement.readers import Agreement, agreement_of
 from lobule.analyses.findings import Findings
-from lobule.cohort.readers import read_readers
+from lobule.cohort.readers import scan_readers
 from lobule.errors import listed
 from lobule.evaluation import Estimate
 from lobule.evaluation.readers import MISSING, votes
 
 
 def run(settings: AgreementSettings) -> Findings:
-    reads = read_readers(settings.table, by_row=True)
+    reads, notes = scan_readers(settings.table, by_row=True, model=settings.model)
     refuse_other_columns(reads, settings.table)
     found = agreement_of(
         reads, model=settings.model, rule=settings.consensus, order=settings.order, source=settings.table
@@ -25,7 +25,7 @@ def run(settings: AgreementSettings) -> Findings:
         title="Agreement between readers",
         synthetic=False,
         summary=f"Readers {listed(found.readers)}; {len(found.cases)} cases, {len(patients)} patients; "
-        f"labels {listed(found.labels)}.\n\n{kappas}.",
+        f"labels {listed(found.labels)}.\n\n{kappas}." + "".join(f"\n\n{note}" for note in notes),
         metrics=found.metrics,
         patients=patients,
         sections=[found.section("Kappa")],

@@ -23,6 +23,7 @@ class GroupsSettings(Design, AnalyseSettings):
     group: FileName
     patient: FileName | None = None
     patients: FileName | None = None
+    patient_column: str | None = None
     paired: bool = False
 
 
@@ -40,6 +41,7 @@ HELP = {
     "group=COLUMN": "each patient's group",
     "patient=patient_id": "the column that names the patient",
     "patients=FILE": "a clinical table, for the columns that `table` lacks",
+    "patient_column=COLUMN": "the column that names the patient in the clinical table",
     "paired=false": "true where each patient has rows in both groups",
     **DESIGN_HELP,
 }

@@ -7,9 +7,10 @@ import pandas as pd
 from lobule.analyses.findings import Excluded
 from lobule.analyses.groups import Design
 from lobule.analyses.statistics import group_names
-from lobule.cohort.identifiers import match_key, one_spelling
+from lobule.cohort.identifiers import match_key
+from lobule.cohort.patients import text_among_numbers, typed_column
 from lobule.errors import UserError, listed
-from lobule.tables import Table, column_name, is_missing
+from lobule.tables import Table, column_name
 
 PATIENT = "patient_id"
 BATCHES = ("site", "scanner", "centre", "center", "hospital", "institution", "lab", "batch")
@@ -29,10 +30,7 @@ class Columns:
         wanted, headers = column_name(spelling), self.table.headers
         if self._in_table(wanted):
             name = self.table.column(spelling)
-            cells = self.table.frame[name].rename(headers[name])
-            if self.table.is_numeric(name):
-                return pd.Series(self.table.numbers(name), cells.index, name=cells.name)
-            return one_spelling(cells).mask(is_missing(cells))
+            return typed_column(self.table, name).rename(headers[name])
         if self.clinical is not None and wanted in self.clinical:
             return self.patients.map(match_key).map(self.clinical[wanted].rename(match_key)).rename(wanted)
         known = [*headers.values(), *([] if self.clinical is None else self.clinical.columns)]
@@ -45,6 +43,7 @@ class Columns:
         cells = self.typed(spelling, setting)
         if self._in_table(column_name(spelling)):
             return pd.Series(self.table.numbers(spelling), cells.index, name=cells.name)
+        self._refuse_text_among_numbers(cells, setting)
         if not pd.api.types.is_numeric_dtype(cells):
             raise UserError(
                 f"{setting}: '{spelling}' of the clinical table holds text. Choose a column of numbers."
@@ -64,13 +63,7 @@ class Columns:
         cells = self.typed(spelling, "covariates")
         if pd.api.types.is_numeric_dtype(cells):
             return cells
-        # One "45 y" among the ages must not turn every age into a category.
-        words = cells[cells.notna() & pd.to_numeric(cells, errors="coerce").isna()]
-        if 0 < len(words) < cells.count() / 2:
-            raise UserError(
-                f"covariates: '{cells.name}' mixes numbers with {listed(map(repr, words.unique()), 5)} (patient "
-                f"{listed(self.patients[words.index].unique(), 5)}). Write numbers or blanks, or words throughout."
-            )
+        self._refuse_text_among_numbers(cells, "covariates")
         return self.levels(spelling, "covariates")
 
     def batches(self) -> list[pd.Series]:
@@ -81,6 +74,14 @@ class Columns:
             for name in names
             if name.removesuffix("_id").removesuffix("_name").removesuffix("_model").split("_")[-1] in BATCHES
         ]
+
+    def _refuse_text_among_numbers(self, cells: pd.Series, setting: str) -> None:
+        """One "45 y" or ">90" among the ages must not turn every age into a category."""
+        if len(words := text_among_numbers(cells)):
+            raise UserError(
+                f"{setting}: '{cells.name}' mixes numbers with {listed(map(repr, words.unique()), 5)} (patient "
+                f"{listed(self.patients[words.index].unique(), 5)}). Write numbers or blanks, or words throughout."
+            )
 
     def _in_table(self, name: str) -> bool:
         return name in (*self.table.headers, *map(column_name, self.table.headers.values()))

@@ -13,18 +13,23 @@ from lobule.analyses.statistics import (
     refuse_mixed_patients,
     side_by_side,
 )
-from lobule.cohort.identifiers import PATIENT_HEADERS, file_stem, one_spelling
+from lobule.cohort.identifiers import file_stem, one_spelling
+from lobule.cohort.patient_column import read_patient_rows
 from lobule.cohort.patients import read_patients
 from lobule.errors import UserError, listed
 from lobule.report.document import Section
-from lobule.tables import column_name, read_table
 
 
 def run(settings: GroupsSettings) -> Findings:
-    patient = column_name(settings.patient or PATIENT)
-    table = read_table(settings.table, [patient], None if settings.patient else {PATIENT: PATIENT_HEADERS})
-    patients = one_spelling(table.identifiers(patient)).rename(PATIENT)
-    columns = Columns(table, patients, read_patients(settings.patients) if settings.patients else None)
+    if settings.patient_column and not settings.patients:
+        raise UserError(
+            "patient_column names a column of the clinical table, so give that as patients=FILE. "
+            "The column of ids in `table` is named by patient=COLUMN."
+        )
+    table = read_patient_rows(settings.table, settings.patient, setting="patient")
+    patients = one_spelling(table.identifiers(PATIENT))
+    clinical = read_patients(settings.patients, settings.patient_column) if settings.patients else None
+    columns = Columns(table, patients, clinical)
     slides = table.frame.get("slide_id", "row " + table.frame.index.to_series().astype("str"))
     grouping = read_grouping(columns, slides, settings.group, settings)
     measured = pd.DataFrame(

@@ -8,14 +8,16 @@ from pathlib import Path
 
 import pandas as pd
 
-from lobule.cohort.identifiers import PATIENT_HEADERS, match_key, one_spelling
-from lobule.cohort.manifest.entries import Entry, Side
+from lobule.cohort.identifiers import one_spelling
+from lobule.cohort.manifest.entries import Entry
 from lobule.cohort.manifest.paths import ManifestFolder
+from lobule.cohort.patient_column import read_patient_rows
+from lobule.cohort.train_test import find_marks
 from lobule.frame import Box
-from lobule.tables import is_missing, is_nameless, parse_numbers, read_table
+from lobule.tables import is_missing, is_nameless, parse_numbers
 
 COLUMNS = {
-    "patient_id": PATIENT_HEADERS,
+    "patient_id": (),
     "slide_id": (),
     "image": ("images", "image_path", "image_file", "slide_path", "file", "file_name", "file_path", "path"),
     "annotations": ("annotation", "annotation_file", "annotation_path", "mask", "mask_file", "mask_path"),
@@ -28,15 +30,6 @@ COLUMNS = {
 BETWEEN_FILES = re.compile(r"\s*[;|\n]\s*")
 
 _ANNOTATIONS_COLUMN = re.compile(r"annotations|annotations?_?\d+")
-_SIDES: dict[str, Side] = {
-    "train": "train",
-    "training": "train",
-    "val": "train",
-    "valid": "train",
-    "validation": "train",
-    "test": "test",
-    "testing": "test",
-}
 _REGION = re.compile(r"[(\[]?\s*" + r"[\s,;]+".join([r"(\d{1,9})(?:\.0+)?"] * 4) + r"\s*[)\]]?")
 
 
@@ -44,7 +37,8 @@ class Rows:
     """Reads each row by itself, and notes what is wrong with it."""
 
     def __init__(self, path: Path) -> None:
-        self.frame = read_table(path, ("patient_id", "image"), COLUMNS).frame
+        self.table = read_patient_rows(path, required=("image",), aliases=COLUMNS)
+        self.frame = self.table.frame
         self.folder = ManifestFolder(path)
         self.problems: dict[int, list[str]] = defaultdict(list)
 
@@ -63,7 +57,7 @@ class Rows:
             one_spelling(self._stated("label")),
             one_spelling(self._cells("site")),
             self._pixel_sizes(),
-            self._stated("split"),
+            self._sides(skip=["slide_id", "image", *file_columns]),
             self._stated("region"),
         )
         records = zip(*(column.tolist() for column in columns), strict=True)
@@ -76,7 +70,7 @@ class Rows:
                 label=label or None,
                 site=site or None,
                 mpp=None if math.isnan(mpp) else mpp,
-                split=self._side(row, split) if split else None,
+                split=split or None,
                 region=self._region(row, region) if region else None,
                 extra={name: cells[position] for name, cells in others.items()},
                 row=row,
@@ -96,10 +90,16 @@ class Rows:
             self.problems[row].append(f"patient_id is {cell or 'blank'}. Fill it in, or delete the row.")
         return one_spelling(cells)
 
+    def _sides(self, skip: list[str]) -> pd.Series:
+        marks = find_marks(self.table, skip, reads_folds=True)
+        for row, problem in marks.problems.items():
+            self.problems[row].append(problem)
+        return marks.sides
+
     def _pixel_sizes(self) -> pd.Series:
         if "mpp" not in self.frame:
             return pd.Series(math.nan, index=self.frame.index)
-        values, problems = parse_numbers(self.frame, "mpp")
+        values, problems = parse_numbers(self.frame, "mpp", self.table.separator)
         for row, cell in self.frame["mpp"][values <= 0].items():
             problems[row] = f"{cell} is not above zero. Give microns per pixel, such as 0.25."
         for row, problem in problems.items():
@@ -120,12 +120,6 @@ class Rows:
             is_list = BETWEEN_FILES.search(cell) and not self.folder.matches(cell)
             names += BETWEEN_FILES.split(cell) if is_list else [cell]
         return tuple(dict.fromkeys(self._file(row, "annotations", name) for name in names if name))
-
-    def _side(self, row: int, text: str) -> Side | None:
-        side = _SIDES.get(match_key(text))
-        if side is None:
-            self.problems[row].append(f"split is {text!r}. Write train or test; folds go in a column fold.")
-        return side
 
     def _region(self, row: int, text: str) -> Box | None:
         numbers = _REGION.fullmatch(text)
