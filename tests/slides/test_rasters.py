@@ -1,5 +1,6 @@
 import pickle
 import tracemalloc
+from xml.etree import ElementTree
 
 import numpy as np
 import openslide
@@ -35,11 +36,35 @@ def test_maps_come_back(tmp_path, channels):
     for x, y, _ in grid.blocks(32):
         writer.add(x, y, samples[y : y + 32, x : x + 32])
     assert not list(tmp_path.iterdir())
-    writer.finish(0.5, ["<a>"])
+    names = [f'<Tumör & "{number}">' for number in range(channels)]
+    writer.finish(0.5, names)
     assert np.array_equal(open_raster(tmp_path / "a.tif").read(0, 0, 70, 50), samples)
     with tifffile.TiffFile(tmp_path / "a.tif") as tiff:
-        assert np.array_equal(np.atleast_3d(tiff.asarray()), samples)
+        assert np.array_equal(np.dstack([page.asarray() for page in tiff.pages]), samples)
+        # Several samples in a pixel are what Bio-Formats, and so QuPath, calls RGB.
+        stated = ElementTree.fromstring(tiff.ome_metadata).findall(".//{*}Channel")
+        assert [(one.get("Name"), one.get("SamplesPerPixel")) for one in stated] == [
+            (name, "1") for name in names
+        ]
         assert tifffile.xml2dict(tiff.ome_metadata)["OME"]["Image"]["Pixels"]["PhysicalSizeX"] == 2
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_maps_of_the_first_format_with_interleaved_channels_still_open(tmp_path, channels):
+    samples = noise(np.uint8, channels)
+    layout = {"photometric": "minisblack", "planarconfig": "contig", "tile": (32, 32), "compression": "zlib"}
+    tifffile.imwrite(
+        tmp_path / "a.tif", samples, ome=True, metadata={"axes": "YXS"}, software="Lobule", **layout
+    )
+    assert np.array_equal(open_raster(tmp_path / "a.tif").read(0, 0, 70, 50), samples)
+
+
+def test_each_channel_of_a_map_has_its_own_levels(tmp_path):
+    samples = texture(300, 20, grain=1).repeat(4, 0).repeat(4, 1)
+    writer = MapWriter(tmp_path / "a.tif", Window(0, 0, 1200, 80), 3, 1280, smooth=True)
+    writer.add(0, 0, samples)
+    writer.finish(0.5, ["a", "b", "c"])
+    assert np.array_equal(np.dstack(tifffile.imread(tmp_path / "a.tif", level=1)), samples[::4, ::4])
 
 
 def test_a_label_maps_levels_hold_its_labels_in_place(tmp_path):

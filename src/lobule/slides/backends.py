@@ -22,7 +22,7 @@ def source_of(file: ImageFile) -> Source:
 
 
 def _open(file: ImageFile) -> Source:
-    if file.kind in ("png", "jpeg"):
+    if file.kind not in ("tiff", None):
         return open_picture(file)
     vendor = openslide.OpenSlide.detect_format(file.path)
     if file.kind == "tiff" and vendor in (None, "generic-tiff"):

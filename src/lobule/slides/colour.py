@@ -1,6 +1,7 @@
 """Stored samples to 8-bit RGB on white, and scanner colours to sRGB."""
 
 import io
+import math
 from pathlib import Path
 
 import cv2
@@ -9,6 +10,8 @@ from PIL import Image, ImageCms
 
 from lobule.errors import UserError
 from lobule.slides.plane import Plane
+
+SAMPLED_TILES = 64
 
 
 def check_showable(plane: Plane, path: Path) -> None:
@@ -23,11 +26,42 @@ def check_showable(plane: Plane, path: Path) -> None:
     raise UserError(f"{path} {problem}. Export it as 8-bit or 16-bit RGB.")
 
 
-def to_rgb(samples: np.ndarray, plane: Plane) -> np.ndarray:
+def white_level(plane: Plane, path: Path, stated_bits: int | None = None) -> int:
+    """The stored value of pure white. Many cameras save 12 bits in 16, and few files say so.
+
+    A brightfield image always has samples near white, so the highest one tells 12 bits from 16. Other depths
+    are refused, since a dark 12-bit image would pass for one and be scaled unlike the rest of its cohort.
+    """
+    if plane.bits != 16 or plane.palette is not None:
+        return 2**plane.bits - 1
+    peak = _highest_sample(plane)
+    if stated_bits and peak.bit_length() <= stated_bits < 16:
+        return 2**stated_bits - 1
+    if peak == 0 or peak.bit_length() > 14:
+        return 2**16 - 1
+    if peak.bit_length() == 12:
+        return 2**12 - 1
+    raise UserError(
+        f"{path} stores 16 bits per sample, but its highest value is {peak:,} of 65,535. It may hold 8 to 14 bits "
+        "of data or be underexposed, so its white is unknown. Export it as 8-bit RGB."
+    )
+
+
+def _highest_sample(plane: Plane) -> int:
+    """Over tiles spread across the plane, without the alpha channel."""
+    across, down = math.ceil(plane.width / plane.tile_width), math.ceil(plane.height / plane.tile_height)
+    chosen = np.random.default_rng(0).choice(across * down, min(across * down, SAMPLED_TILES), replace=False)
+    tiles = (plane.tile(index % across, index // across, shared=True) for index in chosen.tolist())
+    colours = 3 if plane.model == "rgb" else 1
+    return max((int(tile[..., :colours].max()) for tile in tiles if tile is not None), default=0)
+
+
+def to_rgb(samples: np.ndarray, plane: Plane, white: int) -> np.ndarray:
+    """Stored samples as 8-bit RGB, with `white` as 255."""
     if plane.palette is not None:
         return on_white(plane.palette.take(samples[..., 0], axis=0, mode="clip"))
-    if plane.bits != 8:  # By the type's range, not the content's, so that all tiles agree.
-        samples = np.rint(samples * np.float32(255 / (2**plane.bits - 1))).astype(np.uint8)
+    if samples.dtype != np.uint8 or white != 255:
+        samples = np.rint(samples * np.float32(255 / white)).clip(max=255).astype(np.uint8)
     if plane.model != "rgb":
         grey = 255 - samples[..., 0] if plane.model == "inverted" else samples[..., 0]
         samples = np.dstack([grey, grey, grey, samples[..., 1:]])

@@ -1,10 +1,12 @@
 """What a file says about its pixel size, and whether to believe it."""
 
 import math
+import re
 from collections.abc import Mapping
 
-from defusedxml import ElementTree
 from tifffile import RESUNIT, TiffFile, TiffPage
+
+from lobule.slides import ome
 
 Stated = tuple[float, float] | None  # microns across and down
 
@@ -46,7 +48,7 @@ def from_properties(properties: Mapping[str, str]) -> Stated:
 
 
 def from_tiff(tiff: TiffFile, page: TiffPage) -> Stated:
-    if tiff.is_ome and (stated := _from_ome(tiff.ome_metadata or "", page)):
+    if stated := _from_ome(tiff, page) or _from_description(page):
         return stated
     imagej_unit = (tiff.imagej_metadata or {}).get("unit", "")
     unit = MICRONS.get(imagej_unit) or TIFF_UNITS.get(RESUNIT(page.resolutionunit))
@@ -55,12 +57,22 @@ def from_tiff(tiff: TiffFile, page: TiffPage) -> Stated:
     return unit / page.resolution[0], unit / page.resolution[1]
 
 
-def _from_ome(xml: str, page: TiffPage) -> Stated:
-    for pixels in ElementTree.fromstring(xml).iterfind(".//{*}Pixels"):
-        if (pixels.get("SizeX"), pixels.get("SizeY")) == (str(page.imagewidth), str(page.imagelength)):
-            across, down = (
-                float(pixels.get(name, 0)) * MICRONS.get(pixels.get(f"{name}Unit", "µm"), 0)
-                for name in ("PhysicalSizeX", "PhysicalSizeY")
-            )
-            return (across, down) if across and down else None
-    return None
+def _from_ome(tiff: TiffFile, page: TiffPage) -> Stated:
+    if (pixels := ome.pixels_element(tiff, page)) is None:
+        return None
+    across, down = (
+        float(pixels.get(name, 0)) * MICRONS.get(pixels.get(f"{name}Unit", "µm"), 0)
+        for name in ("PhysicalSizeX", "PhysicalSizeY")
+    )
+    return (across, down) if across and down else None
+
+
+def _from_description(page: TiffPage) -> Stated:
+    """Motic and other makers copy Aperio's `|MPP = 0.26` under their own name, so OpenSlide doesn't read it."""
+    found = re.search(r"\|\s*MPP\s*=\s*(\d+(?:[.,]\d+)?)\s*(?:\||$)", page.description)
+    sizes = re.findall(r"(?<!\d)\d+x\d+", page.description)
+    # A converter may keep the description of an image that it has resized.
+    if not found or (sizes and f"{page.imagewidth}x{page.imagelength}" not in sizes):
+        return None
+    mpp = float(found[1].replace(",", "."))
+    return mpp, mpp

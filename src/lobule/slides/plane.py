@@ -1,7 +1,7 @@
 """A grid of stored samples, cut into tiles. Strips are wide tiles, and a PNG is a single one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -37,6 +37,24 @@ class Plane(ABC):
                 used = (down.stop - down.start) * (across.stop - across.start)
                 tile = self.tile(column, row, shared=used < self.tile_width * self.tile_height)
                 yield (down, across), None if tile is None else tile[tile_rows, tile_columns]
+
+
+class ChannelStack(Plane):
+    """Planes of one channel each, read as one. `model` says what they make together."""
+
+    def __init__(self, planes: Sequence[Plane], model: str) -> None:
+        self._planes, first = planes, planes[0]
+        self.width, self.height, self.channels = first.width, first.height, len(planes)
+        self.tile_width, self.tile_height = first.tile_width, first.tile_height
+        self.dtype, self.bits, self.lossy, self.profile = first.dtype, first.bits, first.lossy, first.profile
+        self.model, self.alpha, self.palette = model, None, None
+
+    def tile(self, column: int, row: int, shared: bool) -> np.ndarray | None:
+        tiles = [plane.tile(column, row, shared) for plane in self._planes]
+        present = next((tile for tile in tiles if tile is not None), None)
+        if present is None:
+            return None
+        return np.dstack([np.zeros_like(present) if tile is None else tile for tile in tiles])
 
 
 def spans(start: int, length: int, tile: int, limit: int) -> Iterator[tuple[int, slice, slice]]:

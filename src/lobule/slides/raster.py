@@ -8,9 +8,10 @@ from lobule.errors import UserError
 from lobule.slides.cache import OPEN_FILES
 from lobule.slides.formats import ImageFile, check_read_size, identify
 from lobule.slides.picture import Picture
-from lobule.slides.plane import Plane
-from lobule.slides.tiff_file import pyramid, whole_tiff
+from lobule.slides.plane import ChannelStack, Plane
+from lobule.slides.tiff_file import pyramid, stack_refused, whole_tiff
 from lobule.slides.tiff_plane import TiffPlane
+from lobule.slides.writing import SOFTWARE
 
 
 class Raster:
@@ -42,8 +43,16 @@ def open_raster(path: str | Path) -> Raster:
 
 def _open_plane(file: ImageFile) -> Plane:
     if file.kind is None:
-        raise UserError(f"{file.path} is not a PNG, JPEG or TIFF file. Save label images as PNG or TIFF.")
+        raise UserError(
+            f"{file.path} is not a PNG, JPEG, BMP or TIFF file. Save label images as PNG or TIFF."
+        )
     if file.kind != "tiff":
         return Picture(file)
     with whole_tiff(file.path) as tiff:
-        return TiffPlane(file, pyramid(tiff, file.path)[0])
+        pages = pyramid(tiff, file.path)[0].pages
+        if len(pages) == 1:
+            return TiffPlane(file, pages[0])
+        # In another tool's label image, the channels would be mistaken for colours.
+        if pages[0].software != SOFTWARE:
+            raise stack_refused(file.path, len(pages))
+        return ChannelStack([TiffPlane(file, page) for page in pages], "channels")

@@ -4,16 +4,19 @@ import logging
 import math
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from tifffile import TiffFile, TiffPage, TiffPages
 
 from lobule.errors import UserError
 from lobule.slides.formats import damaged, decoding
+from lobule.slides.source import fits_padded
 
 MOST_PAGES = 1000
 DESCRIPTION_AND_PROFILE = (270, 34675)
@@ -41,35 +44,89 @@ def whole_tiff(path: Path) -> Iterator[TiffFile]:
         yield tiff
 
 
-def pyramid(tiff: TiffFile, path: Path) -> list[TiffPage]:
+class TiffLevel(NamedTuple):
+    """One level of a pyramid: a page, or a page per channel. `downsample` is given only if the level is padded."""
+
+    pages: list[TiffPage]
+    downsample: float | None
+
+
+def pyramid(tiff: TiffFile, path: Path) -> list[TiffLevel]:
     """The main image's levels, largest first. Never a label or macro photograph."""
     pages = [page.aspage() for page in tiff.pages]
     if tiff.is_ome:
         series = max(tiff.series, key=lambda one: one.keyframe.imagewidth * one.keyframe.imagelength)
-        base, others = series.keyframe, []
-        planes = math.prod(series.shape) // math.prod(base.shape)
+        channels, others = [series.keyframe], []
+        planes = math.prod(series.shape) // math.prod(series.keyframe.shape)
+        if series.axes == "CYX" and all(page is not None for page in series.pages):
+            channels = [page.aspage() for page in series.pages if page is not None]
     else:
-        base, others = pages[0], pages[1:]
-        planes = sum(page.shape == base.shape and not page.is_reduced for page in others) + 1
-    if planes * base.imagedepth > 1:
-        raise UserError(
-            f"{path} is a stack of {planes * base.imagedepth} planes (channels, depths or times). "
-            "Export one plane, as RGB if it is a stained section."
-        )
-    levels = [base]
-    for page in sorted(_children(base) + others, key=lambda page: -page.imagewidth):
-        if page.imagewidth < levels[-1].imagewidth and _is_level(page, base):
-            levels.append(page)
+        channels, others = pages[:1], pages[1:]
+        planes = sum(page.shape == pages[0].shape and not page.is_reduced for page in others) + 1
+    if (planes := planes * channels[0].imagedepth) > len(channels):
+        raise stack_refused(path, planes)
+    pyramids = [_levels(base, _children(base) + others) for base in channels]
+    return [
+        TiffLevel([page for page, _ in level], level[0][1])
+        for level in zip(*pyramids, strict=False)
+        if len({page.shape for page, _ in level}) == 1
+    ]
+
+
+def stack_refused(path: Path, planes: int) -> UserError:
+    """The error for a TIFF that holds more than one image of the same place."""
+    return UserError(
+        f"{path} is a stack of {planes} planes (channels, depths or times). "
+        "Export one plane, as RGB if it is a stained section."
+    )
+
+
+def _levels(base: TiffPage, others: list[TiffPage]) -> list[tuple[TiffPage, float | None]]:
+    smaller = sorted(
+        (page for page in others if math.prod(page.shape) < math.prod(base.shape) and _is_level(page, base)),
+        key=lambda page: -math.prod(page.shape),
+    )
+    levels: list[tuple[TiffPage, float | None]] = [(base, None)]
+    for page, downsample in zip(smaller, _padded_downsamples(base, smaller), strict=True):
+        if downsample or (page.imagewidth < levels[-1][0].imagewidth and _is_plain_reduction(page, base)):
+            levels.append((page, downsample))
     return levels
+
+
+def _padded_downsamples(base: TiffPage, levels: list[TiffPage]) -> Sequence[float | None]:
+    """For levels that are padded to whole tiles: the scale by their resolution tags, or else by a steady factor."""
+    full = base.imagewidth, base.imagelength
+    sizes = [(page.imagewidth, page.imagelength) for page in levels]
+    tiles = [(page.tilewidth, page.tilelength) for page in levels]
+    if not (levels and np.all(tiles)) or np.mod(sizes, tiles).any():
+        return [None] * len(levels)
+    if all(page.resolution[0] > 0 for page in levels):
+        stated = [base.resolution[0] / page.resolution[0] for page in levels]
+        if min(stated) > 1 and all(map(partial(fits_padded, full), sizes, stated, tiles)):
+            return stated
+    # One level that fits a factor of 4 could be chance.
+    for factor in (2.0, 4.0) if len(levels) > 1 else (2.0,):
+        steady = factor ** np.arange(1, len(levels) + 1)
+        if np.array_equal(np.ceil(np.floor(full / steady[:, None]) / tiles) * tiles, sizes):
+            return steady.tolist()
+    return [None] * len(levels)
 
 
 def _is_level(page: TiffPage, base: TiffPage) -> bool:
     alike = (page.dtype, page.samplesperpixel) == (base.dtype, base.samplesperpixel)
+    return alike and (page.is_tiled or page.is_subifd) and not PHOTOGRAPH.search(page.description)
+
+
+def _is_plain_reduction(page: TiffPage, base: TiffPage) -> bool:
+    """Whether a page's size gives its scale. One that may be padded is passed over, which costs only time."""
+    whole_tiles = page.is_tiled and not (
+        page.imagewidth % page.tilewidth or page.imagelength % page.tilelength
+    )
+    if whole_tiles and abs(base.imagewidth / round(base.imagewidth / page.imagewidth) - page.imagewidth) >= 1:
+        return False
     # Both sides were rounded, so allow each a pixel.
     skew = abs(page.imagewidth * base.imagelength - page.imagelength * base.imagewidth)
-    same_shape = skew <= base.imagewidth + base.imagelength
-    stored_as_level = page.is_tiled or page.is_subifd
-    return alike and same_shape and stored_as_level and not PHOTOGRAPH.search(page.description)
+    return skew <= base.imagewidth + base.imagelength
 
 
 def _children(page: TiffPage) -> list[TiffPage]:

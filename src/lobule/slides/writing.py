@@ -11,6 +11,7 @@ import tifffile
 from lobule.files import written_aside
 
 CLASSIC_TIFF_BYTES = 2**31
+SOFTWARE = "Lobule"
 
 
 def write_pyramid(
@@ -38,7 +39,7 @@ def write_pyramid(
                 subfiletype=int(downsample > 1),
                 tile=(tile, tile),
                 metadata=None,
-                software="Lobule",
+                software=SOFTWARE,
                 maxworkers=1,
                 **resolution_tags(mpp and mpp * downsample),
             )

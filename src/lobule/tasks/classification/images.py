@@ -28,11 +28,12 @@ def class_of(entry: Entry, class_map: ClassMap) -> int | None:
     # A column of whole numbers is often saved as 0.0 and 1.0.
     index = class_map.index(label) or class_map.index(label.removesuffix(".0"))
     if not index:
+        advice = (
+            " A class can't be called background, so rename it, as in background:glass." if index == 0 else ""
+        )
         raise UserError(
             f"Slide {entry.slide_id}: the label '{entry.label}' is none of the classes "
-            f"({listed(class_map.names)}). In `classes`, map it to a class, ignore or skip."
-            + " A class can't be called background, so rename it, as in background:glass."
-            * (index == 0)
+            f"({listed(class_map.names)}). In `classes`, map it to a class, ignore or skip." + advice
         )
     return None if index in (IGNORE, SKIP) else index
 
