@@ -1,6 +1,7 @@
 """Stand-in slides, and a writer for each format, written from the formats' descriptions."""
 
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,17 +12,23 @@ from lobule.annotations import Annotations, shape_table, write_shapes
 from lobule.frame import Box
 
 
-def slide_like(width=200, height=160, bounds=None, whole_slide=False):
+def slide_like(width=200, height=160, bounds=None, whole_slide=False, vendor="hamamatsu"):
     """A slide's geometry without its pixels, with the properties of an NDPI file."""
     properties = {
         "hamamatsu.XOffsetFromSlideCentre": "4000000",
         "hamamatsu.YOffsetFromSlideCentre": "-1500000",
+        "openslide.vendor": vendor,
         "openslide.mpp-x": "0.46",
         "openslide.mpp-y": "0.45",
     }
     bounds = bounds or Box(0, 0, width, height)
     return SimpleNamespace(
-        width=width, height=height, bounds=bounds, whole_slide=whole_slide, properties=properties
+        path=Path(__file__),  # a file with no EXIF
+        width=width,
+        height=height,
+        bounds=bounds,
+        whole_slide=whole_slide,
+        properties=properties,
     )
 
 
@@ -41,7 +48,9 @@ def centres_inside(geometry, window):
 
 
 def saved(path, content):
-    if isinstance(content, np.ndarray):
+    if path.suffix == ".npy":
+        np.save(path, content)
+    elif isinstance(content, np.ndarray):
         Image.fromarray(content).save(path)
     else:
         path.write_text(content if isinstance(content, str) else json.dumps(content), encoding="utf-8")
@@ -126,7 +135,41 @@ def _mask(folder, boxes, slide):
     return saved(folder / "a.png", mask)
 
 
+def coco_json(names, annotations, size=(200, 160)):
+    return {
+        "images": [
+            {"id": n, "file_name": name, "width": size[0], "height": size[1]} for n, name in enumerate(names)
+        ],
+        "categories": [{"id": 5, "name": "duct"}, {"id": 9, "name": "fat"}],
+        "annotations": [{"image_id": 0, "category_id": 5} | item for item in annotations],
+    }
+
+
+def labelme_json(*shapes, size=(200, 160)):
+    items = [{"label": "duct", "shape_type": kind, "points": points, **more} for kind, points, more in shapes]
+    return {"version": "5.5.0", "flags": {}, "shapes": items, "imageWidth": size[0], "imageHeight": size[1]}
+
+
+def _coco(folder, boxes, slide):
+    items = [{"segmentation": [shapely.get_coordinates(box)[:-1].ravel().tolist()]} for box in boxes]
+    items.append({"image_id": 1, "bbox": [0, 0, 5, 5]})
+    return saved(folder / "coco.json", coco_json([slide.path.name, "other.png"], items))
+
+
+def _labelme(folder, boxes, slide):
+    shapes = [("polygon", box.exterior.coords[:-1], {}) for box in boxes]
+    return saved(folder / "a.json", labelme_json(*shapes))
+
+
+def _mask_as(suffix):
+    def write(folder, boxes, slide):
+        with Image.open(_mask(folder, boxes, slide)) as mask:
+            return saved(folder / f"a{suffix}", np.asarray(mask))
+
+    return write
+
+
 WRITERS = {
     writer.__name__[1:]: writer
-    for writer in (_imagescope, _asap, _geojson, _ndpa, _spreadsheet, _parquet, _mask)
-}
+    for writer in (_imagescope, _asap, _geojson, _ndpa, _spreadsheet, _parquet, _mask, _coco, _labelme)
+} | {"npy": _mask_as(".npy")}

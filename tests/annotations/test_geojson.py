@@ -44,7 +44,8 @@ def test_qupath_dialects(tmp_path):
     ]
     shapes = read_annotations(saved(tmp_path / "a.geojson", features)).shapes
     assert shapes["label"].tolist() == ["duct", "Tumor: Positive", "named", "unlabelled", "duct", "duct"]
-    assert shapes["id"].tolist() == ["1", "2", "7", "4", "both", "both~2"]
+    assert shapes["id"].is_unique
+    assert [name.partition("~")[0] for name in shapes["id"][[2, 4, 5]]] == ["7", "both", "both"]
     assert shapes["origin"].tolist() == ["predicted"] + ["drawn"] * 5
     assert shapely.equals(shapes["geometry"].to_numpy()[:5], BOX).all()
 
@@ -70,6 +71,28 @@ def test_round_trip(tmp_path, write, name):
     pd.testing.assert_frame_equal(read_annotations(tmp_path / name).shapes, table)
 
 
+@pytest.mark.parametrize("as_text", [json.dumps, str])
+def test_a_class_saved_as_text_by_geopandas(tmp_path, as_text):
+    classes = [{"name": "Tumor", "color": [200, 0, 0]}, {"name": "Ignore*"}, {"names": ["Tumor", "Positive"]}]
+    features = [feature(BOX, classification=as_text(one), measurements='{"area": 16}') for one in classes]
+    shapes = read_annotations(saved(tmp_path / "a.geojson", [*features, feature(BOX, "{odd}")])).shapes
+    assert shapes["label"].tolist() == ["Tumor", "Ignore*", "Tumor: Positive", "{odd}"]
+    assert shapes["area"].tolist()[:3] == [16] * 3
+
+
+def test_labels_that_qupath_would_refuse_come_back_the_same(tmp_path):
+    labels = ["two\nlines", "two\r\nlines", "a::b", "a: :b", ":a", "a:", ":", "Tumor: Positive"]
+    write_geojson(tmp_path / "a.geojson", shape_table([BOX] * len(labels), labels, origin="predicted"))
+    features = json.loads((tmp_path / "a.geojson").read_bytes())["features"]
+    classes = [item["properties"]["classification"]["name"] for item in features]
+    # QuPath's rule: split at colons, no part may be blank or hold a line break.
+    assert all(part.strip() and not {*part} & {*"\r\n"} for name in classes for part in name.split(":"))
+    assert classes[-1] == "Tumor: Positive"
+    annotations = read_annotations(tmp_path / "a.geojson")
+    assert annotations.shapes["label"].tolist() == labels
+    assert annotations.unreviewed_predictions == len(labels)
+
+
 def test_a_failed_write_leaves_nothing(tmp_path):
     with pytest.raises(TypeError):
         write_geojson(tmp_path / "a.geojson", shape_table([BOX, "no geometry"], "duct", origin="drawn"))
@@ -80,7 +103,7 @@ def test_a_failed_write_leaves_nothing(tmp_path):
     ("content", "message"),
     [
         ("[" * 100_000, "nested more than"),
-        ({"images": [], "annotations": []}, "not a GeoJSON feature"),
+        ({"cells": [], "annotations": []}, "not a GeoJSON feature"),
         ([[1, 2]], "not a GeoJSON feature"),
         ("12", "not a GeoJSON feature"),
         ("null", "not a GeoJSON feature"),

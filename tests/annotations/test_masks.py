@@ -9,6 +9,7 @@ from lobule.annotations import IGNORE, ClassMap, LabelledAreas, read_annotations
 from lobule.annotations.masks import picture
 from lobule.errors import UserError
 from lobule.frame import Box, Window
+from lobule.slides import open_slide
 from tests.annotations.samples import feature, saved, slide_like
 
 SLIDE, WHOLE = slide_like(), Window(0, 0, 200, 160)
@@ -157,3 +158,82 @@ def test_what_is_no_mask_is_refused(tmp_path, index):
             read_annotations(path)
     with pytest.raises(UserError, match="small numbers"):
         read_annotations(saved(tmp_path / "index.jpg", index))
+
+
+@pytest.fixture
+def nuclei():
+    mask = np.zeros((160, 200), np.uint8)
+    for number in range(6):
+        mask[20 * number + 10 : 20 * number + 20, 30 * number + 5 : 30 * number + 20] = 255
+    return mask
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+def test_imagej_shows_masks_through_an_inverting_palette(tmp_path, nuclei, name):
+    image = Image.fromarray(nuclei)
+    image.putpalette(np.arange(255, -1, -1, dtype=np.uint8).repeat(3).tobytes())
+    image.save(tmp_path / name)
+    assert np.array_equal(rendered(tmp_path / name, ["foreground"]), nuclei > 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("a.png", "L"), ("a.png", "RGB"), ("a.png", "1"), ("a.tif", "1"), ("a.jpg", "L")],
+)
+def test_black_on_white_is_not_guessed(tmp_path, nuclei, name, mode):
+    Image.fromarray(255 - nuclei).convert(mode).save(path := tmp_path / name)
+    with pytest.raises(UserError, match=r"6 black islands.*masks=inverted"):
+        read_annotations(path, SLIDE)
+    assert np.array_equal(rendered(path, ["foreground"], masks="inverted"), nuclei > 0)
+    assert np.array_equal(rendered(path, ["foreground"], masks="binary"), nuclei == 0)
+
+
+def test_a_class_may_fill_most_of_an_image(tmp_path):
+    mask = np.full((160, 200), 255, np.uint8)
+    mask[:40, :90] = mask[100:110, 100:110] = 0
+    assert np.array_equal(rendered(saved(tmp_path / "a.png", mask)), mask > 0)
+
+
+@pytest.mark.parametrize(
+    "pattern", ["P1_2_{}.png", "{}_mask-p1_2.png", "masks/{}/P1_2.png", "{}/masks/P1_2_gt.png", "P1_2/{}.npy"]
+)
+@pytest.mark.parametrize("white", [1, 255])
+def test_a_binary_mask_per_class(tmp_path, index, pattern, white):
+    slide = open_slide(saved(tmp_path / "P1_2.png", COLOURS[index]))
+    names = ["in_situ", "stroma", "fat", "absent"]
+    paths = [tmp_path / pattern.format(name) for name in names]
+    for value, path in enumerate(paths, 1):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        saved(path, (index == value) * np.uint8(white))
+    assert np.array_equal(rendered(paths, names, slide), index)
+    assert read_annotations(paths[1], slide, masks="per_class").labels() == ["stroma"]
+
+
+def test_masks_per_class_need_names_throughout_a_cohort(tmp_path, nuclei):
+    slide = open_slide(saved(tmp_path / "P1.png", nuclei))
+    with pytest.raises(UserError, match="names don't say which"):
+        read_annotations([saved(tmp_path / name, nuclei) for name in ("P1_mask.png", "P1_gt.png")], slide)
+    with pytest.raises(UserError, match="masks=per_class"):
+        ClassMap.build(None, ["tumour", "stroma", "foreground"])
+
+
+@pytest.mark.parametrize(
+    "store",
+    [lambda a: a.astype(">i8"), lambda a: a[None].astype(float), np.asfortranarray, lambda a: a[..., None]],
+)
+def test_numpy_masks(tmp_path, monkeypatch, index, store):
+    monkeypatch.setattr(picture, "BLOCK_SIDE", 128)
+    assert np.array_equal(rendered(saved(tmp_path / "a.npy", store(index))), index)
+    assert np.array_equal(rendered(saved(tmp_path / "b.npy", store(index) == 2), ["foreground"]), index == 2)
+
+
+def test_numpy_files_that_are_no_mask(tmp_path, index):
+    for content, message in (
+        (np.array({"masks": index}), "Pickled objects"),
+        (np.eye(4)[index], r"\(160, 200, 4\)"),
+        (np.eye(4, dtype=np.uint8)[index][..., 1:], r"\(160, 200, 3\)"),
+        (np.arange(5), r"\(5,\)"),
+        (index / 3, "not a mask"),
+    ):
+        with pytest.raises(UserError, match=message):
+            read_annotations(saved(tmp_path / "a.npy", content))

@@ -13,7 +13,7 @@ SLIDE = slide_like(bounds=Box(24, 10, 150, 140))
 BOXES = [shapely.box(40, 20, 90, 44), shapely.box(100, 70, 120, 130)]
 
 
-@pytest.fixture(params=readers.all_readers())
+@pytest.fixture(params=[*readers.all_readers(), "npy"])
 def write(request, tmp_path):
     return lambda boxes: WRITERS[request.param](tmp_path, boxes, SLIDE)
 
@@ -80,7 +80,7 @@ def test_files_of_different_tools_share_one_table(tmp_path):
     annotations = read_annotations(paths, SLIDE)
     assert annotations.shapes["file"].tolist() == [0, 0, 1, 1, 2, 2]
     assert annotations.shapes["id"].is_unique
-    assert annotations.shapes["id"][:2].tolist() == ["1", "2"]
+    assert annotations.shapes["id"][:2].tolist() == read_annotations(paths[0], SLIDE).shapes["id"].tolist()
     assert list(annotations.masks) == [2]
 
 

@@ -1,10 +1,12 @@
 import math
 
+import numpy as np
 import pytest
 import shapely
 
 from lobule.annotations import read_annotations
 from lobule.errors import UserError
+from lobule.frame import Box
 from tests.annotations.samples import (
     asap_xml,
     imagescope_xml,
@@ -55,8 +57,8 @@ def test_repair_keeps_all_that_an_outline_encloses(tmp_path):
     annotations = read_annotations(saved(tmp_path / "a.xml", imagescope_xml(*regions)))
     assert areas(annotations) == [50, 100]
     assert annotations.notes == [
-        "a.xml: repaired self-crossing outlines (2): 1.1, 1.2",
-        "a.xml: left out shapes that enclose nothing (2): 1.3, 1.4",
+        "a.xml: repaired self-crossing outlines (2): 1, 2",
+        "a.xml: left out shapes that enclose nothing (2): 3, 4",
     ]
 
 
@@ -72,7 +74,74 @@ def test_asap_shapes(tmp_path):
     curve, *points = annotations.shapes["geometry"]
     assert curve.area == pytest.approx(math.pi * 100**2, rel=0.015)  # the octagon is 10% short
     assert [point.coords[0] for point in points] == [(3, 3), (1.5, 2.25), (3, 4)]
-    assert annotations.shapes["id"].tolist() == ["1", "2", "3.1", "3.2"]
+    assert annotations.shapes["id"].is_unique
+
+
+def barry_goldman(controls, steps=200):
+    """The oracle for centripetal Catmull-Rom curves: Barry and Goldman's pyramid of linear interpolations."""
+    curve = []
+    for start in range(len(controls)):
+        points = np.roll(controls, 1 - start, axis=0)[:4]
+        knots = np.append(0, np.cumsum(np.linalg.norm(np.diff(points, axis=0), axis=1) ** 0.5))
+        t = np.linspace(knots[1], knots[2], steps)[:, None]
+        for low, span in (0, 1), (0, 2), (1, 1):
+            shares = [
+                (t - knots[low + n]) / (knots[low + n + span] - knots[low + n])
+                for n in range(len(points) - 1)
+            ]
+            points = [(1 - share) * points[n] + share * points[n + 1] for n, share in enumerate(shares)]
+        curve.append(points[0])
+    return shapely.LineString(np.concatenate(curve))
+
+
+def test_asap_splines_are_centripetal(tmp_path):
+    controls = [(0, 0), (12, -5), (900, 20), (930, 60), (400, 700), (30, 90)]
+    twice_clicked = [*controls[:2], *controls[1:], controls[0]]
+    path = saved(tmp_path / "a.xml", asap_xml(("Spline", controls), ("Spline", twice_clicked)))
+    for curve in read_annotations(path).shapes["geometry"]:
+        assert shapely.hausdorff_distance(curve.exterior, barry_goldman(np.array(controls, float))) < 0.2
+
+
+def halo_xml(kind, vertices, endcaps=0):
+    points = "".join(f'<V X="{x}" Y="{y}"/>' for x, y in vertices)
+    region = (
+        f'<Region Type="{kind}" HasEndcaps="{endcaps}" NegativeROA="0"><Vertices>{points}</Vertices></Region>'
+    )
+    return f'<Annotations><Annotation Name="duct"><Regions>{region}</Regions></Annotation></Annotations>'
+
+
+@pytest.mark.parametrize("name", ["a.annotations", "a.xml"])
+def test_halo_counts_from_the_scanned_bounds(tmp_path, name):
+    slide = slide_like(700, 500, Box(100, 100, 600, 400), vendor="mirax")
+    path = saved(tmp_path / name, halo_xml("Rectangle", [(300, 200), (400, 300)]))
+    assert read_annotations(path, slide).shapes["geometry"][0].bounds == (400, 300, 500, 400)
+
+
+def test_an_open_halo_stroke_is_no_area(tmp_path):
+    stroke = [(0, 0), (300, 200), (700, 200), (1000, 0)]
+    annotations = read_annotations(saved(tmp_path / "a.annotations", halo_xml("Polygon", stroke, endcaps=1)))
+    assert len(annotations) == 0
+    assert annotations.notes == ["a.annotations: left out open lines, which enclose no area (1): 1.1"]
+    assert areas(read_annotations(saved(tmp_path / "a.annotations", halo_xml("Polygon", stroke)))) == [
+        140_000
+    ]
+
+
+def test_imagescope_shows_leica_slides_turned(tmp_path):
+    slide = slide_like(3000, 2000, Box(1000, 500, 600, 400), vendor="leica")
+    scanned = np.zeros((400, 600))
+    scanned[30:50, 100:170] = 1
+    rows, columns = np.nonzero(np.rot90(scanned, -1))
+    corners = [(columns.min(), rows.min()), (columns.max() + 1, rows.max() + 1)]
+    path = saved(tmp_path / "a.xml", imagescope_xml(region_xml(corners, "1")))
+    assert read_annotations(path, slide).shapes["geometry"][0].bounds == (1100, 530, 1170, 550)
+
+    unturned = saved(tmp_path / "b.xml", imagescope_xml(region_xml([(1100, 530), (1170, 550)], "1")))
+    with pytest.raises(UserError, match="better unturned"):
+        read_annotations(unturned, slide)
+    slide.properties["openslide.region[1].x"] = "2000"
+    with pytest.raises(UserError, match="several scanned regions"):
+        read_annotations(path, slide)
 
 
 def test_ndpa_circle_and_pin(tmp_path):

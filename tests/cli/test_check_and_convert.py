@@ -34,9 +34,7 @@ def messy(study):
     )
     (study / "copy.png").write_bytes((study / "P00.png").read_bytes())
     (study / "patients.csv").write_text("patient_id,age\nP1,50\nP99,60\n")
-    (study / "readers.csv").write_text(
-        "slide_id,object_id,reader,label\nslide,1,A,2\nslide,77,A,2\nnone,1,A,1\n"
-    )
+    (study / "readers.csv").write_text("slide_id,object_id,reader,label\nslide,77,A,2\nnone,1,A,1\n")
     return ["cohort=cohort.csv", "classes=[foreground]", "mpp=0.5"]
 
 

@@ -111,7 +111,8 @@ def test_a_grader_learns_the_readers_consensus(study):
     cohort("true", true)
     for number in range(6):
         write_outlines(Path(f"true{number}.geojson"), [("DCIS", box) for box in BOXES])
-    reads = [(n, lesion + 1, g, g, 4 - g) for (n, lesion), g in np.ndenumerate(true) if lesion < 4]
+    ids = read_annotations("true0.geojson").shapes["id"].tolist()
+    reads = [(n, ids[lesion], g, g, 4 - g) for (n, lesion), g in np.ndenumerate(true) if lesion < 4]
     pd.DataFrame(reads, columns=["slide_id", "object_id", "A", "B", "C"]).to_csv("readers.csv", index=False)
     given = ["cohort=true.csv", "readers=readers.csv"]
     run = api.train(
@@ -121,11 +122,14 @@ def test_a_grader_learns_the_readers_consensus(study):
     graded = read_annotations(
         run / "predictions" / read_csv(run / "predictions/cohort.csv")["annotations"][0]
     ).shapes
-    assert graded["id"].tolist() == ["1", "2", "3", "4"]
+    assert graded["id"].tolist() == ids[:4]
     assert graded["expected_agreement"].between(1 / 3, 1).all()
     assert values(api.evaluate(*given, predictions=run / "predictions/cohort.csv", task="grading")) == values(
         run
     )
-    Path("readers.csv").write_text("slide_id,object_id,A,B\n0,9,1,2\n")
-    with pytest.raises(UserError, match="slide 0 has no shape with the id 9"):
+    write_outlines(Path("true0.geojson"), [("DCIS", box) for box in BOXES[1:]])
+    with pytest.raises(UserError, match=f"slide 0 has no shape with the id {ids[0]}\\."):
+        api.train(*NETWORK, *given)
+    Path("readers.csv").write_text("slide_id,object_id,A,B\n0,1,1,2\n")
+    with pytest.raises(UserError, match=r"no shape with the id 1\..*position can't serve"):
         api.train(*NETWORK, *given)

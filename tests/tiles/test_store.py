@@ -108,7 +108,7 @@ def test_a_slide_with_only_cells_is_not_free_of_ducts(study, capsys, region):
 
 def test_a_mask_per_class_is_not_merged(study):
     manifest = write_cohort(study, 3, annotations=lambda n: "P00_mask.png;P01_mask.png")
-    with pytest.raises(UserError, match="classes would merge"):
+    with pytest.raises(UserError, match="names don't say which"):
         api.tiles(cohort=manifest)
 
 

@@ -2,9 +2,11 @@
 
 from lobule.annotations.areas import LabelledAreas
 from lobule.annotations.classes import IGNORE, SKIP, ClassMap, reading_order
+from lobule.annotations.image_names import named_image
 from lobule.annotations.labels import is_region
 from lobule.annotations.raster import AreaRaster, classified
 from lobule.annotations.readers import all_suffixes
+from lobule.annotations.readers.coco import annotated_images
 from lobule.annotations.reading import read_annotations
 from lobule.annotations.review import find_review
 from lobule.annotations.stitching import ObjectStitcher
@@ -22,9 +24,11 @@ __all__ = [
     "ClassMap",
     "LabelledAreas",
     "ObjectStitcher",
+    "annotated_images",
     "classified",
     "find_review",
     "is_region",
+    "named_image",
     "read_annotations",
     "reading_order",
     "shape_table",

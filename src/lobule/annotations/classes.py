@@ -148,3 +148,11 @@ def _require_one_kind_of_mask(labels: list[str]) -> None:
             f"The labels look like those of different kinds of mask: {kinds}. Say which kind all masks are "
             "with masks=binary, index, colour or instance, or say what each label means with classes=."
         )
+    unnamed = [label for label in labels if _mask_kind(label)]
+    named = [label for label in labels if not _mask_kind(label) and label_key(label) not in _RESERVED]
+    if unnamed in ([FOREGROUND], ["1"]) and len(named) > 1:
+        raise UserError(
+            f"Some annotations give the labels {listed(named)}, and others only '{unnamed[0]}', as a lone binary "
+            "mask does. If each mask's name says its class, set masks=per_class. Otherwise say what each label means "
+            "with classes=."
+        )

@@ -8,8 +8,10 @@ import numpy as np
 import shapely
 from shapely import Geometry
 
+# What building a shape from a file's values raises when they have the wrong form.
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, shapely.errors.ShapelyError)
 CURVE_TOLERANCE = 0.1  # level-0 pixels between a curve and the polygon that stands for it
-SPLINE_STEPS = 16
+SPLINE_STEPS = (4, 256)  # the fewest and the most vertices between two control points
 
 
 def vertex_array(vertices: Any) -> np.ndarray:
@@ -47,18 +49,26 @@ def ellipse(centre: np.ndarray, radii: np.ndarray) -> Geometry:
 
 
 def spline(controls: np.ndarray) -> Geometry:
-    """The closed Catmull-Rom curve through the control points."""
+    """The closed centripetal Catmull-Rom curve through the control points, which is what ASAP draws."""
+    from scipy.interpolate import CubicHermiteSpline
+
+    controls = controls[(controls != np.roll(controls, 1, axis=0)).any(axis=1)]  # double clicks
     if len(controls) < 3:
         return polygon(controls)
-    before, start, end, after = (np.roll(controls, -shift, axis=0)[:, None] for shift in (-1, 0, 1, 2))
-    t = np.linspace(0, 1, SPLINE_STEPS, endpoint=False)[:, None]
-    curve = (
-        start
-        + t * (end - before) / 2
-        + t**2 * (2 * before - 5 * start + 4 * end - after) / 2
-        + t**3 * (3 * (start - end) + after - before) / 2
+    # Centripetal: the curve takes a time of sqrt(distance) from each control point to the next.
+    chords = np.roll(controls, -1, axis=0) - controls
+    times = np.sqrt(np.linalg.norm(chords, axis=1, keepdims=True))
+    speeds = chords / times
+    speeds_before, times_before = np.roll(speeds, 1, axis=0), np.roll(times, 1, axis=0)
+    tangents = (speeds_before * times + speeds * times_before) / (times_before + times)
+    knots = np.append(0, times.cumsum())
+    curve = CubicHermiteSpline(
+        knots, np.vstack([controls, controls[:1]]), np.vstack([tangents, tangents[:1]])
     )
-    return polygon(curve.reshape(-1, 2))
+    # A chord strays from its curve by about its length over the square of the number of steps.
+    steps = np.ceil(times[:, 0] / np.sqrt(CURVE_TOLERANCE)).clip(*SPLINE_STEPS).astype(int)
+    spans = zip(knots, knots[1:], steps, strict=False)
+    return polygon(curve(np.concatenate([np.linspace(*span, endpoint=False) for span in spans])))
 
 
 def polygons_in_bulk(polygons: Sequence[Sequence[Sequence[Any]]]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The features of a GeoJSON file of any size, a batch at a time.
+"""JSON files: the features of a GeoJSON file of any size, a batch at a time, and other formats whole.
 
 Streaming parsers are several times slower than orjson, and refuse the bare NaN that QuPath writes for a
 missing measurement. So the file is cut between features, and orjson parses each cut.
@@ -7,6 +7,8 @@ missing measurement. So the file is cut between features, and orjson parses each
 import codecs
 import re
 from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,8 @@ from lobule.annotations.source import Source
 
 CHUNK_BYTES = 2**20
 MOST_FEATURE_BYTES = 128 * 2**20
+MOST_OBJECT_BYTES = 512 * 2**20
+_GEOJSON_KEY = re.compile(rb'"(?:features|geometry|geometries|coordinates)"\s*:')
 _LIST_START = re.compile(rb'\A\s*\[|"features"\s*:\s*\[')
 _NOT_FINITE = re.compile(rb'":\s*(?:NaN|-?Infinity)')
 _IS_MARK = bytes(byte in b'"[]{}' for byte in range(256))
@@ -44,6 +48,33 @@ def feature_batches(source: Source) -> Iterator[list[Any]]:
     rest = _parse(text, source, count)
     rest = rest.get("features", rest) if isinstance(rest, dict) else rest
     yield [feature for feature in rest if feature is not None] if isinstance(rest, list) else [rest]
+
+
+def json_object(source: Source) -> dict[str, Any]:
+    """The whole of a file that is one JSON object and isn't GeoJSON, or else nothing. Don't modify it."""
+    status = source.path.stat()
+    return _json_object(source.path, status.st_size, status.st_mtime_ns)
+
+
+@lru_cache(2)
+def _json_object(path: Path, size: int, _modified: int) -> dict[str, Any]:
+    """Cached, since several readers look at a file, and one COCO file serves a whole cohort."""
+    source = Source(path)
+    with path.open("rb") as stream:
+        text = stream.read(CHUNK_BYTES).removeprefix(codecs.BOM_UTF8)
+        if not text.lstrip().startswith(b"{"):
+            return {}
+        places, depths = _brackets(text)
+        keys = [key.start() for key in _GEOJSON_KEY.finditer(text)]
+        if (depths[np.searchsorted(places, keys) - 1] == 1).any():
+            return {}
+        if size > MOST_OBJECT_BYTES:
+            raise source.error(
+                f"over the limit of {MOST_OBJECT_BYTES >> 20} MB for COCO and LabelMe. Split it."
+            )
+        text += stream.read()
+    source.limit_nesting(_brackets(text)[1].max(initial=0))
+    return _parse(text, source, 0)
 
 
 def _parse(text: bytes, source: Source, count: int) -> Any:

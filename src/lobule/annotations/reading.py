@@ -9,13 +9,16 @@ import pandas as pd
 import shapely
 
 from lobule.annotations.geometry import repaired
+from lobule.annotations.ids import GENERATED, apart_from, content_ids, distinct_ids, numbered_repeats
 from lobule.annotations.labels import UNLABELLED
 from lobule.annotations.masks.kinds import MASK_KINDS
+from lobule.annotations.masks.naming import class_names, has_one_class, refuse_black_on_white
+from lobule.annotations.placement import placed
 from lobule.annotations.provenance import count_unreviewed
 from lobule.annotations.readers import reader_for
 from lobule.annotations.readers.parquet import faithful_copy
 from lobule.annotations.source import Source
-from lobule.annotations.table import GEOMETRY_COLUMNS, Annotations, geometry_array, shape_table
+from lobule.annotations.table import GEOMETRY_COLUMNS, NUMBERED, Annotations, geometry_array, shape_table
 from lobule.errors import UserError, listed
 from lobule.slides import Slide
 
@@ -33,31 +36,26 @@ def read_annotations(
     if masks not in MASK_KINDS:
         raise UserError(f"masks={masks} is not a choice. Use one of {listed(MASK_KINDS)}.")
     files = tuple(dict.fromkeys(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths)))
+    # Without the slide, GeoJSON stays in QuPath's frame, and its copy would not.
+    copies = [faithful_copy(path) if slide and path.is_file() else None for path in files]
+    sources = [Source(copy or path, slide, masks) for copy, path in zip(copies, files, strict=True)]
+    tables = [_read(source) for source in sources]
+    _label_masks(tables, sources)
+
     annotations = Annotations(shape_table([], [], origin="drawn"), files)
-    tables: list[pd.DataFrame] = []
-    for number, path in enumerate(files):
-        # Without the slide, GeoJSON stays in QuPath's frame, and its copy would not.
-        copy = faithful_copy(path) if slide and path.is_file() else None
-        source = Source(copy or path, slide, masks)
-        table = _read(source).assign(file=np.int32(number))
+    for number, (table, source) in enumerate(zip(tables, sources, strict=True)):
+        table["file"] = np.int32(number)
         if not source.corrected and (unreviewed := count_unreviewed(table)):
             annotations.unreviewed[number] = unreviewed
-        for position, earlier in enumerate(tables):
-            both_masks = source.cover and position in annotations.masks
-            if both_masks and (same := set(table["label"]) & set(earlier["label"])):
-                raise source.error(
-                    f"this mask and {files[position].name} both give the label '{min(same)}', "
-                    "so their classes would merge. "
-                    "Combine them into one mask with a value or colour per class."
-                )
-            table["id"] = table["id"].mask(table["id"].isin(earlier["id"]), f"{path.stem}:" + table["id"])
-        tables.append(table)
+        if number:
+            earlier = pd.concat([other["id"] for other in tables[:number]])
+            table["id"] = apart_from(earlier, table["id"], files[number].stem)
         annotations.notes += source.notes
         if source.cover:
             annotations.masks[number] = source.cover
     if tables:
         annotations.shapes = pd.concat(tables, ignore_index=True)
-        annotations.shapes["id"] = _unique(annotations.shapes["id"])
+        annotations.shapes["id"] = numbered_repeats(annotations.shapes["id"])
         if "nucleus" in annotations.shapes:
             nuclei = annotations.shapes["nucleus"]
             annotations.shapes["nucleus"] = np.where(nuclei.notna(), nuclei, np.array(None))
@@ -74,20 +72,38 @@ def _read(source: Source) -> pd.DataFrame:
     source.limit_shapes(len(shapes))
     labels = shapes["label"].fillna("").str.strip()
     shapes["label"] = labels.mask(labels == "", UNLABELLED)
-    ids = shapes["id"].fillna("").str.strip()
-    if (ids == "").any():
-        ids = ids.mask(ids == "", (shapes.index + 1).astype("str"))
-    if ids.duplicated().any():
-        source.note("added a suffix to repeated ids", *ids[ids.duplicated()].unique())
-        ids = _unique(ids)
-    shapes["id"] = ids
-    return _single_points(_valid(shapes, source))
+    own_ids = shapes["id"].fillna("").str.strip()
+    if shapes.attrs.pop(NUMBERED, False):
+        own_ids[:] = ""
+    if (repeated := own_ids.duplicated() & (own_ids != "")).any():
+        source.note("added a suffix to repeated ids", *own_ids[repeated].unique())
+    # A note is about the file as it is now, so there a shape without an id goes by its position.
+    unnamed = own_ids == ""
+    shapes["id"] = own_ids.mask(unnamed, (shapes.index + 1).astype("str")) if unnamed.any() else own_ids
+    shapes = placed(_valid(shapes, source), source)
+    return _single_points(shapes.assign(id=distinct_ids(own_ids[shapes.index], shapes["geometry"])))
 
 
-def _unique(ids: pd.Series) -> pd.Series:
-    while (repeated := ids.duplicated()).any():
-        ids = ids.mask(repeated, ids + "~" + (ids.groupby(ids).cumcount() + 1).astype("str"))
-    return ids
+def _label_masks(tables: list[pd.DataFrame], sources: list[Source]) -> None:
+    """Name the masks that hold one class each after their files, and refuse masks whose meaning is open."""
+    masks = [(table, source) for table, source in zip(tables, sources, strict=True) if source.cover]
+    if not masks:
+        return
+    slide, kind = sources[0].slide, sources[0].masks
+    if (len(masks) > 1 or kind == "per_class") and all(has_one_class(table) for table, _ in masks):
+        names = class_names([source.path for _, source in masks], slide.path if slide else None)
+        for (table, _), name in zip(masks, names, strict=True):
+            table["label"] = name
+        return
+    first_with: dict[str, Path] = {}
+    for table, source in masks:
+        refuse_black_on_white(table, source)
+        for label in sorted(table["label"].unique()):
+            if (other := first_with.setdefault(label, source.path)) != source.path:
+                raise source.error(
+                    f"this mask and {other.name} both give the label '{label}', so their classes would merge. "
+                    "Combine them into one mask with a value or colour per class, or save a binary mask per class."
+                )
 
 
 def _valid(shapes: pd.DataFrame, source: Source) -> pd.DataFrame:
@@ -114,5 +130,6 @@ def _single_points(shapes: pd.DataFrame) -> pd.DataFrame:
         return shapes
     points, owners = shapely.get_parts(geometry_array(shapes["geometry"][sets]), return_index=True)
     singles = shapes[sets].iloc[owners].assign(geometry=points)
-    singles["id"] += "." + (singles.groupby(level=0).cumcount() + 1).astype("str")
+    own, made = singles["id"], content_ids(singles["geometry"])
+    singles["id"] = np.where(own.str.fullmatch(GENERATED), made, own.array + "." + made.array)
     return pd.concat([shapes[~sets], singles]).sort_index(kind="stable")

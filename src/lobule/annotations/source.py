@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 from xml.etree.ElementTree import Element, ParseError
 
 import numpy as np
@@ -23,11 +24,23 @@ MOST_XML_BYTES = 256 * 2**20
 
 @dataclass
 class Source:
+    """One annotation file while it is read. Its reader fills in the fields after `masks` where it knows them."""
+
     path: Path
     slide: Slide | None = None
     masks: str = "auto"
-    cover: MaskCover | None = None  # set by a reader whose format marks an area as reviewed
-    corrected: bool = False  # set by a reader that can tell that a person edited the file's predictions
+    cover: MaskCover | None = None
+    """The area that the format marks as reviewed."""
+    black_and_white: bool = False
+    """Whether it is a mask that viewers show in black and white."""
+    corrected: bool = False
+    """Whether a person has edited the file's predictions."""
+    canvas: tuple[int, int] | None = None
+    """The width and height of the picture that the shapes were drawn on, which is stretched over the image."""
+    orientation: int = 1
+    """A mask's own EXIF orientation."""
+    frame: Literal["stored", "shown"] | None = None
+    """Whether the tool drew on the image's stored pixels, or on the image as its EXIF orientation shows it."""
     _notes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
     def error(self, problem: str) -> UserError:

@@ -17,6 +17,7 @@ Kind = Literal["areas", "points"]
 DIMENSIONS: dict[Kind, int] = {"areas": 2, "points": 0}
 ORIGINS = ("drawn", "predicted")
 GEOMETRY_COLUMNS = ("geometry", "nucleus")
+NUMBERED = "numbered"  # in `attrs`: the ids merely count the rows, so a reader's are replaced by lasting ones
 OWN_COLUMNS = ("id", "label", "origin", "file", "name", "class_index", *GEOMETRY_COLUMNS)
 
 
@@ -40,7 +41,7 @@ def shape_table(
     def text(values: str | Iterable[Any]) -> pd.Series:
         return pd.Series([values] * len(geometry) if isinstance(values, str) else list(values), dtype="str")
 
-    return pd.DataFrame(
+    table = pd.DataFrame(
         {
             "id": text(range(1, len(geometry) + 1) if ids is None else ids).array,
             "label": text(labels).array,
@@ -50,6 +51,8 @@ def shape_table(
             **{name: getattr(values, "array", values) for name, values in columns.items()},
         }
     )
+    table.attrs = {NUMBERED: True} if ids is None else {}
+    return table
 
 
 def of_kind(shapes: pd.DataFrame, kind: Kind) -> pd.DataFrame:

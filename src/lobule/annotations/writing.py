@@ -15,7 +15,7 @@ import pandas as pd
 import shapely
 
 from lobule.annotations.geometry import moved
-from lobule.annotations.labels import UNLABELLED
+from lobule.annotations.labels import UNLABELLED, qupath_class
 from lobule.annotations.provenance import ACCEPTED, STAMP_KEY, stamps
 from lobule.annotations.spool import BATCH_ROWS, ShapeSpool, arrow_table
 from lobule.annotations.table import OWN_COLUMNS, Annotations, geometry_array
@@ -119,7 +119,7 @@ def _features(
             properties["objectType"] = "cell"
         if isinstance(name, str):
             properties["name"] = name
-        if label != UNLABELLED or "name" in properties:
+        if label != UNLABELLED or "name" in properties or properties["objectType"] != "annotation":
             properties["classification"] = _classification(label)
         if measurements := {key: x for key, x in zip(measured, row, strict=True) if math.isfinite(x)}:
             properties["measurements"] = measurements
@@ -133,4 +133,7 @@ def _features(
 @cache
 def _classification(label: str) -> dict[str, Any]:
     hue = zlib.crc32(label.encode()) % 360 / 360
-    return {"name": label, "color": [round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.85, 0.85)]}
+    return {
+        "name": qupath_class(label),
+        "color": [round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.85, 0.85)],
+    }

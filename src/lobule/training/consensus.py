@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from lobule.annotations import IGNORE, is_region, write_shapes
+from lobule.annotations import IGNORE, Annotations, is_region, write_shapes
+from lobule.annotations.ids import unknown_id_advice
 from lobule.annotations.table import of_kind
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory, take_inventory
@@ -81,7 +82,7 @@ def _relabelled(inventory: Inventory, entry: Entry, own: pd.DataFrame, path: Pat
     if unknown := sorted(set(own.index) - set(keys)):
         raise UserError(
             f"{path}: slide {entry.slide_id} has no shape with the id {listed(unknown)}. "
-            f"Its ids are {listed(shapes['id'], 5) or 'none'}."
+            f"Its ids are {listed(shapes['id'], 5) or 'none'}.{unknown_id_advice(unknown, shapes['id'])}"
         )
     read = keys.isin(own.index)
     kinds.add("points" if len(of_kind(shapes[read], "points")) else "areas")
@@ -89,8 +90,9 @@ def _relabelled(inventory: Inventory, entry: Entry, own: pd.DataFrame, path: Pat
     shapes = shapes.assign(
         label=keys.map(own["label"]).where(read, unread), **{AGREEMENT: keys.map(own[AGREEMENT])}
     )
-    name = digest(inventory.facts[entry.slide_id].inputs, own.to_json())
+    name = digest(inventory.facts[entry.slide_id].inputs, own.to_json(), shapes["id"][read].tolist())
     file = study_root() / ".lobule" / "consensus" / f"{name}.parquet"
     if not file.exists():
-        write_shapes(file, shapes)
+        # An outline that a model drew is accepted by the readers who graded it.
+        write_shapes(file, Annotations(shapes, entry.annotations))
     return replace(entry, annotations=(file,))

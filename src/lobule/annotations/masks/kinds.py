@@ -5,6 +5,7 @@ A label follows from the pixel's value wherever it can, so that it is the same i
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from lobule.annotations.masks.survey import NOT_A_MASK, survey
 from lobule.annotations.source import Source
 from lobule.errors import listed
 
-MASK_KINDS = ("auto", "binary", "index", "colour", "instance")
+MASK_KINDS = ("auto", "binary", "index", "colour", "instance", "inverted", "per_class")
 SURELY_OBJECTS, PERHAPS_OBJECTS = 12, 6  # values that are one piece each
 FAINT = 32  # grey levels below this are invisible, so they are indices and not shading
 
@@ -30,13 +31,24 @@ class Meaning(NamedTuple):
 
 
 def meaning_of(picture: MaskPicture, source: Source) -> Meaning:
+    """How to turn this mask's pixels into labelled shapes."""
+    if source.masks not in ("inverted", "per_class"):
+        return _meaning(picture, source)
+    # Both are binary masks. The copy shares the notes.
+    as_binary = _meaning(picture, replace(source, masks="binary"))
+    if source.masks == "per_class" or picture.alpha_only:
+        return as_binary
+    return Meaning("binary", lambda values: ~as_binary.codes(values))
+
+
+def _meaning(picture: MaskPicture, source: Source) -> Meaning:
     kind = source.masks
     if picture.lossy and kind in ("index", "instance"):
         raise source.error(
             f"JPEG compression changes the numbers in an {kind} mask. Export it as PNG or TIFF."
         )
     counts = survey(picture, source)
-    if picture.palette is not None and kind != "index":
+    if picture.palette is not None and kind != "index" and (kind == "colour" or not picture.inverting_lut):
         # Image optimisers order the palette anew in each file, which shows when black isn't first.
         black = counts.index[picture.palette[counts.index] == 0]
         if kind == "colour" or (black.to_numpy().any() and picture.palette[0] != 0):

@@ -46,7 +46,8 @@ def reader_for(source: Source) -> Reader:
         raise source.error(f"not a known annotation format. Known endings: {listed(all_suffixes(), 30)}.")
     if not source.path.stat().st_size:
         raise source.error("the file has no content, as after a failed copy. Copy or export it again.")
-    for reader in candidates:
+    # A reader that can't tell its format by the content takes what the others leave.
+    for reader in sorted(candidates, key=lambda reader: not hasattr(reader, "recognises")):
         if not hasattr(reader, "recognises") or reader.recognises(source):
             return reader
     formats = listed(reader.FORMAT for reader in candidates)

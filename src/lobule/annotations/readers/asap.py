@@ -47,7 +47,7 @@ def read(source: Source) -> pd.DataFrame:
         group = annotation.get("PartOfGroup", "None")
         geometries.append(BUILDERS[kind](vertices))
         labels.append(None if group == "None" else group)
-        ids.append(name)
+        ids.append(annotation.get("Name"))
     return shape_table(geometries, labels, origin="drawn", ids=ids)
 
 

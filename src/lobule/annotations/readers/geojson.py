@@ -1,19 +1,22 @@
 """GeoJSON as QuPath 0.2 and later write it. Its origin is the corner of the scanned bounds."""
 
+import ast
 import gc
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import orjson
 import pandas as pd
 import shapely
 from shapely import Geometry
 
-from lobule.annotations.geometry import line, moved, polygon, polygons_in_bulk, vertex_array
+from lobule.annotations.geometry import MALFORMED, line, moved, polygon, polygons_in_bulk, vertex_array
 from lobule.annotations.json_stream import feature_batches
-from lobule.annotations.labels import UNLABELLED
+from lobule.annotations.labels import UNLABELLED, label_of_class
 from lobule.annotations.provenance import STAMP_KEY, StampCheck
 from lobule.annotations.source import Source
 from lobule.annotations.table import ORIGINS, OWN_COLUMNS, shape_table
@@ -21,9 +24,10 @@ from lobule.annotations.table import ORIGINS, OWN_COLUMNS, shape_table
 FORMAT = "GeoJSON"
 SUFFIXES = (".geojson", ".json")
 MOST_MEASUREMENTS = 2000
-MALFORMED = (ValueError, TypeError, LookupError, AttributeError, shapely.errors.ShapelyError)
 DETECTIONS = {"cell", "detection", "tile", "PathCellObject", "PathDetectionObject", "PathTileObject"}
 CONTAINERS = {"root", "tmaCore", "tma_core", "PathRootObject", "TMACoreObject"}
+LABEL_KEYS = ("classification", "label", "class", "name")
+LONGEST_CLASS_TEXT = 2000
 _TYPE_AS_ID = re.compile(r"(Path[A-Za-z]+|TMACore)Object")
 
 
@@ -81,10 +85,12 @@ def _limit_measurements(count: int, source: Source) -> None:
 def _table(batch: list[Any], source: Source, stamps: StampCheck) -> pd.DataFrame:
     rows = []
     for feature, properties, kind in _objects(batch, source):
-        metadata = properties.get("metadata") or {}
+        metadata = _nested(properties.get("metadata"))
         own_id = metadata.get("lobule_id", feature.get("id"))
         origin = metadata.get("lobule_origin")
-        measurements = properties.get("measurements") or {}
+        if origin:
+            source.frame = "stored"  # Lobule wrote it, and never applies an EXIF orientation.
+        measurements = _nested(properties.get("measurements"))
         if isinstance(measurements, list):
             measurements = {entry["name"]: entry.get("value") for entry in measurements}
         rows.append(
@@ -140,15 +146,36 @@ def _objects(features: list[Any], source: Source) -> Iterator[tuple[dict[str, An
             yield from _objects(properties["childObjects"], source)
 
 
-def _label(properties: dict[str, Any]) -> Any:
-    label = properties.get("classification")
-    if isinstance(label, dict):
-        label = label.get("name") or ": ".join(label.get("names", ()))
-    if label:
-        return label
-    return next(
-        (properties[key] for key in ("label", "class", "name") if properties.get(key) is not None), None
-    )
+def _label(properties: dict[str, Any]) -> str | None:
+    for key in LABEL_KEYS:
+        if (value := properties.get(key)) is not None and (label := _class_name(value)):
+            return label_of_class(label)
+    return None
+
+
+def _class_name(value: Any) -> str:
+    """From QuPath's class object, or from that object as text, which is how GeoPandas and GDAL save it again."""
+    if isinstance(value, str) and value.startswith("{"):
+        value = _parsed_class(value)
+    if isinstance(value, dict):
+        return str(value.get("name") or ": ".join(value.get("names") or ()))
+    return str(value)
+
+
+@lru_cache(256)
+def _parsed_class(text: str) -> Any:
+    """JSON, or a Python dict as `str` writes it. Other text in braces is a label like any other."""
+    for parse in (orjson.loads, ast.literal_eval):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            parsed = parse(text[:LONGEST_CLASS_TEXT])
+            if isinstance(parsed, dict) and parsed.keys() & {"name", "names"}:
+                return parsed
+    return text
+
+
+def _nested(value: Any) -> Any:
+    """Measurements or metadata, which the same tools also save as JSON text."""
+    return (orjson.loads(value) if value and isinstance(value, str) else value) or {}
 
 
 def _geometries(outlines: tuple[Any, ...]) -> np.ndarray:

@@ -9,7 +9,7 @@ import pandas as pd
 import shapely
 from shapely import Geometry
 
-from lobule.annotations.geometry import ellipse, polygon, rectangle, repaired
+from lobule.annotations.geometry import ellipse, moved, polygon, rectangle, repaired
 from lobule.annotations.source import Source
 from lobule.annotations.table import geometry_array, shape_table
 
@@ -45,8 +45,37 @@ def read(source: Source) -> pd.DataFrame:
             rows += _layer(source, layer, number)
     geometries, labels, names, own_ids, long_ids = zip(*rows, strict=True) if rows else [()] * 5
     # ImageScope usually numbers regions afresh in each layer.
-    ids = own_ids if all(own_ids) and len(set(own_ids)) == len(own_ids) else long_ids
-    return shape_table(geometries, labels, origin="drawn", ids=ids, name=pd.array(names, "str"))
+    names_of_regions = own_ids if all(own_ids) and len(set(own_ids)) == len(own_ids) else long_ids
+    ids = [name if own else "" for name, own in zip(names_of_regions, own_ids, strict=True)]
+    placed = _on_slide(geometry_array(geometries), source)
+    return shape_table(placed, labels, origin="drawn", ids=ids, name=pd.array(names, "str"))
+
+
+def _on_slide(geometries: np.ndarray, source: Source) -> np.ndarray:
+    """From the frame in which the tool showed the slide to level-0 pixels."""
+    slide = source.slide
+    if slide is None or not len(geometries):
+        return geometries
+    if source.xml.find("Annotation/Regions/Region/Vertices/V") is not None:
+        return moved(geometries, slide.bounds[:2])  # HALO shows only the scanned bounds.
+    if slide.properties.get("openslide.vendor") != "leica":
+        return geometries
+    if "openslide.region[1].x" in slide.properties:
+        raise source.error(
+            f"{slide.path.name} holds several scanned regions, which ImageScope shows one at a time, and this file "
+            "doesn't say which it was drawn on. Place the shapes in QuPath, and export them as GeoJSON."
+        )
+    # ImageScope shows a Leica SCN slide's scanned region, turned a quarter clockwise.
+    left, _, _, bottom = slide.bounds.corners
+    turned = shapely.transform(geometries, lambda xy: xy[:, ::-1] * (1, -1) + (left, bottom))
+    scanned = shapely.box(*slide.bounds.corners)
+    if shapely.intersects(scanned, turned).sum() < shapely.intersects(scanned, geometries).sum():
+        raise source.error(
+            f"ImageScope shows {slide.path.name} turned by 90 degrees, but these shapes fit it better unturned. "
+            "If another tool wrote them, convert them to GeoJSON that QuPath shows in the right place."
+        )
+    source.note("turned its shapes by 90 degrees, as ImageScope shows a Leica SCN slide; look at the overlay")
+    return turned
 
 
 def _layer(source: Source, layer: Element, number: str) -> list[_Shape]:
@@ -59,7 +88,11 @@ def _layer(source: Source, layer: Element, number: str) -> list[_Shape]:
             source.note("left out rulers and arrows", long_id)
             continue
         pairs = ((vertex.get("X"), vertex.get("Y")) for vertex in region.findall("Vertices/*"))
-        geometry = _geometry(kind, source.vertices(pairs, f"region {long_id}"))
+        vertices = source.vertices(pairs, f"region {long_id}")
+        if _is_open_line(region, vertices):
+            source.note("left out open lines, which enclose no area", long_id)
+            continue
+        geometry = _geometry(kind, vertices)
         if region.get("NegativeROA", "0").lower() in ("1", "true"):
             negatives.append((long_id, geometry))
             continue
@@ -68,6 +101,13 @@ def _layer(source: Source, layer: Element, number: str) -> list[_Shape]:
         label = layer_name if named else layer_description or text or layer_name or f"layer {number}"
         drawn.append(_Shape(geometry, label, text or None, region.get("Id", ""), long_id))
     return _with_holes(source, drawn, negatives) if negatives else drawn
+
+
+def _is_open_line(region: Element, vertices: np.ndarray) -> bool:
+    """HALO gives a pen stroke end caps when it was left open."""
+    capped = region.get("HasEndcaps", "0").lower() in ("1", "true")
+    stroke = region.get("Type", "").lower() == "polygon" and len(vertices) > 1
+    return capped and stroke and bool((vertices[0] != vertices[-1]).any())
 
 
 def _description(element: Element) -> str:

@@ -27,7 +27,7 @@ def read(source: Source) -> pd.DataFrame:
         pairs = ((element.findtext("x"), element.findtext("y")) for element in elements)
         return source.vertices(pairs, where) / pixel_nm + origin
 
-    geometries, labels, ids = [], [], []
+    geometries, labels = [], []
     for position, state in enumerate(source.xml.findall("ndpviewstate"), 1):
         name, shape = state.get("id") or str(position), state.find("annotation")
         where, kind = f"annotation {name}", "saved view" if shape is None else shape.get("type")
@@ -47,8 +47,8 @@ def read(source: Source) -> pd.DataFrame:
         else:
             geometries.append(shapely.Point(pixels([shape], where)[0]))
         labels.append(state.findtext("title"))
-        ids.append(name)
-    return shape_table(geometries, labels, origin="drawn", ids=ids)
+    # The file's own ids merely count its items, so they are no use once one is deleted.
+    return shape_table(geometries, labels, origin="drawn")
 
 
 def _frame(source: Source) -> tuple[np.ndarray, np.ndarray]:

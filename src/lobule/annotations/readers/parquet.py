@@ -28,6 +28,7 @@ def read(source: Source) -> pd.DataFrame:
             if version != PARQUET_VERSION:
                 raise source.error("it has a format version that this Lobule doesn't know. Upgrade Lobule.")
             source.limit_shapes(file.metadata.num_rows)
+            source.frame = "stored"
             source.corrected = ACCEPTED_KEY in file.schema_arrow.metadata
             return shape_frame(file.read())
     except (pyarrow.ArrowException, shapely.errors.ShapelyError) as problem:
