@@ -2,13 +2,16 @@
 
 import logging
 import os
-import sqlite3
-from contextlib import closing
+import shutil
+from contextlib import suppress
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 from filelock import FileLock
+from platformdirs import user_cache_path
 
 from lobule.errors import UserError, explained_by
 from lobule.files import written_aside
@@ -16,6 +19,10 @@ from lobule.tracking.secrets import redacted, redacted_reason
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Experiment
+
+DATABASE_SERVERS = ("postgresql", "mysql", "mssql")
+DEFAULT_EXPERIMENT = "0"
 
 
 class TrackingFailed(UserError):
@@ -52,32 +59,74 @@ def open_experiment(root: Path, name: str) -> tuple["MlflowClient", str]:
     # MLflow would wait four minutes for a server that is down, and print two links for every run.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-    uri, database = chosen_uri(), root / "mlflow.db"
-    if uri.startswith(("postgresql", "mysql", "mssql")):
+    uri = chosen_uri()
+    if uri.startswith(DATABASE_SERVERS):
         # MLflow would retry for minutes, with warnings that can quote part of a password.
         sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
     # Two first runs at once would both try to create the tables.
     with FileLock(root / "mlflow.db.lock"):
-        if not (uri or database.exists()):
-            # Aside, since MLflow refuses a database whose making was cut short.
-            with written_aside(database) as aside:
-                MlflowClient(f"sqlite:///{aside.as_posix()}")
-        client = MlflowClient(uri or f"sqlite:///{database.as_posix()}")
-        experiment = _experiment_id(client, name)
-        if not uri:
-            # MLflow's API makes the location absolute, and a study that is moved would lose its artifacts.
-            with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
-                connection.execute(
-                    "UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?",
-                    (f"mlruns/{experiment}", experiment),
-                )
-    return client, experiment
+        uri = uri or _own_database(root.absolute() / "mlflow.db")
+        client = MlflowClient(uri)
+        experiment = _experiment(client, name)
+        if uri.startswith(("sqlite", *DATABASE_SERVERS)):
+            _keep_artifacts_in_study(uri, experiment)
+    return client, experiment.experiment_id
 
 
-def _experiment_id(client: "MlflowClient", name: str) -> str:
+def _sqlite_uri(database: Path) -> str:
+    """With signs such as ? and % escaped."""
+    from sqlalchemy import URL
+
+    return URL.create("sqlite", database=database.as_posix()).render_as_string()
+
+
+def _own_database(database: Path) -> str:
+    """Make the study's database if it has none, and return its URI."""
+    if not database.exists():
+        # MLflow takes seconds to make its tables, so each user has them made once.
+        empty = user_cache_path("lobule") / f"mlflow-{version('mlflow')}-empty.db"
+        # Aside, since MLflow refuses a database whose making was cut short.
+        with written_aside(database) as aside:
+            try:
+                shutil.copyfile(empty, aside)
+            except OSError:
+                _make_tables(aside)
+                with suppress(OSError), written_aside(empty) as copy:
+                    shutil.copyfile(aside, copy)
+    return _sqlite_uri(database)
+
+
+def _make_tables(database: Path) -> None:
+    from mlflow import MlflowClient
+
+    uri = _sqlite_uri(database)
+    _keep_artifacts_in_study(uri, MlflowClient(uri).get_experiment(DEFAULT_EXPERIMENT))
+
+
+def _experiment(client: "MlflowClient", name: str) -> "Experiment":
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
-        return client.create_experiment(name, tags={"mlflow.experimentKind": "custom_model_development"})
+        tags = {"mlflow.experimentKind": "custom_model_development"}
+        return client.get_experiment(client.create_experiment(name, tags=tags))
     if experiment.lifecycle_stage != "active":
         client.restore_experiment(experiment.experiment_id)
-    return experiment.experiment_id
+    return experiment
+
+
+def _keep_artifacts_in_study(uri: str, experiment: "Experiment") -> None:
+    """Make the experiment's artifact location relative, which MLflow's API can't.
+
+    MLflow fixes it to the working folder of whoever made the experiment. Then a study that is moved would lose its
+    artifacts, and a colleague's would be written to that folder. A location that a team chose is left as it is.
+    """
+    import sqlalchemy
+
+    relative, location = f"mlruns/{experiment.experiment_id}", experiment.artifact_location
+    if location.endswith(f"/{relative}") and urlsplit(location).scheme in ("", "file"):
+        update = sqlalchemy.text(
+            "UPDATE experiments SET artifact_location = :place WHERE experiment_id = :id"
+        )
+        patience = {"timeout": 60} if uri.startswith("sqlite") else {}
+        engine = sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool, connect_args=patience)
+        with engine.begin() as connection:
+            connection.execute(update, {"place": relative, "id": int(experiment.experiment_id)})
