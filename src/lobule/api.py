@@ -7,18 +7,15 @@ given first, as in `train("model.network.width=16")`.
 from pathlib import Path
 from typing import Any
 
-from lobule.cli.catalogue import COMMANDS
-from lobule.cli.compose import compose_settings
-from lobule.cli.overrides import jobs_for, override_for
+from lobule.cli.overrides import override_for
+from lobule.cli.planning import plan_jobs
 from lobule.settings_text import flattened
 
 
 def _run(name: str, overrides: tuple[str, ...], settings: dict[str, Any]) -> Any:
-    command = COMMANDS[name]
     given = [*overrides, *(override_for(*item) for item in flattened(settings).items())]
-    schema = command.schema_for(given)
-    (job,) = jobs_for(schema, given, multirun=False)
-    return command.run(compose_settings(schema, job))
+    (job,) = plan_jobs(name, given)
+    return job.run()
 
 
 def init(*overrides: str, **settings: Any) -> Path:

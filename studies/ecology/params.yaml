@@ -10,7 +10,7 @@ common:
   folds: null
   mpp: null
 
-# Without IHC, make these [] and inputs, and the analysis's `ihc` null.
+# Without IHC, make these [] and inputs, and the analysis's `ihc` and `aligned` null.
 with_ihc: [ihc]
 analysis_reads: results/ihc_predictions
 

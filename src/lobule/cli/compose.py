@@ -22,7 +22,7 @@ from lobule.settings import Settings
 from lobule.settings.normalisation import USUAL_NORMALISATION
 from lobule.settings.tuning import TuneSettings
 from lobule.settings_text import flattened
-from lobule.study import shipped, study_root
+from lobule.study import shipped, study_root, working_study
 
 GROUPS = ("model", "data", "experiment", "launcher")
 SEARCH_GROUPS = ("search", "optional search/task", "optional search/model")
@@ -81,9 +81,11 @@ def _compose(schema: type, overrides: list[str]) -> DictConfig:
     store = ConfigStore.instance()
     store.store("lobule_schema", schema)
     defaults: list[Any] = ["lobule_schema"]
-    # The first folder that has a file wins, so a study's own conf/ comes before the one shipped.
+    # The first folder that has a file wins, so the data's study comes first, and the shipped conf/ last.
     folders = [
-        folder for folder in dict.fromkeys((study_root() / "conf", shipped("conf"))) if folder.is_dir()
+        folder
+        for folder in dict.fromkeys((study_root() / "conf", working_study() / "conf", shipped("conf")))
+        if folder.is_dir()
     ]
     if issubclass(schema, Settings):
         # Under a study's own config.yaml, which may be from before some settings existed.
@@ -106,6 +108,10 @@ def _compose(schema: type, overrides: list[str]) -> DictConfig:
             overrides = [text for text in overrides if text not in files]
     if any(field.name == "launcher" for field in fields(schema)):
         defaults.insert(1, {"launcher": "local"})
+        if unreadable := [folder for folder in folders if "${" in str(folder)]:
+            raise UserError(
+                f"Hydra can't read {unreadable[0]}, since its path has the signs ${{. Rename the folder."
+            )
         search = ",".join(quoted(f"file://{folder}") for folder in folders)
         overrides = [f"hydra.searchpath=[{search}]", *overrides]
     store.store("lobule_command", {"defaults": [*defaults, "_self_"]})

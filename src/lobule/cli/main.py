@@ -2,14 +2,13 @@
 
 import argparse
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lobule.cli.catalogue import COMMANDS
 from lobule.cli.parser import build_parser
 from lobule.errors import UserError
-from lobule.study import study_root
+from lobule.study import working_study
 from lobule.tracking.secrets import redacted
 
 USER_ERROR, INTERRUPTED = 2, 130
@@ -34,27 +33,30 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _run(options: argparse.Namespace, overrides: list[str]) -> None:
-    from lobule.cli.compose import compose_settings
-    from lobule.cli.overrides import jobs_for
-    from lobule.cli.params import overrides_from, section_overrides
+    from lobule.cli.params import Params, pipeline_params, section_params
+    from lobule.cli.planning import plan_jobs
     from lobule.settings_text import as_yaml
 
-    command = COMMANDS[options.command]
-    # A study's own networks lie at its root, as they would be found by `python train.py`.
-    sys.path.append(str(study_root()))
+    params = Params([])
     if options.section:
-        params = options.params or Path("params.yaml")
-        overrides = section_overrides(params, options.section, command.schema_for) + overrides
+        path = options.params or Path("params.yaml")
+        params = section_params(path, options.section, COMMANDS[options.command].schema_for)
     elif options.params:
-        overrides = overrides_from(options.params, options.command) + overrides
-    schema = command.schema_for(overrides)
-    jobs = jobs_for(schema, overrides, options.multirun)
-    # All are validated first, so that a mistake in the last job isn't found hours in.
-    all_settings: list[Any] = [compose_settings(schema, job) for job in jobs]
+        params = pipeline_params(options.params, options.command)
+    optional = set(params.optional) - set(overrides)
+    jobs = plan_jobs(
+        options.command,
+        params.overrides + overrides,
+        options.multirun,
+        optional,
+        params.models,
+        read_cohort=not options.cfg,
+    )
     queued = {}
-    for number, (job, settings) in enumerate(zip(jobs, all_settings, strict=True), 1):
+    for number, job in enumerate(jobs, 1):
+        settings = job.settings
         if len(jobs) > 1:
-            varied = [text for text in job if any(text not in other for other in jobs)]
+            varied = [text for text in job.overrides if any(text not in other.overrides for other in jobs)]
             print(f"\n# Job {number} of {len(jobs)}: {' '.join(varied)}", flush=True)
             # Tiles, and runs without an `out`, already get a folder for each set of settings.
             if options.command != "tiles" and (settings.out or options.command != "train"):
@@ -63,11 +65,11 @@ def _run(options: argparse.Namespace, overrides: list[str]) -> None:
             print(redacted(as_yaml(settings)), end="")
             continue
         if options.inputs:
-            _check_watched(options, schema, settings)
+            _check_watched(options, settings, job.study)
         if len(jobs) > 1 and options.command == "train" and settings.launcher.name == "slurm":
-            queued[number] = partial(command.run, settings)
+            queued[number] = job.run
         else:
-            command.run(settings)
+            job.run()
     if queued:
         from lobule.jobs.sweep import run_together
 
@@ -80,11 +82,18 @@ def _folder_name(varied: list[str]) -> str:
     return file_stem("_".join(text.replace("=", "-") for text in varied))
 
 
-def _check_watched(options: argparse.Namespace, schema: type, settings: Any) -> None:
+def _check_watched(options: argparse.Namespace, settings: Any, study: Path) -> None:
     from lobule.cli.overrides import typed_keys
     from lobule.commands.watched import prepare_study_files, refuse_unwatched
 
+    if study != working_study():
+        raise UserError(
+            f"This stage's data belongs to the study {study}, whose splits DVC can't watch from here. Run the "
+            "pipeline there, or put a manifest in this study and copy that study's splits/ beside its own."
+        )
     if options.section:
-        prepare_study_files({key: getattr(settings, key) for key in typed_keys(schema)}, options.inputs)
+        prepare_study_files(
+            {key: getattr(settings, key) for key in typed_keys(type(settings))}, options.inputs
+        )
     else:
         refuse_unwatched(settings, options.inputs)

@@ -1,9 +1,9 @@
 """`--params params.yaml`: DVC doesn't compose Hydra, so its stages hand their choices over in this file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -17,7 +17,17 @@ STAGES = ("split", "tiles", "train")
 PIPELINE_KEYS = ("generate", "inputs", "models")
 
 
-def section_overrides(path: Path, name: str, schema_for: Callable[[list[str]], type]) -> list[str]:
+class Params(NamedTuple):
+    """What a params.yaml gives one stage."""
+
+    overrides: list[str]
+    optional: Sequence[str] = ()
+    """Those of the overrides that this stage may have no use for, since they serve other stages too."""
+    models: Sequence[str] = ()
+    """All the models that the pipeline trains with these settings."""
+
+
+def section_params(path: Path, name: str, schema_for: Callable[[list[str]], type]) -> Params:
     """One stage of a study: its own section, over those settings of `common` that its command has."""
     params = _read(path)
     common, own = (params.get(key) or {} if isinstance(params, dict) else None for key in ("common", name))
@@ -28,7 +38,8 @@ def section_overrides(path: Path, name: str, schema_for: Callable[[list[str]], t
         raise UserError(
             f"{path}: `common` has {listed(sorted(unknown))}. Move that to the stage that it is for."
         )
-    return _overrides({key: value for key, value in common.items() if key in known}) + _overrides(own)
+    shared = _overrides({key: value for key, value in common.items() if key in known})
+    return Params(shared + _overrides(own), [text for text in shared if text not in _overrides(own)])
 
 
 def _overrides(section: dict[str, Any]) -> list[str]:
@@ -42,7 +53,7 @@ def _read(path: Path) -> Any:
         raise UserError(f"{path} is not valid YAML: {error}") from error
 
 
-def overrides_from(path: Path, command: str) -> list[str]:
+def pipeline_params(path: Path, command: str) -> Params:
     """A value of null leaves the default. `tiles` gets every model, since each may need its own."""
     params = _read(path)
     known = ("common", *STAGES)
@@ -60,4 +71,5 @@ def overrides_from(path: Path, command: str) -> list[str]:
     overrides = _overrides(chosen)
     if command == "tiles" and models:
         overrides.append(f"model={','.join(models)}")
-    return overrides
+    # Only `train` sees every section, so only it can tell that a setting is read by no stage.
+    return Params(overrides, models=models) if command == "train" else Params(overrides, optional=overrides)

@@ -1,0 +1,311 @@
+"""When each setting of each command takes effect, so that one that would be ignored is refused instead.
+
+Every setting is listed here with the conditions under which its command reads it; a test holds the lists to the
+schemas. A name also covers the settings nested under it, unless they are listed themselves.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lobule.cli.cohort_conditions import learns_from, own_folds_agree
+from lobule.commands.study_choice import recorded_settings
+from lobule.study import study_root
+
+
+class Condition(NamedTuple):
+    """A test of a command's settings, and what to tell the user who gave a setting in vain."""
+
+    holds: Callable[[Any], object]
+    reason: str
+    reads_cohort: bool = False
+    """Such a test is slow, and is left out when settings are only to be shown."""
+
+
+Uses = Mapping[str, tuple[Condition, ...]]
+
+
+def uses(names: str, *conditions: Condition) -> dict[str, tuple[Condition, ...]]:
+    """These settings, separated by spaces, take effect when all the conditions hold. With none, always."""
+    return dict.fromkeys(names.split(), conditions)
+
+
+def needs(*keys: str) -> Condition:
+    """One of these other settings is given too."""
+    wording = " or ".join(f"`{key}`" for key in keys)
+    return Condition(lambda settings: any(getattr(settings, key) for key in keys), f"it goes with {wording}")
+
+
+def never(reason: str) -> Condition:
+    return Condition(lambda _: False, reason)
+
+
+# A task that isn't among these is someone's own, and may read any setting.
+TASKS = ("segmentation", "points", "boxes", "classification", "grading", "tabular")
+
+
+def for_tasks(*tasks: str, task_of: Callable[[Any], str] = lambda settings: settings.model.task) -> Condition:
+    reason = f"only the {' and '.join(tasks)} {'tasks use' if len(tasks) > 1 else 'task uses'} it"
+    return Condition(lambda settings: task_of(settings) in tasks or task_of(settings) not in TASKS, reason)
+
+
+def _has_readers(settings: Any) -> bool:
+    return bool(settings.readers or (settings.data.readers and not settings.cohort))
+
+
+def _draws_folds(settings: Any) -> bool:
+    """A nested search also draws folds within each of the user's."""
+    return (settings.split_by == "kfold" and not settings.splits) or getattr(settings, "nested", False)
+
+
+NETWORK = Condition(
+    lambda s: s.model.task != "tabular", "a tabular model learns from a table, with no network"
+)
+READERS = Condition(_has_readers, "it goes with `readers`")
+OUTLINES = (
+    Condition(lambda s: s.labels in (None, "areas"), "it goes with labels=areas"),
+    Condition(
+        lambda s: learns_from(s, "areas"), "it is for outlines, which this cohort's labels are not", True
+    ),
+)
+ON_SLURM = Condition(lambda s: s.launcher.name == "slurm", "it goes with launcher=slurm")
+DRAWN_FOLDS = Condition(_draws_folds, "`splits` or `split_by` already decides the folds")
+SLURM_SETTINGS = (
+    "launcher.partition launcher.account launcher.minutes launcher.memory_gb launcher.setup launcher.sbatch"
+)
+ONE_DEVICE = Condition(lambda s: s.launcher.devices == 1, "only training shares a job among several devices")
+
+TRAIN = {
+    **uses("cohort data experiment demo out overwrite patients classes tuned_on seed only_fold final"),
+    **uses("model model.name model.task model.network split_by splits test_fraction"),
+    **uses("patient_column", needs("patients", "table")),
+    **uses("repeats", DRAWN_FOLDS),
+    **uses(
+        "folds",
+        Condition(lambda s: s.split_by == "kfold" or _draws_folds(s), "`split_by` already decides the folds"),
+        Condition(own_folds_agree, "your own folds, in `splits` or the manifest, are another number", True),
+    ),
+    **uses("split_seed", Condition(lambda s: _draws_folds(s) or s.test_fraction, DRAWN_FOLDS.reason)),
+    **uses("table target features", for_tasks("tabular")),
+    **uses("unmarked masks mpp icc predicted_truth check_alignment scale tiles tile_budget", NETWORK),
+    **uses("start_from steps set_aside patch batch_size optimizer lr lr_decay weight_decay", NETWORK),
+    **uses("augment model.standardise workers launcher.jobs launcher.threads launcher.devices", NETWORK),
+    **uses("device", Condition(lambda s: NETWORK.holds(s) or s.device != "cuda", NETWORK.reason)),
+    **uses(
+        "launcher launcher.name",
+        Condition(
+            lambda s: NETWORK.holds(s) or not ON_SLURM.holds(s), "a tabular model is fitted on this machine"
+        ),
+    ),
+    **uses(SLURM_SETTINGS, NETWORK, ON_SLURM),
+    **uses(
+        "passes",
+        NETWORK,
+        Condition(lambda s: not s.steps, "`steps` is set, here or by a preset (steps=null unsets it)"),
+    ),
+    **uses("momentum", NETWORK, Condition(lambda s: s.optimizer == "sgd", "it goes with optimizer=sgd")),
+    **uses(
+        "model.mean model.std",
+        NETWORK,
+        Condition(lambda s: not s.start_from, "`start_from` brings its own normalisation"),
+    ),
+    **uses(
+        "model.flips",
+        NETWORK,
+        Condition(lambda s: s.model.task != "boxes" or not s.model.flips, "boxes aren't averaged over flips"),
+    ),
+    **uses(
+        "model.network.frozen",
+        # A count of layers. Some networks take true instead, and then freeze even a random encoder.
+        Condition(
+            lambda s: (
+                s.model.network.get("weights") != "random"
+                or s.model.network["frozen"] is True
+                or not s.model.network["frozen"]
+            ),
+            "with weights=random no layer is frozen",
+        ),
+    ),
+    **uses(
+        "model.network.detail",
+        Condition(
+            lambda s: not (s.model.network.get("frozen") is True and s.model.network["detail"]),
+            "a frozen encoder gets no added levels",
+        ),
+    ),
+    **uses(
+        "threshold",
+        NETWORK,
+        Condition(lambda s: s.model.task != "classification", "a classifier takes the likeliest class"),
+    ),
+    **uses("readers", for_tasks("classification", "grading")),
+    **uses(
+        "labels",
+        for_tasks("classification", "grading"),
+        Condition(lambda s: (s.model.task, s.labels) != ("grading", "points"), "points aren't graded"),
+        Condition(lambda s: learns_from(s, s.labels), "the cohort has no labels of that kind to learn", True),
+    ),
+    **uses("consensus", for_tasks("grading"), READERS),
+    **uses(
+        "loss.agreement",
+        for_tasks("grading"),
+        *OUTLINES,
+        Condition(lambda s: _has_readers(s) or not s.loss.agreement, READERS.reason),
+    ),
+    **uses("margin_um crops", for_tasks("grading"), *OUTLINES),
+    **uses("largest_tile", for_tasks("classification"), *OUTLINES),
+    **uses("match_um loss.hausdorff", for_tasks("points")),
+    **uses("loss.dice loss.boundary_weight border.of", for_tasks("segmentation")),
+    **uses(
+        "loss.boundary",
+        for_tasks("segmentation"),
+        Condition(lambda s: s.loss.boundary_weight, "loss.boundary_weight is 0"),
+    ),
+    **uses(
+        "border.um", for_tasks("segmentation"), Condition(lambda s: s.border.of, "it goes with `border.of`")
+    ),
+}
+
+# It matches a table of readers against any cohort.
+CHECK = TRAIN | uses("readers")
+
+TUNE = TRAIN | {
+    **uses("search trials minutes metric storage prune nested"),
+    **uses(
+        "final",
+        Condition(lambda s: s.nested or not s.final, "a search trains a final model only with nested=true"),
+    ),
+    # The trials of a tabular model are jobs too.
+    **uses("launcher launcher.name launcher.jobs launcher.threads"),
+    **uses(SLURM_SETTINGS, ON_SLURM),
+}
+
+
+def _scored_task(settings: Any) -> str:
+    """That of the run if there is one. A run that can't be read is reported by the command."""
+    if not settings.run:
+        return str(settings.task)
+    run = Path(settings.run)
+    if any(run.glob("models/*/tabular.json")):
+        return "tabular"
+    for card in (run / "model.json", *run.glob("models/[!.]*/model.json")):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return str(json.loads(card.read_bytes())["plan"]["task"])
+    return "unknown"
+
+
+def scoring(*tasks: str) -> Condition:
+    return for_tasks(*tasks, task_of=_scored_task)
+
+
+def _as_trained(key: str) -> Condition:
+    """A run's own test patients are read with the settings that its training patients were read with."""
+
+    def holds(settings: Any) -> bool:
+        if not settings.run or settings.data.name or _scored_task(settings) == "tabular":
+            return True
+        recorded, given = recorded_settings(Path(settings.run)), getattr(settings, key)
+        own = {(folder / str(recorded.get("cohort"))).resolve() for folder in (Path(), study_root())}
+        is_external = settings.cohort and Path(settings.cohort).resolve() not in own
+        return bool(is_external) or recorded.get(key) in (None, given)
+
+    return Condition(holds, f"the run's own cohort is read with the `{key}` that it was trained with")
+
+
+IMAGES = Condition(
+    lambda s: _scored_task(s) != "tabular", "a tabular run is scored on a table, with no images"
+)
+PREDICTS = Condition(lambda s: s.run, "with `predictions`, no network is run")
+NO_RUN = Condition(lambda s: not s.run, "a run is scored as it was trained")
+
+EVALUATE = {
+    **uses(
+        "model start_from seed steps passes set_aside patch batch_size optimizer momentum lr lr_decay weight_decay "
+        "threshold loss augment border largest_tile margin_um crops scale tiles tile_budget workers features "
+        "tuned_on final only_fold overwrite",
+        never("it is a setting of training, and `evaluate` scores a finished run or predictions"),
+    ),
+    **uses(
+        "split_by folds repeats split_seed test_fraction",
+        never("patients are split before training, by `lobule split`"),
+    ),
+    **uses("cohort data experiment demo out patients classes run predictions split"),
+    **uses("patient_column", needs("patients", "table")),
+    **uses("task", Condition(lambda s: _scored_task(s) in (s.task, "unknown"), "the run is of another task")),
+    **uses("table target", scoring("tabular")),
+    **uses("splits", _as_trained("splits")),
+    **uses("predicted_truth check_alignment", IMAGES),
+    **{key: (IMAGES, _as_trained(key)) for key in ("masks", "unmarked", "mpp")},
+    **uses("icc", NO_RUN),
+    **uses(
+        "labels",
+        NO_RUN,
+        scoring("classification", "grading"),
+        Condition(lambda s: learns_from(s, s.labels), "the cohort has no labels of that kind to score", True),
+    ),
+    **uses("readers", scoring("classification", "grading"), _as_trained("readers")),
+    **uses(
+        "consensus",
+        scoring("grading"),
+        _as_trained("consensus"),
+        Condition(lambda s: s.run or _has_readers(s), READERS.reason),
+    ),
+    **uses("match_um", scoring("points")),
+    **uses("device launcher launcher.name launcher.jobs launcher.threads", PREDICTS, IMAGES),
+    **uses("launcher.devices", ONE_DEVICE),
+    **uses(SLURM_SETTINGS, PREDICTS, IMAGES, ON_SLURM),
+}
+
+PREDICT = {
+    # The command itself refuses those that the runs' tasks have no use for.
+    **uses("run cohort images out mpp within models flips probabilities uncertainty device"),
+    **uses("launcher launcher.name launcher.jobs launcher.threads"),
+    **uses("masks", Condition(lambda s: not s.images, "`images` come without masks")),
+    **uses("launcher.devices", ONE_DEVICE),
+    **uses(SLURM_SETTINGS, ON_SLURM),
+}
+
+NOT_THE_DEMO = Condition(lambda s: s.source != "demo", "the demo is drawn, not read from files")
+IMPORT = {
+    **uses("source out"),
+    **uses("path", Condition(lambda s: NOT_THE_DEMO.holds(s) or not s.out, "the demo is drawn into `out`")),
+    **uses("pattern annotations mpp", NOT_THE_DEMO),
+}
+
+SHAPE_SUFFIXES = (".geojson", ".json", ".xml", ".ndpa", ".annotations", ".csv", ".tsv", ".xlsx", ".parquet")
+CONVERT = {
+    **uses("annotations out image overwrite"),
+    **uses("mpp", needs("image")),
+    **uses(
+        "masks",
+        Condition(
+            lambda s: Path(s.annotations).suffix.lower() not in SHAPE_SUFFIXES,
+            "this file holds shapes, not a mask",
+        ),
+    ),
+}
+
+# `check`, `split` and `tiles` prepare a run, and take the line of settings that `train` will be given.
+COMMAND_USES: dict[str, Uses] = {
+    "init": uses("out"),
+    "import": IMPORT,
+    "check": CHECK,
+    "convert": CONVERT,
+    "split": TRAIN,
+    "tiles": TRAIN,
+    "train": TRAIN,
+    "tune": TUNE,
+    "predict": PREDICT,
+    "evaluate": EVALUATE,
+    "compare": uses("runs metric out"),
+    "export": uses("run fold out"),
+}
+
+
+def conditions_of(key: str, table: Uses) -> tuple[Condition, ...] | None:
+    """Those of the setting or of the nearest group around it, or None if nothing is listed."""
+    while key and key not in table:
+        key = key.rpartition(".")[0]
+    return table.get(key)

@@ -1,0 +1,210 @@
+"""Which study a command works in: that of its data, so that a study's folds and seal hold from any folder.
+
+The study is the one whose ledger has the manifest, or else the one that the manifest lies in, or else that of the
+working folder. If another study has sealed some of the same images, that one is taken when nothing speaks for
+the first, and otherwise the command is refused.
+"""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lobule.commands.known_studies import (
+    CohortRecord,
+    cohort_records,
+    file_keys,
+    known_studies,
+    manifest_rows,
+)
+from lobule.errors import UserError
+from lobule.settings import EvaluateSettings
+from lobule.study import is_study, study_around, working_study
+
+# The first of these that is given decides the study.
+DECIDING = ("cohort", "table", "predictions")
+# These also bring patients, who are checked against the seals of the chosen study alone.
+FURTHER = ("table", "second_cohort", "ihc", "ck5")
+# A run records these, and `evaluate` looks for them again later.
+RECORDED = ("cohort", "table", "patients", "readers", "splits")
+# Where `lobule import` and the DVC pipelines keep a study's own manifests.
+OWN_FOLDERS = {"data", "inputs"}
+
+
+def choose_study(settings: Any) -> Path:
+    """The study for a command with these settings. Raises `UserError` if two studies have a claim to its data."""
+    runs = _runs(settings)
+    of_runs = list(dict.fromkeys(study for run in runs for study in holders_of(run)[:1]))
+    finder = StudyFinder(of_runs)
+    given = [Path(text) for key in DECIDING if (text := getattr(settings, key, None))]
+    if given:
+        study = finder.study_of(given[0])
+    elif images := getattr(settings, "images", None):
+        study = _writable(holders_of(Path(images))[:1])
+    elif isinstance(settings, EvaluateSettings) and settings.data.name:
+        study = working_study()
+    elif isinstance(settings, EvaluateSettings) and runs and (data := _trained_on(runs[0], of_runs)):
+        study = finder.study_of(data)
+    else:
+        study = _writable(of_runs if len(of_runs) == 1 else [])
+    for path in (Path(text) for key in FURTHER if (text := getattr(settings, key, None))):
+        if path not in given[:1] and (rivals := finder.rival_seals(path, study)):
+            raise _two_claims(path, study, rivals[0])
+    return study
+
+
+def anchor_paths(settings: Any, study: Path) -> None:
+    """For a command started outside its study, spell the paths that a run records so that they hold anywhere."""
+    records = cohort_records(study)
+    for key in RECORDED:
+        if text := getattr(settings, key, None):
+            path = Path(text)
+            spellings = [*(record.listing(path) for record in records), path.parent.resolve() / path.name]
+            # The folder must be the same, since a manifest's paths start from it.
+            alike = (each for each in spellings if each and each.parent.resolve() == path.parent.resolve())
+            setattr(
+                settings,
+                key,
+                str(next((each for each in alike if each.is_relative_to(study)), _as_typed(path))),
+            )
+
+
+def holders_of(path: Path) -> list[Path]:
+    """The study that a file really lies in, and then the one through whose link it was named."""
+    working, holders = working_study(), []
+    places = Path(os.path.realpath(path)), Path(os.path.realpath(path.parent)), _as_typed(path)
+    for study in (found.resolve() for found in map(study_around, places) if found):
+        if os.environ.get("DVC_ROOT") and study == Path(os.environ["DVC_ROOT"]).resolve():
+            # `dvc exp run --temp` works in a copy, which stands in for the study.
+            study = working
+        # Data may be kept in a DVC repository of its own, which is no study unless someone works in it.
+        is_lobules = (study / "splits").is_dir() or (study / "train.py").is_file()
+        if is_lobules or study == working or not is_study(working):
+            holders.append(study)
+    return list(dict.fromkeys(holders))
+
+
+class StudyFinder:
+    """Weighs the studies that may have a claim to a manifest. Each ledger is read once."""
+
+    def __init__(self, of_runs: Sequence[Path]) -> None:
+        self.working, self.of_runs = working_study(), of_runs
+        self.records = cache(cohort_records)
+
+    def study_of(self, manifest: Path) -> Path:
+        """The study of a manifest, or of a table of measurements."""
+        holders = holders_of(manifest)
+        near = dict.fromkeys([*holders, self.working, *self.of_runs])
+        listing = [record for study in near for record in self.records(study) if record.listing(manifest)]
+        if sealing := [record for record in listing if record.sealed]:
+            study = sealing[0].study
+            # Studies that share an archive's manifest each keep their own split of it.
+            if study != self.working and (rivals := self._not_sealed_in(study, sealing)):
+                raise _two_claims(manifest, study, rivals[0])
+            return study
+
+        home = listing[0].study if listing else _writable(holders)
+        rivals = self.rival_seals(manifest, home)
+        if not rivals:
+            return home
+        if is_study(home):
+            raise _two_claims(manifest, home, rivals[0])
+        # The working folder is no study, so nothing speaks for it.
+        study = max(rivals, key=lambda record: len(record.sealed)).study
+        if others := self._not_sealed_in(study, rivals):
+            raise _two_claims(manifest, study, others[0])
+        return study
+
+    def rival_seals(self, manifest: Path, home: Path) -> list[CohortRecord]:
+        """Other studies' ledgers that seal patients of this manifest, whom `home` would not keep out."""
+        own = [record for record in self.records(home) if record.listing(manifest)]
+        if any(record.sealed for record in own):
+            return []
+        others = [*holders_of(manifest), self.working, *self.of_runs, *known_studies()]
+        if own and not self._seals_beside(home, others):
+            return []
+        rows = manifest_rows(manifest)
+        # Those whom the manifest itself marks for testing are sealed in any study.
+        images = file_keys(entry.image for entry in rows if entry.split != "test")
+        folders = {os.path.split(path)[0] for path in images.values()}
+        others += sorted(
+            filter(is_study, {above for folder in map(Path, folders) for above in (folder, *folder.parents)})
+        )
+        rivals = []
+        for record in self._seals_beside(home, others):
+            shared = [images[key] for key in images.keys() & record.sealed_images()] if rows else []
+            if record.listing(manifest):
+                is_rival = bool(shared) or not rows
+            else:
+                is_rival = bool(shared) and not _is_separate(manifest, home, bool(own), record, shared)
+            if is_rival:
+                rivals.append(record)
+        return rivals
+
+    def _seals_beside(self, home: Path, studies: Iterable[Path]) -> list[CohortRecord]:
+        records = [record for study in dict.fromkeys(studies) for record in self.records(study)]
+        return self._not_sealed_in(home, records)
+
+    def _not_sealed_in(self, study: Path, records: Iterable[CohortRecord]) -> list[CohortRecord]:
+        """Those that seal anyone whom the study doesn't. A clone's ledger, or a copied one, seals the same."""
+        sealed = set().union(*(record.sealed for record in self.records(study)))
+        return [record for record in records if not record.sealed <= sealed]
+
+
+def _is_separate(manifest: Path, home: Path, is_known: bool, other: CohortRecord, shared: list[str]) -> bool:
+    """Whether `home` is a study in its own right, with its own manifest of images in an archive that both read."""
+    real = manifest.resolve()
+    if not real.is_relative_to(home) or any(path.resolve().is_relative_to(home) for path in other.manifests):
+        return False
+    is_own = is_known or bool(OWN_FOLDERS.intersection(real.relative_to(home).parts))
+    return is_own and not any(Path(image).is_relative_to(other.study) for image in shared)
+
+
+def _two_claims(manifest: Path, study: Path, rival: CohortRecord) -> UserError:
+    return UserError(
+        f"{manifest} has patients who are sealed for testing in the study {rival.study}, and not in {study}. "
+        f"Work in {rival.study} with a manifest that lies there, or keep them sealed by copying "
+        f"{rival.ledger.parent} into {study / 'splits'}. If that test set is no longer wanted, delete its folder. "
+        "A separate study of an archive's images keeps a manifest of its own in its data/."
+    )
+
+
+def _writable(studies: Sequence[Path]) -> Path:
+    """The first of these that can take results, or else the working folder's."""
+    return next((study for study in studies if os.access(study, os.W_OK)), working_study())
+
+
+def _as_typed(path: Path) -> Path:
+    """The absolute path with its links kept, including any by which the shell entered the working folder."""
+    for start in (Path(os.environ.get("PWD", "")).absolute(), Path.cwd()):
+        typed = Path(os.path.normpath(start / path))
+        if os.path.realpath(typed) == os.path.realpath(path):
+            return typed
+    return path.absolute()
+
+
+def _runs(settings: Any) -> list[Path]:
+    """The folders that `run` or `runs` names. MLflow's ids are not folders."""
+    given = getattr(settings, "run", None) or getattr(settings, "runs", None) or []
+    paths = [Path(str(each)) for each in (given if isinstance(given, list) else [given])]
+    return [path for path in paths if os.path.isdir(path)]  # noqa: PTH112 (a name may be too long for Path)
+
+
+def recorded_settings(run: Path) -> dict[str, Any]:
+    """A run's config.yaml. If it is missing or damaged, the command that reads the run says so."""
+    with suppress(OSError, yaml.YAMLError):
+        if isinstance(recorded := yaml.safe_load((run / "config.yaml").read_bytes()), dict):
+            return recorded
+    return {}
+
+
+def _trained_on(run: Path, studies: Sequence[Path]) -> Path | None:
+    """The manifest or table that a run recorded, if it is still there."""
+    recorded = recorded_settings(run)
+    text = recorded.get("cohort") or recorded.get("table")
+    places = [folder / text for folder in (*studies, Path())] if isinstance(text, str) else []
+    return next(filter(Path.is_file, places), None)
