@@ -2,18 +2,23 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import shapely
 
 from lobule.annotations import IGNORE, ClassMap, is_region
 from lobule.annotations.table import DIMENSIONS
+from lobule.cohort.alignment import measure_alignment
 from lobule.cohort.cases import Case
 from lobule.cohort.image_identity import ImageIdentity
 from lobule.digests import digest, digest_files
 from lobule.errors import UserError, listed
 
 DIAMETERS_KEPT = 50
+# A plain image up to this side, without annotations, is a tile, and a set of tiles has blank ones.
+LARGEST_TILE = 1024
+GLANCE_SIDE = 256
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,12 @@ class Facts:
     region_labels: list[str] = field(default_factory=list)
     masked: bool = False
     notes: list[str] = field(default_factory=list)
+    no_tissue: bool = False
+    """Never set for a tile."""
+    alignment: list[Any] = field(default_factory=list)
+    """Records for `Alignment.from_json`."""
+    unreviewed: dict[str, list[str]] = field(default_factory=dict)
+    """Under "areas" and "points", the names of the files with such predictions that nobody has accepted."""
 
 
 def class_name(class_map: ClassMap, label: str) -> str | None:
@@ -58,8 +69,21 @@ def gather_facts(case: Case, identity: ImageIdentity) -> Facts:
         mpp=slide.mpp,
         whole_slide=slide.whole_slide,
         scanner=slide.scanner,
+        no_tissue=_lacks_tissue(case),
         **(_annotation_facts(case) if entry.annotations else {}),
     )
+
+
+def _lacks_tissue(case: Case) -> bool:
+    is_small = not case.slide.whole_slide and max(case.extent[2:]) <= LARGEST_TILE
+    if is_small and not case.entry.annotations:
+        return False
+    # Finding tissue takes a second on a whole slide, and a glance at its pink and purple spares that for most.
+    rgb, _ = case.slide.thumbnail(GLANCE_SIDE, case.extent)
+    sample = rgb[::2, ::2].reshape(-1, 3)
+    red, green, blue = (np.quantile(sample, 0.99, axis=0) - sample).T
+    stained = (green > red + 10) & (green > blue + 10) & (sample.max(axis=1) > 120)
+    return bool(stained.mean() < 0.01 and not case.tissue.mask.any())
 
 
 def _annotation_facts(case: Case) -> dict:
@@ -76,6 +100,12 @@ def _annotation_facts(case: Case) -> dict:
         for label, count in labels["areas"].items()
         if count
     }
+    unreviewed: dict[str, list[str]] = {}
+    for file in annotations.unreviewed:
+        predicted = own & ((shapes["file"] == file) & (shapes["origin"] == "predicted")).to_numpy()
+        for kind, dimension in DIMENSIONS.items():
+            if (dimensions[predicted] == dimension).any():
+                unreviewed.setdefault(kind, []).append(annotations.files[file].name)
     if (lines := dimensions == 1).any():
         notes.append(
             f"lines are neither areas nor points, and play no part: {listed(shapes['id'][lines], 5)}"
@@ -89,6 +119,8 @@ def _annotation_facts(case: Case) -> dict:
         "region_labels": sorted(filter(is_region, set(names))),
         "masked": bool(annotations.masks),
         "notes": notes,
+        "alignment": [record.to_json() for record in measure_alignment(case)],
+        "unreviewed": unreviewed,
     }
 
 

@@ -24,7 +24,7 @@ def shape_problems(inventory: Inventory, case: Case) -> Iterator[Problem]:
     own = case.reaches(shapes["geometry"].to_numpy())
     shapes = shapes[own & ~shapes["label"].map(is_region).to_numpy(bool)]
     on_glass = shapes["id"][~case.tissue_within(shapely.bounds(shapes["geometry"].to_numpy()))]
-    if len(on_glass):
+    if len(on_glass) and not facts.no_tissue:
         text = (
             f"{len(on_glass)} of {len(shapes)} shapes lie off the tissue of {case.entry.image.name} "
             f"(ids {listed(on_glass, 5)}). Look at its picture: are they shifted, scaled or another slide's?"
@@ -32,8 +32,17 @@ def shape_problems(inventory: Inventory, case: Case) -> Iterator[Problem]:
         yield at_row(inventory, case.entry, "off tissue", text, "warning")
 
 
-def patient_table_problems(path: Path, cohort: Cohort) -> Iterator[Problem]:
-    only_in_table, only_in_cohort = unmatched_patients(read_patients(path), cohort)
+def patient_table_problems(path: Path, id_column: str | None, cohort: Cohort) -> Iterator[Problem]:
+    """The patients that only the clinical table or only the manifest has. An unreadable table raises."""
+    only_in_table, only_in_cohort = unmatched_patients(read_patients(path, id_column), cohort)
+    if cohort.patients and len(only_in_cohort) == len(cohort.patients):
+        text = (
+            f"{path} has none of the patients of {cohort.path}: its ids are {listed(only_in_table, 3)}, and the "
+            f"manifest's are {listed(only_in_cohort, 3)}. "
+            "Make them agree, or name the right column as `patient_column`."
+        )
+        yield Problem("unmatched patient", text)
+        return
     if only_in_table:
         text = f"{path}: patient {listed(only_in_table)} is not in the manifest. Compare the ids' spelling."
         yield Problem("unmatched patient", text, severity="warning")

@@ -8,8 +8,10 @@ from lobule.cohort.census import count_groups, describe_slides
 from lobule.cohort.checks import Problem, fold_problems, label_problems, refuse_errors
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.ledger import cohort_name
+from lobule.cohort.plausibility import PIXEL_SIZE
 from lobule.cohort.slow_checks import patient_table_problems, reader_table_problems
 from lobule.cohort.splits import split_cohort
+from lobule.cohort.truth import prediction_problems
 from lobule.commands.check_images import inspect_images, noted
 from lobule.commands.manifest_choice import chosen_manifest
 from lobule.commands.output_folder import claim_output
@@ -21,7 +23,7 @@ from lobule.study import study_root
 from lobule.tasks import Task, load_task, task_variants
 from lobule.tasks.labelling import find_classes
 from lobule.tasks.plan import Plan, make_plan
-from lobule.training.preparation import labelled_for, survey, warn
+from lobule.training.preparation import content_problems, labelled_for, survey, warn
 
 FORMAT_VERSION = 1
 
@@ -37,7 +39,9 @@ def run(settings: Settings) -> Path:
     images = inspect_images(inventory, task, plan, settings, problems)
     if settings.patients:
         with noted(problems, "patients table"):
-            problems += patient_table_problems(Path(settings.patients), inventory.cohort)
+            problems += patient_table_problems(
+                Path(settings.patients), settings.patient_column, inventory.cohort
+            )
     if settings.readers:
         with noted(problems, "readers table"):
             problems += reader_table_problems(Path(settings.readers), images.object_ids)
@@ -87,11 +91,14 @@ def _check_labels(
     with noted(problems, "classes"):
         class_map = find_classes(inventory, patients, settings.classes, kind, settings.model.task)
         problems += label_problems(inventory, class_map, kind)
+    problems += content_problems(inventory, class_map, kind, settings)
+    problems += prediction_problems(inventory, kind, settings.predicted_truth)
     with noted(problems, "split"):
         split = split_cohort(inventory, settings, study_root(), save=False)
         patients = set(split.development)
         problems += fold_problems(inventory, split, class_map, kind) if class_map.names else []
     with noted(problems, "plan"):
-        if class_map.names:
+        # At a wrong pixel size, the tiles could be thousands of times too many to estimate.
+        if class_map.names and not any(problem.kind == PIXEL_SIZE for problem in problems):
             plan = make_plan(inventory, patients, class_map, kind, settings)
     return class_map, plan

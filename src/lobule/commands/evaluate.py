@@ -2,16 +2,23 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from itertools import starmap
 from pathlib import Path
 
+import pandas as pd
+
 from lobule.annotations import ClassMap
+from lobule.cohort.alignment import measure_alignment
 from lobule.cohort.cases import Case
 from lobule.cohort.checks import STRAY_SHARE, label_problems, refuse_errors
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.manifest import Entry, read_manifest
 from lobule.cohort.patients import read_patients
+from lobule.cohort.plausibility import Measured, misplacement_problems
 from lobule.cohort.sealed import sealed_patients
+from lobule.cohort.slow_checks import patient_table_problems
+from lobule.cohort.truth import predicted_rows, scorable_rows, scored_against_predictions
 from lobule.commands.evaluate_run import classes_for, predict_unseen, settings_for, shared_id_warnings
 from lobule.commands.evaluation_results import evaluation_folder, log_test_scoring
 from lobule.commands.manifest_choice import chosen_manifest
@@ -19,19 +26,20 @@ from lobule.commands.metrics_table import print_metrics
 from lobule.commands.output_folder import claim_output
 from lobule.commands.pairing import paired_rows
 from lobule.console import say
-from lobule.errors import UserError
+from lobule.errors import UserError, listed
 from lobule.evaluation import Counts, Tallies, estimate
 from lobule.evaluation.files import by_patient, write_metrics
 from lobule.inference.runs import open_run
 from lobule.jobs.spreading import spread
 from lobule.report.document import Section, document_files, write_document
+from lobule.report.groups import MOST_LEVELS, groups_of, patient_variables
 from lobule.report.scores import score_sections, score_sentence
 from lobule.settings import EvaluateSettings, Side
 from lobule.study import study_root
 from lobule.tasks import Task
 from lobule.tasks.base import Scoring
 from lobule.tasks.labelling import find_classes
-from lobule.training.preparation import labelled_for, survey
+from lobule.training.preparation import content_problems, labelled_for, survey
 
 
 def run(settings: EvaluateSettings) -> Path:
@@ -53,14 +61,18 @@ def run(settings: EvaluateSettings) -> Path:
         class_map = classes_for(saved, task, settings)
     else:
         class_map = find_classes(inventory, patients, settings.classes, kind, settings.task)
-    refuse_errors([*problems, *label_problems(inventory, class_map, kind)])
+    problems += label_problems(inventory, class_map, kind)
+    refuse_errors([*problems, *content_problems(inventory, class_map, kind, settings)])
     eligible = _eligible(inventory, kind, settings)
     if not class_map.names or not eligible:
         raise UserError(f"task={settings.task} needs labelled {kind}, and {inventory.cohort.path} has none.")
+    eligible, truth_warnings = _with_truth(inventory, eligible, kind, settings)
+    if clinical is not None:
+        _require_subgroups(clinical, eligible, inventory, settings)
 
     manifest = predict_unseen(saved, inventory, eligible, settings, out / "predictions") if saved else source
     pairs = paired_rows(eligible, inventory.cohort, read_manifest(manifest), kind, settings.split.value)
-    tallies = _tallies(pairs, inventory, task, class_map, settings.match_um, manifest)
+    tallies = _tallies(pairs, inventory, task, class_map, settings, manifest)
     scorer, scored = task.scorer(class_map), len(set(tallies.patients))
     metrics = estimate(tallies, scorer)
     sections = score_sections(tallies, scorer, task, class_map.names, inventory.cohort, clinical)
@@ -72,6 +84,7 @@ def run(settings: EvaluateSettings) -> Path:
         warnings = [log_test_scoring(inventory, source)]
     elif saved:
         title, warnings = f"{scored} external patients", shared_id_warnings(saved, eligible)
+    warnings += truth_warnings
     for warning in warnings:
         say(warning, style="yellow")
     summary = (
@@ -99,36 +112,76 @@ def _eligible(inventory: Inventory, kind: str, settings: EvaluateSettings) -> li
     return [e for e in inventory.cohort.entries if e.has_labels(kind) and (e.patient_id in sealed) == on_test]
 
 
+def _with_truth(
+    inventory: Inventory, eligible: list[Entry], kind: str, settings: EvaluateSettings
+) -> tuple[list[Entry], list[str]]:
+    """The rows to score, and what the page must say of those whose labels are unreviewed predictions."""
+    if settings.predicted_truth:
+        count = len(set(predicted_rows(inventory, kind)).intersection(eligible))
+        return eligible, [scored_against_predictions(count)] if count else []
+    kept = scorable_rows(inventory, eligible, kind)
+    left_out = sorted(entry.slide_id for entry in set(eligible).difference(kept))
+    text = f"Not scored, since their labels are predictions that nobody has reviewed: {listed(left_out)}."
+    return kept, [text] if left_out else []
+
+
+def _require_subgroups(
+    clinical: pd.DataFrame, eligible: list[Entry], inventory: Inventory, settings: EvaluateSettings
+) -> None:
+    """The clinical table serves only to score subgroups, so one that makes none is a mistake."""
+    refuse_errors(
+        patient_table_problems(Path(str(settings.patients)), settings.patient_column, inventory.cohort)
+    )
+    patients = sorted({entry.patient_id for entry in eligible})
+    variables = patient_variables(patients, inventory.cohort, clinical)
+    if not any(len(list(groups_of(variables[name]))) > 1 for name in variables if name in clinical):
+        raise UserError(
+            f"patients={settings.patients}: none of its columns ({listed(clinical.columns) or 'only the ids'}) divides "
+            f"the {len(patients)} scored patients into groups. A column needs numbers that differ, or "
+            f"2 to {MOST_LEVELS} categories with two patients each on average. Add one, or leave `patients` out."
+        )
+
+
 def _tallies(
     pairs: list[tuple[Entry, Entry]],
     inventory: Inventory,
     task: Task,
     class_map: ClassMap,
-    match_um: float,
+    settings: EvaluateSettings,
     source: Path,
 ) -> Tallies:
     """With a fold for each model, since scores of different models are not ranked together."""
-    scoring = Scoring(all(inventory.facts[entry.slide_id].mpp for entry, _ in pairs), match_um)
+    scoring = Scoring(all(inventory.facts[entry.slide_id].mpp for entry, _ in pairs), settings.match_um)
     reading, scorer = inventory.reading, task.scorer(class_map)
 
-    def tally(entry: Entry, predicted: Entry) -> tuple[str, Counts]:
+    has_shapes = task.label_kind != "images"
+    # A run's own predictions are in the right frame, however poor they are.
+    checks_alignment = has_shapes and settings.check_alignment and not settings.run
+
+    def tally(measured: list[Measured], entry: Entry, predicted: Entry) -> tuple[str, Counts]:
         truth = Case(entry, reading)
         prediction = replace(truth, entry=predicted)
         try:
-            has_shapes = task.label_kind != "images"
             if has_shapes and len(prediction.shapes_off_image()) > STRAY_SHARE * len(prediction.annotations):
                 raise UserError(
                     f"many shapes lie outside {entry.image.name}. Give them in its level-0 pixels."
                 )
+            if checks_alignment:
+                measured.append((predicted, measure_alignment(prediction)))
             return entry.patient_id, task.tally(truth, prediction, class_map, scoring)
         except UserError as error:
             raise UserError(f"{source}, row {predicted.row}: {error}") from error
 
-    def tally_patient(own: list[tuple[Entry, Entry]]) -> Tallies:
+    def tally_patient(own: list[tuple[Entry, Entry]]) -> tuple[Tallies, list[Measured]]:
+        measured: list[Measured] = []
         # Added up as they come: an image's counts take tens of kilobytes, and a set of tiles has very many images.
-        return Tallies.of_fold(str(own[0][1].extra["model"]), starmap(tally, own), scorer)
+        each = starmap(partial(tally, measured), own)
+        return Tallies.of_fold(str(own[0][1].extra["model"]), each, scorer), measured
 
     grouped = defaultdict(list)
     for entry, predicted in pairs:
         grouped[predicted.extra["model"], entry.patient_id].append((entry, predicted))
-    return Tallies.joined(spread(tally_patient, list(grouped.values()), "Scoring"))
+    parts = spread(tally_patient, list(grouped.values()), "Scoring")
+    rows = [row for _, measured in parts for row in measured]
+    refuse_errors(misplacement_problems(source, rows, class_map, reading.masks))
+    return Tallies.joined([tallies for tallies, _ in parts])

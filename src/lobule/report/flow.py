@@ -22,20 +22,23 @@ def flow_section(
     cohort: Cohort,
     sealed: Collection[str],
     labelled: Sequence[Entry],
+    unscored: Sequence[Entry],
     scored: Collection[str],
     clinical: pd.DataFrame | None,
 ) -> Section:
-    """`labelled` are the images, outside the test set, that have something to score against."""
+    """Outside the test set, `labelled` images have something to score against, and `unscored` only predictions."""
     with_labels = {entry.patient_id for entry in labelled}
+    only_predicted = {entry.patient_id for entry in unscored} - with_labels
     sealed_images = sum(len(cohort.patients[patient]) for patient in sealed)
     scored_images = sum(entry.patient_id in scored for entry in labelled)
     left_out = [
         Step("Sealed for testing", len(sealed), sealed_images),
         Step(
             "Not annotated",
-            len(cohort.patients) - len(sealed) - len(with_labels),
-            len(cohort.entries) - sealed_images - len(labelled),
+            len(cohort.patients) - len(sealed) - len(with_labels) - len(only_predicted),
+            len(cohort.entries) - sealed_images - len(labelled) - len(unscored),
         ),
+        Step("Unreviewed predictions: trained on, not scored", len(only_predicted), len(unscored)),
         Step("In folds that were not scored", len(with_labels) - len(scored), len(labelled) - scored_images),
     ]
     steps = [
@@ -45,10 +48,13 @@ def flow_section(
     ]
     table = characteristics(patient_variables(sorted(scored), cohort, clinical))
     shown = table.assign(variable=table["variable"].mask(table["variable"].duplicated(), ""))
+    sentences = [
+        "The table describes the patients who were scored." if len(table) else "",
+        "Sealed patients are only counted." if sealed else "",
+    ]
     return Section(
         "Patients",
-        "The table describes the patients who were scored." * bool(len(table))
-        + " Sealed patients are only counted." * bool(sealed),
+        " ".join(filter(None, sentences)),
         {f"{TABLES}/flow": pd.DataFrame(steps), f"{TABLES}/characteristics": table},
         {"flow": _diagram(steps)},
         shown={

@@ -1,10 +1,12 @@
 """A run's methods in words, from the settings that it really had."""
 
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
 import pandas as pd
 
+from lobule.cohort.manifest import Entry
 from lobule.cohort.splits import Split
 from lobule.report.glossary import counted
 from lobule.settings import Settings, SplitBy
@@ -28,14 +30,19 @@ def methods_text(
     record: dict[str, Any],
     curves: pd.DataFrame,
     scored: pd.DataFrame,
+    predicted: Sequence[Entry],
 ) -> str:
-    """`scored` has a row for each patient, and a column for each metric."""
+    """`scored` has a row for each patient, and a column for each metric.
+
+    `predicted` are the images whose labels are unreviewed predictions.
+    """
     by_readers = plan.labels and (settings.readers or settings.data.readers)
     matching = f"A predicted cell matched a true one, one to one, within {settings.match_um:g} µm."
     sentences = [
         _model(settings, plan),
         split_sentence(settings, split, len(scored), "images"),
         "Labels were the readers' consensus." if by_readers else "",
+        _predicted_labels(settings, predicted),
         _training(settings, plan, record["steps"]),
         _augmentation(settings),
         _loss(settings, plan),
@@ -99,6 +106,19 @@ def _model(settings: Settings, plan: Plan) -> str:
     network = f"{name} ({options})" if options else name
     start = settings.start_from and f", starting from the weights of {PurePath(settings.start_from).name}"
     return f"The network {network} was trained to {aim(plan)}, at {plan.scale}{start or ''}."
+
+
+def _predicted_labels(settings: Settings, predicted: Sequence[Entry]) -> str:
+    if not predicted:
+        return ""
+    patients = len({entry.patient_id for entry in predicted})
+    use = (
+        "for training and for scoring" if settings.predicted_truth else "for training, and never for scoring"
+    )
+    return (
+        f"The labels of {counted(len(predicted), 'image')} of {counted(patients, 'patient')} were a model's "
+        f"predictions that nobody had reviewed; they were used {use}."
+    )
 
 
 def _training(settings: Settings, plan: Plan, steps: int) -> str:

@@ -11,6 +11,7 @@ from PIL import Image
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.manifest import Entry
 from lobule.cohort.splits import Split
+from lobule.cohort.truth import predicted_rows, scored_against_predictions
 from lobule.evaluation import Estimate, Scorer, Tallies
 from lobule.evaluation.estimates import is_better_lower
 from lobule.evaluation.files import by_patient, fold_table
@@ -64,14 +65,16 @@ def write_run_report(out: Path, run: RunSummary) -> None:
     shown = worst_first[["patient_id", "fold", *names]].dropna(axis="columns", how="all")
     headline, *details = score_sections(run.tallies, run.scorer, run.task, classes, cohort, run.clinical)
     sealed = cohort.patients.keys() - set(run.split.development)
+    predicted = [e for e in predicted_rows(run.inventory, run.task.label_kind) if e.patient_id not in sealed]
+    unscored = [] if run.settings.predicted_truth else predicted
     sections = [
         headline,
         _worst_cases(run, worst_first, ranking, words),
         *details,
-        flow_section(cohort, sealed, run.labelled, set(patients["patient_id"]), run.clinical),
+        flow_section(cohort, sealed, run.labelled, unscored, set(patients["patient_id"]), run.clinical),
         Section(
             "Methods",
-            methods_text(run.settings, run.plan, run.split, run.record, run.curves, patients)
+            methods_text(run.settings, run.plan, run.split, run.record, run.curves, patients, predicted)
             + "\n\n"
             + run.record.get("tuning", ""),
         ),
@@ -96,7 +99,9 @@ def write_run_report(out: Path, run: RunSummary) -> None:
         + sealed_set_sentence(len(sealed), run.test_scorings)
     )
     title = f"{run.settings.model.name} on {run.split.cohort_name}"
-    warnings = [optimism("this run", run.tuned_on)] * bool(run.tuned_on)
+    warnings = [optimism("this run", run.tuned_on)] if run.tuned_on else []
+    if predicted and run.settings.predicted_truth:
+        warnings.append(scored_against_predictions(len(predicted)))
     # An earlier page of this run may have had a clinical table.
     for stale in (f"{TABLES}/subgroups.csv", f"{FIGURES}/subgroups.svg"):
         remove(out / stale)

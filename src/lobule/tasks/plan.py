@@ -144,20 +144,22 @@ def _works_in_microns(inventory: Inventory, kind: str, settings: Settings) -> bo
         return not lacking or bool(inventory.case(lacking[0]).slide.require_mpp())
     except UserError as error:
         place = f"{inventory.cohort.path}, row {listed(entry.row for entry in lacking)}"
-        raise UserError(
-            f"{place}: {error}" + " Or work in pixels, with scale=pixels." * (not needed)
-        ) from error
+        alternative = "" if needed else " Or work in pixels, with scale=pixels."
+        raise UserError(f"{place}: {error}{alternative}") from error
 
 
 def _typical_diameters(rows: list[Facts], class_map: ClassMap, in_microns: bool) -> dict[str, float]:
-    """The size of the object that a class's median pixel is in, which specks in a mask don't sway."""
+    """The size of the object that a class's median pixel is in, which specks in a mask don't sway.
+
+    Objects weigh by their pixels and not their area in microns, so one image with too large a pixel size can't either.
+    """
     samples: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for facts in rows:
         unit = facts.mpp if in_microns and facts.mpp else 1.0
         for label, diameters in facts.diameters.items():
             if name := class_name(class_map, label):
                 objects_each = facts.labels["areas"][label] / len(diameters)
-                samples[name] += [(size * unit, objects_each * (size * unit) ** 2) for size in diameters]
+                samples[name] += [(size * unit, objects_each * size**2) for size in diameters]
     typical = {}
     for name in sorted(samples):
         sizes, weights = np.transpose(samples[name])

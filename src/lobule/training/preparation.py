@@ -2,17 +2,25 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby, islice
 from pathlib import Path
 
+from lobule.annotations import ClassMap
 from lobule.cohort.cases import Reading
 from lobule.cohort.checks import Problem, fold_problems, label_problems, refuse_errors
 from lobule.cohort.identity_checks import image_problems
 from lobule.cohort.inventory import Inventory, take_inventory
 from lobule.cohort.manifest import Entry, scan_manifest
-from lobule.cohort.patients import read_patients
+from lobule.cohort.plausibility import (
+    alignment_problems,
+    pixel_size_problems,
+    stored_alignment,
+    tissue_problems,
+)
+from lobule.cohort.slow_checks import patient_table_problems
 from lobule.cohort.splits import Fold, Split, split_cohort
+from lobule.cohort.truth import PREDICTED, all_accepted, predicted_rows, prediction_problems, scorable_rows
 from lobule.console import say
 from lobule.digests import digest
 from lobule.errors import listed
@@ -46,8 +54,22 @@ class Prepared:
         start = self.settings.start_from
         return digest([model.content for model in open_run(Path(start)).models]) if start else ""
 
+    @cached_property
+    def _unscored(self) -> set[str]:
+        if self.settings.predicted_truth:
+            return set()
+        return {entry.slide_id for entry in predicted_rows(self.inventory, self.task.label_kind)}
+
     def labelled(self, patients: Iterable[str]) -> list[Entry]:
-        """These patients' images that have the task's kind of label."""
+        """These patients' images that may be scored: those with labels that a person drew or accepted."""
+        return [entry for entry in self.trained_on(patients) if entry.slide_id not in self._unscored]
+
+    def can_validate(self, patient: str) -> bool:
+        """Whether all of a patient's tiles may be scored, as those that choose a checkpoint or stop a trial must."""
+        return patient in self.tiles and self.labelled([patient]) == self.trained_on([patient])
+
+    def trained_on(self, patients: Iterable[str]) -> list[Entry]:
+        """These patients' images that have the task's kind of label, be it an unreviewed prediction."""
         entries, kind = self.inventory.cohort.patients, self.task.label_kind
         return [entry for patient in patients for entry in entries[patient] if entry.has_labels(kind)]
 
@@ -67,21 +89,42 @@ def survey(manifest: Path, settings: Settings) -> tuple[Inventory, list[Problem]
 def labelled_for(task: str, inventory: Inventory, settings: Settings) -> tuple[Inventory, Task]:
     """The cohort with its readers' consensus if the task learns that, and the task on the labels that it has."""
     inventory, kind = with_consensus(inventory, settings, task)
+    if kind:
+        # Readers gave these labels, even if a model found the lesions.
+        inventory = all_accepted(inventory)
     return inventory, suited_task(task, kind or (settings.labels and settings.labels.value), inventory)
 
 
+def content_problems(
+    inventory: Inventory, class_map: ClassMap, kind: str, settings: Settings
+) -> list[Problem]:
+    """Pixel sizes that can't be right, slides without tissue, and annotations that don't sit on their image."""
+    problems = [*pixel_size_problems(inventory), *tissue_problems(inventory, kind)]
+    if settings.check_alignment and kind != "images":
+        rows = stored_alignment(inventory)
+        problems += alignment_problems(inventory.cohort.path, rows, class_map, inventory.reading.masks)
+    return problems
+
+
 def prepare(manifest: Path, settings: Settings) -> Prepared:
+    """Check the cohort, split it, plan the model's scale and cut the tiles. Raises all the errors at once."""
     inventory, problems = survey(manifest, settings)
     inventory, task = labelled_for(settings.model.task, inventory, settings)
     if settings.patients:
         # The report reads it, and a mistake in it should not wait until then.
-        read_patients(settings.patients, settings.patient_column)
+        found = patient_table_problems(Path(settings.patients), settings.patient_column, inventory.cohort)
+        problems += [problem for problem in found if problem.severity == "error"]
     everyone = find_classes(inventory, inventory.cohort.patients, settings.classes, task.label_kind)
     problems += label_problems(inventory, everyone, task.label_kind)
+    problems += content_problems(inventory, everyone, task.label_kind, settings)
+    problems += prediction_problems(inventory, task.label_kind, settings.predicted_truth)
     refuse_errors(problems)
 
     split = split_cohort(inventory, settings, study_root())
     development = set(split.development)
+    if not settings.predicted_truth:
+        rows = [e for e in inventory.cohort.only(development).entries if e.has_labels(task.label_kind)]
+        scorable_rows(inventory, rows, task.label_kind)
     class_map = find_classes(inventory, development, settings.classes, task.label_kind, settings.model.task)
     plan = make_plan(inventory, development, class_map, task.label_kind, settings)
     problems += fold_problems(inventory, split, class_map, task.label_kind)
@@ -116,13 +159,17 @@ def _describe(inventory: Inventory, split: Split, plan: Plan, kind: str, warning
     sealed = len(cohort.patients) - len(split.development)
     unannotated = sum(not entry.has_labels(kind) for entry in cohort.entries)
     counts = [f"{len(cohort.patients)} patients", f"{len(cohort.entries)} images"]
-    counts += [f"{sealed} patients sealed for testing"] * bool(sealed)
-    counts += ["your own folds"] * split.is_users_own
-    counts += [f"{unannotated} unannotated images left out"] * bool(unannotated)
-    say(f"Cohort   {cohort.path}{' (synthetic)' * inventory.synthetic}: {', '.join(counts)}")
+    if sealed:
+        counts.append(f"{sealed} patients sealed for testing")
+    if split.is_users_own:
+        counts.append("your own folds")
+    if unannotated:
+        counts.append(f"{unannotated} unannotated images left out")
+    say(f"Cohort   {cohort.path}{' (synthetic)' if inventory.synthetic else ''}: {', '.join(counts)}")
     of = f" of {plan.labels}" if plan.labels else ""
     say(f"Plan     classes{of} {listed(plan.class_map.names)}; scale {plan.scale}; patch {plan.patch} px")
-    messages = [warning.message for warning in warnings]
+    # Only the first few are shown, and what is not scored matters most.
+    messages = [warning.message for warning in sorted(warnings, key=lambda each: each.kind != PREDICTED)]
     if repaired := sum(bool(facts.notes) for facts in inventory.facts.values()):
         messages.insert(
             0, f"{repaired} images have shapes that were repaired or left out; `lobule check` says which."
