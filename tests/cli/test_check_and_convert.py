@@ -98,3 +98,13 @@ def test_a_folder_goes_from_import_to_check(study):
     assert [(slide["patient_id"], slide["annotated"]) for slide in findings["slides"]] == [
         (f"P0{n}", True) for n in range(3)
     ]
+
+
+def test_check_reads_the_clinical_table_by_its_named_column_and_reports_on_it(study):
+    manifest = write_cohort(study, 4, 64)
+    (study / "clinical.csv").write_text("Code,age\nP00,41\nP01,>50\nP02,47\nP09,38\n")
+    out = api.check(cohort=manifest, patients="clinical.csv", patient_column="Code")
+    messages = [problem["message"] for problem in json.loads((out / "check.json").read_text())["problems"]]
+    assert [[words in message for message in messages] for words in (">50", "P09", "P03")] == np.eye(
+        3
+    ).tolist()

@@ -87,3 +87,27 @@ def test_only_its_own_results_are_replaced(study, theirs):
     with pytest.raises(UserError, match="didn't write"):
         dice(theirs, out=".")
     assert "age" in (study / "patients.csv").read_text()
+
+
+def test_the_clinical_table_makes_subgroups_or_is_refused(study):
+    manifest = write_cohort(study, 4, 64, annotations=lambda n: f"found{n}.png")
+    for n in range(4):
+        Image.fromarray(discs(n, 64, 7 + n)[1]).save(study / f"found{n}.png")
+    theirs = read_csv(manifest)
+    write_cohort(study, 4, 64)
+    (study / "clinical.csv").write_text("Code,er\nP00,pos\nP01,pos\nP02,neg\nP03,neg\n")
+    given = {"patients": "clinical.csv", "patient_column": "Code"}
+    dice(theirs, **given, out="ev")
+    groups = read_csv(study / "ev" / "tables" / "subgroups.csv").query("metric == 'dice'").set_index("group")
+    for group, numbers in (("pos", [0, 1]), ("neg", [2, 3])):
+        true, found = (
+            np.ravel([discs(n, 64, radius(n))[1] > 0 for n in numbers])
+            for radius in (lambda n: 9, lambda n: 7 + n)
+        )
+        assert float(groups["value"][group]) == pytest.approx(f1_score(true, found), abs=1e-4)
+    (study / "clinical.csv").write_text("Code,er\nX0,pos\nX1,neg\n")
+    with pytest.raises(UserError, match="has none of the patients"):
+        dice(theirs, **given)
+    (study / "clinical.csv").write_text("Code,er\nP00,pos\nP01,pos\nP02,pos\nP03,pos\n")
+    with pytest.raises(UserError, match=r"none of its columns \(er\) divides"):
+        dice(theirs, **given)

@@ -45,3 +45,9 @@ def test_a_pixel_size_missing_for_some_images_is_asked_for(study):
         prepare(manifest, settings())
     assert prepare(manifest, settings("mpp=0.5")).plan.scale == Scale(0.5)
     assert prepare(manifest, settings("scale=pixels")).plan.scale == Scale(None)
+
+
+def test_one_coarse_image_does_not_set_the_scale(study):
+    manifest = outlined(study, lambda n: 14, mpp=lambda n: 0.25 if n else 2)
+    plan = prepare(manifest, settings()).plan
+    assert (plan.scale, plan.diameters) == (Scale(0.5), {"Duct": 14})

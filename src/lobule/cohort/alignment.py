@@ -101,10 +101,10 @@ class Placement(NamedTuple):
         """The window that `apply` moves onto this one."""
         corners = np.reshape(window.corners, (2, 2)) - frame[:2]
         corners = np.where([self.mirror_x, self.mirror_y], frame[2:] - corners, corners) / self.scale
-        order = slice(None, None, -1 if self.swap else 1)
-        x, y = corners.min(axis=0)[order] + frame[:2]
-        width, height = (window.width, window.height)[order]
-        return Window(x, y, width, height, window.downsample / self.scale)
+        (x, y), width, height = corners.min(axis=0), window.width, window.height
+        if self.swap:
+            x, y, width, height = y, x, height, width
+        return Window(frame.x + x, frame.y + y, width, height, window.downsample / self.scale)
 
     def turn(self, picture: np.ndarray) -> np.ndarray:
         """A picture of the `source` window, as it lies once it is moved."""
@@ -314,7 +314,9 @@ def _edges(picture: np.ndarray) -> np.ndarray:
 
 
 def _within(xy: np.ndarray, frame: Box) -> np.ndarray:
-    return ((xy >= frame[:2]) & (xy <= frame.corners[2:])).all(axis=1)
+    left, top, right, bottom = frame.corners
+    x, y = xy.T
+    return (x >= left) & (x <= right) & (y >= top) & (y <= bottom)
 
 
 def _evenly(items: np.ndarray, most: int) -> np.ndarray:

@@ -61,6 +61,7 @@ def gather_facts(case: Case, identity: ImageIdentity) -> Facts:
     slide, entry = case.slide, case.entry
     if not case.extent.width or not case.extent.height:
         raise UserError(f"the region lies outside {entry.image}, which is {slide.width} x {slide.height} px.")
+    alignment = measure_alignment(case) if entry.annotations else []
     return Facts(
         content=identity.of_pixels,
         inputs=digest(identity.of_files, digest_files(entry.annotations), slide.mpp),
@@ -70,6 +71,7 @@ def gather_facts(case: Case, identity: ImageIdentity) -> Facts:
         whole_slide=slide.whole_slide,
         scanner=slide.scanner,
         no_tissue=_lacks_tissue(case),
+        alignment=[record.to_json() for record in alignment],
         **(_annotation_facts(case) if entry.annotations else {}),
     )
 
@@ -119,7 +121,6 @@ def _annotation_facts(case: Case) -> dict:
         "region_labels": sorted(filter(is_region, set(names))),
         "masked": bool(annotations.masks),
         "notes": notes,
-        "alignment": [record.to_json() for record in measure_alignment(case)],
         "unreviewed": unreviewed,
     }
 

@@ -12,7 +12,7 @@ from statistics import fmean, median, median_low
 from typing import NamedTuple
 
 from lobule.annotations import ClassMap
-from lobule.cohort.alignment import CUES, SCALES, Alignment
+from lobule.cohort.alignment import CUES, SCALES, Alignment, Fit
 from lobule.cohort.checks import Problem, at_row
 from lobule.cohort.facts import class_name
 from lobule.cohort.inventory import Inventory
@@ -203,9 +203,13 @@ def _moved(files: list[_File]) -> Iterator[tuple[_File, str]]:
     if len(doubtful) > 1 and (found := _best_mistake(doubtful)):
         mistake, evidence = found
         for file in doubtful:
-            undone = [abs(record.undone[mistake].z) for record in file.records if mistake in record.undone]
-            if max(undone, default=0) > max(abs(record.given.z) for record in file.records):
+            undone = [record.undone[mistake] for record in file.records if mistake in record.undone]
+            if _closest(undone) > _closest([record.given for record in file.records]):
                 yield file, _moved_text(file, mistake, evidence)
+
+
+def _closest(fits: list[Fit]) -> float:
+    return max((abs(fit.correlation) for fit in fits), default=0.0)
 
 
 def _best_mistake(files: list[_File]) -> tuple[str, _Evidence] | None:

@@ -12,7 +12,7 @@ from lobule.cohort.checks import Problem, at_row
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.manifest import Cohort
-from lobule.cohort.patients import read_patients, unmatched_patients
+from lobule.cohort.patients import scan_patients, unmatched_patients
 from lobule.cohort.readers import read_readers
 from lobule.errors import listed
 
@@ -33,8 +33,10 @@ def shape_problems(inventory: Inventory, case: Case) -> Iterator[Problem]:
 
 
 def patient_table_problems(path: Path, id_column: str | None, cohort: Cohort) -> Iterator[Problem]:
-    """The patients that only the clinical table or only the manifest has. An unreadable table raises."""
-    only_in_table, only_in_cohort = unmatched_patients(read_patients(path, id_column), cohort)
+    """Doubtful columns of the clinical table, and patients that it or the manifest lacks. Raises if unreadable."""
+    table, warnings = scan_patients(path, id_column)
+    yield from (Problem("patients table", text, severity="warning") for text in warnings)
+    only_in_table, only_in_cohort = unmatched_patients(table, cohort)
     if cohort.patients and len(only_in_cohort) == len(cohort.patients):
         text = (
             f"{path} has none of the patients of {cohort.path}: its ids are {listed(only_in_table, 3)}, and the "
