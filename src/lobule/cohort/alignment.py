@@ -35,8 +35,8 @@ USUAL_MPP = 0.5  # Only sizes a nucleus in an image that states no pixel size.
 MOST_LABELS, MOST_SHAPES_SAMPLED, MOST_ANCHORS = 3, 500, 2000
 # A mistake is considered only if undoing it leaves this share of the shapes on the image.
 LEAST_ON_IMAGE = 0.75
-# No mistake is looked for at this correlation or above, since none could fit clearly better.
-GOOD_CORRELATION = 0.5
+# No mistake is looked for at this correlation and this many standard errors, since none would fit clearly better.
+GOOD_CORRELATION, GOOD_Z = 0.5, 3.0
 CUES = ("darkness", "blueness")
 """What may change at an outline. Nuclei and tissue are darker than their surroundings; lobules and tumour, bluer."""
 
@@ -51,6 +51,10 @@ class Fit(NamedTuple):
     @property
     def z(self) -> float:
         return self.correlation / self.error
+
+    @property
+    def is_good(self) -> bool:
+        return abs(self.correlation) >= GOOD_CORRELATION and abs(self.z) >= GOOD_Z
 
 
 NO_FIT = Fit(0.0, 1.0)
@@ -137,7 +141,7 @@ def measure_alignment(case: Case) -> list[Alignment]:
         given = {}
         for layer in _layers(shapes, case):
             given[layer] = _fits(layer, AS_GIVEN, image)
-            if good := any(abs(fit.correlation) >= GOOD_CORRELATION for fit in given[layer]):
+            if good := any(fit.is_good for fit in given[layer]):
                 break
         is_plain_mask = file in case.annotations.masks and shapes["label"].nunique() == 1
         surrounds = is_plain_mask and _covers_border(shapes["geometry"].to_numpy(), image.frame)

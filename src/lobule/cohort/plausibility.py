@@ -27,15 +27,16 @@ LONGEST_SLIDE_MM = 200
 # Scans at 40x and 5x are 8 times apart, and a slipped decimal point makes 10.
 WIDEST_MPP_RATIO = 8.5
 
-# Undoing a mistake must give a fit that is this many standard errors from none, or the fewer if it is close,
-CERTAIN_Z, LIKELY_Z, CLOSE_CORRELATION = 6.0, 4.0, 0.4
-# and a correlation of at least this, and this many times that of the shapes as given.
-LEAST_CORRELATION, LEAST_GAIN = 0.15, 1.6
-INVERTED_Z = 3.0
+# Undoing a mistake must give one of these correlations, at its number of standard errors from 0,
+CONVINCING = ((0.75, 3.0), (0.4, 4.0), (0.15, 6.0))
+# and this many times the correlation of the shapes as given.
+LEAST_GAIN = 1.6
+# A mask is paler than its surroundings below this correlation with darkness, at this many standard errors.
+PALE_CORRELATION, PALE_Z = -0.15, -3.0
 # Classes that may well be paler than what they surround.
 PALE_CLASS = re.compile("strom|fat|adipo|glass|lum[ei]n|mucin|necro|collagen|fibro|empty|background", re.I)
 # A file of many cells that fits nothing is compared with the cohort's other files, if those fit well.
-MANY_CELLS, FEWEST_PEERS, PEERS_CORRELATION = 20, 3, 0.4
+MANY_CELLS, FEWEST_PEERS, PEERS_CORRELATION, SOME_FIT_Z = 20, 3, 0.4, 4.0
 
 OVERRULE = (
     "If the picture in the report of `lobule check` shows that they are right, set check_alignment=false."
@@ -144,7 +145,7 @@ def _inverted(files: list[_File], class_map: ClassMap, masks: str) -> Iterator[t
     pale: dict[str, list[tuple[_File, bool]]] = defaultdict(list)
     for file in files:
         for record in file.records:
-            is_paler = record.given.z <= -INVERTED_Z and record.given.correlation <= -LEAST_CORRELATION
+            is_paler = record.given.z <= PALE_Z and record.given.correlation <= PALE_CORRELATION
             if record.label and record.cue == CUES[0] and is_paler:
                 pale[record.label].append((file, record.surrounds))
     for label, found in pale.items():
@@ -184,8 +185,8 @@ class _Evidence(NamedTuple):
 
     @property
     def convinces(self) -> bool:
-        needed = LIKELY_Z if self.undone >= CLOSE_CORRELATION else CERTAIN_Z
-        return self.z >= needed and self.undone >= max(LEAST_CORRELATION, LEAST_GAIN * self.given)
+        fits = any(self.undone >= correlation and self.z >= z for correlation, z in CONVINCING)
+        return fits and self.undone >= LEAST_GAIN * self.given
 
 
 def _moved(files: list[_File]) -> Iterator[tuple[_File, str]]:
@@ -247,7 +248,7 @@ def _unlike_their_peers(files: list[_File]) -> Iterator[tuple[_File, str]]:
         peers[record.label, record.cue].append(abs(record.given.correlation))
     usual = {key: median(found) for key, found in peers.items() if len(found) > FEWEST_PEERS}
     for file in files:
-        if any(abs(record.given.z) >= LIKELY_Z for record in file.records):
+        if any(abs(record.given.z) >= SOME_FIT_Z for record in file.records):
             continue
         for record in file.records:
             expected, fit = usual.get((record.label, record.cue), 0), record.given
