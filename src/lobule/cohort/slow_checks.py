@@ -7,6 +7,7 @@ from pathlib import Path
 import shapely
 
 from lobule.annotations import is_region
+from lobule.annotations.ids import unknown_id_advice
 from lobule.cohort.cases import Case
 from lobule.cohort.checks import Problem, at_row
 from lobule.cohort.identifiers import match_key
@@ -67,4 +68,5 @@ def reader_table_problems(path: Path, object_ids: Mapping[str, set[str]]) -> Ite
         lack = f"slide {slide} has no object {listed(dict.fromkeys(names), 5)}. Its picture shows the ids"
         if match_key(slide) not in object_ids:
             lack = f"the manifest has no slide {slide}. Use its slide_id"
-        yield Problem("unmatched read", f"{path}, row {listed(rows, 5)}: {lack}.")
+        advice = unknown_id_advice(names, object_ids.get(match_key(slide), ()))
+        yield Problem("unmatched read", f"{path}, row {listed(rows, 5)}: {lack}.{advice}")
