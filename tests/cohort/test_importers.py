@@ -1,10 +1,13 @@
+import json
 import os
 from collections import Counter
 
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
+from lobule import api
 from lobule.cohort.importers import import_cohort, layouts, sources
 from lobule.cohort.manifest import read_manifest
 from lobule.errors import UserError
@@ -69,6 +72,38 @@ LAYOUTS = {
     "regular expression": (
         r"case(\d+)",
         {"batch/case007-x.tif": ["007", "Ground Truth/case007-x.tif"], "case7.tif": ["7", "case7.json"]},
+    ),
+    "opened through Bio-Formats": (
+        "{patient}_*",
+        {
+            "P1_a.ome.tif": ["P1", "export/P1_a.ome.tif - Image0.geojson"],
+            "P2_a.svs": ["P2", "P2_a.svs - P2_a.svs #1.geojson"],
+            "P3_a.ome.tiff": ["P3", "P3_a - Image0.geojson"],
+            "P4_a.ome.tif": ["P4", "P4_a.ome.tif - Image0-labels.png"],
+        },
+    ),
+    "arrays, bitmaps and LabelMe": (
+        "{patient}",
+        {"P1.png": ["P1", "P1.npy"], "P2.png": ["P2", "P2_mask.bmp"], "P3.jpg": ["P3", "P3.json"]},
+    ),
+    "a mask per class, by name": (
+        "{patient}",
+        {
+            "P1.png": ["P1", "masks/P1_stroma.png", "masks/P1_tumour.png"],
+            "P1_2.png": ["P1_2", "masks/P1_2_tumour.png"],
+            "P2.png": ["P2", "P2_mask_stroma.png", "tumour_P2_mask.png"],
+        },
+    ),
+    "a mask per class, by folder": (
+        "{patient}",
+        {"images/P1.png": ["P1", "masks/nuclei/P1.png", "masks/tumour/P1.png"]},
+    ),
+    "a mask per class, in the image's folder": (
+        "{patient}/*",
+        {
+            "P1/he.svs": ["P1", "P1/masks/stroma.png", "P1/masks/tumour.png"],
+            "P2/P2.svs": ["P2", "masks/P2/tumour.png"],
+        },
     ),
     "a file per patient": ("{patient}", {"Müller 1.svs": ["Müller 1", "Müller 1.xml"]}),
 }
@@ -180,6 +215,109 @@ def test_importing_again_is_harmless_and_edits_survive(data, run):
     with pytest.raises(UserError, match=r"would change .*cohort.csv"):
         run("tnbc", root)
     assert cohort.path.read_text() == edited
+
+
+def test_importing_again_adds_new_slides_and_keeps_the_old_ones_ids(data, run):
+    run("folder", data(["P1/he.svs"]), pattern="{patient}/*")
+    root = data(["P1/he.xml", "P2/he.svs"])
+    cohort, _ = run("folder", root, pattern="{patient}/*")
+    assert pairs(cohort, root) == {"P1/he.svs": ["P1", "P1/he.xml"], "P2/he.svs": ["P2"]}
+    assert [entry.slide_id for entry in cohort.entries] == ["he", "P2_he"]
+
+
+def test_an_edited_manifest_is_kept_and_the_new_one_put_beside_it(data, run):
+    manifest = run("folder", data(["P1.svs", "P2.svs"]), pattern="{patient}")[0].path
+    edited = "".join(manifest.read_text().splitlines(keepends=True)[:-1])
+    manifest.write_text(edited)
+    proposal = manifest.with_name("cohort.new.csv")
+    for added in ("P3", "P4"):
+        with pytest.raises(UserError, match=r"was kept. The new manifest is .*cohort.new.csv"):
+            run("folder", data([f"{added}.svs"]), pattern="{patient}")
+        assert added in read_manifest(proposal).patients
+    proposal.write_text("mine")
+    with pytest.raises(UserError, match=r"Rename or delete cohort.new.csv"):
+        run("folder", data([]), pattern="{patient}")
+    assert (manifest.read_text(), proposal.read_text()) == (edited, "mine")
+
+
+def test_the_pixel_size_is_given_at_import(data, study):
+    given = {"source": "folder", "path": data(["P1.png", "P2.png"]), "pattern": "{patient}"}
+    manifest = api.import_cohort(**given, out="out", mpp=0.46)
+    assert [entry.mpp for entry in read_manifest(manifest).entries] == [0.46, 0.46]
+    with pytest.raises(UserError, match="not a pixel size"):
+        api.import_cohort(**given, out="out", mpp=0)
+    with pytest.raises(UserError, match="takes no mpp"):
+        api.import_cohort(source="demo", mpp=0.5)
+
+
+@pytest.mark.parametrize(
+    ("files", "sides"),
+    [
+        (["train/A.png", "val/B.png", "test/C.png"], ["train", "train", "test"]),
+        (["set/Training Data/A.png", "set/MoNuSegTestData/B.png"], ["train", "test"]),
+        (["train/A.png", "valid/B.png"], ["train", "test"]),
+        (["cases/A.png", "hold-out/B.png"], [None, "test"]),
+        (["train/A_1.png", "test/A_2.png", "train/B.png"], ["test", "test", "train"]),
+        (["A_train.png", "B_testA.png"], ["train", "test"]),
+        (["test/A.png", "test/B.png"], [None, None]),
+        (["HE/A.png", "HER2 test/B.png"], [None, None]),
+    ],
+)
+def test_train_and_test_folders_are_followed(data, run, files, sides):
+    cohort, _ = run("folder", data(files), pattern=r"([A-C])[^/]*$")
+    assert [entry.split for entry in cohort.entries] == sides
+
+
+def coco(*names):
+    images = [{"id": number, "file_name": name} for number, name in enumerate(names)]
+    return json.dumps({"images": images, "annotations": [], "categories": []})
+
+
+def test_a_coco_file_goes_with_the_images_that_it_lists(data, run):
+    files = dict.fromkeys(["train/1.png", "train/2.png", "train/3.png", "val/1.png", "notes.json"], "")
+    root = data(files | {"ann/train.json": coco("1.png", "2.jpg", "gone.png"), "ann/val.json": coco("1.png")})
+    cohort, notes = run("folder", root, pattern=r"(.*)\.png")
+    assert [found[1:] for found in pairs(cohort, root).values()] == [
+        ["ann/train.json"],
+        ["ann/train.json"],
+        [],
+        ["ann/val.json"],
+    ]
+    assert "fit no image (1): notes.json" in notes
+    with pytest.raises(UserError, match=r"train/2.png is listed in each of ann/all.json, ann/train.json"):
+        run("folder", data({"ann/all.json": coco("2.png")}), pattern="{patient}")
+
+
+def test_masks_that_only_their_pixels_tell_from_images(data, run):
+    root = data(["P2.svs"])
+    random = np.random.default_rng(0)
+    for name in ("P1", "P1_left"):
+        Image.fromarray(random.integers(0, 256, (32, 32, 3), np.uint8)).save(root / f"{name}.png")
+    for name in ("P1_tumour", "P1_stroma"):
+        Image.fromarray(np.tri(32, dtype=np.uint8) * 255).save(root / f"{name}.png")
+    assert pairs(run("folder", root, pattern=r"(P\d)")[0], root) == {
+        "P1.png": ["P1", "P1_stroma.png", "P1_tumour.png"],
+        "P1_left.png": ["P1"],
+        "P2.svs": ["P2"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["masks/reader1/P1.png", "masks/reader2/P1.png"], "rival files"),
+        (["masks/P1.png", "GT/P1.png"], "rival files"),
+        (["P1.geojson", "P1.ome.tif - Image0.geojson"], "several exports"),
+    ],
+)
+def test_versions_are_never_added_up(data, run, files, message):
+    with pytest.raises(UserError, match=message):
+        run("folder", data(["P1.ome.tif", *files]), pattern="{patient}")
+
+
+def test_another_series_and_another_slides_mask_stay_unpaired(data, run):
+    root = data(["P1.ome.tif", "P1.ome.tif - Image1.geojson", "P1_CK5_mask.png"])
+    assert pairs(run("folder", root, pattern="{patient}")[0], root) == {"P1.ome.tif": ["P1"]}
 
 
 def test_a_new_source_is_one_file(data, run, tmp_path, monkeypatch):

@@ -29,6 +29,7 @@ _WEAK_SPELLINGS: dict[Role, str] = {
     "test": r"te|ts|tst|external|unseen",
 }
 _SUFFIX = r"(set|data|dataset|cohort|group|split|subset|samples?|cases|patients|images|slides)?(\d+|[abc])?"
+_ROLE_WORD = re.compile("train|test|val|h[oe]ld", re.IGNORECASE)
 _FLAG_HEADER = re.compile(r"(is|in|isin|for|use[d]?for)?(.*?)(flag|only)?")
 _FLAGS = {
     **dict.fromkeys(("1", "1.0", "1,0", "true", "t", "yes", "y", "x"), True),
@@ -64,6 +65,8 @@ def role_of(text: str, *, weak: bool = False) -> Role | None:
 
 def roles_mentioned(text: str) -> set[Role]:
     """The roles named by single words of a longer name, such as `TCGA_train` or `MoNuSegTestData`."""
+    if not _ROLE_WORD.search(text):
+        return set()
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", text)
     return {role for word in words if (role := role_of(word, weak=word.lower() == "val"))}
 

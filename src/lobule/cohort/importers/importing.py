@@ -1,6 +1,7 @@
-"""Running a source, and writing what it found without harming what is there."""
+"""Running a source over a folder."""
 
 import importlib
+import math
 import os
 import pkgutil
 from dataclasses import dataclass, replace
@@ -8,13 +9,10 @@ from pathlib import Path
 
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.importers import layouts
+from lobule.cohort.importers.published import apply_folder_sides
+from lobule.cohort.importers.saving import save_import
 from lobule.cohort.importers.source import Found, Request
-from lobule.cohort.manifest import manifest_frame
-from lobule.cohort.manifest.paths import ManifestFolder
-from lobule.cohort.manifest.slide_ids import slide_ids
 from lobule.errors import UserError, listed
-from lobule.files import written_aside
-from lobule.tables import table_text
 
 
 @dataclass(frozen=True)
@@ -28,9 +26,20 @@ def sources() -> list[str]:
 
 
 def import_cohort(
-    source: str, path: Path, out: Path, *, pattern: str | None = None, annotations: Path | None = None
+    source: str,
+    path: Path,
+    out: Path,
+    *,
+    pattern: str | None = None,
+    annotations: Path | None = None,
+    mpp: float | None = None,
 ) -> Imported:
-    """Write `out/cohort.csv` for the images under `path`, which stay where they are."""
+    """Write `out/cohort.csv` for the images under `path`, which stay where they are.
+
+    `mpp` is the microns per pixel of every image, in place of what the files or the source say.
+    """
+    if mpp is not None and not 0 < mpp < math.inf:
+        raise UserError(f"mpp={mpp} is not a pixel size. Give microns per pixel, such as 0.25.")
     if source not in sources():
         raise UserError(f"There is no source {source!r}. Choose from: {listed(sources())}.")
     layout = importlib.import_module(f"{layouts.__name__}.{source}")
@@ -42,10 +51,12 @@ def import_cohort(
     found: Found = layout.find(request)
     manifest = out / "cohort.csv"
     _refuse_unwritable_names(found)
-    ids = slide_ids(found.entries, ManifestFolder(manifest))
-    entries = [replace(entry, slide_id=name) for entry, name in zip(found.entries, ids, strict=True)]
-    tables = {**found.tables, manifest: manifest_frame(manifest, entries)}
-    _write_new({file: table_text(frame).encode() for file, frame in tables.items()}, out)
+    apply_folder_sides(found, request)
+    entries = [replace(entry, mpp=mpp) for entry in found.entries] if mpp else found.entries
+    try:
+        save_import(manifest, entries, found.tables)
+    except OSError as error:
+        raise UserError(f"Cannot write to {out}: {error.strerror}. Set out= to another folder.") from None
     return Imported(manifest, [_summary(found), *found.notes])
 
 
@@ -68,23 +79,6 @@ def _refuse_unwritable_names(found: Found) -> None:
         raise UserError(
             f"These file names are not UTF-8, so no manifest can list them: {listed(garbled)}. Rename them."
         )
-
-
-def _write_new(contents: dict[Path, bytes], out: Path) -> None:
-    """Write the files that are missing, in order, unless one that is there would change."""
-    try:
-        present = {file for file in contents if file.exists()}
-        if differing := sorted(file for file in present if file.read_bytes() != contents[file]):
-            raise UserError(
-                f"The import would change {listed(differing)}, which may hold edits. "
-                "Delete or rename what you no longer need, or set out= to another folder."
-            )
-        for file, content in contents.items():
-            if file not in present:
-                with written_aside(file) as aside:
-                    aside.write_bytes(content)
-    except OSError as error:
-        raise UserError(f"Cannot write to {out}: {error.strerror}. Set out= to another folder.") from None
 
 
 def _summary(found: Found) -> str:

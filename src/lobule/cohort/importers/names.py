@@ -15,10 +15,29 @@ _ROLE = (
     r"|cells?|nuclei|ducts?|tissue|binary|instances?"
 )
 _GAP = r"[ _.-]"
-_MASK_NAME = re.compile(rf"({_MASK}){_GAP}.*|.*{_GAP}({_MASK})|{_MASK}")
+_MASK_NAME = re.compile(rf"({_MASK}){_GAP}.*|.*{_GAP}({_MASK})|{_MASK}|.*{_GAP}masks?{_GAP}.*")
 _MASK_FOLDER = re.compile(rf"(?!.*{_GAP}(and|with|without|no){_GAP})(.*{_GAP})?({_MASK})({_GAP}.*)?")
 _ROLE_AT_ENDS = re.compile(rf"^(({_ROLE})({_GAP}+|$))+|({_GAP}+({_ROLE}))+$")
 _PHOTOGRAPH = re.compile(rf"(.*){_GAP}(label|macro|thumb|thumbnail|overview)")
+_MASK_AT_ENDS = re.compile(rf"^(({_MASK})({_GAP}+|$))+|({_GAP}+({_MASK}))+$")
+# QuPath names an image that Bio-Formats opened after its file and its series: "x.ome.tif - Image0".
+_SERIES = re.compile(r"(.+?\.[a-z][a-z0-9]{1,7}) - (.+)|(.+) - ((?:image|series|scene)[ _#]*\d+)")
+_LATER_SERIES = re.compile(
+    r".*image[ _]*0*[1-9]\d*|.*(#|series|scene|_)[ _#]*0*([2-9]|[1-9]\d+)|(label|macro|overview|thumbnail).*"
+)
+_CLASS = re.compile(r"[^\W\d_]{2}([^\W\d]|[ .+-])*\d{0,2}\+?")
+_VERSION = re.compile(
+    r"(.*[ _.-])?(old|new|v|ver|version|rev|round|final|draft|backup|copy|original|corrected|pred|predicted"
+    r"|predictions?|reader|rater|observer|annotator|pathologist|expert|dr|train|val|test)\d*([ _.-].*)?"
+)
+
+PICTURES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
+
+
+def could_name_class(text: str) -> bool:
+    """Whether part of a mask's path reads like `tumour`, and not like a number, a version or a reader."""
+    text = _MASK_AT_ENDS.sub("", text)
+    return len(text) <= 40 and bool(_CLASS.fullmatch(text)) and not _VERSION.fullmatch(text)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +70,33 @@ class NamedFile:
         """The folders without such words, so that `Slide_01`, `GT_01` and `masks/01` are one place."""
         folders = (_ROLE_AT_ENDS.sub("", match_key(folder)) for folder in self.relative.parts[:-1])
         return tuple(filter(None, folders))
+
+    @cached_property
+    def folders(self) -> tuple[str, ...]:
+        """The folders without words such as `masks`, but with those such as `nuclei`, which may be classes."""
+        folders = (_MASK_AT_ENDS.sub("", match_key(folder)) for folder in self.relative.parts[:-1])
+        return tuple(filter(None, folders))
+
+    @cached_property
+    def series(self) -> tuple[str, str] | None:
+        """For an export of a file's first series, the file's name and the series'."""
+        for name in (self.name, self.core):
+            if match := _SERIES.fullmatch(name):
+                file, series = filter(None, match.groups())
+                return None if _LATER_SERIES.fullmatch(_ROLE_AT_ENDS.sub("", series) or series) else (file, series)
+        return None
+
+    def image_and_class(self) -> list[tuple[str, str]]:
+        """Each way to read the name as an image's name and a class, in either order. Longer images come first."""
+        name = _MASK_AT_ENDS.sub("", self.name)
+        halves = [(name[: gap.start()], name[gap.end() :]) for gap in re.finditer(f"{_GAP}+", name)]
+        readings = [pair for first, last in halves for pair in ((first, last), (last, first))]
+        kept = [(image, _MASK_AT_ENDS.sub("", label)) for image, label in readings if could_name_class(label)]
+        return sorted(kept, key=lambda pair: -len(pair[0]))
+
+    @property
+    def could_be_mask(self) -> bool:
+        return self.has_suffix((*PICTURES, ".npy"))
 
     def has_suffix(self, suffixes: Iterable[str]) -> bool:
         return self.full_name.endswith(tuple(suffixes))

@@ -4,17 +4,17 @@ from collections import Counter, defaultdict
 from pathlib import Path, PurePosixPath
 
 from lobule.annotations import ANNOTATION_SUFFIXES
-from lobule.cohort.importers.names import NamedFile
+from lobule.cohort.importers.names import PICTURES, NamedFile
 from lobule.cohort.importers.pairing import Pairing
 from lobule.cohort.importers.pattern import EXAMPLES, PathPattern
 from lobule.cohort.importers.source import Found, Request, files_under
 from lobule.cohort.manifest import Entry
+from lobule.cohort.importers.unmarked_masks import unmarked_masks
 from lobule.errors import UserError, listed
 from lobule.slides import SLIDE_SUFFIXES
 
 SETTINGS = ("pattern", "annotations")
 
-_PICTURES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
 
 
 def find(request: Request) -> Found:
@@ -45,6 +45,10 @@ def find(request: Request) -> Found:
         "Pairs made by the end of the image's name, to be checked",
         (f"{image} with {listed(pairing.files_of[image])}" for image in pairing.loosely_paired),
     )
+    found.report(
+        "Masks that are taken as one class each, named by their file or folder; give masks=per_class to read them",
+        pairing.class_masks,
+    )
     return found
 
 
@@ -74,8 +78,9 @@ def _images_and_annotations(request: Request, found: Found) -> tuple[list[NamedF
     images = [
         file
         for file in beside
-        if file.has_suffix(SLIDE_SUFFIXES) and not (file.has_suffix(_PICTURES) and file.looks_like_mask)
+        if file.has_suffix(SLIDE_SUFFIXES) and not (file.has_suffix(PICTURES) and file.looks_like_mask)
     ]
+    images = _except(images, unmarked_masks(images))
     annotations = [file for file in _except(beside, images) if file.has_suffix(ANNOTATION_SUFFIXES)]
     if separate:
         found.report(f"Annotation files outside {separate}, left out", annotations)
@@ -86,10 +91,10 @@ def _images_and_annotations(request: Request, found: Found) -> tuple[list[NamedF
 def _unread(files: list[NamedFile], found: Found) -> list[NamedFile]:
     """Files that are neither an image of their own nor an annotation, whatever their suffix."""
     scans = {
-        file.name for file in files if file.has_suffix(SLIDE_SUFFIXES) and not file.has_suffix(_PICTURES)
+        file.name for file in files if file.has_suffix(SLIDE_SUFFIXES) and not file.has_suffix(PICTURES)
     }
     # A slide's label can show the patient's name, and must never be taken for a mask.
-    photographs = [file for file in files if file.has_suffix(_PICTURES) and file.photograph_of in scans]
+    photographs = [file for file in files if file.has_suffix(PICTURES) and file.photograph_of in scans]
     found.report("Label and overview photographs, left out", photographs)
     projects = [file for file in files if file.has_suffix([".qpdata"])]
     found.report("QuPath's own files, whose objects must first be exported as GeoJSON", projects)
