@@ -40,6 +40,9 @@ class Terminal:
             elif words == ["dvc", "repro"]:
                 with self.dvc() as repo:
                     repo.reproduce()
+            elif words[:2] == ["dvc", "add"]:
+                with self.dvc() as repo:
+                    repo.add(words[2:])
             else:
                 done = subprocess.run(line, shell=True, capture_output=True, text=True)
                 assert done.returncode == 0, done.stdout + done.stderr

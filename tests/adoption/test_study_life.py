@@ -144,7 +144,9 @@ def test_a_study_grows_and_moves_and_only_what_must_rerun_does(study, monkeypatc
     write_files(section("your-cohort.md", "7. "), Path())
     follow(7)
     assert terminal.stages == ["split", "tiles", "train@imnet"]
-    assert ".tif" not in terminal("git ls-files data")
+    in_git = {Path(name).name for name in terminal("git ls-files data").split()}
+    assert not [name for name in in_git if name.endswith((".tif", ".csv", ".xlsx"))]
+    assert {"cohort.csv.dvc", "grades.xlsx.dvc"} <= in_git
     slides = {path.read_bytes() for path in archive.glob("slides/*")}
     assert not [path for path in Path().rglob("*") if is_copy(path, slides)]
 

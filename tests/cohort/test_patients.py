@@ -47,6 +47,7 @@ def test_rows_that_agree_are_merged(read):
     [
         (["P1;54", "P2;3", "p1;55"], "rows 2, 4: patient P1 has different values of Age"),
         (["P1;54", ";55"], "row 3: Patient is blank"),
+        (["P1;54", "```"], "row 3: Patient is ```"),
         (["P1;54", "Total;54"], "row 3: Patient is Total"),
         (["P1;54", "P2;1,234"], "row 3, column Age.*thousands"),
     ],
@@ -130,8 +131,13 @@ def test_a_bound_among_numbers_is_kept_and_reported(read, tmp_path, capsys):
     found = read("patient_id;Ki67;HER2;Stage", "A;1,5;0;1", "B;>50;0;2a", "C;20;3+;2b", "D;;0;")
     assert found["ki67"].dropna().tolist() == ["1,5", ">50", "20"]
     (warning,) = scan_patients(tmp_path / "patients.csv")[1]
-    assert "row 3: Ki67 has '>50' among its numbers" in warning
+    assert "row 3: Ki67 has '>50' where plain numbers" in warning
     assert warning in capsys.readouterr().out
+
+
+def test_numbers_with_units_are_reported(read, capsys):
+    read("patient_id,size", "A,12 mm", "B,3.5 mm", "C,40mm")
+    assert "row 2, 3, 4: size has '12 mm', '3.5 mm', '40mm'" in capsys.readouterr().out
 
 
 def test_signs_and_brackets_that_are_values_are_kept(read):

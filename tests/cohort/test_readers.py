@@ -21,7 +21,7 @@ def test_long_and_wide_tables_give_the_same_reads(read):
         "Slide,Lesion,Rater,Grade", "s1,2,dr a,1", "s1,1,Dr B,3", "s1,2,Dr B,", "s1,1,Dr A,2", "s1,1,Dr A,2"
     )
     wide = read(
-        "patient_id,slide_id,object_id,Dr B,Dr A,Consensus,Notes", "P1,s1,1,3.0,2,3,hard", "P1,s1,2,NA,1,1,"
+        "patient_id,slide_id,object_id,Dr B,Dr A,Consensus,Notes", "P1,s1,1.0,3.0,2,3,hard", "P1,s1,2,NA,1,1,"
     )
     for found, rows in ((long, [5, 3, 2]), (wide, [2, 2, 3])):
         assert list(found) == ["slide_id", "object_id", "reader", "label", "row"]

@@ -113,6 +113,8 @@ def test_folds_beside_marks(study):
         own_split(manifest(), table("own.csv", fold=["0", "1", "1", "0"], Set=FOLLOWED["Set"]))
     with pytest.raises(UserError, match="the fold external may be a test set"):
         own_split(manifest(fold=["0", "1", "1", "external"]), None)
+    with pytest.raises(UserError, match="the fold Leeds test may be a test set"):
+        own_split(manifest(fold=["0", "1", "1", "Leeds test"]), None)
     with pytest.raises(UserError, match="assigns no folds"):
         own_split(manifest(), table("own.csv", Set=FOLLOWED["Set"]))
 

@@ -14,7 +14,7 @@ from lobule.cohort.manifest import Cohort
 from lobule.cohort.manifest.entries import Side
 from lobule.cohort.patient_column import PATIENT, read_patient_rows
 from lobule.cohort.patients import read_clinical_rows
-from lobule.cohort.train_test import checked_marks, has_folds, names_sides, role_of
+from lobule.cohort.train_test import checked_marks, has_folds, names_sides, role_of, roles_mentioned
 from lobule.errors import UserError, listed
 from lobule.tables import Table, is_missing, is_nameless
 
@@ -101,7 +101,9 @@ def _refuse_unclear_folds(source: Path | str, names: set[str]) -> None:
     """Among numbered folds, one called `external` or `validation` may be meant as the test set."""
     numbered = {name for name in names if name[-1].isdigit()}
     unclear = [
-        n for n in names - numbered if role_of(n) != TEST and role_of(n, weak=True) in (TEST, "validation")
+        name
+        for name in names - numbered
+        if role_of(name) != TEST and {role_of(name, weak=True), *roles_mentioned(name)} & {TEST, "validation"}
     ]
     if numbered and unclear:
         raise UserError(

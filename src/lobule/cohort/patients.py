@@ -21,6 +21,7 @@ _REPEATABLE = re.compile(
 )
 # A number that is only known to lie beyond a limit. 3+ is rather a staining score.
 _BOUND = r"([<>\u2264\u2265]=?|over|under|above|below)\s*-?\d[\d.,]*\s*%?|\d{2,}\s*\+"
+_WITH_UNIT = r"[<>]?\s*\d[\d.,]*\s*(%|[mcuµ]m|kg|y|yrs?|years?|months?|days?)"
 
 
 def read_patients(path: Path | str, id_column: str | None = None) -> pd.DataFrame:
@@ -51,7 +52,7 @@ def scan_patients(path: Path | str, id_column: str | None = None) -> tuple[pd.Da
         merged[name] = cells.groupby(patients).agg(lambda own: " + ".join(sorted(set(own))))
     warnings = [
         f"{table.path}, row {listed(strays.index, 5)}: {table.headers[name]} has "
-        f"{listed(map(repr, strays.unique()), 5)} among its numbers, so it is read as categories and not as a "
+        f"{listed(map(repr, strays.unique()), 5)} where plain numbers are expected, so it is read as categories and not as a "
         "measurement. To use it as one, write a plain number or nothing there."
         for name in values
         if len(strays := text_among_numbers(values[name]))
@@ -91,6 +92,8 @@ def text_among_numbers(column: pd.Series) -> pd.Series:
     cells = column.dropna().astype("str")
     numbers, problems = parse_numbers(cells.reset_index(drop=True).to_frame("cells"), "cells")
     strays, count = cells.iloc[list(problems)], np.isfinite(numbers).sum()
+    if strays.nunique() > 2 and strays.str.fullmatch(_WITH_UNIT, case=False).all():
+        return strays
     if not count or cells.str.fullmatch("0[0-9]+").any() or strays.str.fullmatch(r"[0-3]\+").all():
         return strays.iloc[:0]
     return (

@@ -61,7 +61,8 @@ def scan_readers(
         raise UserError(f"{table.path} holds no labels. Fill in at least one reader's.")
     reads = reads.assign(label=_one_notation(reads["label"]), row=reads.index)
     reads["slide_id"] = table.identifiers("slide_id", rows=reads.index).array
-    reads["object_id"] = table.frame["object_id"].loc[reads.index].array if "object_id" in table.frame else ""
+    objects = table.frame.get("object_id")
+    reads["object_id"] = _one_notation(objects).loc[reads.index].array if objects is not None else ""
     if by_row:
         reads["patient_id"] = one_spelling(table.identifiers("patient_id", rows=reads.index)).array
     keys = ["patient_id", *_READ] if by_row else _READ
@@ -168,7 +169,7 @@ def _from_wide(table: Table) -> pd.DataFrame:
 
 
 def _one_notation(labels: pd.Series) -> pd.Series:
-    """pandas writes grade 2 as 2.0 in the column of any reader who skipped a case."""
+    """pandas writes 2 as 2.0 in any column with a gap, such as that of a reader who skipped a case."""
     return labels.str.replace(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", regex=True)
 
 

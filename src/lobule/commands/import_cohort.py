@@ -17,7 +17,9 @@ def run(settings: ImportSettings) -> Path:
             f"source: there is no importer '{source}'. Choose from: {listed([DEMO, *sources()])}."
         )
     if source == DEMO:
-        if given := [name for name in ("pattern", "annotations", "mpp") if getattr(settings, name) is not None]:
+        if given := [
+            name for name in ("pattern", "annotations", "mpp") if getattr(settings, name) is not None
+        ]:
             raise UserError(f"source={DEMO} takes no {listed(given)}. Leave it out, or use source=folder.")
         manifest = ensure_demo(Path(settings.out or settings.path or study_root() / "data" / DEMO))
     elif not settings.path:
@@ -28,7 +30,9 @@ def run(settings: ImportSettings) -> Path:
             settings.out or study_root() / "data" / (path.resolve().name if source == "folder" else source)
         )
         annotations = Path(settings.annotations) if settings.annotations else None
-        imported = import_cohort(source, path, out, pattern=settings.pattern, annotations=annotations, mpp=settings.mpp)
+        imported = import_cohort(
+            source, path, out, pattern=settings.pattern, annotations=annotations, mpp=settings.mpp
+        )
         manifest = imported.manifest
         for note in imported.notes:
             say(note)

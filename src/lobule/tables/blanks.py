@@ -27,7 +27,7 @@ def is_missing(cells: pd.Series, *, among_numbers: bool = False) -> pd.Series:
 
 
 def is_nameless(cells: pd.Series) -> pd.Series:
-    """Which cells cannot be identifiers: blanks, errors such as #REF!, and the caption of a summary row."""
+    """Which cells cannot be identifiers: blanks, errors such as #REF!, a summary row's caption, a code fence."""
     return cells.str.fullmatch(
-        r"(#(n/a|[a-z/0]+[!?])|((grand |sub)?totals?|sum|mean|median|average):?)?", case=False
+        r"(`{3}\w*|#(n/a|[a-z/0]+[!?])|((grand |sub)?totals?|sum|mean|median|average):?)?", case=False
     )

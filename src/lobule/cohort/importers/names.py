@@ -83,7 +83,11 @@ class NamedFile:
         for name in (self.name, self.core):
             if match := _SERIES.fullmatch(name):
                 file, series = filter(None, match.groups())
-                return None if _LATER_SERIES.fullmatch(_ROLE_AT_ENDS.sub("", series) or series) else (file, series)
+                return (
+                    None
+                    if _LATER_SERIES.fullmatch(_ROLE_AT_ENDS.sub("", series) or series)
+                    else (file, series)
+                )
         return None
 
     def image_and_class(self) -> list[tuple[str, str]]:

@@ -80,7 +80,9 @@ class Pairing:
         for image, files in self.files_of.items():
             for suffix in {file.relative.suffix for file in files if file.series}:
                 # Either several series, of which Lobule reads one, or an old export beside a new one.
-                exports = [f for f in files if f.relative.suffix == suffix and (f.series or f.name == image.name)]
+                exports = [
+                    f for f in files if f.relative.suffix == suffix and (f.series or f.name == image.name)
+                ]
                 if len(exports) > 1:
                     self._ambiguities.append(f"{image} has several exports: {listed(exports)}")
 
@@ -148,11 +150,17 @@ class Pairing:
         # A lone P1_CK5_mask.png is rather the mask of a missing slide. A class recurs, or has others beside it.
         of_class = Counter(label for _, label in readings.values())
         of_image = Counter(name for name, _ in readings.values())
-        of_image.update(image.name for image, own in self.files_of.items() if any(f.could_be_mask for f in own))
-        wanted = {f: name for f, (name, label) in readings.items() if of_class[label] > 1 or of_image[name] > 1}
+        of_image.update(
+            image.name for image, own in self.files_of.items() if any(f.could_be_mask for f in own)
+        )
+        wanted = {
+            f: name for f, (name, label) in readings.items() if of_class[label] > 1 or of_image[name] > 1
+        }
         others = [file for file in self.unpaired if file not in wanted]
         self.unpaired = list(wanted)
-        self._match(images, lambda image: {image.name, image.core, "/".join(("", *image.place))}, wanted.__getitem__)
+        self._match(
+            images, lambda image: {image.name, image.core, "/".join(("", *image.place))}, wanted.__getitem__
+        )
         missed = set(self.unpaired)
         self.unpaired += others
         return [file for file in wanted if file not in missed]

@@ -36,21 +36,31 @@ def save_import(manifest: Path, entries: Sequence[Entry], tables: Mapping[Path, 
     if written.may_write(manifest, text):
         written.write({**contents, manifest: text})
         return
-    proposal, remedy = manifest.with_name(PROPOSAL), f"Rename or delete {PROPOSAL} beside it, and import again."
+    proposal, remedy = (
+        manifest.with_name(PROPOSAL),
+        f"Rename or delete {PROPOSAL} beside it, and import again.",
+    )
     if written.may_write(proposal, text):
         written.write({**contents, proposal: text})
         remedy = f"The new manifest is {proposal}: copy the rows that you want from it into yours."
-    raise UserError(f"The import would change {manifest}, which may hold your edits, so it was kept. {remedy}")
+    raise UserError(
+        f"The import would change {manifest}, which may hold your edits, so it was kept. {remedy}"
+    )
 
 
 def _with_slide_ids(entries: Sequence[Entry], manifest: Path) -> list[Entry]:
     """A slide keeps the id that it has in the manifest already, since readers' tables refer to it."""
     folder, earlier = ManifestFolder(manifest), _earlier_ids(manifest)
     entries = [
-        replace(entry, slide_id=entry.slide_id or earlier.get((entry.patient_id, folder.lasting_cell(entry.image)), ""))
+        replace(
+            entry,
+            slide_id=entry.slide_id or earlier.get((entry.patient_id, folder.lasting_cell(entry.image)), ""),
+        )
         for entry in entries
     ]
-    return [replace(entry, slide_id=name) for entry, name in zip(entries, slide_ids(entries, folder), strict=True)]
+    return [
+        replace(entry, slide_id=name) for entry, name in zip(entries, slide_ids(entries, folder), strict=True)
+    ]
 
 
 def _earlier_ids(manifest: Path) -> dict[tuple[str, str], str]:
@@ -59,7 +69,10 @@ def _earlier_ids(manifest: Path) -> dict[tuple[str, str], str]:
     except UserError:  # there is none, or the user has made it into something else
         return {}
     frame = frame.drop_duplicates(["patient_id", "image"], keep=False)
-    return {(patient, image): name for patient, image, name in frame[["patient_id", "image", "slide_id"]].to_numpy()}
+    return {
+        (patient, image): name
+        for patient, image, name in frame[["patient_id", "image", "slide_id"]].to_numpy()
+    }
 
 
 class _Written:

@@ -35,7 +35,9 @@ def _is_binary(path: Path) -> bool:
     try:
         with Image.open(path) as picture:
             pixels = picture.width * picture.height
-            too_rich = len(picture.getbands()) > 1 and path.stat().st_size > pixels * _MOST_BYTES_PER_COLOUR_PIXEL
+            too_rich = (
+                len(picture.getbands()) > 1 and path.stat().st_size > pixels * _MOST_BYTES_PER_COLOUR_PIXEL
+            )
             if pixels > MOST_PIXELS or too_rich:
                 return False
             values = np.asarray(picture.convert("L") if len(picture.getbands()) > 1 else picture)

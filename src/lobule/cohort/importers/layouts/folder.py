@@ -16,7 +16,6 @@ from lobule.slides import SLIDE_SUFFIXES
 SETTINGS = ("pattern", "annotations")
 
 
-
 def find(request: Request) -> Found:
     found = Found()
     images, files = _images_and_annotations(request, found)
@@ -90,9 +89,7 @@ def _images_and_annotations(request: Request, found: Found) -> tuple[list[NamedF
 
 def _unread(files: list[NamedFile], found: Found) -> list[NamedFile]:
     """Files that are neither an image of their own nor an annotation, whatever their suffix."""
-    scans = {
-        file.name for file in files if file.has_suffix(SLIDE_SUFFIXES) and not file.has_suffix(PICTURES)
-    }
+    scans = {file.name for file in files if file.has_suffix(SLIDE_SUFFIXES) and not file.has_suffix(PICTURES)}
     # A slide's label can show the patient's name, and must never be taken for a mask.
     photographs = [file for file in files if file.has_suffix(PICTURES) and file.photograph_of in scans]
     found.report("Label and overview photographs, left out", photographs)
