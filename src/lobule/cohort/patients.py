@@ -52,8 +52,8 @@ def scan_patients(path: Path | str, id_column: str | None = None) -> tuple[pd.Da
         merged[name] = cells.groupby(patients).agg(lambda own: " + ".join(sorted(set(own))))
     warnings = [
         f"{table.path}, row {listed(strays.index, 5)}: {table.headers[name]} has "
-        f"{listed(map(repr, strays.unique()), 5)} where plain numbers are expected, so it is read as categories and not as a "
-        "measurement. To use it as one, write a plain number or nothing there."
+        f"{listed(map(repr, strays.unique()), 5)} where plain numbers are expected, so it is read as categories "
+        "and not as a measurement. To use it as one, write a plain number or nothing there."
         for name in values
         if len(strays := text_among_numbers(values[name]))
     ]

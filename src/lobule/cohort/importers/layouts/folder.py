@@ -8,8 +8,8 @@ from lobule.cohort.importers.names import PICTURES, NamedFile
 from lobule.cohort.importers.pairing import Pairing
 from lobule.cohort.importers.pattern import EXAMPLES, PathPattern
 from lobule.cohort.importers.source import Found, Request, files_under
-from lobule.cohort.manifest import Entry
 from lobule.cohort.importers.unmarked_masks import unmarked_masks
+from lobule.cohort.manifest import Entry
 from lobule.errors import UserError, listed
 from lobule.slides import SLIDE_SUFFIXES
 
