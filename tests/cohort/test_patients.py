@@ -104,6 +104,7 @@ def test_the_gdcs_row_per_treatment(read, header):
         ["Study ID,Patient ID,Sample ID,Age", "brca,A,A-01,50", "brca,B,B-01,60"],
         ["Study ID,Subject,Age", "brca,A,50", "brca,B,60"],
         ["Case,Subject,Age", "A,A,50", "B,B,60"],
+        ["#,Patient,Group,Age", "1,A,case,50", "2,B,control,60"],
         ["ID,Case,Age", "1,A,50", "2,B,60"],
         *([f"{name},Age", "A,50", "B,60"] for name in ("Study ID", "Patient No.", "record_id", "MRN", "ID")),
     ],
@@ -119,7 +120,7 @@ def test_the_column_of_ids_is_named_and_never_guessed(read):
         read(*lines)
     assert read(*lines, id_column="mrn").index.tolist() == ["901", "902"]
     with pytest.raises(UserError, match=r"no column patient_id.*Kennung, Age.*patient_column=COLUMN"):
-        read("Kennung,Age", "A,50")
+        read("Kennung,Age,Group", "A,50,case", "B,60,case")
     assert read("Title", "patient_id,Kennung,Age", "1,A,50", id_column="Kennung").to_dict() == {
         "age": {"A": 50}
     }

@@ -37,6 +37,8 @@ REFUSED = [
     ("Cohort", ["training", "training", "training", "validation"], "validation patients .* but no test"),
     ("Cohort", ["derivation", "derivation", "derivation", "Validation"], "validation patients"),
     ("train_test", ["0", "0", "0", "1"], "may mark the test patients"),
+    ("is_train", ["x", "x", "x", ""], "may mark the test patients"),
+    ("Partition", ["0", "0", "1", "2"], "row 2: Partition is '0'"),
     ("Test", ["no", "no", "no", "yes"], "may mark the test patients"),
 ]
 ORDINARY = {

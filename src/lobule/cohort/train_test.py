@@ -30,6 +30,7 @@ _WEAK_SPELLINGS: dict[Role, str] = {
 }
 _SUFFIX = r"(set|data|dataset|cohort|group|split|subset|samples?|cases|patients|images|slides)?(\d+|[abc])?"
 _ROLE_WORD = re.compile("train|test|val|h[oe]ld", re.IGNORECASE)
+_SPLIT_HEADER = re.compile(r".*(train.*test|test.*train).*|(data_?(set)?_?)?(partition|split)")
 _FLAG_HEADER = re.compile(r"(is|in|isin|for|use[d]?for)?(.*?)(flag|only)?")
 _FLAGS = {
     **dict.fromkeys(("1", "1.0", "1,0", "true", "t", "yes", "y", "x"), True),
@@ -138,7 +139,8 @@ def _column_roles(table: Table, name: str) -> dict[str, Role | None]:
     """The role of each of the column's values, with None where it is unclear. Empty for an ordinary column."""
     counts = table.frame[name].value_counts()
     values = counts.index.tolist()
-    if name != _DECLARED and not roles_mentioned(name) and not _flag_role(name):
+    is_named = bool(_SPLIT_HEADER.fullmatch(name))
+    if name != _DECLARED and not is_named and not _flag_role(name):
         # This is asked of every column of every table, so most must be dismissed quickly.
         weak = (role_of(value, weak=True) for value in values[:_MOST_VALUES] if value[:1].isalpha())
         if not any(weak) and not any(map(roles_mentioned, values[:_MOST_VALUES])):
@@ -153,6 +155,8 @@ def _column_roles(table: Table, name: str) -> dict[str, Role | None]:
         return {}  # an importer's record of lists that had no test set
     if flags := _flag_roles(table, name, values):
         return flags
+    if is_named and 1 < len(values) <= 3:  # codes, such as 0, 1 and 2 for train, validation and test
+        return roles
     if len(values) > _MOST_VALUES:  # remarks or names, unless most of the rows say train or test
         return roles if counts[[v for v in values if role_of(v)]].sum() * 2 > counts[values].sum() else {}
     found = set(roles.values())
@@ -184,7 +188,11 @@ def _flag_roles(table: Table, name: str, values: list[str]) -> dict[str, Role | 
     if not values or not all(value.lower() in _FLAGS for value in values):
         return {}
     role = _flag_role(name)
-    if roles_mentioned(name) >= {"train", "test"} or name in ("test", "testing", "training"):
+    # Where only training patients are ticked, the others may be test patients or just new.
+    only_ticks = (
+        role == "train" and all(_FLAGS[v.lower()] for v in values) and (table.frame[name] == "").any()
+    )
+    if only_ticks or _SPLIT_HEADER.fullmatch(name) or name in ("test", "testing", "training"):
         raise UserError(
             f"{table.path}: the column {table.headers[name]} holds {listed(sorted(values))}, and may mark the "
             "test patients. If it does, write train and test in it. If not, give it another header."

@@ -63,13 +63,25 @@ class Expected:
         """The first row with every required column, or else the one that looks most like a header."""
         # cBioPortal describes the columns in rows that start with #, above the real header.
         comments = len(list(takewhile(lambda row: row and row[0].startswith("#"), top)))
+        if comments < 2:  # a header may start with a column called #
+            comments = 0
         if self.required or self.one_of:
             order = (*range(comments, len(top)), *range(comments))
-            fitting = (at for at in order if len(top[at]) <= MOST_COLUMNS and self.fits(top[at]))
+            fitting = (at for at in order if self._heads(top, at))
             if (first := next(fitting, None)) is not None:
                 return first if _width(top[first]) > 2 else _below_title(top, first, fitting)
-        start = comments if 1 < comments < len(top) else 0
+        start = comments if comments < len(top) else 0
         return start + _first_full_row(top[start:])
+
+    def _heads(self, top: Sequence[Row], position: int) -> bool:
+        """A row of data can hold a header's word too, as `case` among cases and controls. Then the word recurs."""
+        row = top[position]
+        if len(row) > MOST_COLUMNS or not self.fits(row):
+            return False
+        words = [column for column, cell in enumerate(row) if header_key(cell) in self._one_of_keys]
+        others = [other for other in top if other != row and len(other) == len(row)]
+        recurs = (any(other[column] == row[column] for other in others) for column in words)
+        return not position or not words or not all(recurs)
 
     def names(self, path: Path, row_number: int, header: Row) -> list[str]:
         """A distinct name for every cell of the header."""

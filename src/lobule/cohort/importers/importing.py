@@ -1,7 +1,6 @@
 """Running a source over a folder."""
 
 import importlib
-import math
 import os
 import pkgutil
 from dataclasses import dataclass, replace
@@ -38,8 +37,6 @@ def import_cohort(
 
     `mpp` is the microns per pixel of every image, in place of what the files or the source say.
     """
-    if mpp is not None and not 0 < mpp < math.inf:
-        raise UserError(f"mpp={mpp} is not a pixel size. Give microns per pixel, such as 0.25.")
     if source not in sources():
         raise UserError(f"There is no source {source!r}. Choose from: {listed(sources())}.")
     layout = importlib.import_module(f"{layouts.__name__}.{source}")
