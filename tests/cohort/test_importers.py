@@ -244,7 +244,7 @@ def test_the_pixel_size_is_given_at_import(data, study):
     given = {"source": "folder", "path": data(["P1.png", "P2.png"]), "pattern": "{patient}"}
     manifest = api.import_cohort(**given, out="out", mpp=0.46)
     assert [entry.mpp for entry in read_manifest(manifest).entries] == [0.46, 0.46]
-    with pytest.raises(UserError, match="mpp=0.* above 0"):
+    with pytest.raises(UserError, match=r"mpp=0.* above 0"):
         api.import_cohort(**given, out="out", mpp=0)
     with pytest.raises(UserError, match="takes no mpp"):
         api.import_cohort(source="demo", mpp=0.5)

@@ -87,7 +87,7 @@ def text_among_numbers(column: pd.Series) -> pd.Series:
 
     Empty for a column that is numbers already, or that is plainly categories or codes.
     """
-    if pd.api.types.is_numeric_dtype(column):
+    if pd.api.types.is_numeric_dtype(column) or not column.str.contains("[0-9]").any():
         return column.iloc[:0]
     cells = column.dropna().astype("str")
     numbers, problems = parse_numbers(cells.reset_index(drop=True).to_frame("cells"), "cells")
