@@ -146,6 +146,13 @@ def test_pale_immunohistochemistry_stays(tmp_path, glass, counterstain):
     assert mask[100:300, 100:400].mean() > 0.95 and not mask[:, 420:].any()
 
 
+def test_even_beige_tissue_is_not_the_glass_when_brighter_glass_is_in_view(tmp_path):
+    rgb = canvas()
+    rgb[30:370, 30:570] = 236, 228, 222
+    mask = mask_of(tmp_path, rgb)
+    assert mask[32:368, 32:568].all() and not mask[:20].any()
+
+
 @pytest.mark.parametrize("glass", GLASSES)
 @pytest.mark.parametrize("flaw", ["noise", "vignette", "pen", "debris", "white", "black"])
 def test_a_blank_slide_has_no_tissue(tmp_path, glass, flaw):
@@ -173,6 +180,14 @@ def test_real_tissue_recoloured_to_blue_or_green_stays_as_a_needle_core(tmp_path
     rgb = canvas((241, 238, 239), (200, 300))
     rgb[80:120, 50:240] = strip
     assert mask_of(tmp_path, rgb)[80:120, 50:240].mean() > 0.98
+
+
+@pytest.mark.parametrize("passes", [(0.33, 0.23, 0.29), (0.15, 0.35, 0.8), (0.15, 0.6, 0.35)])
+def test_synthetic_ink_over_real_tissue_goes(tmp_path, public_data, passes):
+    rgb = open_slide(public_data / "breast_section" / "her2st_B4.tif").read(0, 0, 800, 850, mpp=8)
+    drawn = cv2.circle(np.zeros(rgb.shape[:2], np.uint8), (300, 560), 100, 1, 36) > 0
+    mask = mask_of(tmp_path, np.where(drawn[..., None], rgb * np.array(passes), rgb))
+    assert mask[drawn].mean() < 0.05 and mask[520:600, 260:340].all()
 
 
 def test_the_pink_glass_of_a_real_frozen_section(public_data):

@@ -75,7 +75,7 @@ def estimate_glass(rgb: np.ndarray) -> Glass:
     ):
         if np.count_nonzero(candidates) >= share * darkest.size:
             # Shadows, bubbles and unstained tissue can be flat and grey too, but they are darker than glass.
-            candidates &= darkest >= np.percentile(darkest[candidates], 90) - FAINTEST_SHADE
+            candidates &= darkest >= np.percentile(darkest[candidates], 97) - FAINTEST_STAIN
             return _measured(rgb[candidates], smooth[candidates])
     return Glass()
 

@@ -12,7 +12,7 @@ import cv2
 import numpy as np
 
 from lobule.slides.glass import extremes
-from lobule.slides.morphology import filled, grain, in_strips, morph
+from lobule.slides.morphology import filled, in_strips, morph
 
 BLUE, GREEN, RED, DARK, BLACK = (1 << bit for bit in range(5))
 PENS = (BLUE, GREEN, RED, DARK)
@@ -21,9 +21,10 @@ NARROWEST_MICRONS, WIDEST_MICRONS, SMALLEST_DOT_MICRONS, FRINGE_MICRONS = 60, 30
 GAP_MICRONS = 300
 SHORTEST_STROKE, MOST_LOOPS = 4.5, 4  # its length in widths, and how many areas it may enclose
 # Ink hides the texture under it, so neighbouring pixels differ by no more than this, as a rule and at most.
-USUAL_GRAIN, HIGHEST_GRAIN = 16, 24
+USUAL_GRAIN, HIGHEST_GRAIN = 20, 24
 # A colour that covers this share of the tissue, apart from any strokes, is one of the slide's stains.
 STAIN_SHARE = 0.1
+MOST_SAMPLES = 5000
 
 
 class Patch(NamedTuple):
@@ -49,7 +50,7 @@ def find_ink(balanced: np.ndarray, stained: np.ndarray, microns: float) -> np.nd
     colours = in_strips(_ink_colours, balanced)
     # No stain is an opaque, neutral black over an area that is wider than a nucleus.
     ink = morph(colours & BLACK > 0, cv2.MORPH_OPEN, NARROWEST_MICRONS / microns)
-    patches = {colour: list(_patches(colours & colour > 0, balanced, microns)) for colour in PENS}
+    patches = {colour: list(_patches(colours, colour, balanced, microns)) for colour in PENS}
     tissue = stained & ~ink
     for patch in chain(*patches.values()):
         if patch.is_stroke:
@@ -91,12 +92,14 @@ def _ink_colours(rgb: np.ndarray) -> np.ndarray:
     return np.bitwise_or.reduce([mask * np.uint8(bit) for bit, mask in found.items()])
 
 
-def _patches(coloured: np.ndarray, rgb: np.ndarray, microns: float) -> Iterator[Patch]:
+def _patches(colours: np.ndarray, colour: int, rgb: np.ndarray, microns: float) -> Iterator[Patch]:
     """The areas of one colour that are as wide as a pen's nib could be."""
+    coloured = colours & colour > 0
     if not morph(coloured, cv2.MORPH_ERODE, NARROWEST_MICRONS / microns).any():
         return
     solid = morph(filled(coloured, (GAP_MICRONS / microns) ** 2), cv2.MORPH_OPEN, NARROWEST_MICRONS / microns)
     count, labels, stats, _ = cv2.connectedComponentsWithStats(solid.view(np.uint8))
+    del coloured, solid
     for label in range(1, count):
         left, top, width, height, area = stats[label].tolist()
         place = np.s_[max(top - 1, 0) : top + height + 1, max(left - 1, 0) : left + width + 1]
@@ -109,8 +112,18 @@ def _patches(coloured: np.ndarray, rgb: np.ndarray, microns: float) -> Iterator[
         # Not the very widest place, which is where a stroke crosses itself.
         nib = 2 * float(np.percentile(depth[pixels], 95))
         is_stroke = area >= SHORTEST_STROKE * nib**2 and loops <= MOST_LOOPS
-        core = depth >= min(radius, max(3, nib / 4))
-        # Over tissue, ink still lets texture through in its own colour, so the usual grain is its darkest channel's.
-        usual = float(np.median(grain(extremes(rgb[place])[0], 3)[core]))
-        highest = float(np.percentile(extremes(grain(rgb[place], 3))[1][core], 99.5))
+        core = np.flatnonzero(depth >= min(radius, max(3, nib / 4)))
+        around = _neighbourhoods(rgb[place], core[:: 1 + len(core) // MOST_SAMPLES])
+        # Texture shows through coloured ink in its own colour, and through dark ink least in the lightest channel.
+        channel = around.max(axis=2) if colour == DARK else around.min(axis=2)
+        usual = float(np.median(np.ptp(channel, axis=1)))
+        highest = float(np.percentile(np.ptp(around, axis=1).max(axis=1), 99.5))
         yield Patch(place, pixels, area, nib, is_stroke, usual, highest)
+
+
+def _neighbourhoods(rgb: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """The 3 x 3 pixels round each flat position, as (position, 9, channel)."""
+    height, width = rgb.shape[:2]
+    rows, columns = np.divmod(positions[:, None], width)
+    down, across = np.mgrid[-1:2, -1:2].reshape(2, 9)
+    return rgb[(rows + down).clip(0, height - 1), (columns + across).clip(0, width - 1)]

@@ -50,7 +50,8 @@ def find_tissue(slide: Slide, region: Box | None = None) -> Tissue:
     stained = _stained(rgb, coloured, glass)
     # In a grey image, dark is just dense.
     in_colour = bool(np.any(rgb[..., 0] != rgb[..., 1]))
-    ink = find_ink(glass.balance(rgb), stained, microns) if in_colour else np.zeros_like(stained)
+    rgb = glass.balance(rgb)
+    ink = find_ink(rgb, stained, microns) if in_colour else np.zeros_like(stained)
     del rgb
     return Tissue(_sections(stained & ~ink, coloured, microns) & ~ink, window, glass)
 
