@@ -10,11 +10,12 @@ from lobule.errors import UserError
 
 SLIDE_SUFFIXES = frozenset(
     {".svs", ".ndpi", ".vms", ".vmu", ".mrxs", ".scn", ".bif", ".svslide", ".czi", ".dcm", ".avs"}
-    | {".tif", ".tiff", ".btf", ".tf8", ".qptiff", ".png", ".jpg", ".jpeg"}
+    | {".tif", ".tiff", ".btf", ".tf8", ".qptiff", ".png", ".jpg", ".jpeg", ".bmp"}
 )
 SIGNATURES = {
     "png": (b"\x89PNG",),
     "jpeg": (b"\xff\xd8\xff",),
+    "bmp": (b"BM",),
     "tiff": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
 }
 MOST_PIXELS = 16_384**2

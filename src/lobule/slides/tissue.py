@@ -72,21 +72,31 @@ def _stained(rgb: np.ndarray, coloured: np.ndarray, glass: Glass) -> np.ndarray:
     """The pixels that differ from the glass as tissue does, rather than as uneven lighting does."""
     darkest = np.minimum(in_strips(lambda strip: extremes(strip)[0], rgb), min(glass.colour))
     # The membranes of fat can be too faint to have a hue, but they are darker than what lies beside them.
-    lines = cv2.morphologyEx(darkest, cv2.MORPH_BLACKHAT, np.ones((5, 5), np.uint8))
-    membranes = (lines >= max(FAINTEST_STAIN, 5 * glass.noise)) & glass.shaded(rgb, FAINTEST_STAIN)
+    faintest = max(FAINTEST_STAIN, 5 * glass.noise)
+    membranes = cv2.morphologyEx(darkest, cv2.MORPH_BLACKHAT, np.ones((5, 5), np.uint8)) >= faintest
+    membranes &= glass.shaded(rgb, FAINTEST_STAIN)
     stained = in_strips(glass.tinted, rgb) | membranes | glass.shaded(rgb)
-
-    # Shadows, and stain that has bled into the mounting medium, are featureless and fade into the glass.
-    # Tissue has texture or at least an edge.
-    smooth = cv2.absdiff(darkest, cv2.blur(darkest, (5, 5))) <= max(2, 3 * glass.noise)
     strong = coloured | glass.shaded(rgb, DEEP_SHADE)
-    smooth = morph(smooth & ~strong, cv2.MORPH_ERODE, 3)
+    smooth = (cv2.absdiff(darkest, cv2.blur(darkest, (5, 5))) <= max(2, 3 * glass.noise)) & ~strong
+    strong |= membranes
+    del darkest, membranes
+    stained &= strong | ~_haze(stained, smooth)
+    return stained & ~glass.shaded(rgb, UNSCANNED_BLACK)
+
+
+def _haze(stained: np.ndarray, smooth: np.ndarray) -> np.ndarray:
+    """Shadows, and stain that has bled into the mounting medium, are featureless and fade into the glass.
+
+    Tissue has texture or at least an edge.
+    """
+    smooth = morph(smooth, cv2.MORPH_ERODE, 3)
     faint = stained & smooth
+    if not faint.any():
+        return faint
     rim = faint & ~morph(faint, cv2.MORPH_ERODE, 3)
     fading = rim & morph(smooth & ~stained, cv2.MORPH_DILATE, 3)
-    haze = parts_where(faint, lambda rims, fades: fades > rims / 5, rim, fading)
-    haze = morph(haze, cv2.MORPH_DILATE, 5) & ~strong & ~membranes
-    return stained & ~haze & ~glass.shaded(rgb, UNSCANNED_BLACK)
+    del smooth
+    return morph(parts_where(faint, lambda rims, fades: fades > rims / 5, rim, fading), cv2.MORPH_DILATE, 5)
 
 
 def _sections(stained: np.ndarray, coloured: np.ndarray, microns: float) -> np.ndarray:
