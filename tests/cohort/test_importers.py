@@ -225,6 +225,14 @@ def test_importing_again_adds_new_slides_and_keeps_the_old_ones_ids(data, run):
     assert [entry.slide_id for entry in cohort.entries] == ["he", "P2_he"]
 
 
+def test_another_cohorts_manifest_is_not_replaced(data, run):
+    root = data(["Leeds/P1.svs", "York/P1.svs"])
+    cohort, _ = run("folder", root / "Leeds", pattern="{patient}")
+    with pytest.raises(UserError, match="another cohort's"):
+        run("folder", root / "York", pattern="{patient}")
+    assert read_manifest(cohort.path) == cohort
+
+
 def test_an_edited_manifest_is_kept_and_the_new_one_put_beside_it(data, run):
     manifest = run("folder", data(["P1.svs", "P2.svs"]), pattern="{patient}")[0].path
     edited = "".join(manifest.read_text().splitlines(keepends=True)[:-1])

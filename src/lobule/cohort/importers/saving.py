@@ -25,9 +25,15 @@ def save_import(manifest: Path, entries: Sequence[Entry], tables: Mapping[Path, 
 
     If the manifest was edited, it is left as it is, and the new one is put beside it for the user to copy from.
     """
-    written = _Written(manifest.parent)
+    written, earlier = _Written(manifest.parent), _earlier_ids(manifest)
     contents = {file: table_text(frame).encode() for file, frame in tables.items()}
-    text = table_text(manifest_frame(manifest, _with_slide_ids(entries, manifest))).encode()
+    rows = manifest_frame(manifest, _with_slide_ids(entries, manifest, earlier))
+    text = table_text(rows).encode()
+    if earlier and {image for _, image in earlier}.isdisjoint(rows["image"]):
+        raise UserError(
+            f"{manifest} lists none of these images, so it is another cohort's. Set out= to another folder or, "
+            "if the images have only moved, rename that manifest."
+        )
     if edited := sorted(file for file in contents if not written.may_write(file, contents[file])):
         raise UserError(
             f"The import would change {listed(edited)}, which may hold edits. "
@@ -48,9 +54,11 @@ def save_import(manifest: Path, entries: Sequence[Entry], tables: Mapping[Path, 
     )
 
 
-def _with_slide_ids(entries: Sequence[Entry], manifest: Path) -> list[Entry]:
+def _with_slide_ids(
+    entries: Sequence[Entry], manifest: Path, earlier: Mapping[tuple[str, str], str]
+) -> list[Entry]:
     """A slide keeps the id that it has in the manifest already, since readers' tables refer to it."""
-    folder, earlier = ManifestFolder(manifest), _earlier_ids(manifest)
+    folder = ManifestFolder(manifest)
     entries = [
         replace(
             entry,
@@ -64,6 +72,7 @@ def _with_slide_ids(entries: Sequence[Entry], manifest: Path) -> list[Entry]:
 
 
 def _earlier_ids(manifest: Path) -> dict[tuple[str, str], str]:
+    """The slide ids in the manifest that is there already, by patient and image."""
     try:
         frame = read_table(manifest, ("patient_id", "slide_id", "image")).frame
     except UserError:  # there is none, or the user has made it into something else

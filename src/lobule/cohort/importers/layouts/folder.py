@@ -45,7 +45,7 @@ def find(request: Request) -> Found:
         (f"{image} with {listed(pairing.files_of[image])}" for image in pairing.loosely_paired),
     )
     found.report(
-        "Masks that are taken as one class each, named by their file or folder; give masks=per_class to read them",
+        "Masks that are taken as one class each, named by their file or folder",
         pairing.class_masks,
     )
     return found
