@@ -84,7 +84,7 @@ LAYOUTS = {
     ),
     "arrays, bitmaps and LabelMe": (
         "{patient}",
-        {"P1.png": ["P1", "P1.npy"], "P2.png": ["P2", "P2_mask.bmp"], "P3.jpg": ["P3", "P3.json"]},
+        {"P1.png": ["P1", "P1.npy"], "P2.bmp": ["P2", "P2_mask.bmp"], "P3.jpg": ["P3", "P3.json"]},
     ),
     "a mask per class, by name": (
         "{patient}",
@@ -254,7 +254,7 @@ def test_the_pixel_size_is_given_at_import(data, study):
     assert [entry.mpp for entry in read_manifest(manifest).entries] == [0.46, 0.46]
     with pytest.raises(UserError, match=r"mpp=0.* above 0"):
         api.import_cohort(**given, out="out", mpp=0)
-    with pytest.raises(UserError, match="takes no mpp"):
+    with pytest.raises(UserError, match="`mpp` would have no effect"):
         api.import_cohort(source="demo", mpp=0.5)
 
 

@@ -17,10 +17,6 @@ def run(settings: ImportSettings) -> Path:
             f"source: there is no importer '{source}'. Choose from: {listed([DEMO, *sources()])}."
         )
     if source == DEMO:
-        if given := [
-            name for name in ("pattern", "annotations", "mpp") if getattr(settings, name) is not None
-        ]:
-            raise UserError(f"source={DEMO} takes no {listed(given)}. Leave it out, or use source=folder.")
         manifest = ensure_demo(Path(settings.out or settings.path or study_root() / "data" / DEMO))
     elif not settings.path:
         raise UserError(f"path: say where the files are, as in `lobule import source={source} path=DIR`.")
