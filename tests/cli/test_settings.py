@@ -32,11 +32,20 @@ def test_help_lists_real_settings_and_a_valid_example(study, capsys, command):
     assert listed and listed <= {*settings, "experiment"}
 
 
-def test_a_misspelt_key_is_refused_before_anything_slow_is_imported(study):
-    code = "import sys; from lobule.cli.main import main; print(main(['train', 'stpes=5']), *sys.modules)"
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("stpes=5", "There is no setting 'stpes'. Did you mean steps?"),
+        ("crops=5", "`crops` would have no effect: only the grading task uses it. Leave it out."),
+    ],
+)
+def test_a_mistaken_key_is_refused_before_anything_slow_is_imported(study, mistake, message):
+    (study / "c.csv").touch()
+    command = ["train", "cohort=c.csv", mistake]
+    code = f"import sys; from lobule.cli.main import main; print(main({command}), *sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     status, *modules = done.stdout.split()
-    assert (status, done.stderr) == ("2", "Error: There is no setting 'stpes'. Did you mean steps?\n")
+    assert (status, done.stderr) == ("2", f"Error: {message}\n")
     assert not {"torch", "mlflow", "numpy", "pandas"} & set(modules)
 
 

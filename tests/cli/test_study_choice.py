@@ -159,6 +159,12 @@ def test_a_manifest_in_an_archive_is_sealed_by_the_study_that_uses_it(study, arc
     other = new_study(study / "other")
     with pytest.raises(UserError, match=r"sealed for testing in the study .*home, and not in .*other"):
         split_from(other, archive)
+    with chdir(other):
+        assert study_for("predict", "run=elsewhere", f"cohort={archive}") == other
+        (other / "data").mkdir()
+        (other / "data/tnbc").symlink_to(archive.parent)
+        with pytest.raises(UserError, match="sealed for testing in the study"):
+            study_for("train", "data=tnbc")
     # The remedy that the message gives.
     shutil.copytree(home / "splits", other / "splits")
     assert split_from(other, archive) == (sealed, other)

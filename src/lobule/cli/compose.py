@@ -89,8 +89,11 @@ def _compose(schema: type, overrides: list[str]) -> DictConfig:
     ]
     if issubclass(schema, Settings):
         # Under a study's own config.yaml, which may be from before some settings existed.
-        store.store("lobule_defaults", OmegaConf.load(shipped("conf") / "config.yaml"))
-        store.store("lobule_not_given", _normalisation_not_given(folders))
+        shipped_config = OmegaConf.load(shipped("conf") / "config.yaml")
+        own = next(folder for folder in folders if (folder / "config.yaml").is_file())
+        config = shipped_config if own == shipped("conf") else OmegaConf.load(own / "config.yaml")
+        store.store("lobule_defaults", shipped_config)
+        store.store("lobule_not_given", _normalisation_not_given(config))
         defaults += [
             "lobule_defaults",
             "config",
@@ -119,9 +122,8 @@ def _compose(schema: type, overrides: list[str]) -> DictConfig:
         return hydra.compose("lobule_command", overrides)
 
 
-def _normalisation_not_given(folders: list[Path]) -> dict[str, Any]:
+def _normalisation_not_given(config: Any) -> dict[str, Any]:
     """Empty the usual mean and deviation in config.yaml, so that any value that remains is the user's choice."""
-    config = OmegaConf.load(next(path for folder in folders if (path := folder / "config.yaml").is_file()))
     usual = USUAL_NORMALISATION.items()
     return {
         "model": {

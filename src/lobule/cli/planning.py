@@ -1,7 +1,7 @@
 """From a command's arguments to its jobs: validated settings, each with the study that it will run in."""
 
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -52,39 +52,38 @@ def plan_jobs(
 
     A setting that no job would read is refused, unless its argument is among the `optional` ones, which are meant
     for whichever stage has a use for them, or one of a pipeline's `other_models` would read it.
-    Whether a few settings are read depends on the cohort; without `read_cohort`, those are accepted.
+    Without `read_cohort` no data is opened, and the jobs are only fit to be shown.
     """
     schema = COMMANDS[command].schema_for(arguments)
     lines = jobs_for(schema, arguments, multirun)
-    studies = [_likely_study(line) for line in lines]
-    all_settings = [_compose_in(study, schema, line) for study, line in zip(studies, lines, strict=True)]
-
-    jobs = []
-    for likely, line, settings in zip(studies, lines, all_settings, strict=True):
-        study = choose_study(settings)
-        if study != likely and any((folder / "conf").is_dir() for folder in (study, likely)):
-            settings = _compose_in(study, schema, line)
-        jobs.append(Job(command, line, settings, study))
-
-    def of_other_models() -> Iterator[Any]:
-        for name in other_models:
-            # A network's own settings mean nothing to another.
-            shared = [text for text in lines[0] if not text.lstrip("+").startswith("model.network")]
-            yield _compose_in(jobs[0].study, schema, [*shared, override_for("model", name)])
-
     required = jobs_for(schema, [text for text in arguments if text not in optional], multirun)
     keys = list(dict.fromkeys(key for line in required for key in given_keys(line)))
-    with in_study(jobs[0].study):
-        refuse_unused(command, keys, chain((job.settings for job in jobs), of_other_models()), read_cohort)
+
+    def job_in(study: Path, line: list[str]) -> Job:
+        with in_study(study):
+            return Job(command, line, compose_settings(schema, line), study)
+
+    def check(jobs: list[Job], read_cohort: bool) -> None:
+        # A network's own settings mean nothing to another.
+        shared = [text for text in lines[0] if not text.lstrip("+").startswith("model.network")]
+        others = (job_in(jobs[0].study, [*shared, override_for("model", name)]) for name in other_models)
+        with in_study(jobs[0].study):
+            refuse_unused(command, keys, (job.settings for job in chain(jobs, others)), read_cohort)
+
+    # First without opening any data, so that most mistakes are reported at once.
+    jobs = [job_in(_likely_study(line), line) for line in lines]
+    check(jobs, read_cohort=False)
+    if not read_cohort:
+        return jobs
+    for number, job in enumerate(jobs):
+        if (study := choose_study(job.settings)) != job.study:
+            # Its conf/ may be another.
+            jobs[number] = job_in(study, job.overrides)
+    check(jobs, read_cohort=True)
     for job in jobs:
         if job.study != working_study():
             anchor_paths(job.settings, job.study)
     return jobs
-
-
-def _compose_in(study: Path, schema: type, overrides: list[str]) -> Any:
-    with in_study(study):
-        return compose_settings(schema, overrides)
 
 
 def _likely_study(overrides: list[str]) -> Path:

@@ -18,7 +18,6 @@ from platformdirs import user_state_path
 
 from lobule.digests import digest
 from lobule.errors import UserError
-from lobule.files import write_text
 from lobule.study import LEDGERS, is_study
 
 if TYPE_CHECKING:
@@ -61,8 +60,7 @@ class CohortRecord:
         # A patient whom the ledger has yet to place may still be drawn for the test set.
         rows = [entry for manifest in files[1:] for entry in manifest_rows(manifest)]
         images = set(file_keys(e.image for e in rows if self.is_sealed.get(match_key(e.patient_id), True)))
-        with suppress(OSError):
-            write_text(note, json.dumps({"stamp": stamp, "images": sorted(images)}))
+        _write_note(note, {"stamp": stamp, "images": sorted(images)})
         return images
 
 
@@ -100,11 +98,10 @@ def file_keys(paths: Iterable[Path]) -> dict[str, str]:
 
 
 def remember_study(root: Path) -> None:
-    """Note the study, unless the user's home is read-only."""
+    """Note the study, so that its seal is found from its data even where that lies outside it."""
     note = _notes() / f"{digest(str(root))}.study"
-    with suppress(OSError):
-        if not note.exists():
-            write_text(note, json.dumps(str(root)))
+    if not os.path.exists(note):  # noqa: PTH110 (Path raises where the home can't be read)
+        _write_note(note, str(root))
 
 
 def known_studies() -> list[Path]:
@@ -119,3 +116,12 @@ def known_studies() -> list[Path]:
 
 def _notes() -> Path:
     return user_state_path("lobule") / "studies"
+
+
+def _write_note(note: Path, content: object) -> None:
+    """A read-only home must not stop a command."""
+    # Imported late, like the manifest's reader, since the command line starts through this module.
+    from lobule.files import write_json
+
+    with suppress(OSError, UnicodeError):
+        write_json(note, content)

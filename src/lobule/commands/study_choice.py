@@ -21,8 +21,9 @@ from lobule.commands.known_studies import (
     known_studies,
     manifest_rows,
 )
+from lobule.commands.manifest_choice import DEMO
 from lobule.errors import UserError
-from lobule.settings import EvaluateSettings
+from lobule.settings import EvaluateSettings, PredictSettings, Settings
 from lobule.study import is_study, study_around, working_study
 
 # The first of these that is given decides the study.
@@ -41,18 +42,24 @@ def choose_study(settings: Any) -> Path:
     of_runs = list(dict.fromkeys(study for run in runs for study in holders_of(run)[:1]))
     finder = StudyFinder(of_runs)
     given = [Path(text) for key in DECIDING if (text := getattr(settings, key, None))]
-    if given:
-        study = finder.study_of(given[0])
-    elif images := getattr(settings, "images", None):
-        study = _writable(holders_of(Path(images))[:1])
-    elif isinstance(settings, EvaluateSettings) and settings.data.name:
-        study = working_study()
+    further = [Path(text) for key in FURTHER if (text := getattr(settings, key, None))]
+    if preset := _preset_manifest(settings):
+        study, further = working_study(), [preset, *further]
+    elif isinstance(settings, PredictSettings) and settings.images:
+        study = _writable(holders_of(Path(settings.images))[:1])
+    elif isinstance(settings, PredictSettings) and given:
+        study = finder.home_of(given[0])
+        # Predicting a sealed patient reveals nothing, so two claims are no reason to refuse.
+        with suppress(UserError):
+            study = finder.study_of(given[0])
+    elif given:
+        study, further = finder.study_of(given[0]), [path for path in further if path != given[0]]
     elif isinstance(settings, EvaluateSettings) and runs and (data := _trained_on(runs[0], of_runs)):
         study = finder.study_of(data)
     else:
         study = _writable(of_runs if len(of_runs) == 1 else [])
-    for path in (Path(text) for key in FURTHER if (text := getattr(settings, key, None))):
-        if path not in given[:1] and (rivals := finder.rival_seals(path, study)):
+    for path in further:
+        if rivals := finder.rival_seals(path, study):
             raise _two_claims(path, study, rivals[0])
     return study
 
@@ -97,17 +104,14 @@ class StudyFinder:
 
     def study_of(self, manifest: Path) -> Path:
         """The study of a manifest, or of a table of measurements."""
-        holders = holders_of(manifest)
-        near = dict.fromkeys([*holders, self.working, *self.of_runs])
-        listing = [record for study in near for record in self.records(study) if record.listing(manifest)]
-        if sealing := [record for record in listing if record.sealed]:
+        if sealing := [record for record in self._listing(manifest) if record.sealed]:
             study = sealing[0].study
             # Studies that share an archive's manifest each keep their own split of it.
             if study != self.working and (rivals := self._not_sealed_in(study, sealing)):
                 raise _two_claims(manifest, study, rivals[0])
             return study
 
-        home = listing[0].study if listing else _writable(holders)
+        home = self.home_of(manifest)
         rivals = self.rival_seals(manifest, home)
         if not rivals:
             return home
@@ -119,10 +123,20 @@ class StudyFinder:
             raise _two_claims(manifest, study, others[0])
         return study
 
+    def home_of(self, manifest: Path) -> Path:
+        """The manifest's study if no seal speaks for another."""
+        listing = self._listing(manifest)
+        return listing[0].study if listing else _writable(holders_of(manifest))
+
+    def _listing(self, manifest: Path) -> list[CohortRecord]:
+        """The ledgers that have the manifest, among the studies that the command itself points to."""
+        near = dict.fromkeys([*holders_of(manifest), self.working, *self.of_runs])
+        return [record for study in near for record in self.records(study) if record.listing(manifest)]
+
     def rival_seals(self, manifest: Path, home: Path) -> list[CohortRecord]:
         """Other studies' ledgers that seal patients of this manifest, whom `home` would not keep out."""
         own = [record for record in self.records(home) if record.listing(manifest)]
-        if any(record.sealed for record in own):
+        if any(record.sealed for record in own) or not manifest.is_file():
             return []
         others = [*holders_of(manifest), self.working, *self.of_runs, *known_studies()]
         if own and not self._seals_beside(home, others):
@@ -185,6 +199,14 @@ def _as_typed(path: Path) -> Path:
         if os.path.realpath(typed) == os.path.realpath(path):
             return typed
     return path.absolute()
+
+
+def _preset_manifest(settings: Any) -> Path | None:
+    """The manifest that `data=NAME` stands for, if the working folder's study has it. The demo is every study's own."""
+    if not isinstance(settings, Settings) or settings.cohort or settings.data.name in (None, DEMO):
+        return None
+    manifest = working_study() / str(settings.data.manifest)
+    return manifest if manifest.is_file() else None
 
 
 def _runs(settings: Any) -> list[Path]:
