@@ -172,4 +172,4 @@ def _mask_as(suffix):
 WRITERS = {
     writer.__name__[1:]: writer
     for writer in (_imagescope, _asap, _geojson, _ndpa, _spreadsheet, _parquet, _mask, _coco, _labelme)
-} | {"npy": _mask_as(".npy")}
+} | {"npy": _mask_as(".npy"), "bmp": _mask_as(".bmp")}

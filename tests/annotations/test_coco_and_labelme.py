@@ -108,6 +108,14 @@ def test_finding_an_image_by_name(names, expected):
     assert named_image(names, Path("data/P2/he.png")) == expected
 
 
+def test_another_patients_image_of_the_same_name_is_not_this_one(tmp_path):
+    for patient in "P1", "P2":
+        (tmp_path / patient).mkdir()
+        (tmp_path / patient / "he.png").touch()
+    assert named_image(["P1/he.png"], tmp_path / "P2" / "he.png") is None
+    assert named_image(["renamed/he.png"], tmp_path / "P2" / "he.png") == 0
+
+
 def test_labelme_shapes(tmp_path):
     patch = np.array([[1, 1, 0], [0, 1, 1]], np.uint8)
     encoded = base64.b64encode(saved(tmp_path / "patch.png", patch).read_bytes()).decode()

@@ -168,7 +168,7 @@ def nuclei():
     return mask
 
 
-@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.bmp"])
 def test_imagej_shows_masks_through_an_inverting_palette(tmp_path, nuclei, name):
     image = Image.fromarray(nuclei)
     image.putpalette(np.arange(255, -1, -1, dtype=np.uint8).repeat(3).tobytes())
@@ -178,7 +178,7 @@ def test_imagej_shows_masks_through_an_inverting_palette(tmp_path, nuclei, name)
 
 @pytest.mark.parametrize(
     ("name", "mode"),
-    [("a.png", "L"), ("a.png", "RGB"), ("a.png", "1"), ("a.tif", "1"), ("a.jpg", "L")],
+    [("a.png", "L"), ("a.png", "RGB"), ("a.png", "1"), ("a.tif", "1"), ("a.bmp", "1"), ("a.jpg", "L")],
 )
 def test_black_on_white_is_not_guessed(tmp_path, nuclei, name, mode):
     Image.fromarray(255 - nuclei).convert(mode).save(path := tmp_path / name)
@@ -192,6 +192,14 @@ def test_a_class_may_fill_most_of_an_image(tmp_path):
     mask = np.full((160, 200), 255, np.uint8)
     mask[:40, :90] = mask[100:110, 100:110] = 0
     assert np.array_equal(rendered(saved(tmp_path / "a.png", mask)), mask > 0)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "P"])
+def test_bmp_colours(tmp_path, index, mode):
+    image = Image.fromarray(index)
+    image.putpalette(COLOURS.tobytes())
+    image.convert(mode).save(tmp_path / "a.bmp")
+    assert np.array_equal(rendered(tmp_path / "a.bmp", NAMES, masks="colour"), index)
 
 
 @pytest.mark.parametrize(

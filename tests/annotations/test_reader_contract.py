@@ -13,7 +13,7 @@ SLIDE = slide_like(bounds=Box(24, 10, 150, 140))
 BOXES = [shapely.box(40, 20, 90, 44), shapely.box(100, 70, 120, 130)]
 
 
-@pytest.fixture(params=[*readers.all_readers(), "npy"])
+@pytest.fixture(params=[*readers.all_readers(), "npy", "bmp"])
 def write(request, tmp_path):
     return lambda boxes: WRITERS[request.param](tmp_path, boxes, SLIDE)
 

@@ -137,9 +137,10 @@ def test_given_points_keep_their_ids_and_regions_limit_the_search(runs, slides):
     assert read_csv(predict(runs["cell_classes"], images=None, cohort="cohort.csv"))["label"].tolist() == [
         "pure"
     ]
+    ids = read_annotations("a.geojson").shapes["id"]
     assert read_annotations("out/a.geojson").shapes[["id", "label"]].to_numpy().tolist() == [
-        ["1", "red"],
-        ["2", "blue"],
+        [ids[0], "red"],
+        [ids[1], "blue"],
     ]
     predict(runs["cells"], images=None, cohort="cohort.csv", within="roi")
     assert read_annotations("out/a.geojson").shapes["label"].tolist() == ["ROI", *["cell"] * 6]

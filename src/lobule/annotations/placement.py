@@ -65,11 +65,9 @@ def placed(shapes: pd.DataFrame, source: Source) -> pd.DataFrame:
         return shapes
     as_stored = TURNS[1]
     as_shown = TURNS[1 if slide.whole_slide else exif_orientation(slide.path)].T @ TURNS[source.orientation]
-    if (as_shown == as_stored).all() or source.frame == "stored":
-        turns = [as_stored]
-    else:
-        turns = [as_shown] if source.frame == "shown" else [as_shown, as_stored]
-    if source.canvas is None and turns[0] is as_stored:
+    unturned = (as_shown == as_stored).all() or source.frame == "stored"
+    turns = [as_stored] if unturned else [as_shown, as_stored]
+    if source.canvas is None and unturned:
         return shapes
 
     fitting = [placement for turn in turns if (placement := _fitted(turn, slide, source))]
@@ -80,7 +78,8 @@ def placed(shapes: pd.DataFrame, source: Source) -> pd.DataFrame:
             f"{slide.width} × {slide.height}, which is another shape. Pair it with the right image, "
             "or export it uncropped."
         )
-    placement = fitting[0] if len(fitting) == 1 or shapes.empty else _settled(fitting, shapes, slide, source)
+    is_known = len(fitting) == 1 or source.frame == "shown" or shapes.empty
+    placement = fitting[0] if is_known else _settled(fitting, shapes, slide, source)
     if placement.turn is not as_stored:
         source.note(
             "turned to the image's stored pixels, since it was drawn with an EXIF orientation applied"

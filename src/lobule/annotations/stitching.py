@@ -1,5 +1,6 @@
 """From label images, seen a block at a time, to whole pixel-exact polygons."""
 
+import warnings
 from collections import defaultdict
 from typing import Any
 
@@ -9,6 +10,9 @@ import shapely
 
 from lobule.annotations.geometry import moved, polygons_in_bulk, repaired
 from lobule.frame import Window
+
+# rasterio silences this itself, but in a way that fails when several threads trace outlines at once.
+warnings.filterwarnings("ignore", "Dataset has no geotransform", module="rasterio")
 
 PIECES_HELD = 10_000
 MOVED_AT_ONCE = 10_000

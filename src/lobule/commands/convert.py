@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from lobule.annotations import read_annotations, write_geojson
+from lobule.annotations.writing import is_as_written
 from lobule.console import say
 from lobule.errors import UserError
 from lobule.settings import ConvertSettings
@@ -10,16 +11,23 @@ from lobule.slides import open_slide
 
 
 def run(settings: ConvertSettings) -> Path:
+    """Write one annotation file, of any format, as GeoJSON for QuPath."""
     source = Path(settings.annotations)
     out = Path(settings.out or ".")
     if out.is_dir() or not out.suffix:
         out /= f"{source.stem}.geojson"
     if out.suffix.lower() not in (".geojson", ".json"):
         raise UserError(f"out: {out} should end in .geojson.")
-    if out.exists() and (not settings.overwrite or out.samefile(source)):
-        raise UserError(
-            f"out: {out} exists, and may hold someone's work. Choose another name, or say overwrite=true."
-        )
+    if out.exists():
+        if not out.is_file() or not is_as_written(out) or (source.exists() and out.samefile(source)):
+            raise UserError(
+                f"out: {out} is the input, or was written or edited outside Lobule, so it may hold someone's work. "
+                "Choose another name, or remove it yourself."
+            )
+        if not settings.overwrite:
+            raise UserError(f"out: {out} exists. Choose another name, or say overwrite=true.")
+    if settings.mpp and not settings.image:
+        raise UserError("mpp= is the pixel size of the image. Give that too, with image=.")
     slide = open_slide(settings.image, settings.mpp) if settings.image else None
     annotations = read_annotations(source, slide, masks=settings.masks.value)
     write_geojson(out, annotations, slide)

@@ -27,7 +27,7 @@ SUFFIXES = (".json",)
 class _Index(NamedTuple):
     images: list[dict[str, Any]]
     names: list[str]
-    categories: dict[str, str]
+    categories: dict[str, Any]
     annotations: dict[str, list[dict[str, Any]]]
     """By the image's id. Ids are compared as text, since some tools quote them in one list only."""
 
@@ -90,7 +90,7 @@ def _cached_index(path: Path, _size: int, _modified: int) -> _Index:
             annotations[str(item["image_id"])].append(item)
         images = list(content["images"])
         names, ids = [str(image["file_name"]) for image in images], {str(image["id"]) for image in images}
-        categories = {str(category["id"]): str(category["name"]) for category in content["categories"]}
+        categories = {str(category["id"]): category["name"] for category in content["categories"]}
     except MALFORMED as problem:
         raise source.error(
             f"not valid COCO ({problem!r}). It needs `images` with id and file_name, `categories` with id and name, "

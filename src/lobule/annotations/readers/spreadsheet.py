@@ -6,6 +6,8 @@ an outline before a box, and a box before a point. Where the columns allow two r
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -72,11 +74,12 @@ LABEL_TIERS = (
 KINDS_OF_SHAPE = r"(?i)poly(line|gon)|rect(angle)?|point|box|ellipse|oval|circle|freehand|"
 IMAGE_TITLE = r"(?i).*\.(tiff?|png|jpe?g|bmp)(:.*)?"  # what ImageJ puts under Label
 NO_CLASS_IN_NAME = r"(?i)Path[A-Z]\w+Object|annotation( \(.*\))?|detection|image|default"
+SMALLEST_KEPT_BYTES = 2**18
 THOUSANDS = r"-?[1-9][0-9]{0,2}\.[0-9]{3}"
 
 
 def read(source: Source) -> pd.DataFrame:
-    table = _rows_of_image(read_table(source.path, aliases=ALIASES), source)
+    table = _rows_of_image(_table(source.path), source)
     frame = table.frame
     for column in frame.columns.intersection(["id", *LABEL_TIERS[0]]):
         # Refuses a spreadsheet's Total row, which would be one more point.
@@ -87,6 +90,19 @@ def read(source: Source) -> pd.DataFrame:
         origin = "predicted" if "score" in frame else "drawn"
     scores = {"score": table.numbers("score")} if "score" in frame else {}
     return shape_table(geometries, _labels(table, source), origin=origin, ids=frame.get("id"), **scores)
+
+
+def _table(path: Path) -> Table:
+    status = path.stat()
+    if status.st_size < SMALLEST_KEPT_BYTES:
+        return read_table(path, aliases=ALIASES)
+    return _kept_table(path, status.st_size, status.st_mtime_ns)
+
+
+@lru_cache(1)
+def _kept_table(path: Path, _size: int, _modified: int) -> Table:
+    """A large table may serve every image of a cohort, and is parsed once for all of them."""
+    return read_table(path, aliases=ALIASES)
 
 
 def _rows_of_image(table: Table, source: Source) -> Table:
