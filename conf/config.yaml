@@ -23,6 +23,11 @@ icc: false             # convert colours to sRGB by the slide's profile
 predicted_truth: false # score against predictions that nobody has reviewed
 check_alignment: true  # refuse masks and outlines that don't sit on anything in their image
 
+# Who is who
+check_copies: true     # recognise images that were saved again, resized, flipped or cropped
+distinct_ids: false    # true says that ids such as 007 and 7, or P-01 and P01, are different patients
+same_patients: null    # whether ids that another cohort or a run also has are the same people; null asks if it matters
+
 # Splits
 split_by: kfold        # or site, patient
 folds: 3

@@ -68,7 +68,70 @@ def test_another_manifest_of_the_same_patients_shares_the_split(study):
 
 def test_an_unrelated_cohort_with_the_same_ids_has_its_own(study):
     folds(write_cohort(study / "first", 9), test_fraction=0.3)
-    assert "test" not in folds(write_cohort(study / "second", 9, side=64)).values()
+    second = write_cohort(study / "second", 9, side=64)
+    with pytest.raises(UserError, match=r"may be sealed patient P0\d of splits/first.*same_patients=false"):
+        folds(second)
+    assert "test" not in folds(second, same_patients=False).values()
+    assert "test" not in folds(second).values()
+
+
+def test_other_slides_of_the_same_patients_get_their_places(study):
+    before = folds(write_cohort(study / "first", 9), test_fraction=0.3)
+    second = write_cohort(study / "second", 9, side=64, patient_id=lambda n: f"p-{n}")
+    assert list(folds(second, same_patients=True).values()) == list(before.values())
+    assert list(folds(second).values()) == list(before.values())
+
+
+def test_a_patient_who_is_sealed_later_is_not_trained_on_through_another_cohort(study):
+    first, second = write_cohort(study / "first", 9), write_cohort(study / "second", 9, side=64)
+    folds(first), folds(second)
+    folds(write_cohort(study / "first", 9, split=lambda n: "" if n else "test"))
+    with pytest.raises(UserError, match="may be sealed patient P00"):
+        folds(second)
+    assert folds(second, same_patients=True)["P00"] == folds(second)["P00"] == "test"
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [("007", "7"), ("12", "12.0"), ("P-01", "P01"), ("P 02", "P02"), ("B_3", "b03"), ("14-225", "14225")],
+)
+def test_ids_that_differ_only_in_punctuation_or_zeros_need_the_users_word(study, ids):
+    manifest = write_cohort(study, 4, patient_id=[*ids, "X", "Y"].__getitem__)
+    with pytest.raises(UserError, match=r"\(row \d\) and .* differ only in punctuation or zeros"):
+        folds(manifest)
+    assert len(folds(manifest, distinct_ids=True)) == len(folds(manifest)) == 4
+    with pytest.raises(UserError, match=r"ids X \(row 4\) and X\. \(row 5\) differ"):
+        folds(write_cohort(study, 4, patient_id=[*ids, "X", "X."].__getitem__))
+
+
+def test_ids_with_other_numbers_are_not_taken_for_each_other(study):
+    ids = ["1-11", "11-1", "10", "100", "1", "1.5", "1.50", "A1B", "AB1", "P10", "P01"]
+    assert len(folds(write_cohort(study, len(ids), patient_id=ids.__getitem__))) == len(ids)
+
+
+@pytest.mark.parametrize(("answer", "is_sealed"), [("same_patients", True), ("distinct_ids", False)])
+def test_a_sealed_id_that_returns_without_its_zeros_needs_the_users_word(study, answer, is_sealed):
+    folds(write_cohort(study, 5, patient_id=lambda n: f"00{7 - n}", split=lambda n: "" if n else "test"))
+    manifest = write_cohort(study, 6, patient_id=lambda n: f"00{7 - n}" if n < 5 else "7")
+    read_csv(manifest)[1:].to_csv(manifest, index=False)
+    with pytest.raises(UserError, match=r"patient 7 \(row 6\) may be sealed patient 007"):
+        folds(manifest)
+    assert (folds(manifest, **{answer: True})["7"] == "test") == is_sealed
+    assert (folds(manifest)["7"] == "test") == is_sealed
+
+
+def test_test_patients_may_be_marked_in_the_patients_table(study):
+    (study / "patients.csv").write_text("Patient,Set\nP00,test\nP01,train\nP02,train\nP03,train\n")
+    assert folds(write_cohort(study, 4), patients="patients.csv")["P00"] == "test"
+
+
+def test_sites_may_be_in_the_patients_table(study):
+    manifest = write_cohort(study, 4, site=lambda n: "" if n else "01")
+    (study / "patients.csv").write_text("Patient,Site\np00,1\nP01,2\nP02,1\nP03,2\n")
+    assert list(folds(manifest, split_by="site", patients="patients.csv").values()) == ["01", "2", "01", "2"]
+    (study / "patients.csv").write_text("Patient,Site\np00,2\nP01,2\nP02,1\nP03,2\n")
+    with pytest.raises(UserError, match="one site for patient P00, but found 01, 2"):
+        folds(manifest, split_by="site", patients="patients.csv")
 
 
 def test_leaving_out_sites_and_patients(study):
@@ -108,7 +171,7 @@ def test_pooling_two_cohorts_keeps_both_test_sets_and_all_folds(study):
     before = {
         name + p: fold
         for name, path in manifests.items()
-        for p, fold in folds(path, test_fraction=0.25).items()
+        for p, fold in folds(path, test_fraction=0.25, same_patients=False).items()
     }
     pooled = [(name + f"P{n:02}", f"{name}/P{n:02}.png") for name in manifests for n in range(8)]
     pd.DataFrame(pooled, columns=["patient_id", "image"]).to_csv(study / "all.csv", index=False)

@@ -100,11 +100,14 @@ def test_an_external_cohort_may_share_ids_but_not_images(run):
     for number in range(2):
         for part, suffix in zip(discs(50 + number), ("", "_mask"), strict=True):
             Image.fromarray(part).save(f"theirs/P0{number}{suffix}.png")
-    out = api.evaluate(run=run, cohort=write_cohort(Path("theirs"), 2))
+    theirs = write_cohort(Path("theirs"), 2)
+    with pytest.raises(UserError, match=r"ids like P00, P01.*same_patients=false"):
+        api.evaluate(run=run, cohort=theirs)
+    out = api.evaluate(run=run, cohort=theirs, same_patients=False)
     assert json.loads((out / "metrics.json").read_text())["dice"]["value"] > 0.6
     assert "also has the patient ids P00, P01" in (out / "report.html").read_text()
     with pytest.raises(UserError, match="trained on patient P02"):
-        api.evaluate(run=run, cohort=write_cohort(Path("theirs"), 3))
+        api.evaluate(run=run, cohort=write_cohort(Path("theirs"), 3), same_patients=False)
 
 
 def test_a_run_starts_from_the_folds_that_match_and_inherits_their_patients(run):
@@ -120,6 +123,17 @@ def test_a_run_starts_from_the_folds_that_match_and_inherits_their_patients(run)
         api.train(*TRAINING, start_from=run / "models" / "final")
     with pytest.raises(UserError, match="don't fit"):
         api.train(*TRAINING, "model.network.width=4", start_from=run)
+
+
+def test_a_run_is_not_started_from_one_that_may_have_seen_its_patients_other_slides(run):
+    theirs = write_cohort(Path("theirs"), 4, side=64)
+    settings = {"cohort": theirs, "start_from": run / "models" / "final", "steps": 1, "only_fold": 0}
+    with pytest.raises(UserError, match=r"ids like P0.*same_patients=false"):
+        api.train(*TRAINING, **settings)
+    with pytest.raises(UserError, match="has seen patients that fold_0 must not"):
+        api.train(*TRAINING, **settings, same_patients=True)
+    second = api.train(*TRAINING, **settings, same_patients=False)
+    assert len(load_model(second / "models" / "fold_0").card.seen["patients"]) == 6 + 2
 
 
 def test_mlflow_loads_and_registers_a_folds_model(run, study, monkeypatch):

@@ -115,8 +115,10 @@ def test_test_patients_are_scored_only_when_asked_and_seen_ones_never(study):
     with pytest.raises(UserError, match="needs split=test"):
         evaluate()
     table.drop(columns="split").to_csv("copy.csv", index=False)
-    with pytest.raises(UserError, match="was trained on"):
+    with pytest.raises(UserError, match="may be sealed patient P00"):
         evaluate("table=copy.csv")
+    with pytest.raises(UserError, match="was trained on"):
+        evaluate("table=copy.csv", "same_patients=true")
     table.drop(columns="split").replace("^P", "Q", regex=True).to_csv("other.csv", index=False)
     assert len(pd.read_csv(evaluate("table=other.csv") / "predictions.csv")) == 72
 
@@ -161,7 +163,9 @@ def test_without_a_manifest_nobody_moves_and_patients_sealed_elsewhere_are_left_
     assert before.items() <= prepared(lobules(12)[::-1]).split.repeats[0].items()
     cohorts.write_cohort(study, 6, side=32, split=lambda number: "" if number else "test")
     main(["split", "cohort=cohort.csv", "out=networks"])
-    data = prepared(lobules().assign(split=[""] * 71 + ["Test"]))
+    with pytest.raises(UserError, match="may be sealed patient P00"):
+        prepared(lobules())
+    data = prepared(lobules().assign(split=[""] * 71 + ["Test"]), "same_patients=true")
     assert set(lobules()["patient_id"]) - set(data.ids["patient_id"]) == {"P00", "P11"}
 
 

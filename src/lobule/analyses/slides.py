@@ -13,8 +13,8 @@ from lobule.annotations.labels import label_key
 from lobule.annotations.table import Kind, of_kind
 from lobule.cohort.cases import Case, Reading
 from lobule.cohort.checks import refuse_errors
-from lobule.cohort.identity_checks import image_problems
 from lobule.cohort.identifiers import match_key
+from lobule.cohort.identity_checks import image_problems
 from lobule.cohort.inventory import Inventory, image_inventory
 from lobule.cohort.manifest import Entry, read_manifest
 from lobule.cohort.patients import read_patients
@@ -76,15 +76,27 @@ def open_cohort(settings: SlideAnalysisSettings, demo: str = "truth") -> OpenCoh
 
         manifest = ensure_manifest(root / "data" / "demo", demo)
         patients = patients or str(manifest.with_name("patients.csv"))
-    reading = Reading(
-        settings.mpp, False, settings.masks.value, settings.unmarked and settings.unmarked.value
-    )
+    unmarked = settings.unmarked and settings.unmarked.value
+    reading = Reading(settings.mpp, False, settings.masks.value, unmarked, settings.check_copies)
     cohort = read_manifest(manifest)
     inventory = image_inventory(cohort, reading, root)
     refuse_errors(image_problems(inventory))
-    splitting = Splitting(settings.folds, 1, SplitBy.kfold, settings.splits, 0.0, settings.split_seed)
+    # A manifest that another setting names too, such as one of serial sections, is of the main cohort's patients.
+    is_second_manifest = bool(settings.cohort) and list(vars(settings).values()).count(settings.cohort) > 1
+    splitting = Splitting(
+        folds=settings.folds,
+        repeats=1,
+        split_by=SplitBy.kfold,
+        splits=settings.splits,
+        test_fraction=0.0,
+        split_seed=settings.split_seed,
+        patients=patients,
+        patient_column=settings.patient_column,
+        same_patients=is_second_manifest or settings.same_patients,
+        distinct_ids=settings.distinct_ids,
+    )
     sealed, side = sealed_patients(inventory, splitting, root), settings.split.value
-    if sealed and side != "train":
+    if sealed and side != "train" and not is_second_manifest:
         note_test_scoring(inventory, root, f"analysis={settings.analysis}")
 
     entries, excluded = [], []

@@ -29,12 +29,12 @@ class Reading:
     icc: bool = False
     masks: str = "auto"
     unmarked: str | None = None
+    check_copies: bool = True
 
     @classmethod
     def of(cls, settings: Settings) -> "Reading":
-        return cls(
-            settings.mpp, settings.icc, settings.masks.value, settings.unmarked and settings.unmarked.value
-        )
+        unmarked = settings.unmarked and settings.unmarked.value
+        return cls(settings.mpp, settings.icc, settings.masks.value, unmarked, settings.check_copies)
 
 
 @dataclass(frozen=True)

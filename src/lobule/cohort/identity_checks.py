@@ -8,6 +8,7 @@ import numpy as np
 from lobule.cohort.checks import Problem, at_row
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.manifest import Entry
+from lobule.cohort.near_copies import copies_across
 from lobule.frame import Box
 
 
@@ -21,10 +22,28 @@ def image_problems(inventory: Inventory) -> Iterator[Problem]:
         # Plain glass is the same for everyone and says nothing of a patient.
         if not facts.blank:
             by_content[facts.content].append(entry)
+    repeated = set()
     for entries in by_content.values():
         if len(entries) > 1:
             for first, second in _overlaps([Box(*inventory.facts[e.slide_id].extent) for e in entries]):
+                repeated.add(entries[second].slide_id)
                 yield _duplicate(inventory, entries[first], entries[second])
+    yield from _near_copies(inventory, inventory.signatures.keys() - repeated)
+
+
+def _near_copies(inventory: Inventory, slides: set[str]) -> Iterator[Problem]:
+    """Only those under different patients. One patient's overlapping fields stay on one side of any split."""
+    entries = sorted((e for e in inventory.cohort.entries if e.slide_id in slides), key=lambda e: e.row)
+    signatures = [inventory.signatures[entry.slide_id] for entry in entries]
+    pairs = copies_across(signatures, [entry.patient_id for entry in entries])
+    originals = {entries[later]: entries[earlier] for earlier, later in reversed(pairs)}
+    for copy, original in sorted(originals.items(), key=lambda pair: pair[0].row):
+        text = (
+            f"{copy.image.name} is a near copy of {original.image.name} in row {original.row} (the same picture "
+            f"saved again, resized, flipped or cropped), under patients {copy.patient_id} and {original.patient_id}. "
+            "Remove a row or correct its patient. If they do show different tissue, set check_copies=false."
+        )
+        yield at_row(inventory, copy, "near copy", text)
 
 
 def _overlaps(boxes: list[Box]) -> Iterator[tuple[int, int]]:

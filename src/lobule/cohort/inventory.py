@@ -3,7 +3,8 @@
 import json
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -13,12 +14,15 @@ from lobule.cohort.cases import Case, Reading
 from lobule.cohort.facts import Facts, class_name, gather_facts
 from lobule.cohort.image_identity import ImageIdentity, identify_image
 from lobule.cohort.manifest import Cohort, Entry
+from lobule.cohort.near_copies import image_signature
 from lobule.digests import digest
 from lobule.errors import UserError
 from lobule.files import write_text
 from lobule.jobs.spreading import spread
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
+# Enough for the finest level of a signature, on a slide that is twice as long as it is wide.
+THUMBNAIL_SIDE = 1536
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Inventory:
     reading: Reading
     facts: dict[str, Facts]
     unreadable: dict[str, str]
+    signatures: dict[str, str] = field(default_factory=dict)
+    """By slide id, what a near copy is known by. Blank images have none, and none has with `check_copies=false`."""
 
     @property
     def synthetic(self) -> bool:
@@ -50,7 +56,8 @@ class Inventory:
     def of_rows(self, entries: Sequence[Entry]) -> "Inventory":
         """Small enough to send to another process. The rows must be readable."""
         facts = {entry.slide_id: self.facts[entry.slide_id] for entry in entries}
-        return Inventory(Cohort(self.cohort.path, tuple(entries)), self.reading, facts, {})
+        signatures = {slide: self.signatures[slide] for slide in facts if slide in self.signatures}
+        return Inventory(Cohort(self.cohort.path, tuple(entries)), self.reading, facts, {}, signatures)
 
     def case(self, entry: Entry) -> Case:
         return Case(entry, self.reading)
@@ -75,16 +82,20 @@ def take_inventory(cohort: Cohort, reading: Reading, root: Path) -> Inventory:
     stale = {key: entry for key, entry in rows.items() if not _is_current(known.get(key))}
     read = spread(partial(_record, reading, {}), list(stale.values()), "Reading the cohort")
     fresh = dict(zip(stale, read, strict=True))
-    records, facts, unreadable = {}, {}, {}
+    records, facts, unreadable, signatures = {}, {}, {}, {}
     for key, entry in zip(keys, cohort.entries, strict=True):
         record = fresh[key] if key in fresh else known[key]
         if isinstance(record, str):
             unreadable[entry.slide_id] = record
         else:
             records[key], facts[entry.slide_id] = record, Facts(**record["facts"])
+            if record["signature"] and reading.check_copies:
+                signatures[entry.slide_id] = record["signature"]
     if records != known:
-        write_text(cache, json.dumps(records))
-    return Inventory(cohort, reading, facts, unreadable)
+        # The cache only saves time, and the study may be read-only.
+        with suppress(OSError):
+            write_text(cache, json.dumps(records))
+    return Inventory(cohort, reading, facts, unreadable, signatures)
 
 
 def _cache_file(cohort: Cohort, root: Path) -> Path:
@@ -116,7 +127,11 @@ def _record(reading: Reading, identities: dict[Path, ImageIdentity], entry: Entr
         # The cores of a tissue microarray share one slide.
         if entry.image not in identities:
             identities[entry.image] = identify_image(case.slide)
-        return {"stamps": stamps, "facts": vars(gather_facts(case, identities[entry.image]))}
+        facts = gather_facts(case, identities[entry.image])
+        signature = (
+            "" if facts.blank else image_signature(case.slide.thumbnail(THUMBNAIL_SIDE, case.extent)[0])
+        )
+        return {"stamps": stamps, "facts": vars(facts), "signature": signature}
     except (UserError, OSError) as error:
         return str(error)
 

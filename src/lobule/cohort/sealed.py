@@ -6,7 +6,7 @@ from pathlib import Path
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.ledger import Ledger, Place, cohort_ledger
 from lobule.cohort.manifest import Cohort
-from lobule.cohort.own_split import TEST, own_split
+from lobule.cohort.own_split import TEST, own_split, with_marked_sides
 from lobule.cohort.stratify import draw, strata
 from lobule.console import say
 from lobule.errors import UserError, listed
@@ -18,8 +18,9 @@ def sealed_patients(inventory: Inventory, settings: Splitting, root: Path) -> se
         raise UserError(
             "test_fraction: a test set is drawn before training, by `lobule split`. Leave it out here."
         )
-    with cohort_ledger(inventory, root, save=True) as (ledger, places):
-        return seal(inventory.cohort, own_split(inventory.cohort, settings.splits), ledger, places, settings)
+    cohort = with_marked_sides(inventory.cohort, settings.splits, settings.patients, settings.patient_column)
+    with cohort_ledger(inventory, root, save=True, settings=settings) as (ledger, places):
+        return seal(cohort, own_split(cohort, settings.splits), ledger, places, settings)
 
 
 def note_test_scoring(inventory: Inventory, root: Path, what: str) -> int:

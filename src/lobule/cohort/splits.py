@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from lobule.cohort.identifiers import file_stem
+from lobule.cohort.identifiers import file_stem, match_key
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.ledger import Place, cohort_ledger
 from lobule.cohort.manifest import Cohort
-from lobule.cohort.own_split import TEST, in_order, own_split
+from lobule.cohort.own_split import TEST, in_order, own_split, with_marked_sides
+from lobule.cohort.patients import read_patients
 from lobule.cohort.sealed import seal
 from lobule.cohort.stratify import deal, strata
 from lobule.digests import digest
@@ -61,15 +62,15 @@ class Split:
 
 
 def split_cohort(inventory: Inventory, settings: Splitting, root: Path, save: bool = True) -> Split:
-    cohort = inventory.cohort
+    cohort = with_marked_sides(inventory.cohort, settings.splits, settings.patients, settings.patient_column)
     own = own_split(cohort, settings.splits)
     if settings.repeats > 1 and (own or settings.split_by != SplitBy.kfold):
         raise UserError("repeats: only k-fold splits that Lobule draws can be repeated. Leave `repeats` out.")
-    with cohort_ledger(inventory, root, save) as (ledger, places):
+    with cohort_ledger(inventory, root, save, settings) as (ledger, places):
         sealed = seal(cohort, own, ledger, places, settings)
         rest = cohort.only(set(cohort.patients) - sealed)
         if settings.split_by != SplitBy.kfold:
-            repeats = [_leave_one_out(rest, settings.split_by)]
+            repeats = [_leave_one_out(rest, settings)]
         elif own:
             repeats = own
             _remember({patient: own[0][patient] for patient in rest.patients}, places, settings)
@@ -108,15 +109,35 @@ def _k_fold(cohort: Cohort, places: dict[str, Place], settings: Splitting, repea
     return {patient: str(fold) for patient, fold in assigned.items()}
 
 
-def _leave_one_out(cohort: Cohort, unit: SplitBy) -> dict[str, str]:
-    assigned = {}
+def _leave_one_out(cohort: Cohort, settings: Splitting) -> dict[str, str]:
+    unit = settings.split_by
+    names = _sites(cohort, settings) if unit == SplitBy.site else {name: name for name in cohort.patients}
+    return {patient: f"{unit.value} {name}" if name == TEST else name for patient, name in names.items()}
+
+
+def _sites(cohort: Cohort, settings: Splitting) -> dict[str, str]:
+    """Each patient's site, from the manifest or the `patients` table. Where both give one, they must agree."""
+    in_table = {}
+    if settings.patients and "site" in (table := read_patients(settings.patients, settings.patient_column)):
+        for patient, site in table["site"].dropna().items():
+            # A column of numbered sites is read as floats.
+            in_table[match_key(str(patient))] = f"{site:.15g}" if isinstance(site, float) else site
+    sites: dict[str, str] = {}
+    spellings: dict[str, str] = {}
     for patient, entries in cohort.patients.items():
-        names = {patient} if unit == SplitBy.patient else {entry.site or "" for entry in entries}
-        if len(names) > 1 or "" in names:
+        stated = [*(entry.site for entry in entries), in_table.get(match_key(patient))]
+        names = {spellings.setdefault(_site_key(name), name) for name in stated if name}
+        if len(names) != 1:
+            also = f" or in {settings.patients}" if settings.patients else " or in a `patients` table"
             raise UserError(
                 f"{cohort.path}, row {listed(entry.row for entry in entries)}: split_by=site needs one site for "
-                f"patient {patient}, but found {listed(name or 'none' for name in sorted(names))}. Fill in `site`."
+                f"patient {patient}, but found {listed(sorted(names)) or 'none'}. "
+                f"Give it in a column `site`, here{also}."
             )
-        name = names.pop()
-        assigned[patient] = f"{unit.value} {name}" if name == TEST else name
-    return assigned
+        sites[patient] = names.pop()
+    return sites
+
+
+def _site_key(name: str) -> str:
+    """The manifest's site `01` is the table's number 1."""
+    return match_key(name).lstrip("0")

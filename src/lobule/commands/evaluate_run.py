@@ -9,21 +9,24 @@ from omegaconf import OmegaConf
 from lobule.annotations import ClassMap
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory
-from lobule.cohort.ledger import cohort_ledger
 from lobule.cohort.manifest import Entry
 from lobule.commands.prediction_folder import predict_cohort
 from lobule.errors import UserError, listed
-from lobule.inference.card import fingerprints
 from lobule.inference.job import Job
 from lobule.inference.predictions import FOR_SCORING
-from lobule.inference.runs import SavedRun
+from lobule.inference.runs import SavedRun, refuse_unknown_scale
+from lobule.inference.seen import History, ask_if_same, find_exposure
 from lobule.settings import EvaluateSettings, FoldChoice, Side
 from lobule.settings.kinds import LabelKind
-from lobule.study import study_root
+from lobule.settings_text import plain
+from lobule.study import shipped, study_root
 from lobule.tasks import Task
 
 # What the run's own cohort's files mean. None of it can be assumed of another cohort.
-OF_THE_COHORT = ("cohort", "data", "readers", "consensus", "masks", "unmarked", "mpp", "splits")
+OF_THE_COHORT = (
+    *("cohort", "data", "readers", "consensus", "masks", "unmarked", "mpp", "splits"),
+    *("check_copies", "same_patients"),
+)
 
 
 def settings_for(run: SavedRun, settings: EvaluateSettings) -> EvaluateSettings:
@@ -42,10 +45,16 @@ def settings_for(run: SavedRun, settings: EvaluateSettings) -> EvaluateSettings:
     if own and not own.is_file():
         raise UserError(f"{run.path} was trained on {trained['cohort']}, which isn't there. Give `cohort`.")
     taken = {key: trained[key] for key in OF_THE_COHORT if trained.get(key) is not None}
+    taken = {key: value for key, value in taken.items() if not _is_given(settings, key)}
     taken |= {key: str(_located(taken[key])) for key in ("cohort", "readers", "splits") if key in taken}
     typed = OmegaConf.structured(replace(settings, classes=None))
     merged: EvaluateSettings = OmegaConf.to_object(OmegaConf.merge(typed, taken))  # type: ignore[assignment]
     return replace(merged, classes=settings.classes or plan.class_map.spec)
+
+
+def _is_given(settings: EvaluateSettings, key: str) -> bool:
+    """Whether the user changed a setting from its default, in which case it outranks the run's own."""
+    return plain(settings)[key] != yaml.safe_load((shipped("conf") / "config.yaml").read_bytes())[key]
 
 
 def _config(run: SavedRun) -> dict:
@@ -71,32 +80,44 @@ def classes_for(run: SavedRun, task: Task, settings: EvaluateSettings) -> ClassM
 
 
 def shared_id_warnings(run: SavedRun, entries: list[Entry]) -> list[str]:
-    """Other slides of the run's own patients can't be told from strangers who have the same ids."""
+    """For the report of an external cohort. Ids that a model was trained on get here only by the user's word."""
     shared = sorted({entry.patient_id for entry in entries if match_key(entry.patient_id) in run.held_out_by})
+    if not shared:
+        return []
     return [
         f"The run's own cohort also has the patient ids {listed(shared, 5)}, on other images. "
-        "If those are the same people, this is not an external validation."
-    ] * bool(shared)
+        "They count as external patients here."
+    ]
 
 
 def predict_unseen(
     run: SavedRun, inventory: Inventory, entries: list[Entry], settings: EvaluateSettings, out: Path
 ) -> Path:
-    with cohort_ledger(inventory, study_root(), save=False) as (ledger, _):
-        patients = dict.fromkeys(entry.patient_id for entry in entries)
-        prints = {patient: fingerprints(inventory, ledger.cohort_id, [patient]) for patient in patients}
-    if seen := [
-        patient for patient in prints if any(model.has_seen(prints[patient]) for model in run.models)
-    ]:
-        raise UserError(
-            f"{run.path}, or a run that it started from, was trained on patient {listed(seen)} of "
-            f"{inventory.cohort.path}, or on the same images. Remove them, or train again without them."
-        )
-    tuned_on = set(_config(run).get("tuned_on") or ())
-    if chose := [patient for patient in prints if tuned_on.intersection(prints[patient]["patients"])]:
-        raise UserError(f"The settings of {run.path} were tuned on patient {listed(chose)}. Remove them.")
+    """Predict these rows for scoring. A patient who shaped the run in any way is an error."""
+    _refuse_known_patients(run, inventory, {entry.patient_id for entry in entries}, settings.same_patients)
+    refuse_unknown_scale(run, inventory, entries)
     reviewed = replace(run.card.plan, class_map=classes_for(run, run.card.task, settings))
     job = Job(out, inventory.reading, FOR_SCORING, None, None, settings.device, reviewed)
-    # An external patient's id may by chance be one of the run's own.
-    strangers = replace(run, held_out_by={})
-    return predict_cohort([strangers], inventory, entries, job, FoldChoice.best, settings.launcher)
+    return predict_cohort(
+        [run], inventory, entries, job, FoldChoice.best, settings.launcher, same_patients=False
+    )
+
+
+def _refuse_known_patients(
+    run: SavedRun, inventory: Inventory, patients: set[str], same_patients: bool | None
+) -> None:
+    trained = run.exposure(inventory, sorted(patients), same_patients)
+    if seen := [patient for patient in trained if trained[patient].certain]:
+        raise UserError(
+            f"{run.path}, or a run that it started from, was trained on patient {listed(seen)} of "
+            f"{inventory.cohort.path}, on the same images or on near copies. Remove them, or train again without them."
+        )
+    doubtful = {patient for patient in trained if trained[patient].possible}
+    if tuned_on := _config(run).get("tuned_on"):
+        search = History({"patients": tuned_on})
+        tuned = find_exposure([search], run.path, run.held_out_by, inventory, sorted(patients), same_patients)
+        if chose := [patient for patient in tuned if tuned[patient].certain]:
+            raise UserError(f"The settings of {run.path} were tuned on patient {listed(chose)}. Remove them.")
+        doubtful |= {patient for patient in tuned if tuned[patient].possible}
+    if doubtful:
+        raise ask_if_same(run.path, doubtful, f"remove them from {inventory.cohort.path}")

@@ -7,10 +7,7 @@ import pandas as pd
 import yaml
 
 from lobule.annotations import ClassMap
-from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory
-from lobule.cohort.ledger import cohort_ledger
-from lobule.cohort.own_split import TEST
 from lobule.cohort.sealed import sealed_patients
 from lobule.commands.evaluation_results import evaluation_folder, log_test_scoring
 from lobule.commands.output_folder import claim_output
@@ -18,16 +15,16 @@ from lobule.console import say
 from lobule.errors import UserError, listed
 from lobule.evaluation import estimate
 from lobule.evaluation.files import by_patient, write_metrics
-from lobule.inference.card import fingerprints
-from lobule.inference.runs import FINAL
+from lobule.inference.runs import FINAL, read_held_out, training_side
+from lobule.inference.seen import History, ask_if_same, find_exposure
 from lobule.report.document import Section, document_files, write_document
 from lobule.report.scores import score_sections, score_sentence
 from lobule.settings import EvaluateSettings, Side
 from lobule.study import study_root
-from lobule.tables import Table, read_table, write_table
+from lobule.tables import Table, write_table
 from lobule.tabular.model import CARD, TabularModel, load_tabular, predict_together
-from lobule.training.run_folder import CONFIG, SPLITS
-from lobule.training.tabular_cohort import identify_rows, marked_for_testing, sealed_elsewhere
+from lobule.training.run_folder import CONFIG
+from lobule.training.tabular_cohort import identify_rows, marked_for_testing
 from lobule.training.tabular_data import IDS, read_rows, target_labels
 from lobule.training.tabular_scoring import TabularScoring
 
@@ -103,24 +100,16 @@ def _unseen(
 ) -> pd.Series:
     """The rows on the side that was asked for. A patient among them whom the run knows is an error."""
     sealed = sealed_patients(inventory, settings, study_root()) | marked_for_testing(table, patients)
-    with cohort_ledger(inventory, study_root(), save=False) as (ledger, _):
-        if not settings.cohort:
-            sealed |= sealed_elsewhere(table, set(patients) - sealed, ledger.name)
     patients = patients[patients.isin(sealed) == (settings.split == Side.test)]
-    known = {each for model in models for prints in model.card.seen.values() for each in prints}
-    seen = {
-        patient
-        for patient in set(patients)
-        if any(map(known.intersection, fingerprints(inventory, ledger.cohort_id, [patient]).values()))
-    }
-    if not (settings.cohort and models[0].card.seen["images"]):
-        # Without images on both sides, only the ids can tell.
-        splits = read_table(Path(str(settings.run)) / SPLITS).frame
-        trained_on = splits.loc[splits["fold"] != TEST, "patient_id"].map(match_key)
-        seen |= set(patients[patients.map(match_key).isin(trained_on)])
-    if seen:
+    folder = Path(str(settings.run))
+    held_out_by = read_held_out(folder)
+    histories = [History(model.card.seen, training_side(held_out_by, FINAL)) for model in models]
+    exposure = find_exposure(histories, folder, held_out_by, inventory, set(patients), settings.same_patients)
+    if seen := sorted(patient for patient in exposure if exposure[patient].certain):
         raise UserError(
-            f"{settings.run} was trained on patient {listed(sorted(seen))} of {table.path}, or on the same images. "
-            "Remove them. If only the ids are the same, give these patients other ids."
+            f"{settings.run} was trained on patient {listed(seen)} of {table.path}, or on the same images. "
+            "Remove them. If only the ids are the same, say same_patients=false."
         )
+    if doubtful := [patient for patient in exposure if exposure[patient].possible]:
+        raise ask_if_same(folder, doubtful, f"remove them from {table.path}")
     return patients

@@ -1,12 +1,13 @@
 """`lobule predict`."""
 
+import math
 from dataclasses import replace
 from glob import glob
 from pathlib import Path
 
 from lobule.cohort.cases import Reading
 from lobule.cohort.identifiers import match_key
-from lobule.cohort.inventory import image_inventory
+from lobule.cohort.inventory import Inventory, image_inventory
 from lobule.cohort.ledger import cohort_name
 from lobule.cohort.manifest import Cohort, Entry, scan_manifest
 from lobule.commands.manifest_choice import DEMO, ensure_demo
@@ -15,19 +16,22 @@ from lobule.commands.prediction_folder import predict_cohort
 from lobule.console import say
 from lobule.digests import digest
 from lobule.errors import UserError, listed
+from lobule.inference.chain import reads_annotations
 from lobule.inference.job import Job
 from lobule.inference.predictions import Outputs
-from lobule.inference.runs import SavedRun, open_run
-from lobule.settings import PredictSettings
+from lobule.inference.runs import SavedRun, open_run, refuse_unknown_scale
+from lobule.settings import FoldChoice, Masks, PredictSettings
 from lobule.slides import SLIDE_SUFFIXES
 from lobule.study import study_root
-from lobule.tasks.base import ImageTask
+from lobule.tasks.base import ImageTask, ShapeTask
+from lobule.tiles.scale import TOLERANCE
 
 MOST_LINKS = 10
 
 
 def run(settings: PredictSettings) -> Path:
     runs = _chain(settings.run)
+    _refuse_idle_settings(runs, settings)
     cohort, unusable = _cohort(settings)
     name = folder_name(
         f"{cohort_name(cohort.path)}-{runs[-1].card.settings.name}",
@@ -44,8 +48,18 @@ def run(settings: PredictSettings) -> Path:
     if (out / "cohort.csv").resolve() == cohort.path.resolve():
         raise UserError(f"out: the predictions' manifest would replace {cohort.path}. Choose another folder.")
     inventory = image_inventory(cohort, reading, study_root())
+    _refuse_idle_mpp(inventory)
+    for each in runs:
+        refuse_unknown_scale(each, inventory, cohort.entries)
     manifest = predict_cohort(
-        runs, inventory, cohort.entries, job, settings.models, settings.launcher, unusable
+        runs,
+        inventory,
+        cohort.entries,
+        job,
+        settings.models,
+        settings.launcher,
+        unusable,
+        settings.same_patients,
     )
     say(
         f"Results  {manifest}{' (synthetic)' * inventory.synthetic}; the GeoJSON files beside it open in QuPath"
@@ -67,6 +81,55 @@ def _chain(given: object) -> list[SavedRun]:
     return runs
 
 
+def _refuse_idle_settings(runs: list[SavedRun], settings: PredictSettings) -> None:
+    """A setting that no model of the chain can use would otherwise be ignored."""
+    names = listed(dict.fromkeys(each.card.settings.name for each in runs))
+    averaging = [each for each in runs if each.card.task.averages]
+    if settings.probabilities and not any(isinstance(each.card.task, ShapeTask) for each in averaging):
+        raise UserError(
+            f"probabilities=true writes maps, and {names} makes none. Leave it out: classes' probabilities are always "
+            "written, as p_CLASS in cohort.csv or with each shape, and boxes have a `score`."
+        )
+    for name in ("flips", "uncertainty"):
+        if getattr(settings, name) and not averaging:
+            raise UserError(
+                f"{name}=true needs scores that can be averaged, and {names} finds boxes. Leave it out."
+            )
+    has_folds = any(len(each.models) > 1 for each in averaging)
+    if settings.models == FoldChoice.ensemble and not has_folds:
+        raise UserError(
+            f"models=ensemble needs several folds whose scores can be averaged, and {names} has none."
+        )
+    if settings.uncertainty and settings.flips is False and not has_folds:
+        raise UserError(
+            "uncertainty=true compares folds and flips, and there is one model. Leave flips=false out."
+        )
+    if settings.masks != Masks.auto and not (
+        settings.within or reads_annotations([each.card for each in runs])
+    ):
+        raise UserError(
+            f"masks={settings.masks.value} says how to read annotations, and {names} reads none without `within`. "
+            "Leave it out."
+        )
+    if settings.same_patients is not None and settings.models == FoldChoice.any:
+        raise UserError(
+            "same_patients has no effect with models=any, which treats everyone as new. Give one of them."
+        )
+
+
+def _refuse_idle_mpp(inventory: Inventory) -> None:
+    given, sizes = (
+        inventory.reading.mpp,
+        sorted({facts.mpp for facts in inventory.facts.values() if facts.mpp}),
+    )
+    if given and sizes and not any(math.isclose(size, given, rel_tol=TOLERANCE) for size in sizes):
+        raise UserError(
+            f"mpp={given:g} is for images that state no pixel size, and these all state one "
+            f"({listed((f'{size:.3g}' for size in sizes), 5)}). "
+            "Leave it out, or correct theirs in a manifest's `mpp` column."
+        )
+
+
 def _cohort(settings: PredictSettings) -> tuple[Cohort, list[str]]:
     """With the reasons why any rows can't be used."""
     if settings.cohort and settings.images:
@@ -76,8 +139,7 @@ def _cohort(settings: PredictSettings) -> tuple[Cohort, list[str]]:
             Path(settings.cohort) if settings.cohort else ensure_demo(study_root() / "data" / DEMO)
         )
     pattern = Path(settings.images)
-    paths = map(Path, glob(settings.images, recursive=True))  # noqa: PTH207
-    found = pattern.iterdir() if pattern.is_dir() else [pattern] if pattern.is_file() else paths
+    found = pattern.iterdir() if pattern.is_dir() else [pattern] if pattern.is_file() else _matches(pattern)
     # Those that start with a dot are macOS's notes on the real files.
     files = sorted(path for path in found if path.suffix.lower() in SLIDE_SUFFIXES and path.name[0] != ".")
     if not files:
@@ -88,6 +150,14 @@ def _cohort(settings: PredictSettings) -> tuple[Cohort, list[str]]:
     return Cohort(
         study_root() / ".lobule" / digest(str(pattern.absolute()))[:8] / "images.csv", tuple(entries)
     ), []
+
+
+def _matches(pattern: Path) -> list[Path]:
+    """Folders and files may have brackets or question marks in their names, so what exists as typed is no pattern."""
+    root = next(folder for folder in pattern.parents if folder.is_dir())
+    rest = str(pattern.relative_to(root))
+    found = (glob(text, root_dir=root, recursive=True) for text in (rest.replace("[", "[[]"), rest))  # noqa: PTH207
+    return [root / name for name in next(filter(None, found), [])]
 
 
 def _names(files: list[Path]) -> list[str]:

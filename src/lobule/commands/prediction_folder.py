@@ -1,7 +1,7 @@
 """Bringing a folder of predictions up to date, for `predict` and `evaluate`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -9,22 +9,20 @@ from tempfile import TemporaryDirectory
 
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory
-from lobule.cohort.ledger import cohort_ledger
 from lobule.cohort.manifest import Entry
 from lobule.cohort.manifest.writing import manifest_frame
 from lobule.console import say, timed_progress
 from lobule.digests import digest, digest_files
-from lobule.errors import UserError
+from lobule.errors import UserError, listed
 from lobule.files import remove_half_written, sole_writer
-from lobule.inference.card import fingerprints
 from lobule.inference.chain import reads_annotations
 from lobule.inference.job import STAGING, Job, Order
 from lobule.inference.records import FOLDER, Record
 from lobule.inference.runs import SavedRun
 from lobule.inference.runtimes import choose_device
+from lobule.inference.seen import Exposure, ask_if_same
 from lobule.settings import FoldChoice, Launcher
 from lobule.settings.launcher import Place
-from lobule.study import study_root
 from lobule.tables import write_table
 
 MANIFEST = "cohort.csv"
@@ -40,14 +38,20 @@ def predict_cohort(
     choice: FoldChoice,
     launcher: Launcher,
     unusable: Sequence[str] = (),
+    same_patients: bool | None = None,
 ) -> Path:
     """Returns the manifest. If any slide failed, it raises once the others are done and listed there."""
+    patients = sorted({entry.patient_id for entry in entries})
+    exposures = [_exposure(run, inventory, patients, choice, same_patients) for run in runs]
+    if same_patients is False:
+        # A stranger is not given to the fold that held out someone with their id.
+        runs = [replace(run, held_out_by={}) for run in runs]
     (job.out / FOLDER).mkdir(parents=True, exist_ok=True)
     with sole_writer(job.out / FOLDER / "lock", f"predicting into {job.out}"):
         remove_half_written(job.out, FOLDER)
         Record(job.out, "manifest").refuse_edited([MANIFEST])
         failures: dict[str, str] = {}
-        orders = list(_orders(runs, inventory, entries, job, choice, failures))
+        orders = list(_orders(runs, exposures, inventory, entries, job, choice, failures))
         due = job.due(orders)
         say(f"Slides   {len(due)} to predict, {len(orders) - len(due)} done earlier")
         with timed_progress("Predicting", sum(order.pixels for order in due)) as advance:
@@ -65,6 +69,29 @@ def predict_cohort(
             f"The others are in {job.out / MANIFEST}.\n" + "\n".join(lines)
         )
     return job.out / MANIFEST
+
+
+def _exposure(
+    run: SavedRun, inventory: Inventory, patients: list[str], choice: FoldChoice, same_patients: bool | None
+) -> dict[str, Exposure]:
+    """Where only an id matches, a fold that held that id out is right either way. Without one, the user must say."""
+    if choice == FoldChoice.any:
+        return {patient: Exposure() for patient in patients}
+    exposure = run.exposure(inventory, patients, same_patients)
+    doubtful = {
+        patient: each for patient, each in exposure.items() if each.possible and run.unexposed(each.certain)
+    }
+    if stuck := [name for name, each in doubtful.items() if not run.unexposed(each.certain | each.possible)]:
+        remedy = (
+            "use a run that has the fold which holds them out, or say same_patients=true to skip their slides"
+        )
+        raise ask_if_same(run.path, stuck, remedy)
+    if doubtful:
+        say(
+            f"Patients {listed(doubtful, 5)}: {run.path} was trained on such ids, so the folds that held those out "
+            "predict them. If they are other people, say same_patients=false."
+        )
+    return exposure
 
 
 def _launched(
@@ -93,15 +120,13 @@ def _launched(
 
 def _orders(
     runs: Sequence[SavedRun],
+    exposures: list[dict[str, Exposure]],
     inventory: Inventory,
     entries: Sequence[Entry],
     job: Job,
     choice: FoldChoice,
     failures: dict[str, str],
 ) -> Iterator[Order]:
-    with cohort_ledger(inventory, study_root(), save=False) as (ledger, _):
-        # Without a manifest the ids are only files' names, and no patients'.
-        cohort_id = ledger.cohort_id if inventory.cohort.path.exists() else ""
     reviewed = job.reviewed and job.reviewed.to_json()
     recipe = version("lobule"), asdict(job.reading), asdict(job.outputs), job.within, job.flips, reviewed
     reads_shapes = job.within or job.reviewed or reads_annotations([run.card for run in runs])
@@ -111,8 +136,11 @@ def _orders(
     @cache
     def models_for(patient: str) -> tuple[tuple[tuple[Path, ...], ...], list[list[str]]]:
         """Each link's models, as folders and as fingerprints."""
-        prints, key = fingerprints(inventory, cohort_id, [patient]), int(digest(match_key(patient)), 16)
-        links = [run.models_for(patient, prints, choice, key) for run in runs]
+        key = int(digest(match_key(patient)), 16)
+        links = [
+            run.models_for(patient, exposure[patient], choice, key)
+            for run, exposure in zip(runs, exposures, strict=True)
+        ]
         folders = tuple(tuple(model.folder.absolute() for model in link) for link in links)
         return folders, [[model.content for model in link] for link in links]
 

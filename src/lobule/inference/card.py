@@ -17,8 +17,10 @@ from lobule.tasks import Task, load_task
 from lobule.tasks.base import Thresholds
 from lobule.tasks.plan import Plan
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CARD, WEIGHTS, ONNX = "model.json", "weights.safetensors", "model.onnx"
+# About 4 MB. A model of more images keeps an equal number for each patient.
+MOST_SIGNATURES = 20_000
 
 Seen = dict[str, list[str]]
 
@@ -30,7 +32,8 @@ class ModelCard:
     icc: bool
     thresholds: Thresholds
     seen: Seen
-    """Fingerprints of the `patients` (cohort and id) and `images` (content) that shaped it."""
+    """Fingerprints of the `patients` (cohort and id) and `images` (content) that shaped it, and the images'
+    `signatures`, which know their near copies. Formats 1 and 2 have no signatures."""
     shares: dict[str, float] = field(default_factory=dict)
     """Each class's share of what it was trained on."""
 
@@ -47,27 +50,31 @@ class ModelCard:
 
 
 def fingerprints(inventory: Inventory, cohort_id: str, patients: Iterable[str]) -> Seen:
-    """How a model knows these patients again: by their ids within the cohort, and by their pixels."""
-    rows = [
-        (e, inventory.facts.get(e.slide_id))
-        for patient in patients
-        for e in inventory.cohort.patients[patient]
-    ]
-    # The cores of a tissue microarray share an image. One is known by its box, or by its patient if that is redrawn.
-    images = {
-        image
-        for entry, facts in rows
-        if facts and not facts.blank
-        for image in (
-            [digest(facts.content, part) for part in (entry.region, match_key(entry.patient_id))]
-            if entry.region
-            else [facts.content]
-        )
-    }
+    """How a model knows these patients again: by their ids within the cohort, and by their images."""
+    names = list(patients)
+    signatures = set()
+    for patient in names:
+        own = {inventory.signatures.get(entry.slide_id, "") for entry in inventory.cohort.patients[patient]}
+        signatures.update(sorted(own - {""})[: max(1, MOST_SIGNATURES // len(names))])
     return {
-        "patients": sorted({digest(cohort_id, match_key(entry.patient_id)) for entry, _ in rows}),
-        "images": sorted(images),
+        "patients": sorted({digest(cohort_id, match_key(patient)) for patient in names}),
+        "images": sorted({image for patient in names for image in exact_fingerprints(inventory, patient)}),
+        "signatures": sorted(signatures),
     }
+
+
+def exact_fingerprints(inventory: Inventory, patient: str) -> Iterator[str]:
+    """Hashes of the pixels of a patient's images."""
+    for entry in inventory.cohort.patients[patient]:
+        facts = inventory.facts.get(entry.slide_id)
+        if not facts or facts.blank:
+            continue
+        if entry.region:
+            # The cores of a tissue microarray share an image. One is known by its box or, if redrawn, by its patient.
+            yield digest(facts.content, entry.region)
+            yield digest(facts.content, match_key(patient))
+        else:
+            yield facts.content
 
 
 def read_card(folder: Path) -> ModelCard:

@@ -1,16 +1,23 @@
 """A run's models, and which of them may predict a patient."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from lobule.cohort.identifiers import file_stem, match_key
+from lobule.cohort.inventory import Inventory
+from lobule.cohort.manifest import Entry
+from lobule.cohort.own_split import TEST
 from lobule.digests import digest, digest_files
 from lobule.errors import UserError, listed
-from lobule.inference.card import CARD, WEIGHTS, ModelCard, Seen, read_card
+from lobule.inference.card import CARD, WEIGHTS, ModelCard, read_card
+from lobule.inference.seen import Exposure, History, find_exposure
 from lobule.settings import FoldChoice
 from lobule.tables import read_table
 
 FINAL = "final"
+# Scanners at one magnification differ by up to this factor.
+SAME_PIXEL_SIZE = 1.15
 
 
 @dataclass(frozen=True)
@@ -18,10 +25,6 @@ class SavedModel:
     folder: Path
     card: ModelCard
     content: str
-    seen: frozenset[str]
-
-    def has_seen(self, prints: Seen) -> bool:
-        return any(not self.seen.isdisjoint(values) for values in prints.values())
 
 
 @dataclass(frozen=True)
@@ -29,16 +32,32 @@ class SavedRun:
     path: Path
     models: list[SavedModel]
     held_out_by: dict[str, set[str]]
-    """For the `match_key` of each patient in the run's folds, the names of the models that held them out."""
+    """For the `match_key` of each of the run's patients, the names of the models that held them out."""
 
     @property
     def card(self) -> ModelCard:
         return self.models[0].card
 
-    def models_for(self, patient: str, prints: Seen, choice: FoldChoice, fold_key: int) -> list[SavedModel]:
+    def exposure(
+        self, inventory: Inventory, patients: Iterable[str], same_patients: bool | None
+    ) -> dict[str, Exposure]:
+        """For each of these patients, which of the run's models have seen them."""
+        models = [
+            History(model.card.seen, training_side(self.held_out_by, model.folder.name))
+            for model in self.models
+        ]
+        return find_exposure(models, self.path, self.held_out_by, inventory, patients, same_patients)
+
+    def unexposed(self, seen_by: set[int]) -> list[SavedModel]:
+        """The models that are not at these positions."""
+        return [model for position, model in enumerate(self.models) if position not in seen_by]
+
+    def models_for(
+        self, patient: str, exposure: Exposure, choice: FoldChoice, fold_key: int
+    ) -> list[SavedModel]:
         """`fold_key` picks among equals, evenly over patients."""
-        unseen = [model for model in self.models if not model.has_seen(prints)]
         # An id alone may be a stranger's. Taking it as the same patient costs no more than the ensemble.
+        unseen = self.unexposed(exposure.certain | exposure.possible)
         named = [m for m in unseen if m.folder.name in self.held_out_by.get(match_key(patient), ())]
         usable = self.models if choice == FoldChoice.any else named or unseen
         if not usable:
@@ -57,6 +76,17 @@ class SavedRun:
         )
 
 
+def refuse_unknown_scale(run: SavedRun, inventory: Inventory, entries: Iterable[Entry]) -> None:
+    """A model that works in pixels suits one pixel size, and doesn't know which."""
+    facts = (inventory.facts.get(entry.slide_id) for entry in entries)
+    sizes = [each.mpp for each in facts if each and each.mpp]
+    if run.card.plan.scale.mpp is None and sizes and max(sizes) > SAME_PIXEL_SIZE * min(sizes):
+        raise UserError(
+            f"{run.path} was trained in pixels, and these images have pixel sizes from {min(sizes):.3g} to "
+            f"{max(sizes):.3g} µm, so some would be at the wrong scale. Train again with the training images' `mpp`."
+        )
+
+
 def open_run(path: Path) -> SavedRun:
     """A run's folder, or the folder of one model."""
     folders = (
@@ -68,13 +98,28 @@ def open_run(path: Path) -> SavedRun:
         near = listed(sorted(record.parent for record in path.glob("*/run.json")), 5)
         remedy = f"Choose from: {near}." if near else "Give the folder that `lobule train` printed."
         raise UserError(f"run: {path} holds no trained network. {remedy}")
+    # One model's folder may still lie in its run.
+    run = (
+        path.absolute().parents[1] if folders == [path] and path.absolute().parent.name == "models" else path
+    )
+    return SavedRun(path, list(map(_saved_model, folders)), read_held_out(run))
+
+
+def read_held_out(run: Path) -> dict[str, set[str]]:
+    """From a run's splits.csv, the models that held each patient out. A sealed patient's is called fold_test."""
     held_out_by: dict[str, set[str]] = {}
-    if (path / "splits.csv").is_file():
-        splits = read_table(path / "splits.csv", ("patient_id", "fold")).frame
+    if (run / "splits.csv").is_file():
+        splits = read_table(run / "splits.csv", ("patient_id", "fold")).frame
         suffixes = "_repeat_" + splits["repeat"] if "repeat" in splits else [""] * len(splits)
         for patient, fold, suffix in zip(splits["patient_id"], splits["fold"], suffixes, strict=True):
-            held_out_by.setdefault(match_key(patient), set()).add(f"fold_{file_stem(fold)}{suffix}")
-    return SavedRun(path, list(map(_saved_model, folders)), held_out_by)
+            name = f"fold_{TEST}" if fold == TEST else f"fold_{file_stem(fold)}{suffix}"
+            held_out_by.setdefault(match_key(patient), set()).add(name)
+    return held_out_by
+
+
+def training_side(held_out_by: dict[str, set[str]], model: str) -> list[str]:
+    """The patients who were neither sealed nor held out by the model of this name."""
+    return [patient for patient, names in held_out_by.items() if names.isdisjoint((model, f"fold_{TEST}"))]
 
 
 def _saved_model(folder: Path) -> SavedModel:
@@ -82,4 +127,4 @@ def _saved_model(folder: Path) -> SavedModel:
     if not (folder / WEIGHTS).is_file():
         raise UserError(f"The model in {folder} has no {WEIGHTS}. Copy it again from its run, or `dvc pull`.")
     content = digest(digest_files([folder / CARD, folder / WEIGHTS]))
-    return SavedModel(folder, card, content, frozenset().union(*card.seen.values()))
+    return SavedModel(folder, card, content)

@@ -27,6 +27,7 @@ class PredictSettings:
     masks: Masks = Masks.auto
     within: str | None = None
     models: FoldChoice = FoldChoice.best
+    same_patients: bool | None = None
     flips: bool | None = None
     probabilities: bool = False
     uncertainty: bool = False
@@ -61,6 +62,9 @@ class SlideAnalysisSettings(AnalyseSettings):
     folds: int = 3
     splits: FileName | None = None
     split_seed: int = 0
+    check_copies: bool = True
+    distinct_ids: bool = False
+    same_patients: bool | None = None
 
 
 @dataclass

@@ -69,6 +69,10 @@ class Splitting:
     splits: FileName | None
     test_fraction: float
     split_seed: int
+    patients: FileName | None
+    patient_column: str | None
+    same_patients: bool | None
+    distinct_ids: bool
 
 
 @dataclass
@@ -76,8 +80,6 @@ class Settings(Splitting):
     cohort: FileName | None
     data: Preset
     out: FileName | None
-    patients: FileName | None
-    patient_column: str | None
     readers: FileName | None
     consensus: Consensus
     table: FileName | None
@@ -92,6 +94,7 @@ class Settings(Splitting):
     icc: bool
     predicted_truth: bool
     check_alignment: bool
+    check_copies: bool
 
     only_fold: str | None
     final: bool

@@ -6,9 +6,10 @@ from safetensors.torch import load_file
 
 from lobule.cohort.splits import Fold
 from lobule.errors import UserError, listed
-from lobule.inference.card import WEIGHTS, fingerprints, refusing_damage
+from lobule.inference.card import WEIGHTS, refusing_damage
 from lobule.inference.model import Model
 from lobule.inference.runs import FINAL, SavedModel, open_run
+from lobule.inference.seen import ask_if_same
 from lobule.training.preparation import Prepared
 
 # A new set of classes changes the last layers only.
@@ -19,16 +20,21 @@ def starting_model(prepared: Prepared, fold: Fold) -> SavedModel:
     """Of the run's models that have seen nobody outside the fold's training patients, its final one or the first."""
     run, inventory = open_run(Path(str(prepared.settings.start_from))), prepared.inventory
     others = sorted(inventory.cohort.patients.keys() - set(fold.training))
-    prints = {patient: fingerprints(inventory, prepared.split.cohort_id, [patient]) for patient in others}
-    overlaps = [[patient for patient in others if model.has_seen(prints[patient])] for model in run.models]
-    clean = [model for model, overlap in zip(run.models, overlaps, strict=True) if not overlap]
-    if not clean:
-        fewest = min(overlaps, key=len)
-        raise UserError(
-            f"start_from: every model of {run.path} has seen patients that {fold.name} must not, such as "
-            f"{listed(fewest, 5)}. Use the same folds as that run, or a run on other patients."
-        )
-    return min(clean, key=lambda model: model.folder.name != FINAL)
+    exposure = run.exposure(inventory, others, prepared.settings.same_patients)
+    certain = set().union(*(each.certain for each in exposure.values()))
+    possible = set().union(*(each.possible for each in exposure.values()))
+    if clean := run.unexposed(certain | possible):
+        return min(clean, key=lambda model: model.folder.name != FINAL)
+    if run.unexposed(certain):
+        doubtful = [patient for patient in others if exposure[patient].possible]
+        remedy = "give that run's splits.csv as `splits`, so that each fold holds out the same patients"
+        raise ask_if_same(f"start_from: {run.path}", doubtful, remedy)
+    overlaps = ([p for p in others if position in exposure[p].certain] for position in range(len(run.models)))
+    fewest = min(overlaps, key=len)
+    raise UserError(
+        f"start_from: every model of {run.path} has seen patients that {fold.name} must not, such as "
+        f"{listed(fewest, 5)}. Use the same folds as that run, or a run on other patients."
+    )
 
 
 def inherit(model: Model, source: SavedModel) -> None:

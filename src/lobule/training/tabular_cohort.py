@@ -1,6 +1,5 @@
 """Whose each row of a table is, and those patients' places in the study's split."""
 
-import json
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,8 +7,8 @@ import pandas as pd
 
 from lobule.cohort.cases import Reading
 from lobule.cohort.checks import refuse_errors
-from lobule.cohort.identity_checks import image_problems
 from lobule.cohort.identifiers import match_key, one_spelling
+from lobule.cohort.identity_checks import image_problems
 from lobule.cohort.inventory import Inventory, image_inventory
 from lobule.cohort.manifest import Cohort, Entry, read_manifest
 from lobule.cohort.own_split import TEST
@@ -18,7 +17,6 @@ from lobule.errors import UserError, listed
 from lobule.settings import Settings
 from lobule.study import study_root
 from lobule.tables import Table, is_missing
-from lobule.training.preparation import warn
 
 
 class Placed(NamedTuple):
@@ -45,8 +43,6 @@ def place_rows(table: Table, labels: pd.Series, manifest: Path | None, settings:
     inventory, patients = identify_rows(table, labels, manifest, settings)
     split = split_cohort(inventory, settings, study_root())
     sealed = set(patients) - set(split.development) | marked_for_testing(table, patients)
-    if not manifest:
-        sealed |= sealed_elsewhere(table, set(patients) - sealed, split.cohort_name)
     return Placed(inventory, split, patients, sealed)
 
 
@@ -103,22 +99,3 @@ def _sides(table: Table) -> pd.Series:
         )
     patients = table.frame["patient_id"].map(match_key)
     return sides.mask(patients.isin(patients[sides == TEST]), TEST)
-
-
-def sealed_elsewhere(table: Table, patients: set[str], own_ledger: str) -> set[str]:
-    """Without images, only an id says that a patient may be one whom the study has sealed."""
-    spelt, sealed = {match_key(name): name for name in patients}, set()
-    for path in sorted(study_root().glob("splits/*/ledger.json")):
-        ledger = json.loads(path.read_bytes())
-        if path.parent.name == own_ledger or not (common := spelt.keys() & ledger["places"].keys()):
-            continue
-        theirs = {spelt[key] for key in common if ledger["places"][key]["test"]}
-        left_out = f", and the {len(theirs)} that are sealed there are left out" * bool(theirs)
-        warn(
-            [
-                f"{len(common)} patient ids of {table.path} are also in {listed(ledger['manifests'], 1)}. This table "
-                f"gets folds of its own{left_out}. If they are the same patients, give their manifest as `cohort`."
-            ]
-        )
-        sealed |= theirs
-    return sealed
