@@ -159,6 +159,18 @@ def test_cells_in_a_small_part_of_a_whole_slide_are_judged_at_their_own_scale(tm
     assert found[1] == {} and "at 1/4 of" in found[4]["slide"]
 
 
+def test_loosely_drawn_regions_are_judged_too(tmp_path):
+    for flipped in (False, True):
+        for n in range(3):
+            image, _, centres = scattered(n, 4, 110, 1024, 1024)
+            Image.fromarray(image).save(tmp_path / f"{n}.png")
+            places = centres * [1, -1] + [0, 1024] if flipped else centres
+            outlines = shapely.get_parts(shapely.union_all(shapely.buffer(shapely.points(places), 130)))
+            write_outlines(tmp_path / f"{n}.geojson", [("tumour", outline) for outline in outlines])
+        found = misaligned(write_rows(tmp_path, [(f"{n}.png", f"{n}.geojson") for n in range(3)]))
+        assert ["top to bottom" in message for message in found.values()] == ([True] * 3 if flipped else [])
+
+
 def crowded(seed):
     """So much of it is objects that only the image can tell which side of its mask they are."""
     return scattered(seed, 70, 14)

@@ -10,7 +10,7 @@ Only a few small blocks of the image are read, at a resolution that suits the sh
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from copy import copy
 from typing import Any, NamedTuple, cast
 
 import cv2
@@ -29,6 +29,7 @@ BLOCK, MOST_BLOCKS = 256, 3
 # In working pixels: the width of an edge, the least radius of a typical object, and the side of one vote's square.
 EDGE_SIGMA, OBJECT_RADIUS, VOTE_SIDE = 3.0, 2.5, 8
 EDGE_KERNEL = 15
+LOOSENESS = 4  # how much coarser large regions are compared as well
 STRONG_EDGE = 6.0  # in grey levels
 NUCLEUS_RADIUS_UM, LARGEST_CELL_RADIUS_UM = 4.0, 15.0
 USUAL_MPP = 0.5  # Only sizes a nucleus in an image that states no pixel size.
@@ -58,6 +59,7 @@ class Fit(NamedTuple):
 
 
 NO_FIT = Fit(0.0, 1.0)
+View = tuple[str | None, str, bool]
 
 
 class Alignment(NamedTuple):
@@ -68,6 +70,8 @@ class Alignment(NamedTuple):
     label: str | None
     """None stands for all the points."""
     cue: str
+    loose: bool
+    """Whether they were compared coarsely, which forgives outlines drawn some way from the edge."""
     cells: int
     """How many shapes there are, if they are points or as small as cells; otherwise 0."""
     given: Fit
@@ -76,15 +80,29 @@ class Alignment(NamedTuple):
     surrounds: bool
     """Whether this is the only label of a mask, and covers most of the image's border as a background does."""
 
+    @property
+    def view(self) -> View:
+        """What is alike in records that can be compared between files."""
+        return self.label, self.cue, self.loose
+
     def to_json(self) -> list[Any]:
         undone = {mistake: list(fit) for mistake, fit in self.undone.items()}
-        return [self.file, self.label, self.cue, self.cells, list(self.given), undone, self.surrounds]
+        return [
+            self.file,
+            self.label,
+            self.cue,
+            self.loose,
+            self.cells,
+            list(self.given),
+            undone,
+            self.surrounds,
+        ]
 
     @classmethod
     def from_json(cls, stored: Sequence[Any]) -> "Alignment":
-        file, label, cue, cells, given, undone, surrounds = stored
+        file, label, cue, loose, cells, given, undone, surrounds = stored
         fits = {mistake: Fit(*fit) for mistake, fit in undone.items()}
-        return cls(file, label, cue, cells, Fit(*given), fits, surrounds)
+        return cls(file, label, cue, loose, cells, Fit(*given), fits, surrounds)
 
 
 class Placement(NamedTuple):
@@ -151,7 +169,16 @@ def measure_alignment(case: Case) -> list[Alignment]:
             for number, cue in enumerate(CUES):
                 of_cue = {name: each[number] for name, each in undone.items()}
                 records.append(
-                    Alignment(cast(int, file), layer.label, cue, layer.cells, fits[number], of_cue, surrounds)
+                    Alignment(
+                        cast(int, file),
+                        layer.label,
+                        cue,
+                        layer.loose,
+                        layer.cells,
+                        fits[number],
+                        of_cue,
+                        surrounds,
+                    )
                 )
     return records
 
@@ -159,7 +186,7 @@ def measure_alignment(case: Case) -> list[Alignment]:
 class _Points:
     """All the points of a file. Each is taken to mark a nucleus."""
 
-    label = None
+    label, loose = None, False
 
     def __init__(self, geometries: np.ndarray, mpp: float) -> None:
         self.cells, self._xy = len(geometries), shapely.get_coordinates(geometries)
@@ -182,22 +209,27 @@ class _Areas:
     """The areas of one label in a file."""
 
     def __init__(self, geometries: np.ndarray, label: str, mpp: float) -> None:
-        self.label, self._geometries = label, geometries
+        self.label, self.loose, self._geometries = label, False, geometries
         sample = _evenly(geometries, MOST_SHAPES_SAMPLED)
         self.anchors = _evenly(shapely.get_coordinates(sample), MOST_ANCHORS)
         # Half the width of a typical object. Holes count as objects, as in a mask of the stroma between ducts.
         rings = shapely.length(shapely.get_rings(shapely.get_parts(sample)))
         of_rings = np.quantile(rings, 0.5, weights=rings, method="inverted_cdf") / (2 * math.pi)
-        self._radius = min(of_rings, 2 * shapely.area(sample).sum() / rings.sum())
+        radius = min(of_rings, 2 * shapely.area(sample).sum() / rings.sum())
         self.cells = len(geometries) if of_rings * mpp <= LARGEST_CELL_RADIUS_UM else 0
+        # About one block for all the shapes, unless typical objects would vanish at that.
+        self._coarsest = radius / OBJECT_RADIUS
+        self._downsample = min(np.ptp(self.anchors, axis=0).max() / (0.7 * BLOCK), self._coarsest)
+        self._painter = PolygonPainter(geometries)
 
     def downsample(self, scale: float) -> float:
-        """About one block for all the shapes, unless typical objects would vanish at that."""
-        return scale * min(np.ptp(self.anchors, axis=0).max() / (0.7 * BLOCK), self._radius / OBJECT_RADIUS)
+        return scale * self._downsample
 
-    @cached_property
-    def _painter(self) -> PolygonPainter:
-        return PolygonPainter(self._geometries)
+    def loosely(self) -> "_Areas | None":
+        """The same areas for a coarse comparison, if they are large enough for one."""
+        loose = copy(self)
+        loose.loose, loose._downsample = True, LOOSENESS * max(1.0, self._downsample)
+        return loose if loose._downsample <= self._coarsest else None
 
     def paint(self, window: Window) -> np.ndarray:
         return (self._painter.paint(window) > 0).astype(np.float32)
@@ -218,7 +250,9 @@ def _layers(shapes: pd.DataFrame, case: Case) -> Iterator[_Points | _Areas]:
         if not is_region(label) and not label_key(label).startswith("ignore")
     }
     for label in sorted(drawn, key=lambda label: -lengths[drawn[label]].sum())[:MOST_LABELS]:
-        yield _Areas(geometries[drawn[label]], label, mpp)
+        yield (areas := _Areas(geometries[drawn[label]], label, mpp))
+        if loose := areas.loosely():
+            yield loose
     if (dimensions == 0).any():
         yield _Points(geometries[dimensions == 0], mpp)
 
@@ -228,10 +262,13 @@ def _possible_mistakes(layer: _Points | _Areas, case: Case) -> dict[str, Placeme
     # At 0.25 or 0.5 µm per pixel, microns are one of the scales already.
     if mpp and all(abs(placement.scale * mpp - 1) > 1e-4 for placement in mistakes.values()):
         mistakes[IN_MICRONS] = Placement(scale=1 / mpp)
+    # Shapes at too large a scale spill off the image. Trying that for all would mean reading finer levels.
+    spills = not _within(layer.anchors, frame).all()
     return {
         name: placement
         for name, placement in mistakes.items()
-        if _within(placement.apply(layer.anchors, frame), frame).mean() >= LEAST_ON_IMAGE
+        if (spills or placement.scale >= 1 or name == IN_MICRONS)
+        and _within(placement.apply(layer.anchors, frame), frame).mean() >= LEAST_ON_IMAGE
     }
 
 

@@ -70,7 +70,8 @@ def gather_facts(case: Case, identity: ImageIdentity) -> Facts:
         mpp=slide.mpp,
         whole_slide=slide.whole_slide,
         scanner=slide.scanner,
-        no_tissue=_lacks_tissue(case),
+        # Shapes that follow their image closely show that there is something to follow.
+        no_tissue=not any(record.given.is_good for record in alignment) and _lacks_tissue(case),
         alignment=[record.to_json() for record in alignment],
         **(_annotation_facts(case) if entry.annotations else {}),
     )

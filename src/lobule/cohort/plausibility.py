@@ -12,7 +12,7 @@ from statistics import fmean, median, median_low
 from typing import NamedTuple
 
 from lobule.annotations import ClassMap
-from lobule.cohort.alignment import CUES, SCALES, Alignment, Fit
+from lobule.cohort.alignment import CUES, SCALES, Alignment, Fit, View
 from lobule.cohort.checks import Problem, at_row
 from lobule.cohort.facts import class_name
 from lobule.cohort.inventory import Inventory
@@ -144,10 +144,11 @@ def _inverted(files: list[_File], class_map: ClassMap, masks: str) -> Iterator[t
         return
     pale: dict[str, list[tuple[_File, bool]]] = defaultdict(list)
     for file in files:
-        for record in file.records:
-            is_paler = record.given.z <= PALE_Z and record.given.correlation <= PALE_CORRELATION
-            if record.label and record.cue == CUES[0] and is_paler:
-                pale[record.label].append((file, record.surrounds))
+        # The sign of the closest fit counts: a loose outline runs through the glass, and seems pale at close range.
+        of_darkness = [record for record in file.records if record.cue == CUES[0]]
+        record = max(of_darkness, key=lambda each: abs(each.given.correlation))
+        if record.label and record.given.z <= PALE_Z and record.given.correlation <= PALE_CORRELATION:
+            pale[record.label].append((file, record.surrounds))
     for label, found in pale.items():
         suspects, name = [file for file, surrounds in found if surrounds], class_name(class_map, label)
         # If most masks of the class outline pale things in the ordinary way, the suspects merely have much of it.
@@ -214,15 +215,15 @@ def _closest(fits: list[Fit]) -> float:
 
 
 def _best_mistake(files: list[_File]) -> tuple[str, _Evidence] | None:
-    tried: dict[tuple[str, str | None, str], list[Alignment]] = defaultdict(list)
-    given: dict[tuple[str | None, str], list[float]] = defaultdict(list)
+    tried: dict[tuple[str, View], list[Alignment]] = defaultdict(list)
+    given: dict[View, list[float]] = defaultdict(list)
     for record in (record for file in files for record in file.records):
-        given[record.label, record.cue].append(record.given.z)
+        given[record.view].append(record.given.z)
         for mistake in record.undone:
-            tried[mistake, record.label, record.cue].append(record)
+            tried[mistake, record.view].append(record)
     # One label that fits as given vouches for its whole file.
     to_beat = max(abs(sum(scores)) / math.sqrt(len(scores)) for scores in given.values())
-    found = [(mistake, _Evidence.of(records, mistake)) for (mistake, *_), records in tried.items()]
+    found = [(mistake, _Evidence.of(records, mistake)) for (mistake, _), records in tried.items()]
     convincing = [pair for pair in found if pair[1].convinces and pair[1].z > to_beat]
     return max(convincing, key=lambda pair: pair[1].z * pair[1].undone, default=None)
 
@@ -243,15 +244,15 @@ def _unlike_their_peers(files: list[_File]) -> Iterator[tuple[_File, str]]:
 
     Nuclei are always visible. Regions are not judged so, since one may really look like its surroundings.
     """
-    peers: dict[tuple[str | None, str], list[float]] = defaultdict(list)
+    peers: dict[View, list[float]] = defaultdict(list)
     for record in (record for file in files for record in file.records):
-        peers[record.label, record.cue].append(abs(record.given.correlation))
+        peers[record.view].append(abs(record.given.correlation))
     usual = {key: median(found) for key, found in peers.items() if len(found) > FEWEST_PEERS}
     for file in files:
         if any(abs(record.given.z) >= SOME_FIT_Z for record in file.records):
             continue
         for record in file.records:
-            expected, fit = usual.get((record.label, record.cue), 0), record.given
+            expected, fit = usual.get(record.view, 0), record.given
             at_best = abs(fit.correlation) + 2 * fit.error
             if record.cells >= MANY_CELLS and expected >= max(PEERS_CORRELATION, 2 * at_best):
                 text = (
