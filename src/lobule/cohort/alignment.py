@@ -156,7 +156,7 @@ def measure_alignment(case: Case) -> list[Alignment]:
     """How the main labels of each of a row's annotation files follow its image."""
     image, records = _Image(case), []
     for file, shapes in case.annotations.shapes.groupby("file"):
-        given = {}
+        given, good = {}, False
         for layer in _layers(shapes, case):
             given[layer] = _fits(layer, AS_GIVEN, image)
             if good := any(fit.is_good for fit in given[layer]):
@@ -184,7 +184,10 @@ def measure_alignment(case: Case) -> list[Alignment]:
 
 
 class _Points:
-    """All the points of a file. Each is taken to mark a nucleus."""
+    """All the points of a file. Each is taken to mark a nucleus.
+
+    Like `_Areas` it has `anchors`, a sample of its coordinates that says which blocks are worth reading.
+    """
 
     label, loose = None, False
 
@@ -209,7 +212,7 @@ class _Areas:
     """The areas of one label in a file."""
 
     def __init__(self, geometries: np.ndarray, label: str, mpp: float) -> None:
-        self.label, self.loose, self._geometries = label, False, geometries
+        self.label, self.loose = label, False
         sample = _evenly(geometries, MOST_SHAPES_SAMPLED)
         self.anchors = _evenly(shapely.get_coordinates(sample), MOST_ANCHORS)
         # Half the width of a typical object. Holes count as objects, as in a mask of the stroma between ducts.
@@ -250,7 +253,8 @@ def _layers(shapes: pd.DataFrame, case: Case) -> Iterator[_Points | _Areas]:
         if not is_region(label) and not label_key(label).startswith("ignore")
     }
     for label in sorted(drawn, key=lambda label: -lengths[drawn[label]].sum())[:MOST_LABELS]:
-        yield (areas := _Areas(geometries[drawn[label]], label, mpp))
+        areas = _Areas(geometries[drawn[label]], label, mpp)
+        yield areas
         if loose := areas.loosely():
             yield loose
     if (dimensions == 0).any():

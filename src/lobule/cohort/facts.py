@@ -9,14 +9,14 @@ import shapely
 
 from lobule.annotations import IGNORE, ClassMap, is_region
 from lobule.annotations.table import DIMENSIONS
-from lobule.cohort.alignment import measure_alignment
+from lobule.cohort.alignment import Alignment, measure_alignment
 from lobule.cohort.cases import Case
 from lobule.cohort.image_identity import ImageIdentity
 from lobule.digests import digest, digest_files
 from lobule.errors import UserError, listed
 
 DIAMETERS_KEPT = 50
-# A plain image up to this side, without annotations, is a tile, and a set of tiles has blank ones.
+# A plain image up to this side, with nothing drawn on it, is a tile, and a set of tiles has blank ones.
 LARGEST_TILE = 1024
 GLANCE_SIDE = 256
 
@@ -70,16 +70,18 @@ def gather_facts(case: Case, identity: ImageIdentity) -> Facts:
         mpp=slide.mpp,
         whole_slide=slide.whole_slide,
         scanner=slide.scanner,
-        # Shapes that follow their image closely show that there is something to follow.
-        no_tissue=not any(record.given.is_good for record in alignment) and _lacks_tissue(case),
+        no_tissue=_lacks_tissue(case, alignment),
         alignment=[record.to_json() for record in alignment],
         **(_annotation_facts(case) if entry.annotations else {}),
     )
 
 
-def _lacks_tissue(case: Case) -> bool:
+def _lacks_tissue(case: Case, alignment: list[Alignment]) -> bool:
     is_small = not case.slide.whole_slide and max(case.extent[2:]) <= LARGEST_TILE
-    if is_small and not case.entry.annotations:
+    if is_small and not alignment:
+        return False
+    # Shapes that follow their image closely show that there is something to follow.
+    if any(record.given.is_good for record in alignment):
         return False
     # Finding tissue takes a second on a whole slide, and a glance at its pink and purple spares that for most.
     rgb, _ = case.slide.thumbnail(GLANCE_SIDE, case.extent)
