@@ -39,8 +39,11 @@ GRID = 256
 LARGEST_SHIFT, ROUGH_TOLERANCE, COARSE_TOLERANCE, FINE_TOLERANCE, EDGE = 32, 5, 3.5, 2, 8
 STRETCHES = np.geomspace(0.76, 1 / 0.76, 15, dtype=np.float32)
 FEWEST_ROUGH_MATCHES, FEWEST_COARSE_MATCHES, FEWEST_FINE_MATCHES, SYMMETRIC_BY_CHANCE = 9, 13, 7, 4
-# With a crop to fit, coarse blobs have more ways to match by chance.
-LEAST_SHARE, LEAST_SHARE_OF_COARSE_CROP = 0.45, 0.6
+LEAST_SHARE = 0.45
+# With a crop to fit, coarse blobs alone have more ways to match by chance.
+LEAST_SHARE_OF_COARSE_CROP = 0.6
+# Without a crop, a large image's copy keeps nearly all its blobs. Another stain of the same tissue keeps fewer.
+LEAST_SHARE_OF_WHOLE = 0.8
 CONFIRMED_AT_ONCE = 256
 
 # The anchors are the first blobs of the first level. Unused places hold zeros.
@@ -267,26 +270,35 @@ def _votes(own: np.ndarray, its: np.ndarray) -> np.ndarray:
 
 def _coincide(own: np.ndarray, its: np.ndarray, stretch: np.ndarray, shift: np.ndarray) -> bool:
     """Whether two images' blobs match at the finest level of both, once the stretch and shift are refined."""
-    matches = _matches(own[0], its[0] * stretch + shift, 1.3 * ROUGH_TOLERANCE)
-    for _ in range(2):
-        if len(matches[0]) < FEWEST_FINE_MATCHES:
+    for tolerance in (1.3 * ROUGH_TOLERANCE, COARSE_TOLERANCE):
+        in_own, in_its = _matches(own[0], its[0] * stretch + shift, tolerance)
+        if len(in_own) < FEWEST_FINE_MATCHES:
             return False
-        stretch, shift = _fitted(own[0, matches[0]], its[0, matches[1]])
-        matches = _matches(own[0], its[0] * stretch + shift, COARSE_TOLERANCE)
+        stretch, shift = _fitted(own[0, in_own], its[0, in_its])
     level = np.flatnonzero(np.isfinite(own[:, 0, 0] + its[:, 0, 0]))[-1]
-    own, its = own[level], its[level]
-    if level:
-        matches = _matches(own, its * stretch + shift, FINE_TOLERANCE)
-    # Blobs that a crop has cut off don't count as missed.
-    shared = min(_count_inside(its * stretch + shift), _count_inside((own - shift) / stretch))
-    fewest = FEWEST_FINE_MATCHES if level else FEWEST_COARSE_MATCHES
-    matched = own[np.unique(matches[0])]
+    matched, share = _matched(own[0], its[0], stretch, shift, COARSE_TOLERANCE)
     is_cropped = (np.abs(stretch - 1) * GRID / 2 + np.abs(shift)).max() > COARSE_TOLERANCE
-    share = LEAST_SHARE_OF_COARSE_CROP if is_cropped and not level else LEAST_SHARE
-    if len(matched) < max(fewest, share * shared):
+    if level:
+        matched, fine_share = _matched(own[level], its[level], stretch, shift, FINE_TOLERANCE)
+        is_alike = (
+            fine_share >= LEAST_SHARE if is_cropped else (share + fine_share) / 2 >= LEAST_SHARE_OF_WHOLE
+        )
+    else:
+        is_alike = share >= (LEAST_SHARE_OF_COARSE_CROP if is_cropped else LEAST_SHARE)
+    fewest = FEWEST_FINE_MATCHES if level else FEWEST_COARSE_MATCHES
+    if not is_alike or len(matched) < fewest:
         return False
     # A regular pattern, such as the rim of a disc or the grid of a tissue microarray, matches others of its kind.
     return len(matched) - max(0, _symmetric_count(matched) - SYMMETRIC_BY_CHANCE) >= fewest
+
+
+def _matched(
+    own: np.ndarray, its: np.ndarray, stretch: np.ndarray, shift: np.ndarray, tolerance: float
+) -> tuple[np.ndarray, float]:
+    """The blobs of `own` that have a match, and their share. Blobs that a crop has cut off don't count as missed."""
+    matched = own[np.unique(_matches(own, its * stretch + shift, tolerance)[0])]
+    in_view = min(_count_inside(its * stretch + shift), _count_inside((own - shift) / stretch))
+    return matched, len(matched) / max(1, in_view)
 
 
 def _symmetric_count(points: np.ndarray) -> int:
