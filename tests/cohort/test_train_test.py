@@ -121,9 +121,15 @@ def test_folds_beside_marks(study):
         own_split(manifest(), table("own.csv", Set=FOLLOWED["Set"]))
 
 
-def test_a_manifests_test_patients_are_in_no_fold(study):
-    path = write_cohort(study, 4, side=32, Partition=FOLLOWED["Partition"].__getitem__)
-    folds = read_csv(api.split(cohort=path))["fold"].tolist()
+@pytest.mark.parametrize("where", ["cohort", "splits", "patients"])
+def test_the_test_patients_are_in_no_fold(study, where):
+    marks = {"Partition": FOLLOWED["Partition"]}
+    given = {"cohort": write_cohort(study, 4, side=32)}
+    if where == "cohort":
+        read_csv("cohort.csv").assign(**marks).to_csv("cohort.csv", index=False)
+    else:
+        given[where] = table("marks.csv", **marks)
+    folds = read_csv(api.split(**given))["fold"].tolist()
     assert (sorted(folds[:3]), folds[3]) == (["0", "1", "2"], "test")
 
 
@@ -132,3 +138,16 @@ def test_a_table_of_features_loses_its_test_rows_and_learns_nothing_from_the_mar
     table("features.csv", area=[1.5, 3.5, 2.5, 4.5], risk=list("aabb"), **{header: FOLLOWED[header]})
     data = prepare_table(Path("features.csv"), None, settings("target=risk"))
     assert (data.ids["patient_id"].tolist(), list(data.values)) == (PATIENTS[:3], ["area"])
+
+
+def test_a_table_of_features_follows_the_clinical_tables_marks(study):
+    table("features.csv", area=[1.5, 3.5, 2.5, 4.5])
+    table("clinical.csv", risk=list("aabb"), Set=FOLLOWED["Set"])
+    data = prepare_table(Path("features.csv"), None, settings("target=risk", "patients=clinical.csv"))
+    assert data.ids["patient_id"].tolist() == PATIENTS[:3]
+
+
+def test_a_runs_split_shows_the_test_patients_that_only_its_table_marks(study):
+    table("features.csv", area=[1.5, 3.5, 2.5, 4.5], risk=list("aabb"), Set=FOLLOWED["Set"])
+    data = prepare_table(Path("features.csv"), write_cohort(study, 4, side=32), settings("target=risk"))
+    assert data.split.development == PATIENTS[:3]
