@@ -159,7 +159,8 @@ def measure_alignment(case: Case) -> list[Alignment]:
         given, good = {}, False
         for layer in _layers(shapes, case):
             given[layer] = _fits(layer, AS_GIVEN, image)
-            if good := any(fit.is_good for fit in given[layer]):
+            # Seen coarsely, a roundish section fits its own outline whichever way that is turned.
+            if good := not layer.loose and any(fit.is_good for fit in given[layer]):
                 break
         is_plain_mask = file in case.annotations.masks and shapes["label"].nunique() == 1
         surrounds = is_plain_mask and _covers_border(shapes["geometry"].to_numpy(), image.frame)

@@ -144,11 +144,12 @@ def _inverted(files: list[_File], class_map: ClassMap, masks: str) -> Iterator[t
         return
     pale: dict[str, list[tuple[_File, bool]]] = defaultdict(list)
     for file in files:
-        # The sign of the closest fit counts: a loose outline runs through the glass, and seems pale at close range.
-        of_darkness = [record for record in file.records if record.cue == CUES[0]]
-        record = max(of_darkness, key=lambda each: abs(each.given.correlation))
-        if record.label and record.given.z <= PALE_Z and record.given.correlation <= PALE_CORRELATION:
-            pale[record.label].append((file, record.surrounds))
+        fits = [record.given for record in file.records if record.cue == CUES[0]]
+        # A loose outline runs through the glass, so it seems pale at close range, but fits better as dark.
+        limit = min(PALE_CORRELATION, -max(fit.correlation for fit in fits))
+        first = file.records[0]
+        if first.label and any(fit.z <= PALE_Z and fit.correlation <= limit for fit in fits):
+            pale[first.label].append((file, first.surrounds))
     for label, found in pale.items():
         suspects, name = [file for file, surrounds in found if surrounds], class_name(class_map, label)
         # If most masks of the class outline pale things in the ordinary way, the suspects merely have much of it.
