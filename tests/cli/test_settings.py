@@ -57,6 +57,8 @@ def test_a_mistaken_key_is_refused_before_anything_slow_is_imported(study, mista
         ("width=4", "Did you mean model.network.width?"),
         ("model.network.widht=4", "Did you mean model.network.width"),
         ("augment.stian=0", "Did you mean augment.stain"),
+        ("+stpes=5", "no setting 'stpes'. Did you mean steps?"),
+        ("+augment.hue=0.1", "no setting 'augment.hue'"),
         ("steps=many", "steps: Value 'many'"),
         ("steps=0", "steps=0 is out of range"),
         ("folds=1", "from 2 to"),

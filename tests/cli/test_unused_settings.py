@@ -106,7 +106,7 @@ def runs(study):
     for task in ("segmentation", "points"):
         (folder := study / task / "models/fold_0").mkdir(parents=True)
         (folder / "model.json").write_text(json.dumps({"plan": {"task": task}}))
-        (study / task / "config.yaml").write_text("{cohort: c.csv, masks: auto, mpp: null}")
+        (study / task / "config.yaml").write_text("{cohort: c.csv, masks: binary}")
     (study / "tabular/models/fold_0").mkdir(parents=True)
     (study / "tabular/models/fold_0/tabular.json").touch()
 
@@ -127,6 +127,8 @@ CASES = [
     ("train model=densenet_grader cohort=c.csv", "consensus=mean", "readers=r.csv"),
     ("train model=vgg19 model.network.weights=random", "model.network.frozen=3", "model.network.weights=hub"),
     ("train start_from=run", "model.mean=[0,0,0]", "start_from=null"),
+    ("train model=vgg19 start_from=run", "model.network.weights=lab.safetensors", "start_from=null"),
+    ("train", "hydra.run.dir=results", None),
     ("train split_by=site", "folds=5", "split_by=kfold"),
     ("train splits=s.csv", "split_seed=1", "test_fraction=0.2"),
     ("split model=imnet", "crops=3", "model=densenet_grader"),
@@ -141,7 +143,7 @@ CASES = [
     ("evaluate predictions=p.csv", "device=cpu", None),
     ("evaluate run=segmentation", "match_um=5", "run=points"),
     ("evaluate run=segmentation", "task=points", "run=points"),
-    ("evaluate run=points split=test", "masks=binary", "cohort=external.csv"),
+    ("evaluate run=points split=test", "masks=auto", "cohort=external.csv"),
     ("evaluate run=points", "target=risk", "run=tabular"),
     ("evaluate run=tabular", "mpp=0.5", "run=points"),
     ("import source=demo", "pattern={patient}", "source=folder"),
@@ -193,6 +195,14 @@ def test_a_line_or_a_preset_may_serve_several_runs(study, line):
     assert main([*line.split(), "--cfg", "job"]) == 0
 
 
+@pytest.mark.parametrize("chosen", ["model=unet", "data=tnbc"])
+def test_a_choice_that_a_runs_experiment_would_overrule_is_refused(study, chosen):
+    (study / "experiment.yaml").write_text(yaml.safe_dump(plain(settings("model=imnet"))))
+    with pytest.raises(UserError, match=f"{chosen}: the experiment was made with another"):
+        settings("experiment=experiment.yaml", chosen)
+    assert settings("experiment=experiment.yaml", "model=imnet").model.name == "imnet"
+
+
 def test_a_pipelines_setting_must_serve_one_of_its_models(study, capsys):
     params = {"models": ["unet", "densenet_grader"], "tiles": {"margin_um": 10}}
     params["train"] = {"model": {"network": {"width": 2}}}
@@ -211,7 +221,9 @@ def test_a_setting_that_the_cohort_overrules_is_refused(study):
     with pytest.raises(UserError, match="`folds` would have no effect: your own folds"):
         api.split(cohort=manifest, folds=4)
     assert read_csv(api.split(cohort=manifest, folds=2))["fold"].tolist() == list("0101")
-    for given in ("labels=points", "largest_tile=2"):
+    for given in ("labels=points", "largest_tile=2", "mpp=0.25"):
         with pytest.raises(UserError, match="would have no effect"):
             plan_jobs("train", [f"cohort={manifest}", "model=classifier", given])
-    assert plan_jobs("train", [f"cohort={manifest}", "model=vgg19", "labels=images"])
+    assert plan_jobs("train", [f"cohort={manifest}", "model=vgg19", "labels=images", "mpp=0.5"])
+    write_cohort(study / "data", 4, mpp=lambda n: 0.5 if n < 3 else "")
+    assert plan_jobs("train", [f"cohort={manifest}", "mpp=0.25"])

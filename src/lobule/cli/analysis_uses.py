@@ -1,6 +1,6 @@
 """When each setting of the shipped analyses takes effect. `lobule.cli.uses` explains the notation."""
 
-from lobule.cli.uses import Condition, Uses, needs, never, uses
+from lobule.cli.uses import MPP_LACKING, Condition, Uses, needs, never, uses
 
 
 def needs_or_demo(*keys: str) -> Condition:
@@ -12,7 +12,8 @@ def needs_or_demo(*keys: str) -> Condition:
 DRAWN_FOLDS = Condition(lambda s: not s.splits, "`splits` already decides the folds")
 OF_TABLES = uses("analysis out")
 OF_SLIDES = OF_TABLES | {
-    **uses("cohort patients mpp masks unmarked split splits"),
+    **uses("cohort patients masks unmarked split splits check_copies distinct_ids same_patients"),
+    **uses("mpp", MPP_LACKING),
     **uses("patient_column", needs("patients")),
     **uses(
         "classes",
@@ -41,10 +42,7 @@ ECOLOGY = OF_SLIDES | {
     ),
 }
 
-GRADING = OF_SLIDES | {
-    **uses("readers predictions order percentile consensus"),
-    **uses("patients patient_column", never("this analysis compares grades, and reads no clinical table")),
-}
+GRADING = OF_SLIDES | uses("readers predictions order percentile consensus")
 
 INERTIA = OF_SLIDES | {
     **uses("group positive clusters normalise cleanup majority tile_um pixel_um min_area_um2"),

@@ -4,6 +4,7 @@ Each passes a cohort that can't be read, since the command explains what is wron
 and are made only if the user gave one of the few settings that need them.
 """
 
+import math
 from typing import Any
 
 from lobule.commands.manifest_choice import chosen_manifest
@@ -25,6 +26,25 @@ def own_folds_agree(settings: Any) -> bool:
     except (UserError, OSError):
         return True
     return not own or len(set(own[0].values()) - {TEST}) == settings.folds
+
+
+def mpp_applies(settings: Any) -> bool:
+    """Whether any image states no pixel size, or the one that was given."""
+    # Without `cohort`, the manifest is a run's, or one that an analysis chooses.
+    if not (settings.cohort or (hasattr(settings, "data") and settings.data.manifest)):
+        return True
+    from lobule.cohort.manifest import scan_manifest
+    from lobule.slides import open_slide
+    from lobule.tiles.scale import TOLERANCE
+
+    try:
+        entries = scan_manifest(chosen_manifest(settings))[0].entries
+        sizes = (entry.mpp or open_slide(entry.image).mpp for entry in entries)
+        return not entries or any(
+            not size or math.isclose(size, settings.mpp, rel_tol=TOLERANCE) for size in sizes
+        )
+    except (UserError, OSError):
+        return True
 
 
 def learns_from(settings: Any, kind: str) -> bool:

@@ -1,7 +1,7 @@
 """From overrides to validated settings, with Hydra."""
 
 import re
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,7 @@ def compose_settings(schema: type, overrides: list[str]) -> Any:
     overrides = [text for text in overrides if text not in ranges]
     try:
         config = _compose(schema, overrides)
-        if config.get("tuned_on"):
+        if any(text.startswith("experiment=") for text in overrides):
             _refuse_overruled(config, schema, overrides)
         # A space from `search=NAME` or from an experiment is whole.
         if tuning and not config.search:
@@ -54,6 +54,8 @@ def compose_settings(schema: type, overrides: list[str]) -> Any:
         settings: Any = OmegaConf.to_object(config)
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise UserError(_explain(error, schema)) from error
+    if added := _added_keys(settings):
+        raise UserError(_no_such_setting(added[0], schema))
     if classes:
         settings.classes = parse_classes(classes[-1])
     check_limits(settings)
@@ -62,14 +64,24 @@ def compose_settings(schema: type, overrides: list[str]) -> Any:
     return settings
 
 
+def _added_keys(settings: Any) -> list[str]:
+    """Those that the schema lacks. Hydra lets a plus sign add any key, which nothing would read."""
+    known = {field.name for field in fields(settings)}
+    groups = {name: value for name, value in vars(settings).items() if is_dataclass(value)}
+    nested = [f"{name}.{key}" for name, group in groups.items() for key in _added_keys(group)]
+    return [*(name for name in vars(settings) if name not in known), *nested]
+
+
 def _refuse_overruled(config: DictConfig, schema: type, overrides: list[str]) -> None:
-    """A search's winner names its model and data, and would silently win over another `model` or `data`."""
-    for text in overrides:
-        group = text.partition("=")[0]
-        if group in ("model", "data") and _compose(schema, [text])[group].name != config[group].name:
+    """A run's experiment.yaml or a search's winner names its model and data, and would silently win over others."""
+    last = {text.partition("=")[0]: text for text in overrides}
+    for group in ("model", "data"):
+        text = None if f"{group}.name" in last else last.get(group)
+        if text and OmegaConf.select(_compose(schema, [text]), f"{group}.name") != config[group].name:
             other = ", or name other patients with `cohort`" if group == "data" else ""
+            made = "tuned" if config.tuned_on else "made"
             raise UserError(
-                f"{text}: the experiment was tuned with another {group}, and sets it. Leave `{group}` out{other}."
+                f"{text}: the experiment was {made} with another {group}, and sets it. Leave `{group}` out{other}."
             )
 
 
@@ -171,17 +183,21 @@ def _explain(error: Exception, schema: type) -> str:
         key = unknown[1]
         if options := re.match(r"model\.network\.(.+\.)?options\b", key):
             return f"{key}: a new option for timm needs a plus sign, as in +{options[0]}.NAME=VALUE."
-        known = _keys(schema)
-        alike = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-        alike = alike or get_close_matches(key, known, n=1, cutoff=0.6)
-        remedy = f"Did you mean {' or '.join(alike)}?" if alike else "`--cfg job` lists them all."
-        return f"There is no setting '{key}'. {remedy}"
+        return _no_such_setting(key, schema)
     cause = error.__cause__ or error
     if isinstance(cause, OmegaConfBaseException):
         return (
             f"{cause.full_key or 'settings'}: {str(cause).splitlines()[0]}. `--cfg job` shows the defaults."
         )
     return str(error).partition("Config search path")[0].strip()
+
+
+def _no_such_setting(key: str, schema: type) -> str:
+    known = _keys(schema)
+    alike = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    alike = alike or get_close_matches(key, known, n=1, cutoff=0.6)
+    remedy = f"Did you mean {' or '.join(alike)}?" if alike else "`--cfg job` lists them all."
+    return f"There is no setting '{key}'. {remedy}"
 
 
 def _keys(schema: Any) -> list[str]:

@@ -5,6 +5,7 @@ conf/ and experiments are presets, which serve many models, so they may hold mor
 A line of settings may describe several runs, as a sweep does. A setting is accepted if any of them reads it.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -58,6 +59,8 @@ def refuse_unused(command: str, keys: Sequence[str], runs: Iterable[Any], read_c
 
 
 def _why_unused(key: str, table: Uses, settings: Any, read_cohort: bool) -> str:
+    if re.match(r"hydra[./](?!searchpath)", key):
+        return "Hydra only composes the settings; `out` says where results go, and `launcher` where jobs run"
     # A range is searched in vain if the setting that it varies is never read.
     conditions = conditions_of(key.removeprefix(PREFIX), table) or ()
     tested = (condition for condition in conditions if read_cohort or not condition.reads_cohort)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lobule.cli.cohort_conditions import learns_from, own_folds_agree
+from lobule.cli.cohort_conditions import learns_from, mpp_applies, own_folds_agree
 from lobule.commands.study_choice import recorded_settings
 from lobule.study import study_root
 
@@ -67,8 +67,16 @@ READERS = Condition(_has_readers, "it goes with `readers`")
 OUTLINES = (
     Condition(lambda s: s.labels in (None, "areas"), "it goes with labels=areas"),
     Condition(
-        lambda s: learns_from(s, "areas"), "it is for outlines, which this cohort's labels are not", True
+        lambda s: learns_from(s, "areas"),
+        "it is for outlines, which this cohort's labels are not",
+        reads_cohort=True,
     ),
+)
+HAS_IMAGES = Condition(lambda s: s.cohort or s.data.manifest, "a table without a `cohort` has no images")
+MPP_LACKING = Condition(
+    mpp_applies,
+    "it is for images that state no pixel size, and these all state another (a manifest's `mpp` column corrects them)",
+    reads_cohort=True,
 )
 ON_SLURM = Condition(lambda s: s.launcher.name == "slurm", "it goes with launcher=slurm")
 DRAWN_FOLDS = Condition(_draws_folds, "`splits` or `split_by` already decides the folds")
@@ -80,16 +88,23 @@ ONE_DEVICE = Condition(lambda s: s.launcher.devices == 1, "only training shares 
 TRAIN = {
     **uses("cohort data experiment demo out overwrite patients classes tuned_on seed only_fold final"),
     **uses("model model.name model.task model.network split_by splits test_fraction"),
-    **uses("patient_column", needs("patients", "table")),
+    **uses("same_patients distinct_ids"),
+    **uses("check_copies", HAS_IMAGES),
+    **uses("mpp", NETWORK, MPP_LACKING),
+    **uses("patient_column", needs("patients")),
     **uses("repeats", DRAWN_FOLDS),
     **uses(
         "folds",
         Condition(lambda s: s.split_by == "kfold" or _draws_folds(s), "`split_by` already decides the folds"),
-        Condition(own_folds_agree, "your own folds, in `splits` or the manifest, are another number", True),
+        Condition(
+            own_folds_agree,
+            "your own folds, in `splits` or the manifest, are another number",
+            reads_cohort=True,
+        ),
     ),
     **uses("split_seed", Condition(lambda s: _draws_folds(s) or s.test_fraction, DRAWN_FOLDS.reason)),
     **uses("table target features", for_tasks("tabular")),
-    **uses("unmarked masks mpp icc predicted_truth check_alignment scale tiles tile_budget", NETWORK),
+    **uses("unmarked masks icc predicted_truth check_alignment scale tiles tile_budget", NETWORK),
     **uses("start_from steps set_aside patch batch_size optimizer lr lr_decay weight_decay", NETWORK),
     **uses("augment model.standardise workers launcher.jobs launcher.threads launcher.devices", NETWORK),
     **uses("device", Condition(lambda s: NETWORK.holds(s) or s.device != "cuda", NETWORK.reason)),
@@ -122,16 +137,23 @@ TRAIN = {
         Condition(
             lambda s: (
                 s.model.network.get("weights") != "random"
-                or s.model.network["frozen"] is True
-                or not s.model.network["frozen"]
+                or s.model.network.get("frozen") is True
+                or not s.model.network.get("frozen")
             ),
             "with weights=random no layer is frozen",
         ),
     ),
     **uses(
+        "model.network.weights",
+        Condition(
+            lambda s: not s.start_from or s.model.network.get("weights") in ("hub", "random"),
+            "`start_from` brings its own weights",
+        ),
+    ),
+    **uses(
         "model.network.detail",
         Condition(
-            lambda s: not (s.model.network.get("frozen") is True and s.model.network["detail"]),
+            lambda s: not (s.model.network.get("frozen") is True and s.model.network.get("detail")),
             "a frozen encoder gets no added levels",
         ),
     ),
@@ -145,7 +167,11 @@ TRAIN = {
         "labels",
         for_tasks("classification", "grading"),
         Condition(lambda s: (s.model.task, s.labels) != ("grading", "points"), "points aren't graded"),
-        Condition(lambda s: learns_from(s, s.labels), "the cohort has no labels of that kind to learn", True),
+        Condition(
+            lambda s: learns_from(s, s.labels),
+            "the cohort has no labels of that kind to learn",
+            reads_cohort=True,
+        ),
     ),
     **uses("consensus", for_tasks("grading"), READERS),
     **uses(
@@ -200,16 +226,16 @@ def scoring(*tasks: str) -> Condition:
     return for_tasks(*tasks, task_of=_scored_task)
 
 
-def _as_trained(key: str) -> Condition:
-    """A run's own test patients are read with the settings that its training patients were read with."""
+def _not_as_trained(key: str, default: object) -> Condition:
+    """On a run's own cohort, `evaluate` takes a setting that is at its default from the run instead."""
 
     def holds(settings: Any) -> bool:
-        if not settings.run or settings.data.name or _scored_task(settings) == "tabular":
+        if not settings.run or settings.data.name or getattr(settings, key) != default:
             return True
-        recorded, given = recorded_settings(Path(settings.run)), getattr(settings, key)
+        recorded = recorded_settings(Path(settings.run))
         own = {(folder / str(recorded.get("cohort"))).resolve() for folder in (Path(), study_root())}
         is_external = settings.cohort and Path(settings.cohort).resolve() not in own
-        return bool(is_external) or recorded.get(key) in (None, given)
+        return bool(is_external) or recorded.get(key) in (None, default)
 
     return Condition(holds, f"the run's own cohort is read with the `{key}` that it was trained with")
 
@@ -232,24 +258,32 @@ EVALUATE = {
         never("patients are split before training, by `lobule split`"),
     ),
     **uses("cohort data experiment demo out patients classes run predictions split"),
-    **uses("patient_column", needs("patients", "table")),
+    **uses(
+        "patient_column", Condition(lambda s: s.patients or not IMAGES.holds(s), "it goes with `patients`")
+    ),
     **uses("task", Condition(lambda s: _scored_task(s) in (s.task, "unknown"), "the run is of another task")),
     **uses("table target", scoring("tabular")),
-    **uses("splits", _as_trained("splits")),
-    **uses("predicted_truth check_alignment", IMAGES),
-    **{key: (IMAGES, _as_trained(key)) for key in ("masks", "unmarked", "mpp")},
+    **uses("splits same_patients distinct_ids"),
+    **uses("check_copies", _not_as_trained("check_copies", True)),
+    **uses("unmarked predicted_truth check_alignment", IMAGES),
+    **uses("masks", IMAGES, _not_as_trained("masks", "auto")),
+    **uses("mpp", IMAGES, MPP_LACKING),
     **uses("icc", NO_RUN),
     **uses(
         "labels",
         NO_RUN,
         scoring("classification", "grading"),
-        Condition(lambda s: learns_from(s, s.labels), "the cohort has no labels of that kind to score", True),
+        Condition(
+            lambda s: learns_from(s, s.labels),
+            "the cohort has no labels of that kind to score",
+            reads_cohort=True,
+        ),
     ),
-    **uses("readers", scoring("classification", "grading"), _as_trained("readers")),
+    **uses("readers", scoring("classification", "grading")),
     **uses(
         "consensus",
         scoring("grading"),
-        _as_trained("consensus"),
+        _not_as_trained("consensus", "median"),
         Condition(lambda s: s.run or _has_readers(s), READERS.reason),
     ),
     **uses("match_um", scoring("points")),
@@ -260,9 +294,10 @@ EVALUATE = {
 
 PREDICT = {
     # The command itself refuses those that the runs' tasks have no use for.
-    **uses("run cohort images out mpp within models flips probabilities uncertainty device"),
+    **uses(
+        "run cohort images out mpp masks within models flips probabilities uncertainty device same_patients"
+    ),
     **uses("launcher launcher.name launcher.jobs launcher.threads"),
-    **uses("masks", Condition(lambda s: not s.images, "`images` come without masks")),
     **uses("launcher.devices", ONE_DEVICE),
     **uses(SLURM_SETTINGS, ON_SLURM),
 }
