@@ -105,7 +105,7 @@ def test_each_task_refuses_exactly_the_settings_of_the_others(study, model):
 def runs(study):
     for task in ("segmentation", "points"):
         (folder := study / task / "models/fold_0").mkdir(parents=True)
-        (folder / "model.json").write_text(json.dumps({"plan": {"task": task}}))
+        (folder / "model.json").write_text(json.dumps({"plan": {"task": task}, "icc": task == "points"}))
         (study / task / "config.yaml").write_text("{cohort: c.csv, masks: binary}")
     (study / "tabular/models/fold_0").mkdir(parents=True)
     (study / "tabular/models/fold_0/tabular.json").touch()
@@ -144,6 +144,8 @@ CASES = [
     ("evaluate run=segmentation", "match_um=5", "run=points"),
     ("evaluate run=segmentation", "task=points", "run=points"),
     ("evaluate run=points split=test", "masks=auto", "cohort=external.csv"),
+    ("evaluate run=segmentation", "labels=points", "run=points"),
+    ("evaluate run=segmentation", "icc=true", "run=points"),
     ("evaluate run=points", "target=risk", "run=tabular"),
     ("evaluate run=tabular", "mpp=0.5", "run=points"),
     ("import source=demo", "pattern={patient}", "source=folder"),

@@ -44,6 +44,8 @@ def never(reason: str) -> Condition:
 
 # A task that isn't among these is someone's own, and may read any setting.
 TASKS = ("segmentation", "points", "boxes", "classification", "grading", "tabular")
+# The other tasks with images choose among several kinds of label.
+ONLY_LABELS = {"segmentation": "areas", "boxes": "areas", "points": "points"}
 
 
 def for_tasks(*tasks: str, task_of: Callable[[Any], str] = lambda settings: settings.model.task) -> Condition:
@@ -165,7 +167,10 @@ TRAIN = {
     **uses("readers", for_tasks("classification", "grading")),
     **uses(
         "labels",
-        for_tasks("classification", "grading"),
+        NETWORK,
+        Condition(
+            lambda s: ONLY_LABELS.get(s.model.task, s.labels) == s.labels, "this task has one kind of label"
+        ),
         Condition(lambda s: (s.model.task, s.labels) != ("grading", "points"), "points aren't graded"),
         Condition(
             lambda s: learns_from(s, s.labels),
@@ -209,17 +214,33 @@ TUNE = TRAIN | {
 }
 
 
+def _model_card(run: Path) -> dict[str, Any]:
+    """The model.json of one of a run's networks. A run that can't be read is reported by the command."""
+    for path in (run / "model.json", *run.glob("models/[!.]*/model.json")):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            if (card := json.loads(path.read_bytes()))["plan"]["task"]:
+                return dict(card)
+    return {}
+
+
 def _scored_task(settings: Any) -> str:
-    """That of the run if there is one. A run that can't be read is reported by the command."""
+    """That of the run if there is one."""
     if not settings.run:
         return str(settings.task)
-    run = Path(settings.run)
-    if any(run.glob("models/*/tabular.json")):
+    if any(Path(settings.run).glob("models/*/tabular.json")):
         return "tabular"
-    for card in (run / "model.json", *run.glob("models/[!.]*/model.json")):
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            return str(json.loads(card.read_bytes())["plan"]["task"])
-    return "unknown"
+    card = _model_card(Path(settings.run))
+    return str(card["plan"]["task"]) if card else "unknown"
+
+
+def _scores_these_labels(settings: Any) -> bool:
+    card = _model_card(Path(settings.run)) if settings.run else {}
+    fixed = ONLY_LABELS.get(_scored_task(settings)) or (card and card["plan"].get("labels"))
+    return not fixed or fixed == settings.labels
+
+
+def _has_runs_colours(settings: Any) -> bool:
+    return not settings.run or bool(_model_card(Path(settings.run)).get("icc", settings.icc) == settings.icc)
 
 
 def scoring(*tasks: str) -> Condition:
@@ -244,7 +265,6 @@ IMAGES = Condition(
     lambda s: _scored_task(s) != "tabular", "a tabular run is scored on a table, with no images"
 )
 PREDICTS = Condition(lambda s: s.run, "with `predictions`, no network is run")
-NO_RUN = Condition(lambda s: not s.run, "a run is scored as it was trained")
 
 EVALUATE = {
     **uses(
@@ -268,7 +288,9 @@ EVALUATE = {
     **uses("unmarked predicted_truth check_alignment", IMAGES),
     **uses("masks", IMAGES, _not_as_trained("masks", "auto")),
     **uses("mpp", IMAGES, MPP_LACKING),
-    **uses("icc", NO_RUN),
+    **uses(
+        "icc", IMAGES, Condition(_has_runs_colours, "a run is scored with the colours that it was trained on")
+    ),
     **uses(
         "labels",
         NO_RUN,
