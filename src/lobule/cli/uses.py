@@ -293,10 +293,10 @@ EVALUATE = {
     ),
     **uses(
         "labels",
-        NO_RUN,
-        scoring("classification", "grading"),
+        IMAGES,
+        Condition(_scores_these_labels, "the task or the run has another kind of label"),
         Condition(
-            lambda s: learns_from(s, s.labels),
+            lambda s: s.run or learns_from(s, s.labels),
             "the cohort has no labels of that kind to score",
             reads_cohort=True,
         ),
