@@ -30,7 +30,7 @@ DESCRIBED_SIDES = (64, 77)
 ORB_PATCH, SLOPE_REACH = 31, 6
 
 # Finding candidates. Two descriptors with UNRELATED_BITS different bits are no evidence of a copy.
-HASH_TABLES, LARGEST_BUCKET = 32, 16
+HASH_TABLES, LARGEST_BUCKET, SMALL_COHORT_BITS = 32, 16, 15
 MOST_DIFFERING_BITS, UNRELATED_BITS, LEAST_EVIDENCE = 14, 22, 11
 CANDIDATES_PER_IMAGE, PAIRS_AT_ONCE = 6, 20_000
 
@@ -178,16 +178,19 @@ def _candidates(images: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 
 def _similar_anchors(images: np.ndarray, places: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Two rows of anchors, numbered across all images, that look alike and lie alike. The closest come first.
+    """Two rows of anchors, numbered across all images, that look alike and lie alike.
 
     This is locality-sensitive hashing: descriptors are sorted by a random choice of their bits, and only those
     that agree on all of them are compared. More images take more bits, which keeps the buckets small.
     """
     descriptors, places = images["descriptors"].ravel(), places.reshape(-1, 2)
     random, numbers = np.random.RandomState(0), np.arange(len(descriptors), dtype=np.uint64)
+    # The more images, the more descriptors are close by chance. This keeps those to a few for each image.
+    excess = max(0, len(descriptors).bit_length() - SMALL_COHORT_BITS)
+    key_bits, most_differing = len(descriptors).bit_length() + excess // 2, MOST_DIFFERING_BITS - excess
     found = []
     for _ in range(HASH_TABLES):
-        mask = sum(1 << bit for bit in random.permutation(64)[: len(descriptors).bit_length()].tolist())
+        mask = sum(1 << bit for bit in random.permutation(64)[:key_bits].tolist())
         # The bucket goes in the high half and the number in the low half: sorting is far quicker than argsort.
         mixed = (descriptors & np.uint64(mask)) * np.uint64(0x9E3779B97F4A7C15)
         keyed = np.sort(mixed >> 32 << 32 | numbers)
@@ -197,7 +200,7 @@ def _similar_anchors(images: np.ndarray, places: np.ndarray, groups: np.ndarray)
             starts = starts[starts + step < len(order)]
             starts = starts[buckets[starts] == buckets[starts + step]]
             differing = np.bitwise_count(in_order[starts] ^ in_order[starts + step])
-            alike = starts[differing <= MOST_DIFFERING_BITS]
+            alike = starts[differing <= most_differing]
             a, b = order[alike] // len(DESCRIBED_SIDES), order[alike + step] // len(DESCRIBED_SIDES)
             kept = _lie_alike(places[a], places[b]) & (groups[a // ANCHORS] != groups[b // ANCHORS])
             found.append(a[kept].astype(np.int64) * len(places) + b[kept])
