@@ -34,7 +34,7 @@ from lobule.cohort.near_copies import copies_across, image_signature
 
 IMPORTED = {"tnbc": "tnbc", "brca_m2c": "brca_m2c", "idc": "idc_patches"}
 MOST_PLANTED, TILE = 300, 50
-random = np.random.default_rng(2027)
+random = np.random.default_rng(1)
 
 
 def jpeg(image: Image.Image, quality: int) -> Image.Image:

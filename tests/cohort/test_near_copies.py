@@ -82,6 +82,12 @@ def test_each_copy_finds_its_original_and_no_other(copied):
     ]
 
 
+def test_real_images_match_their_jpeg_copies_and_nothing_else(public_data):
+    images = [Image.open(path) for path in sorted(public_data.glob("breakhis/images/*.jpg"))[::4]]
+    pairs = copies_across(signatures([*images, *map(as_jpeg, images)]), range(2 * len(images)))
+    assert pairs == [(n, n + len(images)) for n in range(52)]
+
+
 def test_serial_sections_are_not_copies():
     sections = [section(patient, level) for patient in range(4) for level in range(3)]
     coarse = [np.asarray(image.reduce(16).convert("L")).ravel() for image in sections[:2]]

@@ -171,7 +171,9 @@ def _candidates(images: np.ndarray, groups: np.ndarray) -> np.ndarray:
     for start in range(0, len(first), PAIRS_AT_ONCE):
         part = slice(start, start + PAIRS_AT_ONCE)
         evidence[part] = _evidence(images, places, anchors[:, part])
-    order = np.argsort(-evidence, kind="stable")[: np.count_nonzero(evidence >= LEAST_EVIDENCE)]
+    # Two images may share several anchors, and a neighbour can pass for one. The closest pair aligns them.
+    own, its = images["descriptors"].reshape(-1, len(DESCRIBED_SIDES))[anchors]
+    order = np.lexsort((_differing_bits(own, its), -evidence))[: np.count_nonzero(evidence >= LEAST_EVIDENCE)]
     order = order[_earlier_equals(first[order] * len(images) + second[order]) == 0]
     order = order[_earlier_equals(first[order]) < CANDIDATES_PER_IMAGE]
     return np.column_stack([*np.divmod(anchors[0, order], ANCHORS), *np.divmod(anchors[1, order], ANCHORS)])
@@ -219,9 +221,13 @@ def _evidence(images: np.ndarray, places: np.ndarray, anchors: np.ndarray) -> np
     between = _BETWEEN[images["orientations"][first, :, None], images["orientations"][second, None]]
     agree = between == between[pairs, own, its, None, None]
     pair, a, b = np.nonzero(agree & _lie_alike(places[first, :, None], places[second, None]))
-    bits = images["descriptors"][first[pair], a, :, None] ^ images["descriptors"][second[pair], b, None]
-    closeness = UNRELATED_BITS - np.bitwise_count(bits).min(axis=(1, 2)).clip(max=UNRELATED_BITS)
-    return np.bincount(pair, closeness, len(pairs))
+    bits = _differing_bits(images["descriptors"][first[pair], a], images["descriptors"][second[pair], b])
+    return np.bincount(pair, UNRELATED_BITS - bits.clip(max=UNRELATED_BITS), len(pairs))
+
+
+def _differing_bits(own: np.ndarray, its: np.ndarray) -> np.ndarray:
+    """For pairs of anchors, between their closest descriptors."""
+    return np.bitwise_count(own[:, :, None] ^ its[:, None]).min(axis=(1, 2))
 
 
 def _earlier_equals(values: np.ndarray) -> np.ndarray:
