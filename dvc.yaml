@@ -2,7 +2,8 @@ vars:
   # To keep tiles on scratch, name a folder there, and set `cache: false` in the stage `tiles`.
   - tile_folder: results/tiles
 
-# Outputs persist so that Lobule can keep what still holds: the split, unchanged patients' tiles, finished folds.
+# Every output persists, or DVC would delete it before its stage, along with anything that you added or corrected.
+# Lobule replaces its own files, and keeps what still holds: the split, unchanged patients' tiles, finished folds.
 stages:
   data:
     foreach: ${generate}
@@ -17,7 +18,8 @@ stages:
     params: [common, split]
     outs:
       - splits: {persist: true, cache: false}
-      - results/split/splits.csv: {cache: false}
+      - results/split/.records: {persist: true, cache: false}
+      - results/split/splits.csv: {persist: true, cache: false}
 
   tiles:
     cmd: lobule tiles -m --params params.yaml out="${tile_folder}"
@@ -35,6 +37,7 @@ stages:
       deps: ["${inputs}", conf, results/split/splits.csv, "${tile_folder}"]
       params: [common, split, tiles, train]
       outs:
+        - results/${item}/.records: {persist: true}
         - results/${item}/models: {persist: true}
         - results/${item}/predictions: {persist: true}
         - results/${item}/overlays: {persist: true}
@@ -43,15 +46,15 @@ stages:
         - results/${item}/tables: {persist: true}
         - results/${item}/report.html: {persist: true}
         - results/${item}/run.json: {persist: true}
-        - results/${item}/config.yaml
-        - results/${item}/experiment.yaml
-        - results/${item}/splits.csv
-        - results/${item}/tallies.npz
-        - results/${item}/truth.json
-        - results/${item}/folds.csv
-        - results/${item}/patients.csv
+        - results/${item}/config.yaml: {persist: true}
+        - results/${item}/experiment.yaml: {persist: true}
+        - results/${item}/splits.csv: {persist: true}
+        - results/${item}/tallies.npz: {persist: true}
+        - results/${item}/truth.json: {persist: true}
+        - results/${item}/folds.csv: {persist: true}
+        - results/${item}/patients.csv: {persist: true}
       metrics:
-        - results/${item}/metrics.json: {cache: false}
+        - results/${item}/metrics.json: {persist: true, cache: false}
       plots:
-        - results/${item}/curves.csv: {x: step, y: loss, template: scatter, cache: false}
-        - results/${item}/headline.csv: {x: value, y: metric, template: bar_horizontal, cache: false}
+        - results/${item}/curves.csv: {x: step, y: loss, template: scatter, persist: true, cache: false}
+        - results/${item}/headline.csv: {x: value, y: metric, template: bar_horizontal, persist: true, cache: false}

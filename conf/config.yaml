@@ -11,13 +11,14 @@ table: null            # for tabular models: a table of features,
 target: null           # its column to predict,
 features: null         # and those to use; null is the model's own choice
 out: null
+name: null             # of the run in MLflow; null is its folder's
 overwrite: false       # replace another run in `out`, rather than move it aside
 
 # What the files mean
 labels: null           # classify whole images, areas or points; null is whichever the cohort has
 classes: null          # a list of classes or a map from labels; null makes each label a class
 unmarked: null         # background or unknown, for whole slides without regions of interest
-masks: auto            # or binary, index, colour, instance
+masks: auto            # or binary, index, colour, instance, inverted, per_class
 mpp: null              # microns per pixel of the images that state none
 icc: false             # convert colours to sRGB by the slide's profile
 predicted_truth: false # score against predictions that nobody has reviewed
@@ -83,5 +84,6 @@ margin_um: 90.0        # for grading, the surroundings of a lesion's box,
 crops: 10              # and how many crops of it vote
 tuned_on: []           # fingerprints of the patients that chose these settings; `tune` fills it in
 match_um: 3.0          # how near a predicted point must be to a true one
+checkpoint_minutes: 1.0  # least time between checkpoints, which are saved at the end of a round
 device: auto           # or cpu, cuda
 workers: null          # threads that make patches; null is none on a CPU and up to 4 with a GPU

@@ -10,6 +10,9 @@ from lobule.tracking import runs
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# One core keeps folds and MLflow in the test's own process, where it can watch them. Some tests ask for more.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 REPOSITORY = Path(__file__).parents[1]
 
 

@@ -10,10 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from lobule.errors import UserError
-
 PARTIAL = ".partial-"
 
 
@@ -30,24 +26,6 @@ def written_aside(path: Path) -> Iterator[Path]:
         aside.replace(path)
     finally:
         remove(aside)
-
-
-@contextmanager
-def sole_writer(lock: Path, activity: str, patience: float = 0) -> Iterator[None]:
-    """Hold an output folder's lock. The refusal says that another process is `activity`."""
-    try:
-        held = FileLock(lock, timeout=patience).acquire()
-    except Timeout:
-        raise UserError(f"Another process is {activity}. Wait for it, or choose another `out`.") from None
-    with held:
-        yield
-
-
-def remove_half_written(folder: Path, *own_subfolders: str) -> None:
-    """What a killed writer left. Other subfolders may be other commands', still at work."""
-    for pattern in (f"{PARTIAL}*", *(f"{name}/**/{PARTIAL}*" for name in own_subfolders)):
-        for leftover in list(folder.glob(pattern)):
-            remove(leftover)
 
 
 def is_disk_full(error: Exception) -> bool:

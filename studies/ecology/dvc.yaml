@@ -51,4 +51,4 @@ stages:
     cmd: lobule analyse --section analysis --inputs "${inputs}" out=results/analysis
     deps: ["${inputs}", results/predictions, "${analysis_reads}"]
     params: [common, analysis]
-    outs: [results/analysis: {cache: false}]
+    outs: [results/analysis: {persist: true, cache: false}]

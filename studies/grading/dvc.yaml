@@ -11,4 +11,4 @@ stages:
     cmd: lobule analyse --section analysis --inputs "${inputs}" out=results/analysis
     deps: ["${inputs}", results/grader]
     params: [common, analysis]
-    outs: [results/analysis: {cache: false}]
+    outs: [results/analysis: {persist: true, cache: false}]

@@ -17,4 +17,4 @@ stages:
     cmd: lobule analyse --section analysis --inputs "${inputs}" out=results/analysis
     deps: ["${inputs}", results/predictions]
     params: [common, analysis]
-    outs: [results/analysis: {cache: false}]
+    outs: [results/analysis: {persist: true, cache: false}]

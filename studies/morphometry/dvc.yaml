@@ -23,7 +23,7 @@ stages:
     cmd: lobule analyse --section analysis --inputs "${inputs}" out=results/analysis
     deps: ["${inputs}", results/predictions]
     params: [common, analysis]
-    outs: [results/analysis: {cache: false}]
+    outs: [results/analysis: {persist: true, cache: false}]
 
   classifier:
     foreach: ${with_scores}

@@ -84,7 +84,7 @@ def test_each_images_counts_are_added_up_and_let_go(study, monkeypatch):
 def test_only_its_own_results_are_replaced(study, theirs):
     assert dice(theirs, out="mine") == dice(theirs, out="mine")
     (study / "patients.csv").write_text("patient_id,age\nP1,50\n")
-    with pytest.raises(UserError, match="didn't write"):
+    with pytest.raises(UserError, match="written by something else"):
         dice(theirs, out=".")
     assert "age" in (study / "patients.csv").read_text()
 

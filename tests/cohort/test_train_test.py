@@ -151,3 +151,4 @@ def test_a_runs_split_shows_the_test_patients_that_only_its_table_marks(study):
     table("features.csv", area=[1.5, 3.5, 2.5, 4.5], risk=list("aabb"), Set=FOLLOWED["Set"])
     data = prepare_table(Path("features.csv"), write_cohort(study, 4, side=32), settings("target=risk"))
     assert data.split.development == PATIENTS[:3]
+    assert read_csv(api.split(cohort="cohort.csv"))["fold"].tolist()[3] == "test"

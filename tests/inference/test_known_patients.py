@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from lobule import UserError, api
+from lobule import UserError, api, read_annotations
 from lobule.cohort.cases import Reading
 from lobule.cohort.identifiers import SimilarIds
 from lobule.cohort.inventory import take_inventory
@@ -133,6 +133,26 @@ def test_a_model_trained_in_pixels_refuses_several_pixel_sizes(study):
     )
 
 
+def test_with_its_training_images_pixel_size_it_predicts_as_a_model_in_microns_does(study):
+    manifest = write_cohort(study, 2, mpp=lambda n: [0.5, 0.125][n])
+    in_pixels, in_microns = save("pixels", mpp=None), save("microns", mpp=0.5)
+
+    def outlines(run, **settings):
+        out = api.predict(run=run, cohort=manifest, out="out", **settings).parent
+        return [shape.wkt for shape in read_annotations(out / "P01.geojson").shapes["geometry"]]
+
+    def dice(run, **settings):
+        out = api.evaluate(run=run, cohort=manifest, classes={"foreground": "duct"}, **settings)
+        return json.loads((out / "metrics.json").read_text())["dice"]
+
+    assert (
+        outlines(in_pixels, trained_mpp="mixed")
+        != outlines(in_pixels, trained_mpp=0.5)
+        == outlines(in_microns)
+    )
+    assert dice(in_pixels, trained_mpp="mixed") != dice(in_pixels, trained_mpp=0.5) == dice(in_microns)
+
+
 @pytest.mark.parametrize(
     ("kind", "setting"),
     [
@@ -141,6 +161,7 @@ def test_a_model_trained_in_pixels_refuses_several_pixel_sizes(study):
         ("ducts", "models=ensemble"),
         ("ducts", "masks=binary"),
         ("ducts", "mpp=0.25"),
+        ("ducts", "trained_mpp=0.25"),
     ],
 )
 def test_a_setting_that_would_have_no_effect_is_refused(study, kind, setting):

@@ -12,7 +12,7 @@ from mlflow import MlflowClient
 from lobule import UserError, api
 from lobule.cli.main import main
 from lobule.study import shipped
-from lobule.training.results import RESULT_FILES, RESULT_FOLDERS
+from lobule.training.run_folder import TOP_FILES
 
 
 def page(run):
@@ -67,7 +67,7 @@ def test_the_pages_commands_reproduce_the_settings(in_trained, capsys):
 
 def test_dvc_keeps_every_result(trained):
     stage = (shipped("dvc.yaml")).read_text()
-    for name in (*RESULT_FILES, *RESULT_FOLDERS):
+    for name in (*TOP_FILES, "figures", "tables"):
         assert (trained / "plain" / name).exists()
         assert f"results/${{item}}/{name}" in stage
 

@@ -60,10 +60,10 @@ list(run_calls([functools.partial(time.sleep, 600)], Launcher("slurm"), folder))
 
 def test_a_cross_validation_that_is_preempted_gives_the_local_result(slurm, study):
     write_cohort(study / "data", 4)
-    job = [*QUICK, "steps=100"]
+    job = [*QUICK, "steps=100", "checkpoint_minutes=0"]
 
     def preempt():
-        wait_until(lambda: list(study.glob("queued/checkpoints/*.ckpt")))
+        wait_until(lambda: list(study.glob("queued/.checkpoints/*/last.ckpt")))
         slurm_says("sbatch", "--partition=urgent", "--exclusive", "--output=/dev/null", "--wrap=true")
 
     threading.Thread(target=preempt, daemon=True).start()

@@ -11,13 +11,12 @@ from sklearn.metrics import cohen_kappa_score, roc_auc_score
 
 from lobule.cli.compose import compose_settings
 from lobule.cli.main import main
-from lobule.commands import evaluate_table
+from lobule.commands import evaluate_table, train
 from lobule.errors import UserError
 from lobule.settings import EvaluateSettings, Settings
 from lobule.tabular.estimator import build_estimator
 from lobule.tabular.model import TabularCard, TabularModel, load_tabular
 from lobule.tracking import Tracker
-from lobule.training import tabular
 from lobule.training.tabular_data import prepare_table
 from tests import cohorts
 
@@ -131,7 +130,7 @@ def test_ranking_within_folds_finds_a_signal_and_nothing_in_shuffled_labels(stud
     aucs = []
     for labels in (risk, random.permutation(risk)):
         table.assign(risk=labels).to_csv("table.csv", index=False)
-        folder = tabular.run(
+        folder = train.run(
             compose_settings(
                 Settings, ["model=odx_classifier", "table=table.csv", "model.network.ranker=wilcoxon"]
             )
@@ -208,12 +207,12 @@ def test_only_trusted_types_of_a_known_version_are_loaded(tmp_path):
     assert loaded.predict(frame)["predicted"].tolist() == ["a", "a", "b", "b"]
     with pytest.raises(UserError, match="lacks area"):
         loaded.predict(frame.add_prefix("other_"))
-    (tmp_path / "model/tabular.json").write_text('{"version": 2}')
+    (tmp_path / "model/tabular.json").write_text('{"version": 3}')
     with pytest.raises(UserError, match="newer"):
         load_tabular(tmp_path / "model")
 
 
 def test_torch_is_not_imported():
-    modules = "lobule.commands.train, lobule.training.tabular, lobule.tabular.storage"
+    modules = "lobule.commands.train, lobule.training.table_learner, lobule.tabular.storage"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -9,6 +9,7 @@ from lobule.frame import Window
 from lobule.settings import Boundary, LossSettings
 from lobule.tasks import load_task
 from lobule.tasks.plan import Plan
+from lobule.tasks.segmentation.loss import dice_loss
 from lobule.tasks.segmentation.targets import REACH, distance_planes
 from lobule.tiles.scale import Scale
 
@@ -71,3 +72,12 @@ def test_the_monitor_finds_the_threshold_unless_it_is_fixed():
         monitor.update(scores, planes)
     assert free.best() == (1.0, {"foreground": 0.6})
     assert fixed.best() == (pytest.approx(2400 / (1200 + 4096)), {"foreground": 0.2})
+
+
+def test_the_dice_term_is_monais():
+    from monai.losses import DiceLoss
+
+    predicted = torch.rand(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    true = (predicted.roll(1, 3) > torch.tensor([0.5, 0.9, 1.0]).view(1, 3, 1, 1)).float()
+    expected = DiceLoss(batch=True, smooth_nr=1.0, smooth_dr=1.0)(predicted, true)
+    torch.testing.assert_close(dice_loss(predicted, true), expected)

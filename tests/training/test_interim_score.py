@@ -6,12 +6,10 @@ import torch
 from lobule.cli.compose import compose_settings
 from lobule.settings import Settings
 from lobule.tiles.sampling import UNCHANGED, PatchSampler
-from lobule.training.engine import fit
-from lobule.training.fold import fold_module
-from lobule.training.module import Batches
+from lobule.training.loader import Batches
+from lobule.training.module import fit
+from lobule.training.network_learner import NetworkLearner
 from lobule.training.preparation import prepare
-from lobule.training.schedule import Schedule
-from lobule.training.tuning.interim import interim_score
 from tests.cohorts import write_cohort
 
 UNET = ["model=unet", "model.network.width=2"]
@@ -22,15 +20,15 @@ FROZEN += ["model.network.frozen=true", "model.network.width=4", "lr=0.05"]
 @pytest.mark.parametrize("network", [UNET, FROZEN])
 def test_stale_batch_statistics_neither_lower_a_trials_rank_nor_are_changed(network, study):
     write_cohort(study, 4)
-    given = [*network, "cohort=cohort.csv", "folds=2", "patch=64", "batch_size=4"]
+    given = [*network, "cohort=cohort.csv", "folds=2", "patch=64", "batch_size=4", "steps=10"]
     prepared = prepare(study / "cohort.csv", compose_settings(Settings, given))
-    module = fold_module(prepared, next(prepared.split.folds()), Schedule(10, None), lambda _: None)
+    module = NetworkLearner(prepared).module(next(prepared.split.folds()))
     fit(module, "cpu", "fold", study / "weights.ckpt")
     patches = Batches(PatchSampler(list(prepared.tiles.values()), 64, UNCHANGED, False, None), 4, (0,))
-    score = interim_score(module, patches)
+    score = module.interim_score(patches)
     for norm in module.modules():
         if isinstance(norm, torch.nn.BatchNorm2d) and norm.training:
             norm.running_mean += 100
     before = deepcopy(module.state_dict())
-    assert interim_score(module, patches) == score > 0
+    assert module.interim_score(patches) == score > 0
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)

@@ -12,21 +12,21 @@ import pytest
 import torch
 from mlflow import MlflowClient
 
-from lobule import UserError, api, load_model
+from lobule import UserError, api, lanes, load_model
 from lobule.cli.main import main
-from lobule.jobs import run_calls
+from lobule.jobs import run_calls, worker
 from lobule.networks.imnet import IMNet
 from lobule.settings import Launcher
 from lobule.tracking import Tracker
 from lobule.tracking.secrets import redacted
-from lobule.training import fold
+from lobule.training import cross_validation, network_learner
 from lobule.training.module import FoldModule
-from lobule.training.results import RESULT_FILES, RESULT_FOLDERS
-from lobule.training.run_folder import CONTENTS
+from lobule.training.run_folder import FOLDERS, TOP_FILES
 from tests.cohorts import TINY, read_csv, write_cohort
 from tests.training.test_train import tracked, weights
 
 QUICK = [*TINY, "cohort=data/cohort.csv", "folds=2", "steps=4", "device=cpu", "launcher.threads=1"]
+QUICK += ["checkpoint_minutes=0"]
 AT_ONCE = "launcher.jobs=2"
 
 
@@ -46,7 +46,7 @@ def empty_store(tmp_path_factory):
 def brief(study, empty_store, monkeypatch):
     """Spares the seconds that go on MLflow's tables and on translating each model to ONNX."""
     shutil.copy(empty_store, study)
-    monkeypatch.setattr(fold, "export_onnx", lambda *_: None)
+    monkeypatch.setattr(network_learner, "export_onnx", lambda *_: None)
 
 
 def statuses(study):
@@ -62,7 +62,7 @@ def at_step(monkeypatch, step, action):
     usual = FoldModule.training_step
 
     def training_step(module, batch):
-        if module.global_step == step:
+        if module.steps_done == step:
             action(module)
         return usual(module, batch)
 
@@ -95,8 +95,7 @@ def test_a_killed_worker_costs_only_its_own_steps_and_the_result_is_that_of_one_
     assert all(
         (run / name).read_text() == (in_turn / name).read_text() for name in ("metrics.json", "curves.csv")
     )
-    assert {path.name for path in run.iterdir()} - {".lock"} <= set(CONTENTS)
-    assert {*RESULT_FILES, *RESULT_FOLDERS} <= set(CONTENTS)
+    assert {path.name for path in run.iterdir()} == {*TOP_FILES, *FOLDERS, ".records"}
 
 
 def test_a_final_model_is_added_without_retraining_or_changing_the_score(study, brief):
@@ -107,14 +106,14 @@ def test_a_final_model_is_added_without_retraining_or_changing_the_score(study, 
     assert (run / "metrics.json").read_text() == metrics
     assert len(load_model(run / "models" / "final").card.seen["patients"]) == 5
     assert not list(run.glob("predictions/final*"))
-    assert statuses(study) == dict.fromkeys(["imnet", "fold_0", "fold_1", "final"], "FINISHED")
+    assert statuses(study) == dict.fromkeys(["run", "fold_0", "fold_1", "final"], "FINISHED")
 
 
 def test_two_ranks_learn_one_model_from_different_batches_and_count_each_patient_once(
     study, brief, monkeypatch
 ):
     def record(module):
-        state = {"pixels": torch.from_numpy(module.batches[3][0]), "weights": list(module.parameters())}
+        state = {"pixels": module.train_batches[3][0], "weights": list(module.parameters())}
         torch.save(state, study / f"{len(module.model.card.seen['patients'])}-{module.global_rank}.pt")
 
     def load_pretrained(_):
@@ -150,6 +149,53 @@ def test_a_killed_rank_is_reported_and_the_fold_resumes_to_the_same_weights(stud
     assert weights(api.train(*job, "out=killed")) == weights(api.train(*job, "out=whole"))
 
 
+@pytest.fixture
+def two_cores(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.setattr(lanes, "_cores", lambda: 2)
+
+
+def test_spawned_workers_and_ranks_with_a_parallel_loader_give_the_weights_of_forked_ones(study, monkeypatch):
+    """A machine with a GPU can't fork, and makes its batches in threads."""
+    job = [*QUICK, "launcher.devices=2", "only_fold=0", "final=true", AT_ONCE]
+    forked = api.train(*job, "out=forked")
+    monkeypatch.setattr(worker, "_can_fork", lambda: False)
+    assert weights(api.train(*job, "workers=2", "out=spawned")) == weights(forked)
+    assert len(weights(forked)) == 2
+
+
+@pytest.mark.parametrize("scorer_fails", [False, True])
+def test_with_a_spare_core_other_processes_score_and_track_to_the_same_files(
+    study, brief, two_cores, monkeypatch, scorer_fails
+):
+    finish, trainer = cross_validation.FoldJob.finish, os.getpid()
+
+    def noted(job):
+        (study / f"{job.fold.name}.{'here' if os.getpid() == trainer else 'aside'}").touch()
+        if scorer_fails and os.getpid() != trainer:
+            raise RuntimeError("CUDA-capable device is busy")
+        finish(job)
+
+    monkeypatch.setattr(cross_validation.FoldJob, "finish", noted)
+    overlapped = api.train(*QUICK, "launcher.jobs=1", "out=overlapped")
+    expected = {"fold_0.aside", "fold_1.here", *(["fold_0.here"] if scorer_fails else [])}
+    assert {path.name for path in study.glob("fold_*")} == expected
+    client, (parent, *children) = tracked(study)
+    assert [run.info.status for run in (parent, *children)] == ["FINISHED"] * 3
+    assert [len(client.get_metric_history(child.info.run_id, "loss")) for child in children] == [4, 4]
+    assert (parent.data.metrics["patients"], parent.data.metrics["folds"]) == (5, 2)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    in_turn = api.train(*QUICK, "out=in_turn")
+    assert weights(overlapped) == weights(in_turn)
+    assert (overlapped / "metrics.json").read_text() == (in_turn / "metrics.json").read_text()
+
+
+def test_a_failure_reaches_mlflow_through_the_tracking_process(study, brief, two_cores):
+    with pytest.raises(UserError, match="diverged"):
+        api.train(*QUICK, "launcher.jobs=1", "lr=1e30")
+    assert [run.info.status for run in tracked(study)[1]] == ["FAILED"] * 2
+
+
 def test_training_outlasts_mlflow_and_is_tracked_by_the_same_command(study, brief, monkeypatch):
     def refuse(*_, **__):
         raise ConnectionError("refused")
@@ -171,7 +217,7 @@ def test_a_full_disk_is_named_and_leaves_finished_folds_whole(study, brief, monk
     usual = Path.write_bytes
 
     def write_bytes(path, content):
-        if "fold_1.ckpt" in path.name:
+        if path.parent.name == "fold_1" and path.suffix == ".ckpt":
             usual(path, content[:100])
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return usual(path, content)

@@ -17,7 +17,7 @@ from lobule.cli.main import main
 from lobule.cohort.manifest import read_manifest
 from lobule.frame import Window
 from lobule.study import shipped
-from lobule.training import fold as fold_module
+from lobule.training import network_learner
 from lobule.training.module import FoldModule
 from tests.cohorts import TINY, discs, read_csv, write_cohort
 
@@ -96,10 +96,10 @@ def test_the_seed_decides_the_result_and_workers_do_not(study, cohort):
 
 
 def test_a_killed_run_resumes_to_the_same_weights(study, cohort):
-    job = [*QUICK, "steps=30", "model.network.published=true"]
+    job = [*QUICK, "steps=30", "model.network.published=true", "checkpoint_minutes=0"]
     process = subprocess.Popen([sys.executable, "-m", "lobule", "train", *job, "out=killed"])
     killed = study / "killed"
-    while not (killed / "checkpoints" / "fold_1.ckpt").exists():
+    while not (killed / ".checkpoints" / "fold_1" / "last.ckpt").exists():
         assert process.poll() is None
         time.sleep(0.01)
     process.kill()
@@ -123,6 +123,7 @@ def test_a_failed_run_is_marked_failed(study, cohort):
     with pytest.raises(UserError, match="diverged"):
         api.train(*QUICK, "lr=1e30")
     assert [run.info.status for run in tracked(study)[1]] == ["FAILED"] * 2
+    assert all("diverged" in run.data.tags["error"] for run in tracked(study)[1])
 
 
 def test_other_work_in_out_is_never_lost(study, cohort):
@@ -131,8 +132,9 @@ def test_other_work_in_out_is_never_lost(study, cohort):
     assert weights(api.train(*QUICK, "out=run")) != before
     assert weights(study / "run.earlier-1") == before
     assert len(read_manifest(study / "run.earlier-1" / "predictions" / "cohort.csv").entries) == 4
-    (study / "mine" / "models").mkdir(parents=True)
-    with pytest.raises(UserError, match="aren't a run's"):
+    (study / "mine").mkdir()
+    (study / "mine" / "patients.csv").write_text("mine")
+    with pytest.raises(UserError, match="written by something else"):
         api.train(*QUICK, "out=mine", "overwrite=true")
 
 
@@ -162,24 +164,24 @@ def test_a_network_is_added_as_the_manual_says_and_editing_it_retrains(study, co
 
 def test_checkpoints_are_chosen_on_training_patients_and_test_patients_stay_unread(study, monkeypatch):
     write_cohort(study / "data", 44, side=64, split=lambda n: "test" if n < 2 else "")
-    used, fit = [], fold_module.fit
+    used, fit = [], network_learner.fit
 
     def spy(module: FoldModule, *arguments):
         used.append(
             [
                 {tiles.path.stem for tiles, _ in part.sampler.chunks}
-                for part in (module.batches, module.validation)
+                for part in (module.train_batches, module.validation_batches)
             ]
         )
         fit(module, *arguments)
         assert module.best["score"] == max(row["val_dice"] for row in module.curves)
 
-    monkeypatch.setattr(fold_module, "fit", spy)
+    monkeypatch.setattr(network_learner, "fit", spy)
     run = api.train(*QUICK, "steps=1", "batch_size=16")
     splits = read_csv(run / "splits.csv")
-    for fold, (fitting, choosing) in enumerate(used):
-        assert (len(fitting), len(choosing)) == (18, 3)
-        assert fitting | choosing == set(splits["patient_id"][splits["fold"] == str(1 - fold)])
+    for fold, (train, validation) in enumerate(used):
+        assert (len(train), len(validation)) == (18, 3)
+        assert train | validation == set(splits["patient_id"][splits["fold"] == str(1 - fold)])
     assert set(read_csv(run / "patients.csv")["patient_id"]) == {f"P{n:02}" for n in range(2, 44)}
 
 

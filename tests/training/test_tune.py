@@ -22,18 +22,17 @@ from lobule.cli.compose import compose_settings
 from lobule.cli.main import main
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory
+from lobule.commands.train import open_learner
 from lobule.digests import digest
 from lobule.errors import UserError
 from lobule.settings.tuning import TuneSettings
 from lobule.study import shipped
 from lobule.tracking import Tracker
-from lobule.training.preparation import prepare
 from lobule.training.tuning import trials as ledger
-from lobule.training.tuning.networks import NetworkProblem
+from lobule.training.tuning.running import prepare_launch
 from lobule.training.tuning.search import Search
 from lobule.training.tuning.space import defaults_in, space_of, with_values
 from lobule.training.tuning.storage import JOURNAL, open_storage
-from lobule.training.tuning.tables import TableProblem
 from tests.cohorts import read_csv, write_cohort
 from tests.services.daemons import wait_until
 
@@ -148,7 +147,7 @@ def test_a_search_prunes_spares_the_sealed_and_leaves_an_experiment_that_gives_i
     assert "weight_decay" not in trials and trials["lr"].nunique() == 8
     assert trials["steps"].min() < 10 and trials["steps"].sum() == Path("steps.log").stat().st_size
     assert best["tuned_on"] == fingerprints_of(study, open_patients)
-    assert not [*study.glob("search/running/*"), *study.glob("search/**/*.onnx")]
+    assert not [*study.glob("search/.running/*"), *study.glob("search/**/*.onnx")]
 
     client, children = tracked_trials(study)
     assert [float(run.data.params["lr"]) for run in children] == pytest.approx(list(trials["lr"]))
@@ -180,7 +179,9 @@ def test_trials_that_diverge_run_out_of_memory_or_are_killed_fail_alone(study):
 
 def test_a_killed_trial_carries_on_from_its_checkpoint_to_the_same_score(study):
     write_network_study(study)
-    killed = pd.read_csv(api.tune(*NETWORK, "model.network.fault=once", trials=1) / "trials.csv")
+    killed = pd.read_csv(
+        api.tune(*NETWORK, "model.network.fault=once", trials=1, checkpoint_minutes=0) / "trials.csv"
+    )
     assert Path("steps.log").stat().st_size == 21
     whole = pd.read_csv(api.tune(*NETWORK, trials=1, prune=False) / "trials.csv")
     assert list(killed["trial"]) == [1]
@@ -234,8 +235,7 @@ def test_a_metric_of_which_less_is_better_is_minimised(study):
 
 def network_search(*overrides):
     settings = compose_settings(TuneSettings, [*NETWORK, *overrides])
-    problem = NetworkProblem(prepare(Path("cohort.csv"), settings.training))
-    return Search.of(problem, settings, in_database=False)
+    return Search.of(open_learner(settings.training), settings, in_database=False)
 
 
 def test_where_no_fold_has_an_auc_a_search_takes_the_next_metric(study):
@@ -257,7 +257,7 @@ def test_for_slurm_every_encoder_of_a_search_is_fetched_beforehand(study, capsys
     write_network_study(study)
     network = f"model.network._target_={__name__}.Pretrained", "+model.network.encoder=a"
     search = network_search(*network, "search.model.network.encoder=[b,gone,c]", "launcher=slurm")
-    search.problem.launcher(3, search.space)
+    prepare_launch(search, 3)
     assert sorted(path.stem for path in study.glob("*.fetched")) == ["a", "b", "c"]
     assert "encoder=gone will fail" in capsys.readouterr().out
 
@@ -266,7 +266,7 @@ def test_two_commands_share_a_search_and_one_finishes_it_when_the_other_is_kille
     write_table_study(study)
     command = [*FOREST, "trials=12", "out=search"]
     with started(*command) as first:
-        wait_until(lambda: any(study.glob("search/running/*/lock")) or first.poll() is not None)
+        wait_until(lambda: any(study.glob("search/.running/*/lock")) or first.poll() is not None)
         first.kill()
     with started(*command) as second:
         assert not main(["tune", *command])
@@ -280,7 +280,7 @@ def test_two_commands_share_a_search_and_one_finishes_it_when_the_other_is_kille
 def test_a_trial_of_another_machine_is_recovered_only_once_it_is_silent(study):
     write_table_study(study)
     settings = compose_settings(TuneSettings, FOREST)
-    search = Search.of(TableProblem(settings.training), settings, in_database=False)
+    search = Search.of(open_learner(settings.training), settings, in_database=False)
     search.claim_folder()
     stored = search.open()
     for silence in (ledger.HEARTBEAT_SECONDS, ledger.SILENT_SECONDS + 1):

@@ -66,8 +66,13 @@ class OpenCohort:
         return results
 
 
-def open_cohort(settings: SlideAnalysisSettings, demo: str = "truth") -> OpenCohort:
-    """`demo` names the demo's manifest that stands in for a `cohort`."""
+def open_cohort(
+    settings: SlideAnalysisSettings, demo: str = "truth", is_second_manifest: bool = False
+) -> OpenCohort:
+    """`demo` names the demo's manifest that stands in for a `cohort`.
+
+    A second manifest, such as one of serial sections, is of the main cohort's patients.
+    """
     root, patients = study_root(), settings.patients
     if settings.cohort:
         manifest = Path(settings.cohort)
@@ -81,8 +86,6 @@ def open_cohort(settings: SlideAnalysisSettings, demo: str = "truth") -> OpenCoh
     cohort = read_manifest(manifest)
     inventory = image_inventory(cohort, reading, root)
     refuse_errors(image_problems(inventory))
-    # A manifest that another setting names too, such as one of serial sections, is of the main cohort's patients.
-    is_second_manifest = bool(settings.cohort) and list(vars(settings).values()).count(settings.cohort) > 1
     splitting = Splitting(
         folds=settings.folds,
         repeats=1,

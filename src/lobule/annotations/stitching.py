@@ -14,6 +14,9 @@ from lobule.frame import Window
 # rasterio silences this itself, but in a way that fails when several threads trace outlines at once.
 warnings.filterwarnings("ignore", "Dataset has no geotransform", module="rasterio")
 
+# rasterio silences this itself, but in a way that fails when several threads trace outlines at once.
+warnings.filterwarnings("ignore", "Dataset has no geotransform", module="rasterio")
+
 PIECES_HELD = 10_000
 MOVED_AT_ONCE = 10_000
 

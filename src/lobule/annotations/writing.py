@@ -13,7 +13,6 @@ from typing import Any, TypeAlias
 import orjson
 import pandas as pd
 import shapely
-import xxhash
 
 from lobule.annotations.geometry import moved
 from lobule.annotations.labels import UNLABELLED, qupath_class
@@ -43,35 +42,14 @@ def write_geojson(path: str | os.PathLike[str], shapes: Shapes, slide: Slide | N
         counts = table["label"][table["origin"] == "predicted"].value_counts().to_dict()
         batches = (table.iloc[start : start + BATCH_ROWS] for start in range(0, len(table), BATCH_ROWS))
     editable, accepted = _editable_labels(counts), _accepted(shapes)
-    checksum = xxhash.xxh3_64()
     with written_aside(Path(path)) as aside, aside.open("wb") as stream:
-
-        def write(text: bytes) -> None:
-            checksum.update(text)
-            stream.write(text)
-
-        write(b'{"type":"FeatureCollection","features":[')
+        stream.write(b'{"type":"FeatureCollection","features":[')
         separator = b"\n"
         for batch in batches:
             for feature in _features(batch, offset, editable, None if accepted else counts):
-                write(separator + orjson.dumps(feature))
+                stream.write(separator + orjson.dumps(feature))
                 separator = b",\n"
-        stream.write(_ending(checksum))
-
-
-def is_as_written(path: Path) -> bool:
-    """Whether this is a file from `write_geojson` that nobody has changed, so that replacing it loses no work."""
-    checksum = xxhash.xxh3_64()
-    remaining = path.stat().st_size - len(_ending(checksum))
-    with path.open("rb") as stream:
-        while remaining > 0 and (block := stream.read(min(remaining, 2**20))):
-            checksum.update(block)
-            remaining -= len(block)
-        return stream.read() == _ending(checksum)
-
-
-def _ending(checksum: xxhash.xxh3_64) -> bytes:
-    return b'\n],"lobule_checksum":"%s"}\n' % checksum.hexdigest().encode()
+        stream.write(b"\n]}\n")
 
 
 def write_shapes(path: str | os.PathLike[str], shapes: Shapes, copy_of: Path | None = None) -> None:

@@ -45,6 +45,7 @@ RULES: dict[str, Rule] = {
     "augment.distortion": between(0, 0.3),
     "augment.blur": between(0, 10),
     "set_aside": between(0, 0.5),
+    "checkpoint_minutes": between(0, 10_000),
     "momentum": between(0, 1),
     "largest_tile": between(1, 8),
     "crops": between(1, 100),

@@ -88,7 +88,7 @@ SLURM_SETTINGS = (
 ONE_DEVICE = Condition(lambda s: s.launcher.devices == 1, "only training shares a job among several devices")
 
 TRAIN = {
-    **uses("cohort data experiment demo out overwrite patients classes tuned_on seed only_fold final"),
+    **uses("cohort data experiment demo out name overwrite patients classes tuned_on seed only_fold final"),
     **uses("model model.name model.task model.network split_by splits test_fraction"),
     **uses("same_patients distinct_ids"),
     **uses("check_copies", HAS_IMAGES),
@@ -108,15 +108,10 @@ TRAIN = {
     **uses("table target features", for_tasks("tabular")),
     **uses("unmarked masks icc predicted_truth check_alignment scale tiles tile_budget", NETWORK),
     **uses("start_from steps set_aside patch batch_size optimizer lr lr_decay weight_decay", NETWORK),
-    **uses("augment model.standardise workers launcher.jobs launcher.threads launcher.devices", NETWORK),
+    **uses("augment model.standardise workers checkpoint_minutes launcher.devices", NETWORK),
     **uses("device", Condition(lambda s: NETWORK.holds(s) or s.device != "cuda", NETWORK.reason)),
-    **uses(
-        "launcher launcher.name",
-        Condition(
-            lambda s: NETWORK.holds(s) or not ON_SLURM.holds(s), "a tabular model is fitted on this machine"
-        ),
-    ),
-    **uses(SLURM_SETTINGS, NETWORK, ON_SLURM),
+    **uses("launcher launcher.name launcher.jobs launcher.threads"),
+    **uses(SLURM_SETTINGS, ON_SLURM),
     **uses(
         "passes",
         NETWORK,
@@ -208,9 +203,7 @@ TUNE = TRAIN | {
         "final",
         Condition(lambda s: s.nested or not s.final, "a search trains a final model only with nested=true"),
     ),
-    # The trials of a tabular model are jobs too.
-    **uses("launcher launcher.name launcher.jobs launcher.threads"),
-    **uses(SLURM_SETTINGS, ON_SLURM),
+    **uses("name", Condition(lambda s: s.nested, "a search is named for its model; nested=true makes a run")),
 }
 
 
@@ -270,7 +263,7 @@ EVALUATE = {
     **uses(
         "model start_from seed steps passes set_aside patch batch_size optimizer momentum lr lr_decay weight_decay "
         "threshold loss augment border largest_tile margin_um crops scale tiles tile_budget workers features "
-        "tuned_on final only_fold overwrite",
+        "tuned_on final only_fold overwrite name checkpoint_minutes",
         never("it is a setting of training, and `evaluate` scores a finished run or predictions"),
     ),
     **uses(

@@ -14,7 +14,7 @@ from lobule.files import write_json
 from lobule.frame import Window
 from lobule.slides import Raster, open_raster
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LEVELS = 256
 COLUMN = "probabilities"
 

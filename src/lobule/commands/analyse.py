@@ -9,12 +9,12 @@ from lobule.analyses import load_analysis
 from lobule.analyses.findings import Excluded, Findings
 from lobule.cohort.identifiers import file_stem
 from lobule.cohort.ledger import cohort_name
-from lobule.commands.output_folder import claim_output, folder_name
 from lobule.console import say
 from lobule.digests import digest, digest_files
 from lobule.evaluation.files import write_metrics
 from lobule.files import write_text
-from lobule.report.document import FIGURES, Section, document_files, write_document
+from lobule.outputs import Output, folder_name, writing_results
+from lobule.report.document import FIGURES, Section, write_document
 from lobule.settings import AnalyseSettings
 from lobule.settings_text import as_yaml, flattened, plain
 from lobule.study import study_root, tracking_root
@@ -28,7 +28,9 @@ def run(settings: AnalyseSettings) -> Path:
     )
     name = f"{settings.analysis}-{cohort_name(Path(source))}"
     folder = (
-        folder_name(name, source) if hasattr(settings, "cohort") and source != "demo" else file_stem(name)
+        folder_name(file_stem(name), source)
+        if hasattr(settings, "cohort") and source != "demo"
+        else file_stem(name)
     )
     out = Path(settings.out or study_root() / "analyses" / folder)
     excluded = pd.DataFrame(findings.excluded, columns=Excluded._fields)
@@ -37,13 +39,12 @@ def run(settings: AnalyseSettings) -> Path:
         Section("Patients", tables={"patients": findings.patients}),
         Section("Left out", "" if len(excluded) else "Nobody and nothing.", tables={"excluded": excluded}),
     ]
-    files = [*document_files(sections), *(f"{stem}.csv" for stem in findings.files)]
-    claim_output(out, "analyse", "metrics.json", "config.yaml", *files)
-    for stem, table in findings.files.items():
-        write_table(out / f"{stem}.csv", table)
-    write_text(out / "config.yaml", as_yaml(settings))
-    write_document(out, findings.title, findings.synthetic, findings.summary, sections)
-    write_metrics(out / "metrics.json", findings.metrics)
+    with writing_results(out, "analyse") as staged:
+        for stem, table in findings.files.items():
+            write_table(staged / f"{stem}.csv", table)
+        write_text(staged / "config.yaml", as_yaml(settings))
+        write_document(staged, findings.title, findings.synthetic, findings.summary, sections)
+        write_metrics(staged / "metrics.json", findings.metrics)
     say(findings.summary + "\nSynthetic data." * findings.synthetic)
     if len(excluded):
         say(f"Left out {len(excluded)} slides or patients; excluded.csv says why.", style="yellow")
@@ -60,6 +61,5 @@ def _track(name: str, settings: AnalyseSettings, findings: Findings, out: Path) 
     with Tracker(tracking_root(), "analyses").run(key, name, tags) as tracked:
         tracked.log_params(flattened(plain(settings)))
         tracked.log_metrics({name: metric.value for name, metric in findings.metrics.items()})
-        tracked.log_results(out, ("report.html", "metrics.json", "patients.csv", "excluded.csv"))
-        for figure in sorted(out.glob(f"{FIGURES}/*.svg")):
-            tracked.log_artifact(figure, FIGURES)
+        figures = [name for name in Output(out, "analyse").files if name.startswith(f"{FIGURES}/")]
+        tracked.log_results(out, ["report.html", "metrics.json", "patients.csv", "excluded.csv", *figures])

@@ -14,9 +14,9 @@ from lobule.cohort.splits import split_cohort
 from lobule.cohort.truth import prediction_problems
 from lobule.commands.check_images import inspect_images, noted
 from lobule.commands.manifest_choice import chosen_manifest
-from lobule.commands.output_folder import claim_output
 from lobule.console import say
 from lobule.files import write_json
+from lobule.outputs import writing_results
 from lobule.report.check import write_check_report
 from lobule.settings import Settings
 from lobule.study import study_root
@@ -60,9 +60,9 @@ def run(settings: Settings) -> Path:
         "slides": slides,
     }
     out = Path(settings.out or study_root() / "checks" / cohort_name(manifest))
-    claim_output(out, "check", "check.json", "report.html")
-    write_json(out / "check.json", findings)
-    write_check_report(out / "report.html", findings, class_map, images.pictures)
+    with writing_results(out, "check") as staged:
+        write_json(staged / "check.json", findings)
+        write_check_report(staged / "report.html", findings, class_map, images.pictures)
     warn([problem.message for problem in problems if problem.severity == "warning"])
     say(
         f"Checked  {findings['patients']} patients, {len(slides)} images. Errors: {findings['errors']}\n"

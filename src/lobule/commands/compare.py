@@ -4,15 +4,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from lobule.commands.compared_runs import EXPERIMENT, read_runs
-from lobule.commands.output_folder import claim_output
 from lobule.console import say
 from lobule.digests import digest, digest_files
 from lobule.errors import UserError, listed
 from lobule.evaluation import estimate
 from lobule.evaluation.comparison_runs import ScoredRun, on_shared_patients, pairs_of
 from lobule.evaluation.comparison_tables import comparison_table, patient_table
+from lobule.outputs import Output, writing_results
 from lobule.report.comparison import Comparison, comparison_sections, comparison_summary, comparison_warnings
-from lobule.report.document import document_files, write_document
+from lobule.report.document import write_document
 from lobule.report.glossary import Glossary, main_metric
 from lobule.settings.comparison import CompareSettings
 from lobule.study import study_root, tracking_root
@@ -38,16 +38,15 @@ def run(settings: CompareSettings) -> Path:
 
     key = digest([run.settings for run in runs], metrics[0])
     out = Path(settings.out or study_root() / "comparisons" / key[:8])
-    files = document_files(sections)
-    claim_output(out, "compare", *files)
     names = dict.fromkeys(side.name for pair in pairs for side in pair)
     title = " against ".join(names) if len(names) == 2 else f"Comparison of {listed(names, 4)}"
-    write_document(out, title, synthetic, summary, sections, warnings)
+    with writing_results(out, "compare") as staged:
+        write_document(staged, title, synthetic, summary, sections, warnings)
     say(summary + "\nSynthetic data." * synthetic)
     for warning in warnings:
         say(warning, style="yellow")
     say(f"Results  {out} (open report.html)")
-    _track(title, comparison, synthetic, out, files)
+    _track(title, comparison, synthetic, out)
     return out
 
 
@@ -59,10 +58,10 @@ def _metrics(run: ScoredRun, chosen: str | None) -> list[str]:
     return list(dict.fromkeys([chosen or main_metric(run.headline, known), *run.headline]))
 
 
-def _track(name: str, comparison: Comparison, synthetic: bool, out: Path, files: list[str]) -> None:
+def _track(name: str, comparison: Comparison, synthetic: bool, out: Path) -> None:
     key, tags = digest_files([out / "comparison.csv"]), {"synthetic": str(synthetic).lower()}
     with Tracker(tracking_root(), EXPERIMENT).run(key, name, tags) as tracked:
         tracked.log_params(
             {"runs": [run.source for run in comparison.runs], "metric": comparison.main["metric"].iloc[0]}
         )
-        tracked.log_results(out, files)
+        tracked.log_results(out, Output(out, "compare").files)

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from lobule.annotations import read_annotations, write_geojson
-from lobule.annotations.writing import is_as_written
 from lobule.console import say
 from lobule.errors import UserError
+from lobule.outputs import Output, writing_results
 from lobule.settings import ConvertSettings
 from lobule.slides import open_slide
 
@@ -19,7 +19,9 @@ def run(settings: ConvertSettings) -> Path:
     if out.suffix.lower() not in (".geojson", ".json"):
         raise UserError(f"out: {out} should end in .geojson.")
     if out.exists():
-        if not out.is_file() or not is_as_written(out) or (source.exists() and out.samefile(source)):
+        if Output(out.parent, "convert", out.name).users_files([out.name]) or (
+            source.exists() and out.samefile(source)
+        ):
             raise UserError(
                 f"out: {out} is the input, or was written or edited outside Lobule, so it may hold someone's work. "
                 "Choose another name, or remove it yourself."
@@ -30,7 +32,8 @@ def run(settings: ConvertSettings) -> Path:
         raise UserError("mpp= is the pixel size of the image. Give that too, with image=.")
     slide = open_slide(settings.image, settings.mpp) if settings.image else None
     annotations = read_annotations(source, slide, masks=settings.masks.value)
-    write_geojson(out, annotations, slide)
+    with writing_results(out.parent, "convert", out.name) as staged:
+        write_geojson(staged / out.name, annotations, slide)
     for note in annotations.notes:
         say(note)
     say(f"Wrote {len(annotations)} shapes to {out}")

@@ -23,7 +23,6 @@ from lobule.commands.evaluate_run import classes_for, predict_unseen, settings_f
 from lobule.commands.evaluation_results import evaluation_folder, log_test_scoring
 from lobule.commands.manifest_choice import chosen_manifest
 from lobule.commands.metrics_table import print_metrics
-from lobule.commands.output_folder import claim_output
 from lobule.commands.pairing import paired_rows
 from lobule.console import say
 from lobule.errors import UserError, listed
@@ -31,7 +30,8 @@ from lobule.evaluation import Counts, Tallies, estimate
 from lobule.evaluation.files import by_patient, write_metrics
 from lobule.inference.runs import open_run
 from lobule.jobs.spreading import spread
-from lobule.report.document import Section, document_files, write_document
+from lobule.outputs import writing_results
+from lobule.report.document import Section, write_document
 from lobule.report.groups import MOST_LEVELS, groups_of, patient_variables
 from lobule.report.scores import score_sections, score_sentence
 from lobule.settings import EvaluateSettings, Side
@@ -77,7 +77,6 @@ def run(settings: EvaluateSettings) -> Path:
     metrics = estimate(tallies, scorer)
     sections = score_sections(tallies, scorer, task, class_map.names, inventory.cohort, clinical)
     sections.append(Section("Patients", tables={"patients": by_patient(tallies, scorer)}))
-    claim_output(out, "evaluate", "metrics.json", *document_files(sections))
     title = f"{scored} of {len({entry.patient_id for entry in eligible})} {settings.split.value} patients"
     warnings = []
     if settings.split == Side.test:
@@ -90,11 +89,10 @@ def run(settings: EvaluateSettings) -> Path:
     summary = (
         f"{score_sentence(tallies, metrics, task.headline)} The truth is in {inventory.cohort.path.name}."
     )
-    write_document(
-        out, f"{source.name} on {title}", inventory.synthetic, summary, sections, warnings=warnings
-    )
-    write_metrics(out / "metrics.json", metrics)
-    print_metrics(title, inventory.synthetic, task, class_map, metrics)
+    with writing_results(out, "evaluate") as staged:
+        write_document(staged, f"{source.name} on {title}", inventory.synthetic, summary, sections, warnings)
+        write_metrics(staged / "metrics.json", metrics)
+    print_metrics(title, inventory.synthetic, task.headline, class_map.names, metrics)
     say(f"Results  {out} (open report.html)")
     return out
 

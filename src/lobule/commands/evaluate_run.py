@@ -14,7 +14,7 @@ from lobule.commands.prediction_folder import predict_cohort
 from lobule.errors import UserError, listed
 from lobule.inference.job import Job
 from lobule.inference.predictions import FOR_SCORING
-from lobule.inference.runs import SavedRun, refuse_unknown_scale
+from lobule.inference.runs import SavedRun, training_pixel_size
 from lobule.inference.seen import History, ask_if_same, find_exposure
 from lobule.settings import EvaluateSettings, FoldChoice, Side
 from lobule.settings.kinds import LabelKind
@@ -95,9 +95,9 @@ def predict_unseen(
 ) -> Path:
     """Predict these rows for scoring. A patient who shaped the run in any way is an error."""
     _refuse_known_patients(run, inventory, {entry.patient_id for entry in entries}, settings.same_patients)
-    refuse_unknown_scale(run, inventory, entries)
+    trained_mpp = training_pixel_size([run], settings.trained_mpp, inventory, entries)
     reviewed = replace(run.card.plan, class_map=classes_for(run, run.card.task, settings))
-    job = Job(out, inventory.reading, FOR_SCORING, None, None, settings.device, reviewed)
+    job = Job(out, inventory.reading, FOR_SCORING, None, None, settings.device, reviewed, trained_mpp)
     return predict_cohort(
         [run], inventory, entries, job, FoldChoice.best, settings.launcher, same_patients=False
     )

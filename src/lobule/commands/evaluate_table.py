@@ -10,14 +10,15 @@ from lobule.annotations import ClassMap
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.sealed import sealed_patients
 from lobule.commands.evaluation_results import evaluation_folder, log_test_scoring
-from lobule.commands.output_folder import claim_output
+from lobule.commands.metrics_table import print_metrics
 from lobule.console import say
 from lobule.errors import UserError, listed
 from lobule.evaluation import estimate
 from lobule.evaluation.files import by_patient, write_metrics
 from lobule.inference.runs import FINAL, read_held_out, training_side
 from lobule.inference.seen import History, ask_if_same, find_exposure
-from lobule.report.document import Section, document_files, write_document
+from lobule.outputs import writing_results
+from lobule.report.document import Section, write_document
 from lobule.report.scores import score_sections, score_sentence
 from lobule.settings import EvaluateSettings, Side
 from lobule.study import study_root
@@ -63,17 +64,18 @@ def run(settings: EvaluateSettings) -> Path:
     out = evaluation_folder(settings, "tabular", folder)
     sections = score_sections(tallies, scoring.scorer, scoring, card.classes, inventory.cohort, None)
     sections.append(Section("Patients", tables={"patients": by_patient(tallies, scoring.scorer)}))
-    claim_output(out, "evaluate", "metrics.json", "predictions.csv", *document_files(sections))
     on_test = settings.split == Side.test
     warnings = [log_test_scoring(inventory, folder)] if on_test else []
     for warning in warnings:
         say(warning, style="yellow")
-    write_table(out / "predictions.csv", rows)
     title = f"{folder.name} on {'test' if on_test else 'external'} patients of {table.path.name}"
     summary = score_sentence(tallies, metrics, scoring.headline)
-    write_document(out, title, inventory.synthetic, summary, sections, warnings)
-    write_metrics(out / "metrics.json", metrics)
-    say(f"{scoring.text(metrics)}\nResults  {out} (open report.html)")
+    with writing_results(out, "evaluate") as staged:
+        write_table(staged / "predictions.csv", rows)
+        write_document(staged, title, inventory.synthetic, summary, sections, warnings)
+        write_metrics(staged / "metrics.json", metrics)
+    print_metrics(title, inventory.synthetic, scoring.headline, card.classes, metrics)
+    say(f"Results  {out} (open report.html)")
     return out
 
 

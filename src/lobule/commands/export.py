@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from lobule.cohort.identifiers import file_stem
-from lobule.commands.output_folder import claim_output, folder_name
 from lobule.console import say
 from lobule.errors import UserError, listed
 from lobule.inference.card import ONNX
 from lobule.inference.runs import FINAL, open_run
+from lobule.outputs import folder_name, writing_results
 from lobule.settings import ExportSettings
 from lobule.study import study_root
 
@@ -22,13 +22,12 @@ def run(settings: ExportSettings) -> Path:
     from lobule.inference.export import export_onnx
     from lobule.inference.model import load_model
 
-    out = claim_output(
-        Path(settings.out or study_root() / "exports" / folder_name(source.resolve().name, models[name])),
-        "export",
-        ONNX,
+    out = Path(
+        settings.out or study_root() / "exports" / folder_name(file_stem(source.resolve().name), models[name])
     )
     model = load_model(models[name])
-    export_onnx(model, out / ONNX)
+    with writing_results(out, "export") as staged:
+        export_onnx(model, staged / ONNX)
     plan = model.card.plan
     say(
         f"Wrote {out / ONNX}, from {name}. "

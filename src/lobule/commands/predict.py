@@ -6,12 +6,11 @@ from glob import glob
 from pathlib import Path
 
 from lobule.cohort.cases import Reading
-from lobule.cohort.identifiers import match_key
+from lobule.cohort.identifiers import file_stem, match_key
 from lobule.cohort.inventory import Inventory, image_inventory
 from lobule.cohort.ledger import cohort_name
 from lobule.cohort.manifest import Cohort, Entry, scan_manifest
 from lobule.commands.manifest_choice import DEMO, ensure_demo
-from lobule.commands.output_folder import folder_name
 from lobule.commands.prediction_folder import predict_cohort
 from lobule.console import say
 from lobule.digests import digest
@@ -19,7 +18,8 @@ from lobule.errors import UserError, listed
 from lobule.inference.chain import reads_annotations
 from lobule.inference.job import Job
 from lobule.inference.predictions import Outputs
-from lobule.inference.runs import SavedRun, open_run, refuse_unknown_scale
+from lobule.inference.runs import SavedRun, open_run, training_pixel_size
+from lobule.outputs import folder_name
 from lobule.settings import FoldChoice, Masks, PredictSettings
 from lobule.slides import SLIDE_SUFFIXES
 from lobule.study import study_root
@@ -34,7 +34,7 @@ def run(settings: PredictSettings) -> Path:
     _refuse_idle_settings(runs, settings)
     cohort, unusable = _cohort(settings)
     name = folder_name(
-        f"{cohort_name(cohort.path)}-{runs[-1].card.settings.name}",
+        file_stem(f"{cohort_name(cohort.path)}-{runs[-1].card.settings.name}"),
         cohort.path,
         *(each.path for each in runs),
     )
@@ -49,8 +49,7 @@ def run(settings: PredictSettings) -> Path:
         raise UserError(f"out: the predictions' manifest would replace {cohort.path}. Choose another folder.")
     inventory = image_inventory(cohort, reading, study_root())
     _refuse_idle_mpp(inventory)
-    for each in runs:
-        refuse_unknown_scale(each, inventory, cohort.entries)
+    job = replace(job, trained_mpp=training_pixel_size(runs, settings.trained_mpp, inventory, cohort.entries))
     manifest = predict_cohort(
         runs,
         inventory,

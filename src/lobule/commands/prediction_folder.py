@@ -5,7 +5,6 @@ from dataclasses import asdict, replace
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory
@@ -14,13 +13,12 @@ from lobule.cohort.manifest.writing import manifest_frame
 from lobule.console import say, timed_progress
 from lobule.digests import digest, digest_files
 from lobule.errors import UserError, listed
-from lobule.files import remove_half_written, sole_writer
 from lobule.inference.chain import reads_annotations
-from lobule.inference.job import STAGING, Job, Order
-from lobule.inference.records import FOLDER, Record
+from lobule.inference.job import COMMAND, Job, Order
 from lobule.inference.runs import SavedRun
 from lobule.inference.runtimes import choose_device
 from lobule.inference.seen import Exposure, ask_if_same
+from lobule.outputs import RECORDS, Output, claim_folder, staging_folder
 from lobule.settings import FoldChoice, Launcher
 from lobule.settings.launcher import Place
 from lobule.tables import write_table
@@ -46,10 +44,9 @@ def predict_cohort(
     if same_patients is False:
         # A stranger is not given to the fold that held out someone with their id.
         runs = [replace(run, held_out_by={}) for run in runs]
-    (job.out / FOLDER).mkdir(parents=True, exist_ok=True)
-    with sole_writer(job.out / FOLDER / "lock", f"predicting into {job.out}"):
-        remove_half_written(job.out, FOLDER)
-        Record(job.out, "manifest").refuse_edited([MANIFEST])
+    with claim_folder(job.out, COMMAND):
+        manifest = Output(job.out, "manifest")
+        manifest.refuse_users_files([MANIFEST])
         failures: dict[str, str] = {}
         orders = list(_orders(runs, exposures, inventory, entries, job, choice, failures))
         due = job.due(orders)
@@ -57,9 +54,9 @@ def predict_cohort(
         with timed_progress("Predicting", sum(order.pixels for order in due)) as advance:
             failures |= _launched(job, due, launcher, advance)
         rows = [job.row(order) for order in orders if order.entry.slide_id not in failures]
-        with TemporaryDirectory(prefix=STAGING, dir=job.out) as staged:
-            write_table(Path(staged, MANIFEST), manifest_frame(job.out / MANIFEST, rows))
-            Record(job.out, "manifest").commit(Path(staged), "")
+        with staging_folder(job.out, COMMAND) as staged:
+            write_table(staged / MANIFEST, manifest_frame(job.out / MANIFEST, rows))
+            manifest.commit(staged)
     if reasons := [*unusable, *(f"{slide}: {reason}" for slide, reason in sorted(failures.items()))]:
         lines = [f"  - {reason}" for reason in reasons[:MOST_FAILURES_SHOWN]]
         if len(reasons) > len(lines):
@@ -110,7 +107,7 @@ def _launched(
     shares = [due[start::count] for start in range(count)]
     failures: dict[str, str] = {}
     calls = [partial(job.predict, share) for share in shares]
-    for index, outcome in run_calls(calls, launcher, job.out / FOLDER / "jobs", job.device):
+    for index, outcome in run_calls(calls, launcher, job.out / RECORDS / "jobs", job.device):
         advance(sum(order.pixels for order in shares[index]))
         if isinstance(outcome, Exception):
             outcome = {order.entry.slide_id: str(outcome) for order in job.due(shares[index])}
@@ -155,5 +152,5 @@ def _orders(
             failures[entry.slide_id] = str(error)
             continue
         facts = inventory.facts[entry.slide_id]
-        fingerprint = digest(recipe, contents, facts.inputs, entry.region, given)
+        fingerprint = digest(recipe, job.trained_mpp, contents, facts.inputs, entry.region, given)
         yield Order(entry, folders, fingerprint, pixels=facts.extent[2] * facts.extent[3])

@@ -6,9 +6,9 @@ from pathlib import Path
 from lobule.cohort.checks import refuse_errors
 from lobule.cohort.splits import split_cohort
 from lobule.commands.manifest_choice import chosen_manifest
-from lobule.commands.output_folder import claim_output
 from lobule.console import say
 from lobule.errors import listed
+from lobule.outputs import writing_results
 from lobule.settings import Settings
 from lobule.study import study_root
 from lobule.training.preparation import survey
@@ -19,8 +19,9 @@ def run(settings: Settings) -> Path:
     refuse_errors(problems)
     split = split_cohort(inventory, settings, study_root())
     out = Path(settings.out or study_root() / "splits" / split.cohort_name)
-    path = claim_output(out, "split", "splits.csv") / "splits.csv"
-    split.write(path)
+    path = out / "splits.csv"
+    with writing_results(out, "split") as staged:
+        split.write(staged / path.name)
     sizes = sorted(Counter(split.repeats[0].values()).items())
     say(f"Patients per fold: {listed(f'{fold}: {count}' for fold, count in sizes)}\nWrote {path}")
     return path

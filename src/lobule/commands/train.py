@@ -1,31 +1,79 @@
 """`lobule train`."""
 
+import gc
 import shlex
+import sys
+from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
+from lobule.commands.demo_tables import demo_table
 from lobule.commands.manifest_choice import chosen_manifest
 from lobule.commands.metrics_table import print_metrics
 from lobule.console import say
+from lobule.errors import UserError
 from lobule.settings import Settings
-from lobule.study import tracking_root
+from lobule.study import study_root, tracking_root
+from lobule.training.cross_validation import cross_validate
+from lobule.training.learner import Learner
 from lobule.training.preparation import prepare
+from lobule.training.tracking import start_tracking
 
 
 def run(settings: Settings) -> Path:
-    if settings.model.task == "tabular":
-        from lobule.training import tabular
-
-        return tabular.run(settings)
-    prepared = prepare(chosen_manifest(settings), settings)
-    # Only now, so that a mistake in the cohort is reported without waiting for torch.
-    from lobule.training.cross_validation import cross_validate
-
-    folder, metrics = cross_validate(prepared)
-    print_metrics(
-        "Out of fold", prepared.inventory.synthetic, prepared.task, prepared.plan.class_map, metrics
-    )
+    """Cross-validate a model, and return the run's folder."""
+    with start_tracking() as tracking:
+        learner = open_learner(settings)
+        folder, metrics = cross_validate(learner, tracking)
+    print_metrics("Out of fold", learner.inventory.synthetic, learner.headline, learner.classes, metrics)
     root = tracking_root()
     say(f"Results  {folder} (open report.html)")
     go_there = "" if root == Path.cwd() else f"cd {shlex.quote(str(root))} && "
     say(f"MLflow   {go_there}mlflow ui   # then choose Model training")
     return folder
+
+
+def open_learner(settings: Settings) -> Learner:
+    """Read, check and split the data that the settings name, for the kind of model that they name."""
+    if settings.model.task == "tabular":
+        return _table_learner(settings)
+    prepared = prepare(chosen_manifest(settings), settings)
+    # Only now, so that a mistake in the cohort is reported without waiting for torch.
+    _import_quickly("lobule.training.network_learner")
+    from lobule.training.network_learner import NetworkLearner
+
+    return NetworkLearner(prepared)
+
+
+def _table_learner(settings: Settings) -> Learner:
+    from lobule.tabular.estimator import build_estimator
+    from lobule.training.table_learner import TableLearner
+    from lobule.training.tabular_data import prepare_table
+
+    # A mistake in the model is reported before the table is read, or the demo measured.
+    build_estimator(settings.model.network, settings.seed)
+    if settings.table:
+        preset = study_root() / settings.data.manifest if settings.data.manifest else None
+        table, manifest = Path(settings.table), Path(settings.cohort) if settings.cohort else preset
+    elif settings.cohort or settings.data.name != "demo":
+        raise UserError(
+            f"model={settings.model.name} learns from a table of measurements. Give table=FILE, such as the "
+            "lobules.csv of analysis=involution or the patients.csv of analysis=morphometry."
+        )
+    else:
+        table, manifest = demo_table(settings)
+        # The demo's table of patients has their risk.
+        settings = replace(settings, patients=settings.patients or str(manifest.with_name("patients.csv")))
+    return TableLearner(prepare_table(table, manifest, settings), settings)
+
+
+def _import_quickly(module: str) -> None:
+    """PyTorch makes a million objects that are never freed, and collecting among them is a quarter of its import."""
+    if module in sys.modules or not gc.isenabled():
+        return
+    gc.disable()
+    try:
+        import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()

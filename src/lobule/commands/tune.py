@@ -2,42 +2,27 @@
 
 from pathlib import Path
 
-from lobule.commands.manifest_choice import chosen_manifest
+from lobule.commands.train import open_learner
 from lobule.console import say
-from lobule.settings import Settings
 from lobule.settings.tuning import TuneSettings
-from lobule.training.preparation import prepare
-from lobule.training.tuning.problem import Problem
 from lobule.training.tuning.search import Search
 from lobule.training.tuning.storage import chosen_database
 
 
 def run(settings: TuneSettings) -> Path:
     with chosen_database(settings.storage, settings.launcher) as in_database:
-        search = Search.of(_problem(settings.training), settings, in_database)
+        search = Search.of(open_learner(settings.training), settings, in_database)
         say(f"Space    {'; '.join(f'{key} {span}' for key, span in search.space.items())}")
         folder = _nested(search, settings) if settings.nested else _plain(search)
     say(f"Results  {folder} (open report.html)")
     return folder
 
 
-def _problem(settings: Settings) -> Problem:
-    if settings.model.task == "tabular":
-        from lobule.training.tuning.tables import TableProblem
-
-        return TableProblem(settings)
-    prepared = prepare(chosen_manifest(settings), settings)
-    # Only now, so that a mistake in the cohort is reported without waiting for torch.
-    from lobule.training.tuning.networks import NetworkProblem
-
-    return NetworkProblem(prepared)
-
-
 def _plain(search: Search) -> Path:
     from lobule.training.tuning.results import OPTIMISTIC, train_command, verdict
     from lobule.training.tuning.running import run_search
 
-    synthetic = " (synthetic)" * search.problem.inventory.synthetic
+    synthetic = " (synthetic)" * search.learner.inventory.synthetic
     say(f"Best     {verdict(search, run_search(search))}{synthetic}")
     say(OPTIMISTIC, style="yellow")
     say(f"Next     {train_command(search)}")
@@ -48,7 +33,7 @@ def _nested(search: Search, settings: TuneSettings) -> Path:
     from lobule.training.tuning.nested import cross_validate_search
 
     folder, metrics = cross_validate_search(search, settings)
-    synthetic = " (synthetic)" * search.problem.inventory.synthetic
+    synthetic = " (synthetic)" * search.learner.inventory.synthetic
     say(
         f"Nested   {search.metric} {metrics[search.metric].text}{synthetic}, each fold tuned without its own patients"
     )

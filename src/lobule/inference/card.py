@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from lobule.settings import ModelSettings
 from lobule.tasks import Task, load_task
 from lobule.tasks.base import Thresholds
 from lobule.tasks.plan import Plan
+from lobule.tiles.scale import Scale
 
 FORMAT_VERSION = 3
 CARD, WEIGHTS, ONNX = "model.json", "weights.safetensors", "model.onnx"
@@ -40,6 +41,13 @@ class ModelCard:
     @property
     def task(self) -> Task:
         return load_task(self.plan.task, self.plan.labels)
+
+    def in_microns(self, trained_mpp: float | None) -> "ModelCard":
+        """For a model that works in pixels, the card that it would have had with its training images' pixel size."""
+        scale = self.plan.scale
+        if scale.mpp or not trained_mpp:
+            return self
+        return replace(self, plan=replace(self.plan, scale=Scale(trained_mpp * scale.pixels)))
 
     def to_json(self) -> dict[str, Any]:
         parts = {"settings": vars(self.settings), "plan": self.plan.to_json()}

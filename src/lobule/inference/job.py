@@ -6,7 +6,6 @@ from functools import cache
 from itertools import groupby
 from os.path import relpath
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from threading import Lock, get_ident
 from typing import NamedTuple
 
@@ -19,19 +18,19 @@ from lobule.cohort.cases import Case, Reading
 from lobule.cohort.identifiers import file_stem
 from lobule.cohort.manifest import Entry
 from lobule.errors import UserError, listed
-from lobule.files import PARTIAL, remove
+from lobule.files import remove
 from lobule.inference.card import ModelCard, read_card
 from lobule.inference.focus import Focus
 from lobule.inference.predictions import Outputs, predicted_row, write_prediction
 from lobule.inference.predictor import Predictor
-from lobule.inference.records import Record
 from lobule.inference.runtimes import Runtime, choose_device, open_runtime
 from lobule.inference.windows import Progress
 from lobule.lanes import in_lanes
+from lobule.outputs import Output, staging_folder
 from lobule.settings import Device
 from lobule.tasks.plan import Plan
 
-STAGING = f"{PARTIAL}slide-"
+COMMAND = "predict"
 # Images up to this size go through the lanes side by side; a larger one's windows do.
 SMALL_PIXELS = 2100**2
 
@@ -55,14 +54,16 @@ class Job:
     device: Device
     reviewed: Plan | None = None
     """For scoring: predict only what was reviewed for this plan's task."""
+    trained_mpp: float | None = None
+    """The pixel size of the images that any model working in pixels was trained on."""
 
     def due(self, orders: Sequence[Order]) -> list[Order]:
         """Those whose files are missing, or were made from other inputs."""
-        return [order for order in orders if not self._record(order).is_current(order.fingerprint)]
+        return [order for order in orders if not self._output(order).is_complete(order.fingerprint)]
 
     def row(self, order: Order) -> Entry:
         """A finished slide's row of the manifest. Its own columns are today's, whenever it was predicted."""
-        stored = self._record(order).stored["row"]
+        stored = self._output(order).record["row"]
         models = "; ".join(
             " + ".join(Path(relpath(f, self.out)).as_posix() for f in link) for link in order.models
         )
@@ -78,11 +79,13 @@ class Job:
 
     def predict(self, orders: Sequence[Order], progress: Progress = lambda _: None) -> dict[str, str]:
         """Returns the reason for each slide that failed. `progress` is told of the pixels done."""
-        loading, staging = Lock(), TemporaryDirectory(prefix=STAGING, dir=self.out)
+        loading = Lock()
 
         @cache
         def opened(folder: Path) -> tuple[ModelCard, Runtime]:
-            return read_card(folder), open_runtime(folder, choose_device(self.device))
+            return read_card(folder).in_microns(self.trained_mpp), open_runtime(
+                folder, choose_device(self.device)
+            )
 
         @cache
         def predictor(folders: tuple[Path, ...]) -> Predictor:
@@ -92,18 +95,18 @@ class Job:
             with loading:
                 links = list(map(predictor, order.models))
             # One for each thread: making and removing a folder takes longer than predicting a small image.
-            staged = Path(staging.name, str(get_ident()))
+            staged = staging / str(get_ident())
             return order.entry.slide_id, self._attempt(order, links, staged, progress)
 
         reasons: dict[str, str | None] = {}
-        with staging:
+        with staging_folder(self.out, COMMAND) as staging:
             for are_small, grouped in groupby(orders, lambda order: order.pixels <= SMALL_PIXELS):
                 group = list(grouped)
                 reasons.update((in_lanes if are_small and len(group) > 1 else map)(attempt, group))
         return {slide: reason for slide, reason in reasons.items() if reason}
 
-    def _record(self, order: Order) -> Record:
-        return Record(self.out, f"slide.{file_stem(order.entry.slide_id)}")
+    def _output(self, order: Order) -> Output:
+        return Output(self.out, "slide", file_stem(order.entry.slide_id))
 
     def _attempt(self, order: Order, links: list[Predictor], staged: Path, progress: Progress) -> str | None:
         """Why the slide failed, if it did."""
@@ -131,8 +134,8 @@ class Job:
         return None
 
     def _write(self, order: Order, links: list[Predictor], staged: Path, progress: Progress) -> None:
-        record, case = self._record(order), Case(order.entry, self.reading)
-        record.refuse_edited()
+        output, case = self._output(order), Case(order.entry, self.reading)
+        output.refuse_users_files()
         regions = self._regions(case) if self.within else None
         wanted = links[0].task.labels(case, self.reviewed).touches if self.reviewed else None
         focus = Focus(case, None if regions is None else regions["geometry"].to_numpy(), wanted=wanted)
@@ -146,7 +149,7 @@ class Job:
             "files": files,
             "columns": {key: value for key, value in entry.extra.items() if key not in files},
         }
-        record.commit(staged, order.fingerprint, row)
+        output.commit(staged, order.fingerprint, row)
 
     def _regions(self, case: Case) -> pd.DataFrame:
         within = str(self.within)

@@ -9,8 +9,10 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
+from lobule.errors import UserError
 from lobule.files import written_aside
 from lobule.inference.card import WEIGHTS, ModelCard, read_card, refusing_damage
+from lobule.inference.precision import autocast, is_out_of_memory
 from lobule.inference.predictor import Predictor
 from lobule.inference.windows import window_scores
 from lobule.networks import build_network
@@ -76,7 +78,9 @@ class Model(nn.Module):
     def deployed(self, pixels: Tensor) -> Tensor:
         """The task's scores (image, channel, ...), as they are deployed."""
         plan = self.card.plan
-        scores = self.task.scores(self(pixels)[0].float().contiguous(), plan)
+        with autocast(pixels.device.type):
+            logits = self(pixels)[0]
+        scores = self.task.scores(logits.float().contiguous(), plan)
         power, shares = SHARE_POWERS.get(plan.task), self.card.shares
         if not (power and shares):
             return scores
@@ -88,9 +92,16 @@ class Model(nn.Module):
 
     @torch.inference_mode()
     def batch_scores(self, pixels: np.ndarray) -> np.ndarray:
-        device = self.mean.device
-        with torch.autocast(device.type, enabled=device.type == "cuda"):
-            return self.deployed(torch.from_numpy(pixels).to(device)).float().cpu().numpy()
+        """`deployed`, from and to NumPy, on whichever device holds the model."""
+        try:
+            return self.deployed(torch.from_numpy(pixels).to(self.mean.device)).cpu().numpy()
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise UserError(
+                f"Predicting with {self.card.settings.name} ran out of memory. "
+                "Lower `launcher.jobs` if several share the GPU, or use device=cpu."
+            ) from error
 
     def scores(self, pixels: np.ndarray) -> np.ndarray:
         """For one RGB array at the model's scale: (height, width, channel), or a classifier's (channel,)."""

@@ -1,10 +1,12 @@
 """One or more folds of a run, and their flipped views, as a single model."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from statistics import fmean
 
 import numpy as np
 
+from lobule.errors import UserError
 from lobule.inference.card import ModelCard
 from lobule.inference.runtimes import Runtime
 from lobule.tasks.base import PatchTask
@@ -17,7 +19,7 @@ class Predictor:
         card = members[0][0]
         self.name, self.plan, self.task, self.icc = card.settings.name, card.plan, card.task, card.icc
         self.thresholds = {key: fmean(each.thresholds[key] for each, _ in members) for key in card.thresholds}
-        self.runtimes = [runtime for _, runtime in members]
+        self.runtimes = [partial(_finite_scores, self.name, runtime) for _, runtime in members]
         flipped = self.task.averages and (card.settings.flips if flips is None else flips)
         self.views = VIEWS if flipped else VIEWS[:1]
 
@@ -48,3 +50,14 @@ class Predictor:
                 continue
             for view, (down, across) in zip(views, self.views, strict=True):
                 yield runtime(np.ascontiguousarray(view))[..., ::down, ::across]
+
+
+def _finite_scores(name: str, runtime: Runtime, pixels: np.ndarray) -> np.ndarray:
+    """NaN passes no threshold, so it would otherwise be taken for background."""
+    scores = runtime(pixels)
+    if not np.isfinite(scores.sum()):
+        raise UserError(
+            f"{name} gave scores that are not finite. On a GPU without bfloat16 its numbers may have overflowed: "
+            "predict with device=cpu. Otherwise its training diverged: train it with a lower `lr`."
+        )
+    return scores

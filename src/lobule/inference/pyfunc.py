@@ -12,11 +12,12 @@ import pandas as pd
 
 from lobule.files import write_text
 from lobule.inference.card import CARD, WEIGHTS
-from lobule.inference.model import load_model
 
 
 class Served:
     def __init__(self, path: str) -> None:
+        from lobule.inference.model import load_model
+
         self.model = load_model(path)
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> pd.DataFrame:
@@ -28,9 +29,12 @@ class Served:
 
 @contextmanager
 def tracked_model(folder: Path) -> Iterator[Path]:
-    """A copy of a saved model that `mlflow.pyfunc.load_model` takes too."""
+    """A copy of a saved model that `mlflow.pyfunc.load_model` takes too. A tabular model is given as it is."""
     from mlflow import models, pyfunc
 
+    if not (folder / CARD).exists():
+        yield folder
+        return
     with TemporaryDirectory() as copy:
         for name in (CARD, WEIGHTS):
             shutil.copy(folder / name, copy)

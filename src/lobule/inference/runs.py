@@ -1,6 +1,6 @@
 """A run's models, and which of them may predict a patient."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -76,15 +76,30 @@ class SavedRun:
         )
 
 
-def refuse_unknown_scale(run: SavedRun, inventory: Inventory, entries: Iterable[Entry]) -> None:
-    """A model that works in pixels suits one pixel size, and doesn't know which."""
+def training_pixel_size(
+    runs: Sequence[SavedRun], given: object, inventory: Inventory, entries: Iterable[Entry]
+) -> float | None:
+    """The checked `trained_mpp` setting. A model that works in pixels suits one pixel size, and doesn't know which."""
+    in_pixels = listed(run.path for run in runs if run.card.plan.scale.mpp is None)
+    if given is not None and not in_pixels:
+        raise UserError(
+            f"trained_mpp={given} is for a model trained in pixels, and there is none. Leave it out."
+        )
+    if given == "mixed":
+        return None
+    if given is not None:
+        if isinstance(given, bool) or not (isinstance(given, int | float) and 0.05 <= given <= 256):
+            raise UserError(f"trained_mpp={given} must be microns per pixel from 0.05 to 256, or `mixed`.")
+        return float(given)
     facts = (inventory.facts.get(entry.slide_id) for entry in entries)
     sizes = [each.mpp for each in facts if each and each.mpp]
-    if run.card.plan.scale.mpp is None and sizes and max(sizes) > SAME_PIXEL_SIZE * min(sizes):
+    if in_pixels and sizes and max(sizes) > SAME_PIXEL_SIZE * min(sizes):
         raise UserError(
-            f"{run.path} was trained in pixels, and these images have pixel sizes from {min(sizes):.3g} to "
-            f"{max(sizes):.3g} µm, so some would be at the wrong scale. Train again with the training images' `mpp`."
+            f"{in_pixels} was trained in pixels, and these images have pixel sizes from {min(sizes):.3g} to "
+            f"{max(sizes):.3g} µm, so some would be at the wrong scale. Give the training images' microns per pixel, "
+            "as in trained_mpp=0.25, or trained_mpp=mixed if those had as many sizes."
         )
+    return None
 
 
 def open_run(path: Path) -> SavedRun:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from lobule.errors import UserError
 from lobule.frame import Box, Window
 from lobule.inference.focus import Focus
 from lobule.inference.patches import patch_scores
@@ -68,6 +69,8 @@ def tile_blocks(
 ) -> Iterator[Block]:
     """For a patch classifier: each pixel of `tiles` is one patch."""
     case = focus.case
+    if focus.regions is None and not focus.wanted and not case.tissue.mask.any():
+        raise UserError(f"No tissue was found on {case.entry.image}. If it is blank, leave it out.")
     places = [place for place in tiles.blocks(side) if focus.touches(place[2])]
     for column, row, block in places:
         y, x = np.nonzero(focus.mask(block, 1, 0))

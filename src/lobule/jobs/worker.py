@@ -48,6 +48,16 @@ class Worker:
         with suppress(ConnectionError):
             self.connection.send_bytes(cloudpickle.dumps(call))
 
+    def call(self, call: Callable[[], Any]) -> Any:
+        """Make a call and wait for it. Its exception is raised here."""
+        self.begin(call)
+        # Processes forked later hold this pipe open too, so the worker's death need not close it.
+        while not (self.connection.poll(PARENT_CHECK_SECONDS) or self.has_ended()):
+            pass
+        if isinstance(outcome := self.outcome(), Exception):
+            raise outcome
+        return outcome
+
     def has_ended(self) -> bool:
         return self.connection.poll() or not self.process.is_alive()
 
@@ -65,11 +75,21 @@ class Worker:
         self.process.terminate()
 
     def stop(self, patience: float = 0) -> None:
+        """Wait up to `patience` seconds for it to end, and then kill it."""
         self.process.join(patience)
-        if self.process.is_alive():
-            os.kill(self.process.pid or 0, getattr(signal, "SIGKILL", signal.SIGTERM))
+        self.kill()
         self.process.join()
         self.connection.close()
+
+    def kill(self) -> None:
+        if self.process.is_alive():
+            with suppress(ProcessLookupError):
+                os.kill(self.process.pid or 0, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+
+def starts_quickly() -> bool:
+    """Whether a new worker has this process's imports. If not, it spends seconds on its own."""
+    return _can_fork()
 
 
 def _can_fork() -> bool:
@@ -84,7 +104,7 @@ def _serve(connection: Connection, parent: int, threads: int, variables: dict[st
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
-    # A daemon may have no children, and data loaders are children.
+    # A daemon may have no children, and DDP's other ranks are children.
     multiprocessing.current_process().daemon = False
     # Only the parent draws progress bars. One that is showing has taken over the streams and the console's lock.
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__

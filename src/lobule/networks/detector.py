@@ -66,7 +66,12 @@ class Detector(WithEncoder):
                 return self.losses(images, levels, targets)
             # torchvision's fixed limits would drop objects from large windows and keep them in small ones.
             found = self.detect(images, levels, most=max(100, height * width // 128))
-            return torch.stack([self._as_map(one, height, width) for one in found])
+            maps = torch.stack([self._as_map(one, height, width) for one in found])
+            # A score of NaN passes no threshold, and would look like an image with no objects.
+            is_sound = (
+                torch.stack([values.sum() for values in (*levels, *self.parameters())]).isfinite().all()
+            )
+            return torch.where(is_sound, maps, torch.nan)
 
     def _as_map(self, found: Record, height: int, width: int) -> Tensor:
         boxes, scores = found["boxes"], found["scores"]

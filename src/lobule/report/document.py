@@ -35,10 +35,6 @@ class Section:
     """For specialists: only the title shows until it is clicked."""
 
 
-def document_files(sections: Sequence[Section]) -> list[str]:
-    return ["report.html", FIGURES, *(f"{name}.csv" for section in sections for name in section.tables)]
-
-
 def write_document(
     out: Path,
     title: str,

@@ -44,6 +44,7 @@ def methods_text(
         "Labels were the readers' consensus." if by_readers else "",
         _predicted_labels(settings, predicted),
         _training(settings, plan, record["steps"]),
+        record.get("hardware", ""),
         _augmentation(settings),
         _loss(settings, plan),
         _choices(settings, plan, curves),

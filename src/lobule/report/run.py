@@ -15,9 +15,8 @@ from lobule.cohort.truth import predicted_rows, scored_against_predictions
 from lobule.evaluation import Estimate, Scorer, Tallies
 from lobule.evaluation.estimates import is_better_lower
 from lobule.evaluation.files import by_patient, fold_table
-from lobule.files import remove
 from lobule.report.curves import curves_figure
-from lobule.report.document import FIGURES, TABLES, Section, write_document
+from lobule.report.document import Section, write_document
 from lobule.report.flow import flow_section
 from lobule.report.glossary import Glossary, counted, optimism
 from lobule.report.methods import aim, methods_text
@@ -102,9 +101,6 @@ def write_run_report(out: Path, run: RunSummary) -> None:
     warnings = [optimism("this run", run.tuned_on)] if run.tuned_on else []
     if predicted and run.settings.predicted_truth:
         warnings.append(scored_against_predictions(len(predicted)))
-    # An earlier page of this run may have had a clinical table.
-    for stale in (f"{TABLES}/subgroups.csv", f"{FIGURES}/subgroups.svg"):
-        remove(out / stale)
     write_document(out, title, run.inventory.synthetic, summary, sections, warnings)
 
 

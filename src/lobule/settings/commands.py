@@ -14,6 +14,7 @@ class EvaluateSettings(Settings):
     run: FileName | None = None
     task: str = "segmentation"
     split: Side = Side.train
+    trained_mpp: Any = None
 
 
 @dataclass(kw_only=True)
@@ -24,6 +25,7 @@ class PredictSettings:
     images: FileName | None = None
     out: FileName | None = None
     mpp: float | None = None
+    trained_mpp: Any = None
     masks: Masks = Masks.auto
     within: str | None = None
     models: FoldChoice = FoldChoice.best

@@ -10,7 +10,7 @@ PATCH_MULTIPLE = 32
 FileName = Annotated[str, "as typed"]
 
 Unmarked = StrEnum("Unmarked", ["background", "unknown"])
-Masks = StrEnum("Masks", ["auto", "binary", "index", "colour", "instance"])
+Masks = StrEnum("Masks", ["auto", "binary", "index", "colour", "instance", "inverted", "per_class"])
 SplitBy = StrEnum("SplitBy", ["kfold", "site", "patient"])
 Device = StrEnum("Device", ["auto", "cpu", "cuda"])
 Consensus = StrEnum("Consensus", ["median", "mean"])

@@ -129,3 +129,5 @@ class Settings(Splitting):
     workers: int | None
     launcher: Launcher
     overwrite: bool
+    name: str | None
+    checkpoint_minutes: float

@@ -3,12 +3,11 @@
 from lobule.slides.formats import SLIDE_SUFFIXES
 from lobule.slides.raster import Raster, open_raster
 from lobule.slides.slide import Slide, open_slide
-from lobule.slides.tissue import TISSUE_VERSION, Tissue, find_tissue
+from lobule.slides.tissue import Tissue, find_tissue
 from lobule.slides.writing import write_pyramid
 
 __all__ = [
     "SLIDE_SUFFIXES",
-    "TISSUE_VERSION",
     "Raster",
     "Slide",
     "Tissue",

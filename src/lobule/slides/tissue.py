@@ -12,9 +12,6 @@ from lobule.slides.ink import find_ink
 from lobule.slides.morphology import filled, in_strips, morph, parts_where
 from lobule.slides.slide import Slide
 
-# Part of the fingerprint of whatever is cached from a tissue mask. Raise it when masks change.
-TISSUE_VERSION = 2
-
 CELL_MICRONS = 8
 LONGEST_SIDE, SHORTEST_SIDE = 3072, 32
 SIDE_FOR_GLASS = 160

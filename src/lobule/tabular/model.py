@@ -15,7 +15,7 @@ from lobule.errors import UserError, listed, refuse_newer
 from lobule.files import write_json, written_aside
 from lobule.tables import column_name
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CARD, ESTIMATOR = "tabular.json", "estimator.skops"
 # Beyond these, skops itself trusts NumPy's arrays and scikit-learn's estimators.
 TRUSTED_TYPES = ("lobule.tabular.ranked.RankedClassifier", "numpy.dtype", "sklearn.tree._tree.Tree")

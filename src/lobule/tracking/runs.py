@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lobule.errors import UserError
 from lobule.tracking.secrets import redacted
 from lobule.tracking.store import TrackingFailed, explained, open_experiment
 from lobule.tracking.writers import only_machine
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from mlflow.entities import Run
 
 KEY_TAG = "lobule.key"
-LONGEST_PARAM = 6000
+LONGEST_PARAM, LONGEST_ERROR = 6000, 2000
 
 
 def metric_name(name: str) -> str:
@@ -66,9 +67,9 @@ class TrackedRun:
             log(self.id, absolute, under)
 
     def log_results(self, folder: Path, names: Iterable[str]) -> None:
-        """These files and subfolders, each under its own name."""
+        """These files, each under its path in `folder`."""
         for name in names:
-            self.log_artifact(folder / name, name if (folder / name).is_dir() else None)
+            self.log_artifact(folder / name, name.rpartition("/")[0] or None)
 
     @explained()
     def set_tag(self, key: str, value: str) -> None:
@@ -81,6 +82,9 @@ class TrackedRun:
     def end_by(self, error: BaseException) -> None:
         # If MLflow is down as well, the first error is the one to report.
         with suppress(TrackingFailed):
+            if isinstance(error, Exception):
+                reason = redacted(str(error) if isinstance(error, UserError) else repr(error))[:LONGEST_ERROR]
+                self.set_tag("error", reason)
             self.end("FAILED" if isinstance(error, Exception) else "KILLED")
 
 
@@ -113,8 +117,11 @@ class Tracker:
     def start(self, key: str, name: str, tags: Mapping[str, str], parent: TrackedRun | None) -> TrackedRun:
         """For children that overlap in time. The caller ends them."""
         tags = {**tags, KEY_TAG: key, **({"mlflow.parentRunId": parent.id} if parent else {})}
-        run_id = (self._find(key) or self.client.create_run(self.experiment, None, tags, name)).info.run_id
-        self.client.update_run(run_id, "RUNNING")
+        found = self._find(key)
+        run_id = (found or self.client.create_run(self.experiment, None, tags, name)).info.run_id
+        self.client.update_run(run_id, "RUNNING", name)
+        if found and "error" in found.data.tags:
+            self.client.delete_tag(run_id, "error")
         return TrackedRun(self.client, run_id, self.root)
 
     @explained()

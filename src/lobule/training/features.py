@@ -17,6 +17,7 @@ from lobule.console import tracked
 from lobule.digests import digest
 from lobule.files import written_aside
 from lobule.inference.model import Model
+from lobule.inference.precision import autocast
 from lobule.settings import Settings
 from lobule.tasks.base import placing_of
 from lobule.tiles.sampling import PatchSampler, centre_weights
@@ -88,7 +89,8 @@ def _encode(model: Model, tiles: PatientTiles, settings: Settings, path: Path) -
     while len(parts) * AT_ONCE < wanted:
         drawn = [sampler.draw(random) for _ in range(AT_ONCE)]
         pixels, planes = map(np.stack, zip(*(sampler.cut(*each, random) for each in drawn), strict=True))
-        levels = network.encode(model.normalised(torch.from_numpy(pixels).to(model.mean.device)))
+        with autocast(model.mean.device.type):
+            levels = network.encode(model.normalised(torch.from_numpy(pixels).to(model.mean.device)))
         part = {f"level_{n}": level.to("cpu", torch.bfloat16).contiguous() for n, level in enumerate(levels)}
         parts.append(
             part | {"planes": torch.from_numpy(planes), "centres": torch.tensor([d[1] for d in drawn])}

@@ -1,130 +1,166 @@
-"""The one Lightning module, for every task and network."""
+"""The one Lightning module, for every task and network, and the trainer that runs it on a CPU or on GPUs."""
 
+import io
+import logging
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+import signal
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from pytorch_lightning import LightningModule
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.callbacks import Checkpoint
+from pytorch_lightning.plugins import MixedPrecision
+from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.plugins.io import TorchCheckpointIO
+from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.utilities.exceptions import SIGTERMException
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
+from lobule.console import progress_bar
 from lobule.errors import UserError
+from lobule.files import written_aside
 from lobule.inference.model import Model
+from lobule.inference.precision import autocast, is_out_of_memory, precision_of
+from lobule.jobs.shares import limited_threads
 from lobule.settings import Settings
 from lobule.tasks.base import Monitor
-from lobule.tiles.sampling import PatchSampler
-from lobule.training.features import FeatureSampler
-from lobule.training.muon import Muon
+from lobule.training.graphs import GraphedStep
+from lobule.training.loader import Batches, Prefetcher, loader_threads
+from lobule.training.optimizers import CAPTURABLE, build_optimizer, set_capturable
+from lobule.training.ranks import SynchronisedNorms, train_in_ranks
 from lobule.training.schedule import Schedule
 
 # Small patches are cheap, and each says less.
 VALIDATION_PATCHES, VALIDATION_PIXELS = 256, 4e6
+BATCHES_FOR_NORMS = 8
 
-
-@dataclass
-class Batches(Dataset):
-    """Batch number n is always the same, whichever worker makes it and however often the run was killed."""
-
-    sampler: PatchSampler | FeatureSampler
-    size: int
-    seed: tuple[int, ...]
-
-    def __getitem__(self, number: int) -> tuple[Any, Any]:
-        return self.sampler.batch(self.size, (*self.seed, number))
+Batch = tuple[Tensor | list[Tensor], Tensor]
+"""Pixels, or a frozen encoder's features, and their targets."""
 
 
 class FoldModule(LightningModule):
-    """A Lightning epoch is one round of the schedule. `on_round` receives each new row of `curves`."""
+    """Trains one fold's model. A Lightning epoch is one round of the schedule, and ends with a validation.
+
+    Args:
+        validation: Patches of the patients set aside, which choose the checkpoint and thresholds.
+        workers: How many threads make batches.
+        on_round: Receives the curves so far, a row for each round.
+    """
 
     def __init__(
         self,
         model: Model,
         settings: Settings,
         schedule: Schedule,
-        training: Batches,
+        train: Batches,
         validation: Batches | None,
         workers: int,
-        on_round: Callable[[dict[str, float]], None],
+        on_round: Callable[[list[dict[str, float]]], None] = lambda _: None,
     ) -> None:
         super().__init__()
         self.model, self.settings, self.schedule = model, settings, schedule
-        self.batches, self.validation, self.workers, self.on_round = training, validation, workers, on_round
+        self.train_batches, self.validation_batches = train, validation
+        self.workers, self.on_round = workers, on_round
         self.loss = model.task.loss(model.card.plan, settings.loss)
         self.losses: list[Tensor] = []
         self.curves: list[dict[str, float]] = []
         self.best: dict[str, Any] = {"score": -math.inf}
+        # Lightning's `global_step` counts calls of the optimiser, which a replayed graph doesn't make.
+        self.steps_done = 0
+        self.is_graphed = False
+        self.automatic_optimization = False
 
-    def configure_optimizers(self) -> Any:
-        weights = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        kinds: dict[str, Any] = {
-            "adamw": partial(torch.optim.AdamW, weights, fused=True),
-            "muon": partial(Muon, self.model),
-            "sgd": partial(torch.optim.SGD, weights, momentum=self.settings.momentum),
-            "adagrad": partial(torch.optim.Adagrad, weights),
-        }
-        optimizer = kinds[self.settings.optimizer](self.settings.lr, weight_decay=self.settings.weight_decay)
-        rates = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.schedule.rate(step))
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": rates, "interval": "step"}}
+    @contextmanager
+    def loading(self, device: torch.device) -> Iterator[None]:
+        """Keep the loader's threads running from the first step to the last."""
+        with loader_threads(self.workers, device) as threads:
+            self._train_data = Prefetcher(self.train_batches, self.schedule.steps, threads)
+            if validation := self.validation_batches:
+                self._validation_data = Prefetcher(validation, self._batches_per_score(validation), threads)
+            yield
 
     def train_dataloader(self) -> DataLoader:
-        start = self.current_epoch * self.schedule.round_steps
-        return self._loader(
-            self.batches, range(start, min(start + self.schedule.round_steps, self.schedule.steps))
-        )
+        end = min(self.steps_done + self.schedule.round_steps, self.schedule.steps)
+        return DataLoader(self._train_data, None, sampler=range(self.steps_done, end))
 
     def val_dataloader(self) -> Any:
-        return self._loader(self.validation, self.validated(self.validation)) if self.validation else []
+        if not self.validation_batches:
+            return []
+        return DataLoader(self._validation_data, None, sampler=range(self._validation_data.count))
 
-    def validated(self, batches: Batches) -> range:
-        """The numbers of the batches that give one score."""
-        patches = max(VALIDATION_PATCHES, VALIDATION_PIXELS / self.model.card.plan.patch**2)
-        # Never more than half as many as a round trains on, or a short run would mostly validate.
-        patches = min(patches, self.schedule.round_steps * self.batches.size / 2)
-        return range(math.ceil(patches / batches.size))
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        optimizer = build_optimizer(self.model, self.settings)
+        self._base_rates = [group["lr"] for group in optimizer.param_groups]
+        return optimizer
 
-    def training_step(self, batch: tuple[Tensor | list[Tensor], Tensor]) -> Tensor:
-        # Dropout too must not depend on where a run was resumed.
-        torch.manual_seed(np.random.SeedSequence((*self.batches.seed, self.global_step)).generate_state(1)[0])
-        pixels, planes = batch
-        loss = self.loss(
-            self.outputs(self.model, pixels, planes), planes, self.schedule.epoch(self.global_step)
+    def on_train_start(self) -> None:
+        """A graph replays fixed addresses, so whatever changes from step to step lives in a tensor."""
+        self._epoch, graphed = torch.ones((), device=self.device), self._can_capture()
+        set_capturable(self.trainer.optimizers[0], graphed, self.device)
+        self._take_step: Callable[[Batch], Tensor] = GraphedStep(self._step) if graphed else self._step
+
+    def _can_capture(self) -> bool:
+        """DDP's exchange of gradients, and float16's check of them, both need Python at every step."""
+        return (
+            precision_of(self.device.type) == torch.bfloat16
+            and self.trainer.world_size == 1
+            and self.settings.optimizer in CAPTURABLE
+            and getattr(self.model.network, "capturable", True)
         )
-        self.losses.append(loss.detach())
-        return loss
 
-    def outputs(self, model: Model, pixels: Tensor | list[Tensor], planes: Tensor) -> list[Tensor]:
-        """For a training batch, which holds a frozen encoder's features in place of pixels."""
-        if isinstance(pixels, Tensor):
-            return model(pixels, *getattr(self.loss, "given_to_network", lambda _: ())(planes))
+    def training_step(self, batch: Batch) -> None:
+        step = self.steps_done
+        # Dropout too must not depend on where a run was resumed.
+        torch.manual_seed(np.random.SeedSequence((*self.train_batches.seed, step)).generate_state(1)[0])
+        for group, base in zip(self.trainer.optimizers[0].param_groups, self._base_rates, strict=True):
+            rate = base * self.schedule.rate(step)
+            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+        self._epoch.fill_(self.schedule.epoch(step))
+        self.losses.append(self._take_step(batch))
+        self.steps_done += 1
+
+    def _step(self, batch: Batch) -> Tensor:
+        optimizer: Any = self.optimizers()
+        optimizer.zero_grad(set_to_none=True)
+        with autocast(self.device.type):
+            loss = self.loss(self._outputs(self.model, *batch), batch[1], self._epoch)
+        with torch.autocast(self.device.type, enabled=False):
+            self.manual_backward(loss)
+            optimizer.step()
+        return loss.detach()
+
+    def _outputs(self, model: Model, inputs: Tensor | list[Tensor], targets: Tensor) -> list[Tensor]:
+        if isinstance(inputs, Tensor):
+            return model(inputs, *getattr(self.loss, "given_to_network", lambda _: ())(targets))
         network: Any = model.network
-        return [network.decode(pixels, planes.shape[1:3])]
-
-    def new_monitor(self) -> Monitor:
-        fixed = None if self.settings.threshold is None else self.model.card.thresholds
-        return self.model.task.monitor(self.model.card.plan, fixed)
+        return [network.decode(inputs, targets.shape[1:3])]
 
     def on_validation_epoch_start(self) -> None:
-        self.monitor = self.new_monitor()
+        self.monitor = self._new_monitor()
 
     def validation_step(self, batch: tuple[Tensor, Tensor]) -> None:
-        pixels, planes = batch
-        self.monitor.update(self.model.deployed(pixels).float(), planes)
+        pixels, targets = batch
+        self.monitor.update(self.model.deployed(pixels), targets)
 
     def on_train_epoch_end(self) -> None:
-        loss = torch.stack(self.losses).mean().item()
+        loss = torch.stack(self.losses).mean()
+        # All ranks must stop together, or the others would wait for this one.
+        if self.trainer.strategy.reduce_boolean_decision(not loss.isfinite().item(), all=False):
+            raise UserError(
+                f"The loss is not finite at step {self.steps_done}: training diverged. Lower `lr`."
+            )
         self.losses.clear()
-        if not math.isfinite(loss):
-            raise UserError(f"The loss is {loss} at step {self.global_step}: training diverged. Lower `lr`.")
-        row = {
-            "step": self.global_step,
-            "loss": loss,
-            "lr": self.settings.lr * self.schedule.rate(self.global_step - 1),
-        }
-        if self.validation:
+        rate = self.settings.lr * self.schedule.rate(self.steps_done - 1)
+        row = {"step": self.steps_done, "loss": loss.item(), "lr": rate}
+        if self.validation_batches:
             score, thresholds = self.monitor.best()
             if math.isfinite(score):
                 row[f"val_{self.model.task.headline[0]}"] = score
@@ -132,13 +168,21 @@ class FoldModule(LightningModule):
                 weights = {name: value.clone() for name, value in self.model.state_dict().items()}
                 self.best = {"score": score, "thresholds": dict(thresholds), "weights": weights}
         self.curves.append(row)
-        self.on_round(row)
+        self.on_round(self.curves)
+
+    def on_train_end(self) -> None:
+        self.is_graphed = getattr(self._take_step, "graph", None) is not None
+        # The graph holds a batch's activations, and the next fold needs that memory.
+        del self._take_step
+        self.zero_grad(set_to_none=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update(curves=self.curves, best=self.best)
+        checkpoint.update(curves=self.curves, best=self.best, steps_done=self.steps_done)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.curves, self.best = checkpoint["curves"], checkpoint["best"]
+        self.curves, self.best, self.steps_done = (
+            checkpoint[key] for key in ("curves", "best", "steps_done")
+        )
 
     def chosen_model(self) -> Model:
         """The best round by the patients set aside, or the last if there were none."""
@@ -147,5 +191,139 @@ class FoldModule(LightningModule):
             self.model.card.thresholds = self.best["thresholds"]
         return self.model.eval()
 
-    def _loader(self, batches: Batches, numbers: range) -> DataLoader:
-        return DataLoader(batches, None, sampler=numbers, num_workers=self.workers, pin_memory=self.on_gpu)
+    @torch.no_grad()
+    def interim_score(self, patches: Batches) -> float:
+        """The score by which tuning ranks a trial in mid-training, from a copy with fresh batch statistics.
+
+        The running statistics lag behind weights that still move fast, which would prune the high learning rates.
+        """
+        model, monitor = Model(self.model.card).to(self.device).train(), self._new_monitor()
+        model.load_state_dict(self.model.state_dict())
+        norms: list[Any] = [part for part in model.modules() if hasattr(part, "running_mean")]
+        for number in range(BATCHES_FOR_NORMS if norms else 0):
+            for norm in norms:
+                norm.momentum = 1 / (number + 1)
+            with autocast(self.device.type):
+                self._outputs(
+                    model, *self.transfer_batch_to_device(self.train_batches[number], self.device, 0)
+                )
+        model.eval()
+        for number in range(self._batches_per_score(patches)):
+            pixels, targets = self.transfer_batch_to_device(patches[number], self.device, 0)
+            monitor.update(model.deployed(pixels), targets)
+        return monitor.best()[0]
+
+    def _new_monitor(self) -> Monitor:
+        fixed = None if self.settings.threshold is None else self.model.card.thresholds
+        return self.model.task.monitor(self.model.card.plan, fixed)
+
+    def _batches_per_score(self, batches: Batches) -> int:
+        patches = max(VALIDATION_PATCHES, VALIDATION_PIXELS / self.model.card.plan.patch**2)
+        # Never more than half as many as a round trains on, or a short run would mostly validate.
+        patches = min(patches, self.schedule.round_steps * self.settings.batch_size / 2)
+        return math.ceil(patches / batches.size)
+
+
+class Supervisor(Checkpoint):
+    """Runs the loader's threads and the progress bar, and saves a checkpoint when one is due."""
+
+    def __init__(self, stack: ExitStack, name: str, checkpoint: Path) -> None:
+        self.stack, self.name, self.checkpoint = stack, name, checkpoint
+        self.saved_at = time.monotonic()
+
+    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
+        self.stack.enter_context(module.loading(trainer.strategy.root_device))
+        self.bar = self.stack.enter_context(progress_bar())
+        self.task = self.bar.add_task(f"Training {self.name}", total=module.schedule.steps)
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        self.bar.update(self.task, completed=module.steps_done)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        is_due = time.monotonic() - self.saved_at >= 60 * module.settings.checkpoint_minutes
+        # The ranks' clocks differ, and all of them take part in saving.
+        if module.steps_done < module.schedule.steps and trainer.strategy.broadcast(is_due):
+            trainer.save_checkpoint(self.checkpoint, weights_only=False)
+            self.saved_at = time.monotonic()
+
+
+class WholeCheckpoints(TorchCheckpointIO):
+    """Lightning's own go through the temporary folder, and a copy from there to NFS can be left half-done."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        # Written by Python, which says when the disk is full.
+        content = io.BytesIO()
+        torch.save(checkpoint, content)
+        with written_aside(Path(path)) as aside:
+            aside.write_bytes(content.getbuffer())
+
+
+def fit(module: FoldModule, device: str, name: str, checkpoint: Path) -> None:
+    """Train to the end of the schedule, from `checkpoint` if a killed run left one."""
+    train = partial(_run_trainer, device=device, name=name, checkpoint=checkpoint)
+    if module.settings.launcher.devices > 1:
+        train_in_ranks(train, module, device)
+    else:
+        # Inside a Slurm job, Lightning would otherwise expect to be one of its ranks.
+        train(module, LightningEnvironment())
+
+
+def _run_trainer(
+    module: FoldModule, environment: LightningEnvironment, *, device: str, name: str, checkpoint: Path
+) -> None:
+    schedule, on_gpu, devices = module.schedule, device == "cuda", module.settings.launcher.devices
+    for library in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(library).setLevel(logging.ERROR)
+    # PyTorch's own deterministic mode swaps in slow fallbacks, and one of them compiles for minutes.
+    torch.backends.cudnn.deterministic = True
+    plugins: list[Any] = [environment, WholeCheckpoints()]
+    if precision_of(device) == torch.float16:
+        # It scales the gradients, which would otherwise underflow.
+        plugins.append(MixedPrecision("16-mixed", device, torch.amp.GradScaler(device)))
+    if on_gpu and devices > 1:
+        plugins.append(SynchronisedNorms())
+    # With a GPU the cores only make batches, and OpenMP would start a team of threads for each loader thread.
+    with ExitStack() as stack, limited_threads(1 if on_gpu else None), warnings.catch_warnings():
+        # Lightning's advice on workers, loggers and checkpoint folders is about choices made here on purpose.
+        warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+        trainer = Trainer(
+            accelerator=device,
+            devices=devices,
+            # A network's auxiliary outputs may take no part in the loss.
+            strategy=DDPStrategy(find_unused_parameters=True) if devices > 1 else "auto",
+            # Ranks draw their own batches, and all validate on the same ones. Lightning's sampler would pad those.
+            use_distributed_sampler=False,
+            benchmark=False,
+            max_epochs=math.ceil(schedule.steps / schedule.round_steps),
+            reload_dataloaders_every_n_epochs=1,
+            num_sanity_val_steps=0,
+            callbacks=[Supervisor(stack, name, checkpoint)],
+            plugins=plugins,
+            logger=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        with _plain_failures(module):
+            trainer.fit(module, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True)
+
+
+@contextmanager
+def _plain_failures(module: FoldModule) -> Iterator[None]:
+    try:
+        yield
+    except SIGTERMException:
+        # Lightning would exit with status 0, and DVC would record the stage as done.
+        raise SystemExit(128 + signal.SIGTERM) from None
+    except SystemExit as error:
+        # Lightning answers Ctrl-C with a silent exit. Any other is a job's, on being requeued.
+        if isinstance(error.__context__, KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        raise
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        sharing = " or `launcher.jobs`" if (module.settings.launcher.jobs or 1) > 1 else ""
+        raise UserError(
+            f"Training ran out of memory. Lower `batch_size` (now {module.settings.batch_size}) or `patch` "
+            f"(now {module.model.card.plan.patch}){sharing}, or take a smaller network."
+        ) from error

@@ -1,5 +1,6 @@
 """Whose each row of a table is, and those patients' places in the study's split."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,8 +42,12 @@ def identify_rows(
 
 def place_rows(table: Table, labels: pd.Series, manifest: Path | None, settings: Settings) -> Placed:
     inventory, patients = identify_rows(table, labels, manifest, settings)
+    # The table's test patients are sealed for the whole study, so that no network trains on them either.
+    marked = marked_for_testing(table, patients)
+    entries = (replace(e, split=TEST) if e.patient_id in marked else e for e in inventory.cohort.entries)
+    inventory = replace(inventory, cohort=replace(inventory.cohort, entries=tuple(entries)))
     split = split_cohort(inventory, settings, study_root())
-    sealed = set(patients) - set(split.development) | marked_for_testing(table, patients)
+    sealed = set(patients) - set(split.development)
     return Placed(inventory, split, patients, sealed)
 
 

@@ -8,7 +8,6 @@ import pandas as pd
 from lobule.annotations import ClassMap
 from lobule.cohort.identifiers import match_key, one_spelling
 from lobule.cohort.inventory import Inventory
-from lobule.cohort.own_split import TEST
 from lobule.cohort.patient_column import is_patient_header, read_patient_rows
 from lobule.cohort.patients import read_clinical_rows, text_among_numbers
 from lobule.cohort.splits import Fold, Split
@@ -55,9 +54,6 @@ def prepare_table(path: Path, manifest: Path | None, settings: Settings) -> Tabu
     table = read_rows(path)
     target, labels = target_labels(table, settings)
     inventory, split, patients, sealed = place_rows(table, labels, manifest, settings)
-    # The table may mark test patients whom the manifest doesn't, and the run's splits.csv must show them too.
-    tested = dict.fromkeys(sorted(sealed), TEST)
-    split = replace(split, repeats=[assigned | tested for assigned in split.repeats])
     is_open = ~patients.isin(sealed)
     labels = labels[is_open].dropna()
     classes, indices = _classes(labels, f"{path}, column {target}", settings)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from lobule.cohort.identifiers import match_key
-from lobule.evaluation import Counts, Estimate, Scorer, Tallies
+from lobule.evaluation import Counts, Scorer, Tallies
 from lobule.evaluation.confusion import kappa
 from lobule.evaluation.readers import WEIGHTINGS
 from lobule.evaluation.tallies import Metrics
@@ -59,6 +59,3 @@ class TabularScoring:
         )
         rows = ids.assign(label=[self.classes[index] for index in true]).join(predicted)
         return rows, Tallies.of_fold(fold, counts, self.scorer)
-
-    def text(self, metrics: dict[str, Estimate]) -> str:
-        return "\n".join(f"{name:18}{metrics[name].text}" for name in self.headline)

@@ -38,10 +38,10 @@ class Serial:
 
 def open_serial(manifest: str, main: OpenCohort, settings: EcologySettings) -> Serial:
     """Patients are spelt as in the main cohort, and those that it holds back are held back here."""
-    # Sections share no pixels with the H&E slides, so their own ledger may not know who is sealed.
     on_test = settings.split == Sides.test
     cohort = open_cohort(
-        replace(settings, cohort=manifest, patients=None, split=Sides.all if on_test else settings.split)
+        replace(settings, cohort=manifest, patients=None, split=Sides.all if on_test else settings.split),
+        is_second_manifest=True,
     )
     patients = {match_key(patient): rows for patient, rows in main.inventory.cohort.patients.items()}
     slides = {match_key(entry.slide_id): entry for entry in main.inventory.cohort.entries}

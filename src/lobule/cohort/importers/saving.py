@@ -1,22 +1,19 @@
 """Writing an import's files. They replace those of an earlier import, unless the user has edited those."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
-import xxhash
 
 from lobule.cohort.manifest import Entry, manifest_frame
 from lobule.cohort.manifest.paths import ManifestFolder
 from lobule.cohort.manifest.slide_ids import slide_ids
-from lobule.errors import UserError, listed, refuse_newer
-from lobule.files import write_json, written_aside
-from lobule.tables import read_table, table_text
+from lobule.errors import UserError, listed
+from lobule.outputs import Output, claim_folder, staging_folder
+from lobule.tables import read_table, write_table
 
-FORMAT_VERSION = 1
-RECORD = ".imported.json"
+COMMAND = "import"
 PROPOSAL = "cohort.new.csv"
 
 
@@ -25,30 +22,35 @@ def save_import(manifest: Path, entries: Sequence[Entry], tables: Mapping[Path, 
 
     If the manifest was edited, it is left as it is, and the new one is put beside it for the user to copy from.
     """
-    written, earlier = _Written(manifest.parent), _earlier_ids(manifest)
-    contents = {file: table_text(frame).encode() for file, frame in tables.items()}
+    folder, earlier = manifest.parent, _earlier_ids(manifest)
     rows = manifest_frame(manifest, _with_slide_ids(entries, manifest, earlier))
-    text = table_text(rows).encode()
     if earlier and {image for _, image in earlier}.isdisjoint(rows["image"]):
         raise UserError(
             f"{manifest} lists none of these images, so it is another cohort's. Set out= to another folder or, "
             "if the images have only moved, rename that manifest."
         )
-    if edited := sorted(file for file in contents if not written.may_write(file, contents[file])):
-        raise UserError(
-            f"The import would change {listed(edited)}, which may hold edits. "
-            "Rename those files, or set out= to another folder."
-        )
-    if written.may_write(manifest, text):
-        written.write({**contents, manifest: text})
+    with claim_folder(folder, COMMAND), staging_folder(folder, COMMAND) as staged:
+        output = Output(folder, COMMAND)
+        for file, frame in {**tables, manifest: rows}.items():
+            write_table(staged / file.relative_to(folder), frame)
+        blocked = output.blocked(staged)
+        if edited := [folder / name for name in blocked if name != manifest.name]:
+            raise UserError(
+                f"The import would change {listed(edited)}, which may hold edits. "
+                "Rename those files, or set out= to another folder."
+            )
+        if blocked:
+            (staged / manifest.name).rename(staged / PROPOSAL)
+        if blocked and output.blocked(staged):
+            remedy = f"Rename or delete {PROPOSAL} beside it, and import again."
+        else:
+            # The user's own manifest may still list annotations that are no longer imported.
+            output.commit(staged, keep_stale=True)
+            remedy = (
+                f"The new manifest is {folder / PROPOSAL}: copy the rows that you want from it into yours."
+            )
+    if not blocked:
         return
-    proposal, remedy = (
-        manifest.with_name(PROPOSAL),
-        f"Rename or delete {PROPOSAL} beside it, and import again.",
-    )
-    if written.may_write(proposal, text):
-        written.write({**contents, proposal: text})
-        remedy = f"The new manifest is {proposal}: copy the rows that you want from it into yours."
     raise UserError(
         f"The import would change {manifest}, which may hold your edits, so it was kept. {remedy}"
     )
@@ -82,34 +84,3 @@ def _earlier_ids(manifest: Path) -> dict[tuple[str, str], str]:
         (patient, image): name
         for patient, image, name in frame[["patient_id", "image", "slide_id"]].to_numpy()
     }
-
-
-class _Written:
-    """The files that imports wrote in a folder, each with a digest of what was written."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.digests = folder, {}
-        try:
-            stored = json.loads((folder / RECORD).read_bytes())
-            refuse_newer(folder / RECORD, stored["version"], FORMAT_VERSION)
-            self.digests = dict(stored["files"])
-        except (OSError, ValueError, KeyError, TypeError):
-            pass  # then every file counts as the user's
-
-    def may_write(self, file: Path, content: bytes) -> bool:
-        """Whether nothing of the user's would be lost."""
-        if not file.exists():
-            return True
-        present = file.read_bytes()
-        return present == content or xxhash.xxh3_128_hexdigest(present) == self.digests.get(self._name(file))
-
-    def write(self, contents: Mapping[Path, bytes]) -> None:
-        for file, content in contents.items():
-            if not file.exists() or file.read_bytes() != content:
-                with written_aside(file) as aside:
-                    aside.write_bytes(content)
-            self.digests[self._name(file)] = xxhash.xxh3_128_hexdigest(content)
-        write_json(self.folder / RECORD, {"version": FORMAT_VERSION, "files": self.digests})
-
-    def _name(self, file: Path) -> str:
-        return file.relative_to(self.folder).as_posix()

@@ -18,5 +18,5 @@ class DetectorLoss(nn.Module):
         ]
         return (targets,)
 
-    def forward(self, outputs: list[Tensor], planes: Tensor, epoch: int) -> Tensor:
+    def forward(self, outputs: list[Tensor], planes: Tensor, epoch: Tensor) -> Tensor:
         return torch.stack(outputs).sum()

@@ -21,7 +21,7 @@ class GradeLoss(nn.Module):
         super().__init__()
         self.agreement = agreement
 
-    def forward(self, outputs: list[Tensor], planes: Tensor, epoch: int) -> Tensor:
+    def forward(self, outputs: list[Tensor], planes: Tensor, epoch: Tensor) -> Tensor:
         logits = outputs[0].float()
         grade = ordinal_cross_entropy(logits[:, :-AGREEMENT_LEVELS], patch_values(planes))
         return grade + self.agreement * ordinal_cross_entropy(

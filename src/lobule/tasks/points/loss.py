@@ -12,6 +12,8 @@ SIGMA_UM = 1.5
 # Most pixels are easy background, which makes the mean of the peak loss small beside that of the class loss.
 PEAK_WEIGHT = 5.0
 FARTHEST = 8
+# Nuclei don't lie so close that more than one pixel in this many is at a point.
+PIXELS_PER_POINT = 32
 
 
 class PeakLoss(nn.Module):
@@ -20,7 +22,7 @@ class PeakLoss(nn.Module):
         self.hausdorff = hausdorff
         self.sigma = max(1.0, plan.scale.pixels_in(SIGMA_UM)) * STEPS_PER_PIXEL
 
-    def forward(self, outputs: list[Tensor], planes: Tensor, epoch: int) -> Tensor:
+    def forward(self, outputs: list[Tensor], planes: Tensor, epoch: Tensor) -> Tensor:
         reviewed = planes[..., CLASS] != IGNORE
         classes = planes[..., CLASS].long() * reviewed
         peaks = torch.exp(-((planes[..., DISTANCE] / self.sigma) ** 2) / 2) * (planes[..., DISTANCE] < 255)
@@ -52,14 +54,16 @@ def weighted_hausdorff(presence: Tensor, distance: Tensor, at_points: Tensor) ->
     """
     distance = distance.clamp(max=FARTHEST)
     to_points = (presence * distance).sum() / presence.sum().clamp(min=1)
-    image, row, column = at_points.nonzero()[:, :, None].unbind(1)
-    down, across = torch.cartesian_prod(
-        *[torch.arange(-FARTHEST, FARTHEST + 1, device=presence.device)] * 2
-    ).T
-    around = functional.pad(presence, [FARTHEST] * 4)[
-        image, row + down + FARTHEST, column + across + FARTHEST
-    ]
-    nearest = (FARTHEST - around * (FARTHEST - torch.hypot(down.float(), across.float())).clamp(min=0)).amin(
-        1
-    )
-    return to_points + nearest.sum() / max(1, len(nearest))
+    # A fixed number of pixels, those at points first, since a CUDA graph can't wait to hear how many there are.
+    is_point, places = at_points.flatten().float().topk(max(1, at_points.numel() // PIXELS_PER_POINT))
+    height, width = presence.shape[1:]
+    image, row, column = places // (height * width), places // width % height, places % width
+    offsets = torch.arange(2 * FARTHEST + 1, device=presence.device)
+    down, across = offsets[:, None], offsets[None, :]
+    padded = functional.pad(presence, [FARTHEST] * 4)
+    corners = (image * padded.shape[1] + row) * padded.shape[2] + column
+    squares = corners[:, None] + (down * padded.shape[2] + across).flatten()
+    around = padded.flatten().gather(0, squares.flatten()).view(squares.shape)
+    closeness = FARTHEST - torch.hypot((down - FARTHEST).float(), (across - FARTHEST).float()).flatten()
+    nearest = (FARTHEST - around * closeness.clamp(min=0)).amin(1)
+    return to_points + (nearest * is_point).sum() / is_point.sum().clamp(min=1)

@@ -1,7 +1,6 @@
 """Boundary-weighted cross-entropy on every output, and Dice on the main one."""
 
 import torch
-from monai.losses import DiceLoss
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -30,10 +29,8 @@ class SegmentationLoss(nn.Module):
         rims += [WIDEST_RIM] * bool(self.border)
         self.register_buffer("rims", torch.tensor([0, *rims]).clamp(1, WIDEST_RIM), persistent=False)
         self.dice_weight = settings.dice
-        # Over the batch, since Dice per patch rewards empty patches.
-        self.dice = DiceLoss(batch=True, smooth_nr=1.0, smooth_dr=1.0)
 
-    def forward(self, outputs: list[Tensor], planes: Tensor, epoch: int) -> Tensor:
+    def forward(self, outputs: list[Tensor], planes: Tensor, epoch: Tensor) -> Tensor:
         reviewed = planes[..., CLASS] != IGNORE
         classes = planes[..., CLASS].long() * reviewed
         if self.border:
@@ -55,5 +52,14 @@ class SegmentationLoss(nn.Module):
         if self.dice_weight:
             foreground = torch.arange(1, len(self.rims), device=main.device).view(1, -1, 1, 1)
             predicted = main[:, :-1].softmax(1)[:, 1:] * reviewed[:, None]
-            total += self.dice_weight * self.dice(predicted, (classes[:, None] == foreground).float())
+            total += self.dice_weight * dice_loss(predicted, (classes[:, None] == foreground).float())
         return total
+
+
+def dice_loss(predicted: Tensor, true: Tensor) -> Tensor:
+    """One minus the mean soft Dice of the classes, over the whole batch: Dice per patch rewards empty patches.
+
+    It equals MONAI's `DiceLoss(batch=True, smooth_nr=1, smooth_dr=1)`, whose import takes longer than a GPU's fold.
+    """
+    shared, both = (predicted * true).sum((0, 2, 3)), (predicted + true).sum((0, 2, 3))
+    return 1 - ((2 * shared + 1) / (both + 1)).mean()

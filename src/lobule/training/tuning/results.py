@@ -12,8 +12,8 @@ from lobule.cohort.identifiers import match_key
 from lobule.digests import digest
 from lobule.errors import UserError
 from lobule.evaluation import Estimate
-from lobule.files import remove, write_text
-from lobule.report.document import FIGURES, Section, write_document
+from lobule.files import write_text
+from lobule.report.document import Section, write_document
 from lobule.report.glossary import counted
 from lobule.settings_text import flattened, plain
 from lobule.training.results import experiment_text
@@ -62,7 +62,7 @@ def train_command(search: Search) -> str:
 
 
 def write_search_results(search: Search, trials: Sequence[FrozenTrial]) -> None:
-    problem, best = search.problem, best_of(search, trials)
+    learner, best = search.learner, best_of(search, trials)
     kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(Counter(map(outcome, trials)).items()))
     summary = (
         f"{verdict(search, trials)} Trials were cross-validated on {counted(len(search.patients), 'patient')} "
@@ -89,17 +89,15 @@ def write_search_results(search: Search, trials: Sequence[FrozenTrial]) -> None:
         ),
     ]
     within = f", within the training patients of {search.within}" * bool(search.within)
-    title = f"Tuning {problem.settings.model.name} on {problem.split.cohort_name}{within}"
-    with search.turn():
-        write_text(search.folder / BEST, _best_yaml(search, trials))
-        if not shares:
-            remove(search.folder / FIGURES / "importance.svg")
-        write_document(search.folder, title, problem.inventory.synthetic, summary, sections, [OPTIMISTIC])
+    title = f"Tuning {learner.settings.model.name} on {learner.split.cohort_name}{within}"
+    with search.turn(), search.results.staging() as staged:
+        write_text(staged / BEST, _best_yaml(search, trials))
+        write_document(staged, title, learner.inventory.synthetic, summary, sections, [OPTIMISTIC])
 
 
 def _best_yaml(search: Search, trials: Sequence[FrozenTrial]) -> str:
-    settings = with_values(search.problem.settings, best_of(search, trials).params)
-    chose = {digest(search.problem.split.cohort_id, match_key(patient)) for patient in search.patients}
+    settings = with_values(search.learner.settings, best_of(search, trials).params)
+    chose = {digest(search.learner.split.cohort_id, match_key(patient)) for patient in search.patients}
     package, _, body = experiment_text(
         replace(settings, tuned_on=sorted(chose.union(settings.tuned_on)))
     ).partition("\n")
@@ -136,7 +134,7 @@ def _trials_table(search: Search, trials: Sequence[FrozenTrial]) -> pd.DataFrame
 
 
 def _settings_table(search: Search, best: FrozenTrial, shares: dict[str, float]) -> pd.DataFrame:
-    defaults = flattened(plain(search.problem.settings))
+    defaults = flattened(plain(search.learner.settings))
     rows = [
         (key, str(span), defaults.get(key), (defaults | best.params).get(key), shares.get(key))
         for key, span in search.space.items()

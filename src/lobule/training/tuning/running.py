@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 from optuna import Study
 from optuna.trial import FrozenTrial, TrialState
@@ -16,13 +17,14 @@ from lobule.files import remove
 from lobule.jobs import run_calls
 from lobule.jobs.local import run_locally
 from lobule.jobs.outcomes import JobLost
-from lobule.settings import Device, Launcher
+from lobule.settings import Launcher
 from lobule.settings.launcher import Place
 from lobule.settings_text import flattened, plain
 from lobule.study import tracking_root
 from lobule.tracking import Tracker
 from lobule.training.tuning.results import best_of, trial_line, write_search_results
-from lobule.training.tuning.search import JOBS, RESULTS, Search
+from lobule.training.tuning.search import JOBS, Search
+from lobule.training.tuning.space import values_text, with_values
 from lobule.training.tuning.storage import study_id
 from lobule.training.tuning.tracking import TrialTracking, score_name, search_tags
 from lobule.training.tuning.trials import begin, counted, recover, wanted
@@ -32,20 +34,22 @@ from lobule.training.tuning.worker import run_trial
 SLURM_JOBS = 4
 MOST_SENT_AT_ONCE = 100
 WAIT_SECONDS = 1
+# The settings that decide which pretrained weights a network loads.
+WEIGHTS_KEYS = ("model.network.encoder", "model.network.weights")
 
 
 def run_search(search: Search) -> list[FrozenTrial]:
     """Returns the finished trials, of which at least one is complete."""
-    problem = search.problem
+    learner = search.learner
     search.claim_folder()
-    study, tracker = search.open(), Tracker(tracking_root(), problem.split.cohort_name)
+    study, tracker = search.open(), Tracker(tracking_root(), learner.split.cohort_name)
     with ExitStack() as stack:
         with search.turn():
             begin(search, study)
             parent = stack.enter_context(tracker.run(study_id(study), search.name, search_tags(search)))
             shown = {trial.number for trial in study.trials if trial.state.is_finished()}
         space = {key: str(span) for key, span in search.space.items()}
-        parent.log_params(flattened(plain(problem.settings) | {"search": space, "metric": search.metric}))
+        parent.log_params(flattened(plain(learner.settings) | {"search": space, "metric": search.metric}))
         say(f"Search   {search.name}" + f", with {len(shown)} trials from earlier" * bool(shown))
         tracking = TrialTracking(search, tracker, parent)
 
@@ -70,7 +74,7 @@ def run_search(search: Search) -> list[FrozenTrial]:
             say(f"Results  {search.folder} is complete, but not yet in MLflow")
             raise tracking.outage
         parent.log_metrics({score_name(search): best_of(search, trials).value}, len(trials))
-        parent.log_results(search.folder, RESULTS)
+        parent.log_results(search.folder, search.results.files)
     return trials
 
 
@@ -86,7 +90,7 @@ def _spend(search: Search, look: Callable[[], tuple[int, int, int]]) -> None:
         before, lost = finished, None
         if more:
             count = min(more, MOST_SENT_AT_ONCE)
-            launcher = launcher or search.problem.launcher(count, search.space)
+            launcher = launcher or prepare_launch(search, count)
             lost = _send(search, launcher, count, look)
         else:
             # Another command's last trials may yet win, or be left for this one to recover.
@@ -97,11 +101,26 @@ def _spend(search: Search, look: Callable[[], tuple[int, int, int]]) -> None:
             raise UserError(f"No trial gets to its end. {lost}")
 
 
+def prepare_launch(search: Search, trials: int) -> Launcher:
+    """Download the weights that trials may need, since Slurm's nodes have no internet, and choose the launcher."""
+    learner, space = search.learner, search.space
+    learner.download()
+    choices = {key: space[key].choices for key in WEIGHTS_KEYS if key in space}
+    for chosen in (
+        product(*choices.values()) if choices and learner.settings.launcher.name == Place.slurm else ()
+    ):
+        values = dict(zip(choices, chosen, strict=True))
+        try:
+            learner.with_settings(with_values(learner.settings, values)).download()
+        except UserError as error:
+            say(f"Warning  Trials with {values_text(values)} will fail. {error}", style="yellow")
+    return learner.launcher(trials)
+
+
 def _send(
     search: Search, launcher: Launcher, count: int, look: Callable[[], tuple[int, int, int]]
 ) -> JobLost | None:
-    calls, settings, lost = [partial(run_trial, search)] * count, search.problem.settings, None
-    device = Device.cpu if settings.model.task == "tabular" else settings.device
+    calls, device, lost = [partial(run_trial, search)] * count, search.learner.device, None
     logs = search.folder / JOBS / uuid.uuid4().hex[:8]
     if launcher.name == Place.slurm:
         outcomes = run_calls(calls, replace(launcher, jobs=launcher.jobs or SLURM_JOBS), logs, device)

@@ -17,7 +17,7 @@ STATUS = {"complete": "FINISHED", "pruned": "FINISHED", "failed": "FAILED", "int
 
 
 def search_tags(search: Search) -> dict[str, str]:
-    return search.problem.record["tags"] | {"optimistic": "true"}
+    return search.learner.record["tags"] | {"optimistic": "true"}
 
 
 def score_name(search: Search) -> str:
@@ -56,7 +56,7 @@ class TrialTracking:
         tags = search_tags(self.search) | {"outcome": outcome(trial)}
         tags |= {"error": error_of(trial)} if error_of(trial) else {}
         child = self.tracker.start(key, f"trial_{trial.number}", tags, self.parent)
-        child.log_params({"model.name": self.search.problem.settings.model.name, **trial.params})
+        child.log_params({"model.name": self.search.learner.settings.model.name, **trial.params})
         for point, value in trial.intermediate_values.items():
             child.log_metrics({"score_so_far": value}, point)
         score = trial.value if trial.state == TrialState.COMPLETE else None

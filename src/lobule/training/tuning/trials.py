@@ -27,7 +27,7 @@ def begin(search: Search, study: Study) -> None:
     trials = study.get_trials(deepcopy=False)
     if all(trial.state in (TrialState.FAIL, TrialState.PRUNED) for trial in trials):
         study.set_user_attr("first", len(trials))
-        study.enqueue_trial(defaults_in(search.space, search.problem.settings), {"defaults": True})
+        study.enqueue_trial(defaults_in(search.space, search.learner.settings), {"defaults": True})
 
 
 def counted(study: Study) -> list[FrozenTrial]:

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from lobule.evaluation import Tallies, estimate
 from lobule.files import is_disk_full, remove
 from lobule.settings.tuning import Range
 from lobule.tracking.secrets import redacted
+from lobule.training.learner import Progress
 from lobule.training.tuning.search import FIRST_CHECK, PARTS, RUNNING, Search
 from lobule.training.tuning.space import defaults_in, with_values
 from lobule.training.tuning.storage import StorageFailed, explained
@@ -54,10 +55,10 @@ def _ask(search: Search, study: Study, mark: str) -> Trial:
     trial.set_user_attr("mark", mark)
     trial.set_user_attr("started", time.time())
     # Each trial has a sampler of its own, and with one seed they would all draw the same.
-    seed = int(digest(search.problem.settings.seed, search.within, trial.number)[:8], 16)
+    seed = int(digest(search.learner.settings.seed, search.within, trial.number)[:8], 16)
     study.sampler = TPESampler(seed=seed)
     is_defaults = trial.user_attrs.get("defaults")
-    for key in defaults_in(search.space, search.problem.settings) if is_defaults else search.space:
+    for key in defaults_in(search.space, search.learner.settings) if is_defaults else search.space:
         _suggest(trial, key, search.space[key])
     for point, value in trial.user_attrs.get("reports", ()):
         trial.report(value, point)
@@ -94,9 +95,8 @@ def _attempt(search: Search, trial: Trial, scratch: Path) -> tuple[float | None,
 
 
 def _cross_validate(search: Search, trial: Trial, scratch: Path) -> float:
-    problem, folds = search.problem, search.folds
-    settings, parts = with_values(problem.settings, trial.params), []
-    steps = problem.steps(settings, folds)
+    learner = search.learner.with_settings(with_values(search.learner.settings, trial.params), search.folds)
+    folds, steps, parts = learner.folds, learner.steps, []
     reached = [0, *(point for point, _ in trial.user_attrs.get("reports", ()))]
 
     def report(point: int, value: float, steps_done: int) -> None:
@@ -111,23 +111,25 @@ def _cross_validate(search: Search, trial: Trial, scratch: Path) -> float:
         if is_behind and not trial.user_attrs.get("defaults"):
             raise TrialPruned
 
-    def watch(step: int, score: Callable[[], float]) -> None:
+    def watch(progress: Progress) -> None:
+        step = int(progress.curves[-1]["step"])
         point = PARTS * step // steps
         is_due = step < steps and any(
             reached[-1] < check <= point for check in (FIRST_CHECK, 2 * FIRST_CHECK)
         )
-        if is_due and math.isfinite(value := score()):
+        if is_due and math.isfinite(value := progress.score()):
             report(point, search.sign * value, step)
 
     for done, fold in enumerate(folds, 1):
         kept = scratch / f"{fold.name}.npz"
-        watcher = watch if search.prune and search.checks_within_folds and done == 1 else None
+        watcher = watch if search.prune and search.checks_within_folds and done == 1 else lambda _: None
         if not kept.exists():
-            (scratch / fold.name).mkdir(parents=True, exist_ok=True)
-            problem.tally(settings, folds, fold, scratch / fold.name, watcher).save(kept)
-            remove(scratch / fold.name)
+            work = scratch / fold.name
+            work.mkdir(parents=True, exist_ok=True)
+            learner.score(fold, learner.fit(fold, work, watcher), work).save(kept)
+            remove(work)
         parts.append(Tallies.load(kept))
-        score = estimate(Tallies.joined(parts), problem.scorer).get(search.metric)
+        score = estimate(Tallies.joined(parts), learner.scorer).get(search.metric)
         if score and score.value is not None:
             report(PARTS * done, score.value, steps * done)
     if not score or score.value is None:

@@ -1,0 +1,185 @@
+"""What cross-validation and tuning ask of a kind of model. Networks and tabular models each have a learner."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, Protocol, Self, TypeVar
+
+import pandas as pd
+
+from lobule.cohort.inventory import Inventory
+from lobule.cohort.splits import Fold, Split
+from lobule.errors import UserError, listed
+from lobule.evaluation import Estimate, Scorer, Tallies
+from lobule.settings import Device, Launcher, Settings
+from lobule.training.run_folder import RunFolder
+
+# What `fit` may leave in its work folder, to be kept beside the fold's model.
+CURVES, HARDWARE = "curves.csv", "hardware.json"
+
+
+class Saveable(Protocol):
+    """A fitted model."""
+
+    def save(self, folder: Path) -> None: ...
+
+
+Fitted = TypeVar("Fitted", bound=Saveable)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where a fold's training stands at the end of a round.
+
+    Attributes:
+        curves: A row for each round so far, with its `step`, `loss` and any validation score.
+        score: Computes the main metric of the model as it is now, or NaN where that is undefined.
+    """
+
+    curves: list[dict[str, float]]
+    score: Callable[[], float]
+
+
+OnRound = Callable[[Progress], None]
+"""Called after each round of training. It may raise, to stop a trial."""
+
+
+@dataclass(frozen=True)
+class RunResults:
+    """What a finished run's page is written from.
+
+    Attributes:
+        predictions: Each fold's table of predicted rows.
+        experiment: The settings as YAML.
+        tuned_on: How many of the scored patients had helped to choose the settings.
+        test_scorings: How often the study's test set has been scored.
+    """
+
+    run: RunFolder
+    tallies: Tallies
+    metrics: dict[str, Estimate]
+    by_fold: dict[str, dict[str, Estimate]]
+    predictions: dict[Fold, pd.DataFrame]
+    experiment: str
+    clinical: pd.DataFrame | None
+    tuned_on: int
+    test_scorings: int
+
+
+class Learner(ABC, Generic[Fitted]):
+    """One kind of model on one cohort: how to fit it on a fold and score the patients held out.
+
+    A learner is sent to other processes and to Slurm jobs, so it must pickle.
+
+    Attributes:
+        folds: Those that are trained and scored.
+        patients: The labelled patients outside the test set.
+        headline: The metrics shown in the terminal, the main one first.
+        record: The run's `fingerprint`, `plan` and `tags`, as kept in run.json.
+    """
+
+    settings: Settings
+    inventory: Inventory
+    split: Split
+    folds: list[Fold]
+    patients: set[str]
+    classes: Sequence[str]
+    headline: tuple[str, ...]
+    record: dict[str, Any]
+
+    predictions_table = "cohort"
+    """The name of the table in `predictions/` that joins the folds' own."""
+    predictions_order: tuple[str, ...] = ("patient_id",)
+    """The columns that it is sorted by."""
+    trains_in_rounds = False
+    """Whether `fit` reports its progress, so that tuning can stop a trial within a fold."""
+
+    def with_settings(self, settings: Settings, folds: Sequence[Fold] | None = None) -> Self:
+        """The same data under a trial's or a winner's settings, and perhaps on a search's inner folds."""
+        changed = copy(self)
+        changed.settings, changed.folds = settings, list(folds or self.folds)
+        return changed
+
+    @property
+    def device(self) -> Device:
+        """What its jobs run on."""
+        return Device.cpu
+
+    @property
+    def steps(self) -> int:
+        """The training steps of each fold."""
+        return 0
+
+    @property
+    @abstractmethod
+    def scorer(self) -> Scorer:
+        """Turns tallies into metrics."""
+
+    @property
+    @abstractmethod
+    def parameters(self) -> dict[str, Any]:
+        """The settings that MLflow shows."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Refuse settings with which the model can't be built."""
+
+    @abstractmethod
+    def count_classes(self, patients: Iterable[str]) -> int:
+        """How many of the classes these patients have between them."""
+
+    @abstractmethod
+    def launcher(self, jobs: int) -> Launcher:
+        """The user's launcher, with what they left open chosen for this many folds or trials."""
+
+    @abstractmethod
+    def describe(self, launcher: Launcher, jobs: int) -> str:
+        """A line for the terminal, before training."""
+
+    def download(self) -> None:
+        """Download pretrained weights, so that offline workers find them in the cache."""
+
+    @abstractmethod
+    def fit(self, fold: Fold, work: Path, on_round: OnRound) -> Fitted:
+        """Train on the fold's training patients. Checkpoints in the folder `work` let a killed fit resume."""
+
+    def export(self, saved: Path) -> None:
+        """Add to a saved model whatever else is deployed with it."""
+
+    @abstractmethod
+    def score(self, fold: Fold, fitted: Fitted, scratch: Path) -> Tallies:
+        """Score a trial's model on the fold's held-out patients. Nothing in `scratch` is kept."""
+
+    @abstractmethod
+    def score_saved(self, fold: Fold, fitted: Fitted | None, run: RunFolder, staged: Path) -> Tallies:
+        """Score the model that a run has saved, and write its predictions into `staged`, laid out as the run is.
+
+        `fitted` is that model, if it is still in memory.
+        """
+
+    def spare_cores(self, launcher: Launcher) -> int:
+        """How many cores can score one fold while this process trains the next."""
+        return 0
+
+    def has_room_to_score(self) -> bool:
+        """Whether memory allows that too, judged just after a fold was trained."""
+        return True
+
+    @abstractmethod
+    def truths(self, patients: Sequence[str]) -> dict[str, str]:
+        """A fingerprint of what each patient is scored against, by which `compare` pairs two runs."""
+
+    @abstractmethod
+    def write_report(self, staged: Path, results: RunResults) -> None:
+        """Write the run's page, with its tables and figures."""
+
+
+def chosen_folds(folds: Iterable[Fold], only_fold: str | None) -> list[Fold]:
+    """All the folds, or those with the name that `only_fold` gives."""
+    folds = list(folds)
+    if chosen := [fold for fold in folds if only_fold in (None, fold.label)]:
+        return chosen
+    names = dict.fromkeys(fold.label for fold in folds)
+    raise UserError(f"only_fold: there is no fold '{only_fold}'. Choose from: {listed(names)}.")

@@ -1,0 +1,413 @@
+"""The learner for networks: a fold is trained by Lightning on patches of tiles, and scored on whole slides."""
+
+import inspect
+import json
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from PIL import Image
+from torch import nn
+
+from lobule.cohort.cases import Case
+from lobule.cohort.facts import class_name
+from lobule.cohort.manifest import Entry
+from lobule.cohort.manifest.writing import manifest_frame
+from lobule.cohort.splits import Fold
+from lobule.cohort.stratify import draw, strata
+from lobule.console import tracked
+from lobule.digests import digest, digest_files
+from lobule.errors import UserError
+from lobule.evaluation import Counts, Scorer, Tallies
+from lobule.evaluation.grades import PERCENTILE
+from lobule.files import write_json
+from lobule.inference.card import ONNX, ModelCard, fingerprints, read_card
+from lobule.inference.export import export_onnx
+from lobule.inference.focus import Focus
+from lobule.inference.model import Model, load_model
+from lobule.inference.precision import precision_of
+from lobule.inference.predictions import FOR_SCORING, write_prediction
+from lobule.inference.predictor import Predictor
+from lobule.inference.runtimes import choose_device, in_turn, open_runtime
+from lobule.jobs import settled
+from lobule.jobs.worker import starts_quickly
+from lobule.lanes import in_lanes, usable_cores
+from lobule.networks import build_network
+from lobule.report.methods import in_words
+from lobule.report.run import Overlay, RunSummary, write_run_report
+from lobule.settings import Device, Launcher
+from lobule.settings.launcher import Place
+from lobule.settings_text import flattened, plain
+from lobule.study import tracking_root
+from lobule.tables import write_table
+from lobule.tasks.base import Scoring, placing_of
+from lobule.tasks.grading.scoring import best_percentile
+from lobule.tiles.sampling import UNCHANGED, PatchSampler
+from lobule.tracking.provenance import code_tags
+from lobule.training.features import feature_sampler
+from lobule.training.learner import HARDWARE, Learner, OnRound, Progress, RunResults, chosen_folds
+from lobule.training.loader import Batches
+from lobule.training.module import FoldModule, fit
+from lobule.training.preparation import Prepared
+from lobule.training.run_folder import INCIDENTAL, RunFolder
+from lobule.training.schedule import Schedule, covered_pixels
+from lobule.training.starting import inherit, starting_model
+
+FEWEST_PATIENTS_FOR_VALIDATION = 20
+# Four threads make batches faster than an H100 trains on them. More only contend for the GIL.
+MOST_LOADER_THREADS = 4
+# Under this many pixels a fold takes seconds, which is less than a new process needs for its imports.
+FEWEST_PIXELS_FOR_NEW_PROCESSES = 2e6
+# Roughly: the libraries and prediction; a weight with its gradient, moments and copies; a batch's activations.
+JOB_BYTES, BYTES_PER_WEIGHT, BYTES_PER_PIXEL = 2e9, 40, 4000
+# What a GPU must have free, beside a fold in training, for a second process to predict on it.
+SCORING_GPU_BYTES = 8e9
+
+
+class NetworkLearner(Learner[Model]):
+    """Trains `settings.model.network` for its task, on a cohort that `prepare` has checked, split and tiled."""
+
+    predictions_order = ("patient_id", "slide_id")
+    trains_in_rounds = True
+
+    def __init__(self, prepared: Prepared) -> None:
+        self.prepared, self.settings = prepared, prepared.settings
+        self.inventory, self.split, self.patients = prepared.inventory, prepared.split, set(prepared.tiles)
+        self.task, self.plan = prepared.task, prepared.plan
+        self.classes, self.headline = self.plan.class_map.names, self.task.headline
+        scorable = (fold for fold in self.split.folds() if prepared.labelled(fold.held_out))
+        self.folds = chosen_folds(scorable, self.settings.only_fold)
+        self.pixels = {patient: covered_pixels(self.plan, tiles) for patient, tiles in prepared.tiles.items()}
+        network = self._network()
+        self.weight_count = sum(weight.numel() for weight in network.parameters())
+        self.record = self._record(Path(inspect.getfile(type(network))))
+
+    @property
+    def device(self) -> Device:
+        return self.settings.device
+
+    @property
+    def schedule(self) -> Schedule:
+        per_fold = fmean(sum(self.pixels.get(patient, 0) for patient in fold.training) for fold in self.folds)
+        return Schedule.of(self.settings, per_fold, self.plan.patch)
+
+    @property
+    def steps(self) -> int:
+        return self.schedule.steps
+
+    @property
+    def scorer(self) -> Scorer:
+        return self.task.scorer(self.plan.class_map)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return plain(self.settings) | {"plan": self.record["plan"], "steps": self.steps}
+
+    def check(self) -> None:
+        self._network()
+
+    def count_classes(self, patients: Iterable[str]) -> int:
+        class_map, kind = self.plan.class_map, self.task.label_kind
+        entries = self.prepared.labelled(patients)
+        return len({name for entry in entries for name in self.inventory.classes(entry, class_map, kind)})
+
+    def launcher(self, jobs: int) -> Launcher:
+        settings, launcher = self.settings, self.settings.launcher
+        if settings.batch_size % launcher.devices:
+            raise UserError(
+                f"batch_size={settings.batch_size} is shared among launcher.devices={launcher.devices}. "
+                f"Make it a multiple of {launcher.devices}."
+            )
+        pixels = settings.batch_size * self.plan.patch**2
+        is_brief = self.steps * pixels < FEWEST_PIXELS_FOR_NEW_PROCESSES
+        if launcher.name == Place.local and is_brief and not starts_quickly():
+            launcher = replace(launcher, jobs=launcher.jobs or 1)
+        memory = (
+            JOB_BYTES + BYTES_PER_WEIGHT * self.weight_count + BYTES_PER_PIXEL * pixels / launcher.devices
+        )
+        return settled(launcher, jobs, settings.device, memory)
+
+    def describe(self, launcher: Launcher, jobs: int) -> str:
+        places = ["Slurm" if launcher.name == Place.slurm else choose_device(self.device)]
+        if launcher.name == Place.local and launcher.jobs != 1:
+            places.append(f"{launcher.jobs} at once")
+        if launcher.devices > 1:
+            places.append(f"each on {launcher.devices} devices")
+        return (
+            f"Model    {self.settings.model.name}, {self.weight_count / 1e6:.1f}M weights; "
+            f"{jobs} × {self.steps} steps on {', '.join(places)}"
+        )
+
+    def download(self) -> None:
+        if not self.settings.start_from and (load := getattr(self._network(), "load_pretrained", None)):
+            load()
+
+    def fit(self, fold: Fold, work: Path, on_round: OnRound) -> Model:
+        module, device = self.module(fold), choose_device(self.device)
+
+        def interim_score() -> float:
+            # The patients that a trial is scored on may stop it. They choose no checkpoint or threshold.
+            patches = module.validation_batches or self._unaugmented(self._scorable(fold.held_out))
+            return module.interim_score(patches) if patches else math.nan
+
+        module.on_round = lambda curves: on_round(Progress(curves, interim_score))
+        fit(module, device, fold.name, work / "last.ckpt")
+        write_json(work / HARDWARE, _hardware(device, module))
+        model, validation = module.chosen_model(), self.prepared.labelled(self.set_aside(fold)[1])
+        if PERCENTILE in model.card.thresholds and validation and self.settings.threshold is None:
+            with TemporaryDirectory() as scratch:
+                tallies = self._predict_and_tally(fold, self._predictor(model), validation, Path(scratch))
+            model.card.thresholds = {PERCENTILE: best_percentile(tallies)}
+        return model.cpu()
+
+    def set_aside(self, fold: Fold) -> tuple[list[str], list[str]]:
+        """The fold's annotated training patients, as those to train on and those to validate on."""
+        patients = [patient for patient in fold.training if patient in self.patients]
+        enough = len(patients) >= FEWEST_PATIENTS_FOR_VALIDATION
+        count = round(self.settings.set_aside * len(patients)) if enough else 0
+        candidates = strata(self.inventory.cohort.only(self._scorable(patients)))
+        validation = draw(candidates, count, ("validation", fold.name))
+        return [patient for patient in patients if patient not in validation], sorted(validation)
+
+    def module(self, fold: Fold) -> FoldModule:
+        """A fold's untrained model with its batches."""
+        settings, device = self.settings, choose_device(self.device)
+        seed = (settings.seed, int(digest(fold.name)[:8], 16))
+        torch.manual_seed(int(digest(seed)[:8], 16))
+        model, (train, validation) = self._new_model(fold), self.set_aside(fold)
+        tiles = [self.prepared.tiles[patient] for patient in train]
+        sampler: Any = PatchSampler(
+            tiles, self.plan.patch, settings.augment, True, placing_of(self.task, self.plan)
+        )
+        if getattr(model.network, "is_frozen", False):
+            sampler = feature_sampler(model, tiles, settings, device)
+        workers = settings.workers
+        if workers is None:
+            # On a CPU the network needs every core, and patches cost next to nothing beside it.
+            cores = usable_cores() // settings.launcher.devices
+            workers = max(1, min(MOST_LOADER_THREADS, cores - 1)) if device == "cuda" else 0
+        batches = Batches(sampler, settings.batch_size, seed)
+        return FoldModule(model, settings, self.schedule, batches, self._unaugmented(validation), workers)
+
+    def export(self, saved: Path) -> None:
+        # A network that doesn't translate to ONNX is run by PyTorch.
+        with suppress(UserError):
+            export_onnx(load_model(saved), saved / ONNX)
+
+    def score(self, fold: Fold, fitted: Model, scratch: Path) -> Tallies:
+        return self._predict_and_tally(
+            fold, self._predictor(fitted), self.prepared.labelled(fold.held_out), scratch
+        )
+
+    def score_saved(self, fold: Fold, fitted: Model | None, run: RunFolder, staged: Path) -> Tallies:
+        """The model is read back from its files, so that what is reported is what a user gets."""
+        model, entries, rows = run.model(fold), self.prepared.labelled(fold.held_out), {}
+        predictor = Predictor([(read_card(model), open_runtime(model, choose_device(self.device)))])
+        pictured = {entry.slide_id for entry in self.prepared.pictured(fold)}
+
+        def in_run(value: Any) -> Any:
+            is_staged = isinstance(value, Path) and value.is_relative_to(staged)
+            return run.path / value.relative_to(staged) if is_staged else value
+
+        def keep(truth: Case, prediction: Case) -> None:
+            entry = prediction.entry
+            extra = {column: in_run(value) for column, value in entry.extra.items()} | {"model": model}
+            rows[entry.slide_id] = replace(
+                entry, annotations=tuple(map(in_run, entry.annotations)), extra=extra
+            )
+            if entry.slide_id in pictured:
+                path = run.staged(run.overlay(fold, entry), staged)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                picture = self.task.overlay(truth, prediction, self.plan.class_map)
+                Image.fromarray(picture).save(path, quality=88, subsampling=0)
+
+        folder = run.staged(run.predictions(fold, entries), staged)
+        tallies = self._predict_and_tally(fold, predictor, entries, folder, keep)
+        manifest = manifest_frame(run.manifest(fold), [rows[entry.slide_id] for entry in entries])
+        write_table(run.staged(run.manifest(fold), staged), manifest)
+        return tallies
+
+    def spare_cores(self, launcher: Launcher) -> int:
+        on_gpu = choose_device(self.device) == "cuda"
+        busy = (1 + MOST_LOADER_THREADS) * launcher.devices if on_gpu else launcher.threads or 1
+        return max(0, usable_cores() - busy)
+
+    def has_room_to_score(self) -> bool:
+        # PyTorch still holds on to the memory that training needed.
+        return choose_device(self.device) == "cpu" or torch.cuda.mem_get_info()[0] > SCORING_GPU_BYTES
+
+    def truths(self, patients: Sequence[str]) -> dict[str, str]:
+        """An annotated image's pixels are left out, so that a run on recoloured copies can still be paired."""
+        reading = self.inventory.reading
+        # The cores of a tissue microarray share their files.
+        files = cache(digest_files)
+
+        def truth(entry: Entry) -> str:
+            facts = self.inventory.facts[entry.slide_id]
+            if self.task.label_kind == "images":
+                return digest(facts.content, facts.extent, entry.label)
+            return digest(files(entry.annotations), facts.extent, facts.mpp, reading.masks, reading.unmarked)
+
+        return {
+            patient: digest(sorted(map(truth, self.prepared.labelled([patient])))) for patient in patients
+        }
+
+    def write_report(self, staged: Path, results: RunResults) -> None:
+        run = results.run
+        curves = [pd.read_csv(run.curves(fold)).assign(fold=fold.name) for fold in self.folds]
+        hardware = _hardware_sentence([json.loads(run.hardware(fold).read_bytes()) for fold in self.folds])
+        summary = RunSummary(
+            settings=self.settings,
+            experiment=results.experiment,
+            inventory=self.inventory,
+            clinical=results.clinical,
+            split=self.split,
+            labelled=self.prepared.labelled(self.split.development),
+            task=self.task,
+            plan=self.plan,
+            record=self.record | {"hardware": hardware},
+            scorer=self.scorer,
+            tallies=results.tallies,
+            metrics=results.metrics,
+            by_fold=results.by_fold,
+            curves=pd.concat(curves, ignore_index=True),
+            overlays=self._overlays(results),
+            tuned_on=results.tuned_on,
+            test_scorings=results.test_scorings,
+        )
+        write_run_report(staged, summary)
+
+    def _network(self) -> nn.Module:
+        return build_network(self.settings.model.network, self.task.outputs(self.plan))
+
+    def _record(self, network_code: Path) -> dict[str, Any]:
+        settings, inventory, development = self.settings, self.inventory, set(self.split.development)
+        data = inventory.fingerprint([e for e in inventory.cohort.entries if e.patient_id in development])
+        tags = code_tags(tracking_root()) | {"data_hash": data, "split_hash": self.split.fingerprint}
+        tags |= {"task": self.plan.task, "synthetic": str(inventory.synthetic).lower()}
+        decisive = {key: value for key, value in plain(settings).items() if key not in INCIDENTAL}
+        decisive["start"] = self.prepared.start_digest
+        # Ranks draw other patches than one process does.
+        decisive["devices"] = settings.launcher.devices
+        # A network's setting may name a file of weights.
+        files = [
+            Path(value) for value in flattened(settings.model.network).values() if isinstance(value, str)
+        ]
+        decisive["files"] = digest_files(filter(Path.is_file, [network_code, *files]))
+        plan = self.plan.to_json()
+        fingerprint = digest(decisive, plan, self.steps, data, tags["split_hash"], tags["version.lobule"])
+        return {"fingerprint": fingerprint, "plan": plan, "steps": self.steps, "tags": tags}
+
+    def _new_model(self, fold: Fold) -> Model:
+        settings, patients = self.settings, [patient for patient in fold.training if patient in self.patients]
+        seen = fingerprints(self.inventory, self.split.cohort_id, patients)
+        thresholds = self.task.thresholds(settings.threshold)
+        model = Model(
+            ModelCard(settings.model, self.plan, settings.icc, thresholds, seen, self._shares(patients))
+        )
+        if settings.start_from:
+            inherit(model, starting_model(self.prepared, fold))
+        else:
+            model.load_pretrained()
+        return model
+
+    def _shares(self, patients: list[str]) -> dict[str, float]:
+        """Each class's share of these patients' labels."""
+        class_map = self.plan.class_map
+        if self.task.label_kind == "areas":
+            # Only where a tile fits is counted, which would make thin structures seem rarer than they are.
+            return {}
+        if self.task.label_kind == "images":
+            entries = self.prepared.trained_on(patients)
+            each = [self.inventory.classes(entry, class_map, "images") for entry in entries]
+            amounts = np.array([sum(name in classes for classes in each) for name in class_map.names])
+        else:
+            amounts = np.sum(
+                [self.prepared.tiles[patient].class_pixels.sum(axis=0) for patient in patients], 0
+            )[1:]
+        return dict(zip(class_map.names, (amounts / max(1, amounts.sum())).tolist(), strict=False))
+
+    def _scorable(self, patients: Iterable[str]) -> list[str]:
+        return [patient for patient in patients if self.prepared.can_validate(patient)]
+
+    def _unaugmented(self, patients: Iterable[str]) -> Batches | None:
+        """Plain patches from all over these patients' reviewed tissue, if they have any."""
+        tiles = [self.prepared.tiles[patient] for patient in patients]
+        if not any(each.class_pixels.any() for each in tiles):
+            return None
+        placing = placing_of(self.task, self.plan)
+        sampler = PatchSampler(
+            tiles, self.plan.patch, UNCHANGED, False, placing and placing._replace(largest=1)
+        )
+        return Batches(sampler, self.settings.batch_size, (0,))
+
+    def _predictor(self, model: Model) -> Predictor:
+        return Predictor([(model.card, in_turn(model.to(choose_device(self.device)).batch_scores))])
+
+    def _predict_and_tally(
+        self,
+        fold: Fold,
+        predictor: Predictor,
+        entries: Sequence[Entry],
+        folder: Path,
+        keep: Callable[[Case, Case], None] = lambda *_: None,
+    ) -> Tallies:
+        """Predict these images into `folder`, and score the files. `keep` is given each truth with its prediction."""
+        task, plan = self.task, self.plan
+        scoring = Scoring(bool(plan.scale.mpp), self.settings.match_um)
+
+        def tally(entry: Entry) -> tuple[str, Counts]:
+            truth = self.inventory.case(entry)
+            wanted = None if task.label_kind == "images" else task.labels(truth, plan).touches
+            predicted = write_prediction([predictor], Focus(truth, wanted=wanted), folder, FOR_SCORING)
+            prediction = replace(truth, entry=predicted)
+            keep(truth, prediction)
+            return entry.patient_id, task.tally(truth, prediction, plan.class_map, scoring)
+
+        return Tallies.of_fold(
+            fold.name, in_lanes(tally, tracked(entries, f"Predicting {fold.name}")), self.scorer
+        )
+
+    def _overlays(self, results: RunResults) -> dict[str, Overlay]:
+        """Each patient's first picture, or for labelled images the first that was given the wrong class."""
+        overlays: dict[str, Overlay] = {}
+        mistakes: dict[str, Overlay] = {}
+        for fold, manifest in results.predictions.items():
+            called = dict(zip(manifest["slide_id"], manifest.get("label", ()), strict=False))
+            for entry in () if fold.repeat else self.prepared.pictured(fold):
+                caption, path = f"Image {entry.slide_id}", results.run.overlay(fold, entry)
+                if self.task.label_kind == "images":
+                    true = class_name(self.plan.class_map, entry.label or "")
+                    if true and true != called[entry.slide_id]:
+                        wrong = f"{caption} is {true}, and was called {called[entry.slide_id]}."
+                        mistakes.setdefault(entry.patient_id, Overlay(wrong, path))
+                overlays.setdefault(entry.patient_id, Overlay(f"{caption}.", path))
+        return overlays | mistakes
+
+
+def _hardware(device: str, module: FoldModule) -> dict[str, Any]:
+    return {
+        "version": 1,
+        "device": torch.cuda.get_device_name() if device == "cuda" else "CPU",
+        "devices": module.settings.launcher.devices,
+        "precision": str(precision_of(device)).removeprefix("torch."),
+        "cuda_graph": module.is_graphed,
+    }
+
+
+def _hardware_sentence(folds: list[dict[str, Any]]) -> str:
+    def words(fold: dict[str, Any]) -> str:
+        device = f"{fold['devices']} × {fold['device']}" if fold["devices"] > 1 else f"one {fold['device']}"
+        precision = "float32" if fold["precision"] == "float32" else f"mixed {fold['precision']}"
+        return f"on {device} in {precision} precision"
+
+    return f"Training ran {in_words(list(dict.fromkeys(map(words, folds))))}."
