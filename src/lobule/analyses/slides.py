@@ -18,6 +18,7 @@ from lobule.cohort.identity_checks import image_problems
 from lobule.cohort.inventory import Inventory, image_inventory
 from lobule.cohort.manifest import Entry, read_manifest
 from lobule.cohort.patients import read_patients
+from lobule.cohort.plausibility import pixel_size_problems
 from lobule.cohort.sealed import note_test_scoring, sealed_patients
 from lobule.cohort.splits import split_cohort
 from lobule.console import tracked
@@ -85,7 +86,7 @@ def open_cohort(
     reading = Reading(settings.mpp, False, settings.masks.value, unmarked, settings.check_copies)
     cohort = read_manifest(manifest)
     inventory = image_inventory(cohort, reading, root)
-    refuse_errors(image_problems(inventory))
+    refuse_errors([*image_problems(inventory), *pixel_size_problems(inventory)])
     splitting = Splitting(
         folds=settings.folds,
         repeats=1,

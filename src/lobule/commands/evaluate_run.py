@@ -25,7 +25,7 @@ from lobule.tasks import Task
 # What the run's own cohort's files mean. None of it can be assumed of another cohort.
 OF_THE_COHORT = (
     *("cohort", "data", "readers", "consensus", "masks", "unmarked", "mpp", "splits"),
-    *("check_copies", "same_patients"),
+    *("check_copies", "check_alignment", "same_patients"),
 )
 
 

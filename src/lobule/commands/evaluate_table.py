@@ -8,6 +8,7 @@ import yaml
 
 from lobule.annotations import ClassMap
 from lobule.cohort.inventory import Inventory
+from lobule.cohort.patients import read_patients
 from lobule.cohort.sealed import sealed_patients
 from lobule.commands.evaluation_results import evaluation_folder, log_test_scoring
 from lobule.commands.metrics_table import print_metrics
@@ -62,7 +63,8 @@ def run(settings: EvaluateSettings) -> Path:
     metrics = estimate(tallies, scoring.scorer)
 
     out = evaluation_folder(settings, "tabular", folder)
-    sections = score_sections(tallies, scoring.scorer, scoring, card.classes, inventory.cohort, None)
+    clinical = read_patients(settings.patients, settings.patient_column) if settings.patients else None
+    sections = score_sections(tallies, scoring.scorer, scoring, card.classes, inventory.cohort, clinical)
     sections.append(Section("Patients", tables={"patients": by_patient(tallies, scoring.scorer)}))
     on_test = settings.split == Side.test
     warnings = [log_test_scoring(inventory, folder)] if on_test else []
@@ -83,8 +85,8 @@ def _with_runs_own(folder: Path, settings: EvaluateSettings) -> EvaluateSettings
     """Test patients are the run's own cohort's, so what isn't given is as it was in training."""
     if settings.split == Side.test:
         trained = yaml.safe_load((folder / CONFIG).read_bytes())
-        names = ("table", "cohort", "patients", "splits", "classes")
-        settings = replace(settings, **{name: getattr(settings, name) or trained[name] for name in names})
+        names = ("table", "cohort", "patients", "patient_column", "splits", "classes")
+        settings = replace(settings, **{name: getattr(settings, name) or trained.get(name) for name in names})
     if not settings.table:
         raise UserError(
             f"run={folder} needs split=test and a table with its sealed patients, or table=FILE of an external "

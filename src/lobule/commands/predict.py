@@ -6,10 +6,12 @@ from glob import glob
 from pathlib import Path
 
 from lobule.cohort.cases import Reading
+from lobule.cohort.checks import refuse_errors
 from lobule.cohort.identifiers import file_stem, match_key
 from lobule.cohort.inventory import Inventory, image_inventory
 from lobule.cohort.ledger import cohort_name
 from lobule.cohort.manifest import Cohort, Entry, scan_manifest
+from lobule.cohort.plausibility import pixel_size_problems
 from lobule.commands.manifest_choice import DEMO, ensure_demo
 from lobule.commands.prediction_folder import predict_cohort
 from lobule.console import say
@@ -49,6 +51,7 @@ def run(settings: PredictSettings) -> Path:
         raise UserError(f"out: the predictions' manifest would replace {cohort.path}. Choose another folder.")
     inventory = image_inventory(cohort, reading, study_root())
     _refuse_idle_mpp(inventory)
+    refuse_errors(pixel_size_problems(inventory))
     job = replace(job, trained_mpp=training_pixel_size(runs, settings.trained_mpp, inventory, cohort.entries))
     manifest = predict_cohort(
         runs,

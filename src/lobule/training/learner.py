@@ -126,6 +126,10 @@ class Learner(ABC, Generic[Fitted]):
     def check(self) -> None:
         """Refuse settings with which the model can't be built."""
 
+    def can_score(self, patient: str) -> bool:
+        """Whether a patient has labels that count as truth. Unreviewed predictions are only trained on."""
+        return patient in self.patients
+
     @abstractmethod
     def count_classes(self, patients: Iterable[str]) -> int:
         """How many of the classes these patients have between them."""

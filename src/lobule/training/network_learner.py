@@ -115,6 +115,9 @@ class NetworkLearner(Learner[Model]):
     def check(self) -> None:
         self._network()
 
+    def can_score(self, patient: str) -> bool:
+        return bool(self.prepared.labelled([patient]))
+
     def count_classes(self, patients: Iterable[str]) -> int:
         class_map, kind = self.plan.class_map, self.task.label_kind
         entries = self.prepared.labelled(patients)
@@ -172,9 +175,9 @@ class NetworkLearner(Learner[Model]):
     def set_aside(self, fold: Fold) -> tuple[list[str], list[str]]:
         """The fold's annotated training patients, as those to train on and those to validate on."""
         patients = [patient for patient in fold.training if patient in self.patients]
-        enough = len(patients) >= FEWEST_PATIENTS_FOR_VALIDATION
-        count = round(self.settings.set_aside * len(patients)) if enough else 0
         candidates = strata(self.inventory.cohort.only(self._scorable(patients)))
+        enough = len(candidates) >= FEWEST_PATIENTS_FOR_VALIDATION
+        count = round(self.settings.set_aside * len(candidates)) if enough else 0
         validation = draw(candidates, count, ("validation", fold.name))
         return [patient for patient in patients if patient not in validation], sorted(validation)
 

@@ -35,7 +35,11 @@ def inner_folds(learner: Learner, outer: Fold) -> list[Fold]:
         seed = "inner", learner.settings.split_seed, outer.name
         dealt = deal(strata(learner.inventory.cohort.only(patients)), {}, learner.settings.folds, seed)
         assigned = {patient: str(dealt[patient]) for patient in patients}
-    return list(replace(split, repeats=[assigned]).folds())
+    return [
+        fold
+        for fold in replace(split, repeats=[assigned]).folds()
+        if any(map(learner.can_score, fold.held_out))
+    ]
 
 
 def cross_validate_search(whole: Search, settings: TuneSettings) -> tuple[Path, dict[str, Estimate]]:
