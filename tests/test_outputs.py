@@ -94,7 +94,7 @@ def test_a_command_sweeps_only_its_own_leftovers_and_keeps_a_twin_out(tmp_path, 
 WRITES = st.tuples(
     st.sampled_from(["write", "killed"]),
     st.dictionaries(st.sampled_from(NAMES), st.sampled_from("abc")),
-    st.integers(0, 4),
+    st.integers(0, 6),
 )
 EDITS = st.tuples(st.sampled_from(["edit", "delete"]), st.sampled_from(NAMES), st.none())
 
@@ -115,7 +115,7 @@ def test_no_sequence_of_writes_kills_and_removals_touches_a_users_file(actions):
                 Output(folder, "analyse").remove()
                 assert contents(folder) == mine
             else:
-                effects = [*[move] * (moves if action == "killed" else len(NAMES)), None]
+                effects = [*[move] * (moves if action == "killed" else len(NAMES) + 2), None]
                 with (
                     suppress(InterruptedError),
                     patch("shutil.move", lambda *paths, left=effects: (left.pop(0) or interrupt)(*paths)),
@@ -208,7 +208,7 @@ def test_after_any_commands_every_file_that_the_user_added_or_edited_is_in_place
             try:
                 COMMANDS[commands[command % len(commands)]](out, variant)
             except UserError as error:
-                assert number and "kept as it is" in str(error)
+                assert number and "edited" in str(error)
             assert {path: path.read_bytes() for path in mine} == mine
             visible = [path for path in sorted(out.rglob("*.*")) if "/." not in str(path.relative_to(parent))]
             # Optuna's journal is appended to, never replaced.

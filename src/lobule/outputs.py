@@ -88,9 +88,10 @@ class Output:
         self._refuse([name for name in self.users_files(names) if not self._is_unhashed(name)])
 
     def blocked(self, staged: Path) -> list[str]:
-        """The files of `staged` that can't be committed, since one of the user's has that name."""
+        """The files of `staged` whose names are taken by files of the user's that have other content."""
         new = _hash_folder(staged)
-        return self._in_the_way(new, self._hashes(new))
+        found = self._hashes(self.users_files(new))
+        return [name for name in found if found[name] != new[name]]
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
@@ -108,22 +109,23 @@ class Output:
         new = _hash_folder(staged)
         found = self._hashes({*new, *self._recorded()})
         own = {name: content for name, content in found.items() if self._is_own(name, content)}
-        in_the_way = self._in_the_way(new, found)
+        # An edited file stays as it is if Lobule has nothing new to say in it.
+        users = [name for name in new if name in found and name not in own]
+        kept = {name for name in users if new[name] == found[name] or self._is_own(name, new[name])}
+        in_the_way = [name for name in users if name not in kept]
         self._refuse([name for name in in_the_way if not self._is_unhashed(name)])
         for name in in_the_way:
             (self.folder / name).rename(earlier_name(self.folder / name))
 
         files = own | new if keep_stale else new
         self.record |= {"fingerprint": fingerprint, "row": row, "files": files, "replaced": own}
-        write_text(self.path, json.dumps(self.record))
+        self._save(staged)
         self._delete(own.keys() - files.keys())
-        # An edited file stays as it is if Lobule has nothing new to say in it.
-        kept = found.keys() - own.keys() - set(in_the_way)
         for name in sorted(new.keys() - kept, key=_is_written_last):
             _move(staged / name, self.folder / name)
         if own:
             self.record["replaced"] = {}
-            write_text(self.path, json.dumps(self.record))
+            self._save(staged)
 
     def remove(self, copy_to: Path | None = None) -> None:
         """Remove the unchanged files and the record. With `copy_to`, all files, edited or not, end up there."""
@@ -136,6 +138,11 @@ class Output:
                 _move(self.folder / name, copy_to / name)
         self._delete(own)
         self.path.unlink(missing_ok=True)
+
+    def _save(self, staged: Path) -> None:
+        # Through the staging folder, so that a kill leaves nothing anywhere else.
+        (staged / PARTIAL).write_text(json.dumps(self.record), encoding="utf-8")
+        _move(staged / PARTIAL, self.path)
 
     def _recorded(self) -> set[str]:
         return {*self.record["files"], *self.record["replaced"]}
@@ -151,11 +158,6 @@ class Output:
 
     def _is_own(self, name: str, content: str) -> bool:
         return content in (self.record["files"].get(name), self.record["replaced"].get(name))
-
-    def _in_the_way(self, new: dict[str, str], found: dict[str, str]) -> list[str]:
-        """The user's files for which Lobule has content that is neither theirs nor what it wrote before."""
-        users = (name for name in new if name in found and not self._is_own(name, found[name]))
-        return [name for name in users if new[name] != found[name] and not self._is_own(name, new[name])]
 
     def _is_unhashed(self, name: str) -> bool:
         """Whether Lobule 0.3 may have written it. Nobody can tell if it was edited, so it is renamed and kept."""

@@ -18,7 +18,7 @@ from lobule.errors import UserError, refuse_newer
 from lobule.files import remove, write_json, write_text
 from lobule.inference.runs import FINAL
 from lobule.jobs.slurm_queue import cancel_submitted
-from lobule.outputs import UNHASHED_MARK, Output, claim_folder, copy_file, earlier_name
+from lobule.outputs import UNHASHED_MARK, Output, claim_folder, copy_file, earlier_name, staging_folder
 
 FORMAT_VERSION = 1
 COMMAND = "train"
@@ -139,10 +139,9 @@ def claim_run_folder(path: Path, record: dict[str, Any], overwrite: bool) -> Ite
         if not started.is_complete(record["fingerprint"]):
             _clear(path, keep=not overwrite)
             started, run_id = Output(path, COMMAND), uuid.uuid4().hex
-            write_json(
-                path / CHECKPOINTS / "new" / RECORD, {"version": FORMAT_VERSION, "id": run_id, **record}
-            )
-            started.commit(path / CHECKPOINTS / "new", record["fingerprint"], run_id)
+            with staging_folder(path, COMMAND) as staged:
+                write_json(staged / RECORD, {"version": FORMAT_VERSION, "id": run_id, **record})
+                started.commit(staged, record["fingerprint"], run_id)
         yield RunFolder(path, started.record["row"])
 
 
