@@ -47,8 +47,8 @@ tile_budget: 64        # most megapixels stored per slide, at `scale`
 # Training
 model:
   task: segmentation
-  mean: [0.75, 0.62, 0.75]
-  std: [0.2, 0.2, 0.2]
+  mean: []             # of pixels from 0 to 1; [] takes the pretrained weights' own, or else 0.75, 0.62, 0.75
+  std: []              # likewise, or else 0.2
   standardise: false   # give each patch zero mean and unit deviation as well
   flips: false         # predict four flipped views and average them
 start_from: null       # a run whose weights to start from

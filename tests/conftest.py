@@ -1,11 +1,8 @@
 import os
-import shutil
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
-
-from lobule.tracking import runs
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -25,22 +22,16 @@ def public_data():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _mlflow_tables_are_made_once(tmp_path_factory):
-    """Making them takes seconds, so each new study copies them. Tests that start processes still make their own."""
-    template, open_experiment = tmp_path_factory.mktemp("tables") / "mlflow.db", runs.open_experiment
-
-    def copying(root, name):
-        if not (root / "mlflow.db").exists() and not os.environ.get("MLFLOW_TRACKING_URI"):
-            if not template.exists():
-                from mlflow import MlflowClient
-
-                MlflowClient(f"sqlite:///{template}").search_experiments()
-            shutil.copy(template, root)
-        return open_experiment(root, name)
-
+def _own_user_folders(tmp_path_factory):
+    """Lobule notes each study in the user's state folder, which tests must neither read nor fill."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runs, "open_experiment", copying)
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_other_tests_study_is_known(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
 
 
 @pytest.fixture

@@ -44,6 +44,14 @@ def in_study(root: Path) -> Iterator[None]:
         os.environ[CHOSEN_STUDY] = before
 
 
+def recorded_path(text: str) -> Path:
+    """A path from a run's config.yaml. If it is relative, it starts from somewhere in the run's study."""
+    in_root, here = study_root() / text, Path(text)
+    # Another study may well have a file of the same name.
+    places = (here, in_root) if study_root() == working_study() else (in_root, here)
+    return next(filter(Path.exists, places), in_root)
+
+
 def tracking_root() -> Path:
     """The real study, even from the throwaway copy that `dvc exp run --temp` works in."""
     root = study_root()

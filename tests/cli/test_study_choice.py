@@ -116,6 +116,23 @@ def test_training_from_the_parent_leaves_the_sealed_out_and_is_kept_in_the_study
     assert len(json.loads((home / "splits/data/ledger.json").read_text())["test_scorings"]) == 1
 
 
+def test_a_runs_own_files_are_not_taken_from_another_study_that_names_them_alike(study, home, monkeypatch):
+    sealed = seal(home)
+    table = {
+        "patient_id": [f"P{n:02}" for n in range(8)],
+        "area": [3, 1, 4, 1, 5, 9, 2, 6],
+        "level": [1, 2] * 4,
+    }
+    pd.DataFrame(table).to_csv(home / "table.csv", index=False)
+    forest = "model=involution_forest", "model.network.n_estimators=2", "table=table.csv", "split_by=patient"
+    with chdir(home):
+        run = api.train(*forest, cohort="data/cohort.csv", only_fold=min({*table["patient_id"]} - sealed))
+    monkeypatch.chdir(new_study(study / "other"))
+    write_cohort(study / "other/data", 2)
+    results = api.evaluate(run=run, split="test")
+    assert set(read_csv(results / "patients.csv")["patient_id"]) == sealed
+
+
 def test_an_analysis_from_outside_leaves_the_sealed_out(study, home, monkeypatch):
     manifest = write_cohort(home / "data", 8, annotations=lambda _: "duct.geojson")
     write_outlines(home / "data/duct.geojson", [("1", shapely.box(0, 0, 20, 20))])

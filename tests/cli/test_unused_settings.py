@@ -69,7 +69,7 @@ OF_TABLES = "table target features"
 OF_NETWORKS = (
     "unmarked masks mpp icc predicted_truth check_alignment scale tiles tile_budget model.mean model.std "
     "model.standardise model.flips start_from steps passes set_aside patch batch_size optimizer lr lr_decay "
-    "weight_decay workers launcher.jobs launcher.threads launcher.devices augment.flips augment.rotation "
+    "weight_decay workers checkpoint_minutes launcher.devices augment.flips augment.rotation "
     "augment.scale augment.distortion augment.stain augment.blur augment.noise"
 )
 OWN = {
@@ -121,7 +121,7 @@ CASES = [
     ("train", "augment={stain:0} loss={hausdorff:1}", "model=drdin"),
     ("train model=classifier", "target=grade", "model=odx_classifier"),
     ("train model=odx_classifier", "augment.stain=0.1", "model=imnet"),
-    ("train model=odx_classifier", "launcher=slurm", None),
+    ("train model=odx_classifier", "launcher.devices=2", None),
     ("train model=ssd", "model.flips=true", None),
     ("train model=sccnn", "largest_tile=2", "labels=areas"),
     ("train model=densenet_grader cohort=c.csv", "consensus=mean", "readers=r.csv"),

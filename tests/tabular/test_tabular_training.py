@@ -91,9 +91,9 @@ def test_a_run_follows_the_cohorts_split_and_leaves_sealed_patients_alone(study)
     # The same settings, so it finds the run finished.
     assert not main(["train", "experiment=run/experiment.yaml", "out=run"])
     tracker = Tracker(study, next(study.glob("splits/*")).name)
-    runs = {run.info.run_name[:6]: run for run in tracker.client.search_runs([tracker.experiment])}
+    runs = {run.info.run_name: run for run in tracker.client.search_runs([tracker.experiment])}
     assert len(tracker.client.search_runs([tracker.experiment])) == 5
-    assert runs["involu"].data.metrics["kappa_linear_low"] == metrics["kappa_linear"]["low"]
+    assert runs["run"].data.metrics["kappa_linear_low"] == metrics["kappa_linear"]["low"]
 
 
 def test_test_patients_are_scored_only_when_asked_and_seen_ones_never(study):

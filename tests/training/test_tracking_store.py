@@ -51,8 +51,6 @@ def log_report(root):
 def test_a_study_with_signs_in_its_name_keeps_its_store_inside_it(study, monkeypatch, name):
     (study / name).mkdir()
     monkeypatch.chdir(name)
-    # Not the copying that tests otherwise put in its place.
-    monkeypatch.setattr("lobule.tracking.runs.open_experiment", open_experiment)
     run_id, reports = log_report(study / name)
     assert reports == [name]
     assert [path.name for path in study.iterdir()] == [name]

@@ -302,6 +302,7 @@ EVALUATE = {
         Condition(lambda s: s.run or _has_readers(s), READERS.reason),
     ),
     **uses("match_um", scoring("points")),
+    **uses("trained_mpp", PREDICTS, IMAGES),
     **uses("device launcher launcher.name launcher.jobs launcher.threads", PREDICTS, IMAGES),
     **uses("launcher.devices", ONE_DEVICE),
     **uses(SLURM_SETTINGS, PREDICTS, IMAGES, ON_SLURM),
@@ -312,7 +313,7 @@ PREDICT = {
     **uses(
         "run cohort images out mpp masks within models flips probabilities uncertainty device same_patients"
     ),
-    **uses("launcher launcher.name launcher.jobs launcher.threads"),
+    **uses("trained_mpp launcher launcher.name launcher.jobs launcher.threads"),
     **uses("launcher.devices", ONE_DEVICE),
     **uses(SLURM_SETTINGS, ON_SLURM),
 }

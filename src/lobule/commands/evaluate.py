@@ -37,7 +37,7 @@ from lobule.report.scores import score_sections, score_sentence
 from lobule.settings import EvaluateSettings, Side
 from lobule.study import study_root
 from lobule.tasks import Task
-from lobule.tasks.base import Scoring
+from lobule.tasks.base import PatchTask, Scoring
 from lobule.tasks.labelling import find_classes
 from lobule.training.preparation import content_problems, labelled_for, survey
 
@@ -153,8 +153,8 @@ def _tallies(
     reading, scorer = inventory.reading, task.scorer(class_map)
 
     has_shapes = task.label_kind != "images"
-    # A run's own predictions are in the right frame, however poor they are.
-    checks_alignment = has_shapes and settings.check_alignment and not settings.run
+    # A run's own predictions are in the right frame, however poor they are. A map of tiles follows no edge closely.
+    checks_alignment = settings.check_alignment and not (settings.run or isinstance(task, PatchTask))
 
     def tally(measured: list[Measured], entry: Entry, predicted: Entry) -> tuple[str, Counts]:
         truth = Case(entry, reading)

@@ -19,7 +19,7 @@ from lobule.inference.seen import History, ask_if_same, find_exposure
 from lobule.settings import EvaluateSettings, FoldChoice, Side
 from lobule.settings.kinds import LabelKind
 from lobule.settings_text import plain
-from lobule.study import shipped, study_root
+from lobule.study import recorded_path, shipped
 from lobule.tasks import Task
 
 # What the run's own cohort's files mean. None of it can be assumed of another cohort.
@@ -32,7 +32,7 @@ OF_THE_COHORT = (
 def settings_for(run: SavedRun, settings: EvaluateSettings) -> EvaluateSettings:
     plan, trained = run.card.plan, _config(run)
     settings = replace(settings, task=plan.task, labels=LabelKind(run.card.task.label_kind), icc=run.card.icc)
-    own = trained.get("cohort") and _located(trained["cohort"])
+    own = trained.get("cohort") and recorded_path(trained["cohort"])
     if settings.data.name or (
         settings.cohort and not (own and own.resolve() == Path(settings.cohort).resolve())
     ):
@@ -46,7 +46,7 @@ def settings_for(run: SavedRun, settings: EvaluateSettings) -> EvaluateSettings:
         raise UserError(f"{run.path} was trained on {trained['cohort']}, which isn't there. Give `cohort`.")
     taken = {key: trained[key] for key in OF_THE_COHORT if trained.get(key) is not None}
     taken = {key: value for key, value in taken.items() if not _is_given(settings, key)}
-    taken |= {key: str(_located(taken[key])) for key in ("cohort", "readers", "splits") if key in taken}
+    taken |= {key: str(recorded_path(taken[key])) for key in ("cohort", "readers", "splits") if key in taken}
     typed = OmegaConf.structured(replace(settings, classes=None))
     merged: EvaluateSettings = OmegaConf.to_object(OmegaConf.merge(typed, taken))  # type: ignore[assignment]
     return replace(merged, classes=settings.classes or plan.class_map.spec)
@@ -60,10 +60,6 @@ def _is_given(settings: EvaluateSettings, key: str) -> bool:
 def _config(run: SavedRun) -> dict:
     path = run.path / "config.yaml"
     return yaml.safe_load(path.read_bytes()) if path.is_file() else {}
-
-
-def _located(text: str) -> Path:
-    return Path(text) if Path(text).exists() else study_root() / text
 
 
 def classes_for(run: SavedRun, task: Task, settings: EvaluateSettings) -> ClassMap:

@@ -22,7 +22,7 @@ from lobule.outputs import writing_results
 from lobule.report.document import Section, write_document
 from lobule.report.scores import score_sections, score_sentence
 from lobule.settings import EvaluateSettings, Side
-from lobule.study import study_root
+from lobule.study import recorded_path, study_root
 from lobule.tables import Table, write_table
 from lobule.tabular.model import CARD, TabularModel, load_tabular, predict_together
 from lobule.training.run_folder import CONFIG
@@ -85,8 +85,13 @@ def _with_runs_own(folder: Path, settings: EvaluateSettings) -> EvaluateSettings
     """Test patients are the run's own cohort's, so what isn't given is as it was in training."""
     if settings.split == Side.test:
         trained = yaml.safe_load((folder / CONFIG).read_bytes())
-        names = ("table", "cohort", "patients", "patient_column", "splits", "classes")
-        settings = replace(settings, **{name: getattr(settings, name) or trained.get(name) for name in names})
+        files = ("table", "cohort", "patients", "splits")
+        trained |= {name: str(recorded_path(trained[name])) for name in files if trained[name]}
+        taken = {
+            name: getattr(settings, name) or trained.get(name)
+            for name in (*files, "classes", "patient_column")
+        }
+        settings = replace(settings, **taken)
     if not settings.table:
         raise UserError(
             f"run={folder} needs split=test and a table with its sealed patients, or table=FILE of an external "

@@ -16,7 +16,6 @@ import numpy as np
 import pandas as pd
 import torch
 from PIL import Image
-from torch import nn
 
 from lobule.cohort.cases import Case
 from lobule.cohort.facts import class_name
@@ -151,8 +150,13 @@ class NetworkLearner(Learner[Model]):
         )
 
     def download(self) -> None:
-        if not self.settings.start_from and (load := getattr(self._network(), "load_pretrained", None)):
-            load()
+        model = self.settings.model
+        if self.settings.start_from or not hasattr(network := self._network(), "load_pretrained"):
+            return
+        network.load_pretrained()
+        if not (model.mean and model.std) and hasattr(network, "normalisation"):
+            # It raises for weights that don't state theirs, which is better heard before any job is sent.
+            network.normalisation()
 
     def fit(self, fold: Fold, work: Path, on_round: OnRound) -> Model:
         module, device = self.module(fold), choose_device(self.device)
@@ -289,7 +293,7 @@ class NetworkLearner(Learner[Model]):
         )
         write_run_report(staged, summary)
 
-    def _network(self) -> nn.Module:
+    def _network(self) -> Any:
         return build_network(self.settings.model.network, self.task.outputs(self.plan))
 
     def _record(self, network_code: Path) -> dict[str, Any]:
@@ -301,11 +305,9 @@ class NetworkLearner(Learner[Model]):
         decisive["start"] = self.prepared.start_digest
         # Ranks draw other patches than one process does.
         decisive["devices"] = settings.launcher.devices
-        # A network's setting may name a file of weights.
-        files = [
-            Path(value) for value in flattened(settings.model.network).values() if isinstance(value, str)
-        ]
-        decisive["files"] = digest_files(filter(Path.is_file, [network_code, *files]))
+        decisive["files"] = digest_files(
+            filter(Path.is_file, [network_code, *_files_named_in(settings.model.network)])
+        )
         plan = self.plan.to_json()
         fingerprint = digest(decisive, plan, self.steps, data, tags["split_hash"], tags["version.lobule"])
         return {"fingerprint": fingerprint, "plan": plan, "steps": self.steps, "tags": tags}
@@ -395,6 +397,17 @@ class NetworkLearner(Learner[Model]):
                         mistakes.setdefault(entry.patient_id, Overlay(wrong, path))
                 overlays.setdefault(entry.patient_id, Overlay(f"{caption}.", path))
         return overlays | mistakes
+
+
+def _files_named_in(network: dict[str, Any]) -> list[Path]:
+    """A network's settings may name a file of weights, with timm's config.json beside it, or a folder of both."""
+    files: list[Path] = []
+    for value in (value for value in flattened(network).values() if isinstance(value, str)):
+        if value.startswith("local-dir:"):
+            files += sorted(Path(value.removeprefix("local-dir:")).glob("*"))
+        elif Path(value).is_file():
+            files += [Path(value), Path(value).with_name("config.json")]
+    return files
 
 
 def _hardware(device: str, module: FoldModule) -> dict[str, Any]:
