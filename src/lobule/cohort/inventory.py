@@ -19,7 +19,6 @@ from lobule.digests import digest
 from lobule.errors import UserError
 from lobule.files import write_text
 from lobule.jobs.spreading import spread
-from lobule.slides import TISSUE_VERSION
 
 CACHE_VERSION = 2
 # Enough for the finest level of a signature, on a slide that is twice as long as it is wide.
@@ -103,7 +102,7 @@ def _cache_file(cohort: Cohort, root: Path) -> Path:
     """One manifest is read with its own annotations, with none and with predicted ones. Each keeps a file."""
     annotations = next((entry.annotations for entry in cohort.entries if entry.annotations), ())
     folders = sorted({str(path.parent) for path in annotations})
-    name = digest(str(cohort.path), folders, CACHE_VERSION, TISSUE_VERSION, version("lobule"))
+    name = digest(str(cohort.path), folders, CACHE_VERSION, version("lobule"))
     return root / ".lobule" / "inventory" / f"{name}.json"
 
 
