@@ -18,7 +18,7 @@ import pandas as pd
 import shapely
 
 from lobule.annotations import shape_table, write_shapes
-from lobule.slides.writing import write_pyramid
+from lobule.slides.pyramids import write_pyramid
 
 # The picture only backs the map, so it can be coarse.
 MPP = 8.0

@@ -26,7 +26,7 @@ from lobule import api
 from lobule.cli.compose import compose_settings
 from lobule.commands.train import open_learner
 from lobule.settings import Settings
-from lobule.slides.writing import write_pyramid
+from lobule.slides.pyramids import write_pyramid
 from lobule.training.module import fit
 from lobule.training.network_learner import NetworkLearner
 

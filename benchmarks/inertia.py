@@ -18,14 +18,20 @@ from PIL import Image
 from sklearn.cluster import KMeans
 
 from lobule.analyses.inertia import CLUSTER_COUNTS, InertiaSettings
-from lobule.analyses.inertia.colours import ITERATIONS, STARTS, Colours
-from lobule.analyses.inertia.measuring import measure, pixel_grid, tile_maps
-from lobule.analyses.inertia.tile_map import COMPARTMENTS
+from lobule.analyses.inertia.measuring import (
+    COMPARTMENTS,
+    ITERATIONS,
+    STARTS,
+    Colours,
+    measure,
+    pixel_grid,
+    tile_maps,
+)
 from lobule.annotations import shape_table, write_shapes
-from lobule.cohort.cases import Case, Reading
+from lobule.cohort.cases import Case, ReadOptions
 from lobule.cohort.manifest import Entry, read_manifest
 from lobule.demo import ensure_manifest, generate_cohort
-from lobule.slides.writing import write_pyramid
+from lobule.slides.pyramids import write_pyramid
 
 NKI = Path(os.environ.get("LOBULE_TEST_DATA", "../shared/data")) / "nki_epithelium_stroma"
 SETTINGS = InertiaSettings(analysis="inertia")
@@ -83,7 +89,7 @@ def repeated(case: Case, copies: int, folder: Path) -> Case:
     write_shapes(
         annotations, shape_table(np.concatenate(moved), list(shapes["label"]) * copies, origin="drawn")
     )
-    return Case(Entry("p", "s", image, (annotations,)), Reading())
+    return Case(Entry("p", "s", image, (annotations,)), ReadOptions())
 
 
 def main() -> None:
@@ -99,7 +105,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         demo = given.demo or generate_cohort(Path(scratch) / "demo", patients=given.slides).parent
         entries = read_manifest(ensure_manifest(demo, "compartments")).entries[: given.slides]
-        cases = [Case(entry, Reading()) for entry in entries]
+        cases = [Case(entry, ReadOptions()) for entry in entries]
         compare(f"{len(cases)} synthetic slides", list(demo_compartments(cases)))
         for copies in (2, 20):
             found, seconds = timed(partial(measure, repeated(cases[0], copies, Path(scratch)), SETTINGS))

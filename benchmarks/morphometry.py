@@ -24,12 +24,10 @@ from skimage.measure import regionprops
 
 from lobule import open_slide
 from lobule.analyses.morphometry import MorphometrySettings
-from lobule.analyses.morphometry.contrasts import PAIRS, run_contrast
+from lobule.analyses.morphometry.appearance import LEVELS, measure_shapes, measure_texture
 from lobule.analyses.morphometry.features import FEATURES, measure_nuclei, pooled_features
 from lobule.analyses.morphometry.nuclei import Nuclei
-from lobule.analyses.morphometry.risk import CONTRASTS, RISKS, higher_risk
-from lobule.analyses.morphometry.shape import measure_shapes
-from lobule.analyses.morphometry.texture import LEVELS, measure_texture
+from lobule.analyses.morphometry.signature import CONTRASTS, PAIRS, RISKS, higher_risk, run_contrast
 from lobule.annotations.stitching import outline_pixels
 from lobule.frame import Window
 

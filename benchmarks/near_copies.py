@@ -26,7 +26,7 @@ from PIL import Image, ImageEnhance
 
 import lobule
 from lobule import api
-from lobule.cohort.cases import Reading
+from lobule.cohort.cases import ReadOptions
 from lobule.cohort.identity_checks import image_problems
 from lobule.cohort.inventory import Inventory, image_inventory
 from lobule.cohort.manifest import Cohort, Entry, read_manifest
@@ -83,7 +83,7 @@ def manifests(data: Path) -> dict[str, Path]:
 
 
 def inventory_of(cohort: Cohort) -> Inventory:
-    return image_inventory(cohort, Reading(), Path.cwd())
+    return image_inventory(cohort, ReadOptions(), Path.cwd())
 
 
 def flagged(cohort: Cohort) -> dict[str | None, str]:

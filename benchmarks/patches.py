@@ -20,11 +20,10 @@ from monai.data import CacheDataset
 
 from lobule import api
 from lobule.cli.compose import compose_settings
+from lobule.data.sampling import PatchSampler, crop
+from lobule.data.store import PatientTiles
 from lobule.demo import generate_cohort
 from lobule.settings import Settings
-from lobule.tiles.crops import crop
-from lobule.tiles.sampling import PatchSampler
-from lobule.tiles.store import PatientTiles
 
 KEYS = ("image", "label")
 

@@ -22,7 +22,7 @@ from lobule import api
 from lobule.annotations import Annotations, ClassMap, shape_table
 from lobule.annotations.geometry import polygon_parts
 from lobule.cohort.alignment import measure_alignment
-from lobule.cohort.cases import Case, Reading
+from lobule.cohort.cases import Case, ReadOptions
 from lobule.cohort.checks import Problem
 from lobule.cohort.manifest import Entry, read_manifest
 from lobule.cohort.plausibility import Measured, alignment_problems
@@ -61,7 +61,7 @@ def cohorts(data: Path, work: Path, side: str) -> Iterator[tuple[str, list[Entry
 
 def measured(entry: Entry, annotations: Annotations, shapes: pd.DataFrame) -> Measured:
     """As if the row's files held these shapes."""
-    case = Case(entry, Reading())
+    case = Case(entry, ReadOptions())
     vars(case)["annotations"] = replace(annotations, shapes=shapes)
     return entry, measure_alignment(case)
 
@@ -112,7 +112,7 @@ def main(data: Path, work: Path, side: str) -> None:
     print("| Set | Clean files flagged | Clean tiles | Moved files found | Cohorts | Inverted | Mispaired |")
     print("|---" * 7 + "|")
     for name, entries in cohorts(data, work, side):
-        cases = [Case(entry, Reading()) for entry in entries]
+        cases = [Case(entry, ReadOptions()) for entry in entries]
         clean = [(case.entry, measure_alignment(case)) for case in cases]
         (folder := work / "tiles" / name).mkdir(parents=True, exist_ok=True)
         small = [row for case in cases for row in tiles(case, folder)]

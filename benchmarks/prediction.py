@@ -22,17 +22,16 @@ from PIL import Image
 
 from benchmarks.prediction_inputs import demo, slide, trained
 from lobule import load_model, open_slide
-from lobule.cohort.cases import Case, Reading
+from lobule.cohort.cases import Case, ReadOptions
 from lobule.cohort.manifest import Entry
 from lobule.files import remove
 from lobule.inference.card import ONNX, read_card
 from lobule.inference.chain import Chain
 from lobule.inference.export import Scores
-from lobule.inference.focus import Focus
-from lobule.inference.predictor import Predictor
-from lobule.inference.runtimes import onnx_runtime
-from lobule.lanes import in_lanes
+from lobule.inference.predictor import Predictor, onnx_runtime
+from lobule.inference.windows import InferenceRegion
 from lobule.slides import find_tissue
+from lobule.threads import thread_map
 
 REPOSITORY = Path(__file__).parents[1].resolve()
 SMALL_IMAGES = 5000
@@ -71,12 +70,16 @@ def bare_seconds(model: Path, image: Path) -> dict[str, float]:
         sizes.append(pixels.shape)
         return np.zeros((1, 2, *pixels.shape[1:3]), np.float32)
 
-    list(Chain([Predictor([(card, note)])], Focus(Case(Entry("", "", image), Reading()))).shapes())
+    list(
+        Chain(
+            [Predictor([(card, note)])], InferenceRegion(Case(Entry("", "", image), ReadOptions()))
+        ).shapes()
+    )
     pixels, seconds = open_slide(image).read(8000, 8000, 1024, 1024)[None], {}
     windows = [pixels[:, :height, :width].copy() for _, height, width, _ in sizes[::3]]
     share = sum(window.size for window in windows) / np.prod(sizes, axis=1).sum()
     for name, each, runtime in (
-        ("ONNX Runtime", in_lanes, onnx_runtime(model / ONNX)),
+        ("ONNX Runtime", thread_map, onnx_runtime(model / ONNX)),
         ("PyTorch", map, load_model(model).batch_scores),
     ):
         start = time.perf_counter()

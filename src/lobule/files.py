@@ -1,20 +1,42 @@
-"""Writing files so that nobody sees them half-written."""
+"""Fingerprints of content, and writing files so that nobody sees them half-written."""
 
 import errno
+import hashlib
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import xxhash
+
+# Fingerprints of content.
+
+
+def digest(*parts: Any) -> str:
+    """Of anything that JSON can hold."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
+
+
+def digest_files(paths: Iterable[Path]) -> str:
+    """Of the files' bytes, whatever their names."""
+    each = []
+    for path in paths:
+        with path.open("rb") as file:
+            each.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
+    return digest(each)
+
+
+# Writing files so that nobody sees them half-written.
 
 PARTIAL = ".partial-"
 
 
 @contextmanager
-def written_aside(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a hidden sibling to fill, as a file or a folder, and rename it to `path` on success.
 
     The sibling keeps the suffix, since some writers choose their format by it.
@@ -41,7 +63,7 @@ def remove(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with written_aside(path) as aside:
+    with atomic_write(path) as aside:
         aside.write_text(text, encoding="utf-8")
 
 

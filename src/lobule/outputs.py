@@ -17,9 +17,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from lobule.digests import digest, digest_files
 from lobule.errors import UserError, listed, refuse_newer
-from lobule.files import PARTIAL, is_disk_full, remove
+from lobule.files import PARTIAL, digest, digest_files, is_disk_full, remove
 from lobule.study import study_root
 
 FORMAT_VERSION = 1

@@ -14,7 +14,7 @@ from lobule.annotations import shape_table, write_shapes
 from lobule.cli.main import main
 from lobule.demo import ensure_manifest, generate_cohort
 from lobule.errors import UserError
-from lobule.settings.kinds import Sides
+from lobule.settings.training import Sides
 
 MPP = 2
 LYMPHOCYTES = [30, 0, 10, 20, 20]

@@ -5,9 +5,9 @@ from sklearn.linear_model import LinearRegression
 from sklearn.metrics import mean_squared_error, r2_score
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
-from lobule.analyses.ecology.ck5 import leave_one_out
-from lobule.analyses.ecology.invasion import carcinoma_cells, field_around
-from lobule.analyses.ecology.overlap import authors_code, corrected, count_matched, morisita_horn
+from lobule.analyses.ecology.habitat import carcinoma_cells, field_around
+from lobule.analyses.ecology.measures import authors_code, corrected, count_matched, morisita_horn
+from lobule.analyses.ecology.serial import leave_one_out
 
 
 @pytest.mark.parametrize(

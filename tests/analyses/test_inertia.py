@@ -11,17 +11,15 @@ from sklearn.metrics import roc_auc_score
 
 from lobule import UserError
 from lobule.analyses.inertia import Cleanup, InertiaSettings, measuring
-from lobule.analyses.inertia.colours import Colours
-from lobule.analyses.inertia.detection import detect
+from lobule.analyses.inertia.detection import detect, fit_quadrants
+from lobule.analyses.inertia.measuring import Colours, TileMap
 from lobule.analyses.inertia.run import run
-from lobule.analyses.inertia.thresholds import fit_quadrants
-from lobule.analyses.inertia.tile_map import TileMap
 from lobule.annotations import shape_table, write_shapes
 from lobule.cli.main import main
-from lobule.cohort.cases import Case, Reading
+from lobule.cohort.cases import Case, ReadOptions
 from lobule.cohort.manifest import Entry
 from lobule.frame import Window
-from lobule.settings.kinds import Sides
+from lobule.settings.training import Sides
 
 # Five colours for each compartment, far apart. The left third of a synthetic core is epithelium.
 EPITHELIUM = np.array([(40, 30, 90), (90, 30, 140), (40, 90, 140), (100, 90, 80), (110, 100, 190)])
@@ -48,7 +46,7 @@ def write_core(folder, name, image, boxes=THIRDS, labels=("Epithelium", "stroma"
 
 def opened(folder, image, *shapes, mpp=0.5, **columns):
     write_core(folder, "a", image, *shapes, **columns)
-    return Case(Entry("a", "a", folder / "a.png", (folder / "a.parquet",), mpp=mpp), Reading())
+    return Case(Entry("a", "a", folder / "a.png", (folder / "a.parquet",), mpp=mpp), ReadOptions())
 
 
 def settings(**given):

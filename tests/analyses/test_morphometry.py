@@ -13,23 +13,25 @@ from sklearn.metrics import roc_auc_score
 
 from lobule import api
 from lobule.analyses.morphometry import Distance, MorphometrySettings
-from lobule.analyses.morphometry import contrasts as protocol
-from lobule.analyses.morphometry.consensus import consensus_clusters
-from lobule.analyses.morphometry.contrasts import bhattacharyya, run_contrast
-from lobule.analyses.morphometry.features import FEATURES
-from lobule.analyses.morphometry.risk import read_risks
+from lobule.analyses.morphometry import signature as protocol
+from lobule.analyses.morphometry.features import FEATURES, survey
+from lobule.analyses.morphometry.report import feature_tests
 from lobule.analyses.morphometry.run import run
-from lobule.analyses.morphometry.second_cohort import outcome_auc
-from lobule.analyses.morphometry.sections import feature_tests
-from lobule.analyses.morphometry.survey import survey
+from lobule.analyses.morphometry.signature import (
+    bhattacharyya,
+    consensus_clusters,
+    outcome_auc,
+    read_risks,
+    run_contrast,
+)
 from lobule.analyses.slides import open_cohort
 from lobule.cli.main import main
 from lobule.cohort.patients import read_patients
 from lobule.demo import ensure_manifest, generate_cohort
 from lobule.errors import UserError
 from lobule.evaluation import Scorer, Tallies, estimate
-from lobule.evaluation.ranking import auc
-from lobule.settings.kinds import Unmarked
+from lobule.evaluation.metrics import auc
+from lobule.settings.training import Unmarked
 from tests.cohorts import write_cohort, write_outlines
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

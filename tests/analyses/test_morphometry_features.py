@@ -19,15 +19,19 @@ from sklearn.metrics import mutual_info_score
 
 from lobule import open_slide
 from lobule.analyses.morphometry import MorphometrySettings
-from lobule.analyses.morphometry.cluster_graph import Clusters, cluster_features, measure_clusters
-from lobule.analyses.morphometry.cooccurrence import NAMES, pair_statistics
+from lobule.analyses.morphometry.appearance import NAMES, measure_shapes, measure_texture, pair_statistics
 from lobule.analyses.morphometry.features import FEATURES, family_of, measure_nuclei, pooled_features
-from lobule.analyses.morphometry.global_graph import graph_features, measure_graph
+from lobule.analyses.morphometry.graphs import (
+    Clusters,
+    cluster_features,
+    graph_features,
+    measure_clusters,
+    measure_graph,
+    measure_orientation,
+    orientation_features,
+)
 from lobule.analyses.morphometry.nuclei import Nuclei
-from lobule.analyses.morphometry.orientation import measure_orientation, orientation_features
-from lobule.analyses.morphometry.shape import measure_shapes
-from lobule.analyses.morphometry.texture import measure_texture
-from lobule.annotations.scanline import PolygonPainter
+from lobule.annotations.geometry import PolygonPainter
 from lobule.annotations.stitching import outline_pixels
 from lobule.frame import Window
 

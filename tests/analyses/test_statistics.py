@@ -12,8 +12,7 @@ from lobule.analyses.statistics import (
     rank_test,
     signed_rank_test,
 )
-from lobule.analyses.statistics.confounding import stratified_rank_test, tracks
-from lobule.analyses.statistics.logistic import logistic_model
+from lobule.analyses.statistics.adjustment import logistic_model, stratified_rank_test, tracks
 
 
 def clustered(seed, patients=16, slides=5, shift=0.0):

@@ -6,7 +6,7 @@ from PIL import Image
 from scipy import ndimage
 
 from lobule.annotations import IGNORE, ClassMap, LabelledAreas, read_annotations
-from lobule.annotations.masks import picture
+from lobule.annotations import mask_values as picture
 from lobule.errors import UserError
 from lobule.frame import Box, Window
 from lobule.slides import open_slide

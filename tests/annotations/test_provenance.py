@@ -8,9 +8,9 @@ import pytest
 import shapely
 
 from lobule.annotations import read_annotations, shape_table, write_geojson, write_shapes
-from lobule.annotations.spool import ShapeSpool
+from lobule.annotations.writing import ShapeSpool
 from lobule.frame import Window
-from lobule.inference.maps import LABELS, Maps
+from lobule.inference.chain import LABELS, Maps
 from tests.annotations.samples import feature, saved, slide_like
 
 FAR = 90_000.123  # where single precision is coarse

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from lobule.annotations import IGNORE, AreaRaster, ClassMap, ObjectStitcher, scanline, shape_table
+from lobule.annotations import IGNORE, AreaRaster, ClassMap, ObjectStitcher, shape_table
+from lobule.annotations import geometry as scanline
 from lobule.frame import Window
 from tests.annotations.samples import centres_inside, drawn
 

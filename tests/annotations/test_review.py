@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from lobule.annotations import IGNORE, ClassMap, LabelledAreas, review
+from lobule.annotations import IGNORE, ClassMap, LabelledAreas
+from lobule.annotations import areas as review
 from lobule.errors import UserError
 from lobule.frame import Box, Window
 from lobule.slides import open_slide, write_pyramid

@@ -11,9 +11,9 @@ import yaml
 
 from lobule import UserError, api
 from lobule.cli.main import main
-from lobule.commands.compared_runs import _runs_in
+from lobule.commands.compare import _runs_in
 from lobule.evaluation import Tallies
-from lobule.evaluation.truths import Truths
+from lobule.evaluation.tallies import Truths
 
 PATIENTS = [f"P{number:02}" for number in range(12)]
 

@@ -16,7 +16,7 @@ import yaml
 from lobule import UserError, api
 from lobule.cli.main import main
 from lobule.cli.planning import plan_jobs
-from lobule.jobs.local import run_locally
+from lobule.jobs.running import run_locally
 from lobule.settings import Device, Launcher
 from lobule.study import in_study, study_root, tracking_root
 from tests.cohorts import TINY, read_csv, write_cohort, write_outlines

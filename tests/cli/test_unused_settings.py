@@ -48,7 +48,7 @@ def test_every_setting_says_when_it_takes_effect(study, name):
     if command != "evaluate":
         unlisted |= {".".join(key.split(".")[:2]) for key in keys if key.startswith("model.")} - table.keys()
     unlisted |= {key for key in keys if key.startswith("launcher.")} - table.keys()
-    assert not unlisted, "Add these to lobule.cli.uses or lobule.cli.analysis_uses."
+    assert not unlisted, "Add these to lobule.cli.uses or lobule.cli.unused."
     assert {key.partition(".")[0] for key in table} <= {*tree, *GROUPS}
     for key in keys:
         for condition in conditions_of(key, table):

@@ -1,7 +1,7 @@
 from PIL import Image
 
 from lobule.cohort import inventory
-from lobule.cohort.cases import Reading
+from lobule.cohort.cases import ReadOptions
 from lobule.cohort.identity_checks import image_problems
 from lobule.cohort.inventory import image_inventory, take_inventory
 from lobule.cohort.manifest import read_manifest
@@ -17,16 +17,16 @@ def images_read(monkeypatch):
 
 
 def duplicates(manifest, root):
-    found = image_problems(take_inventory(read_manifest(manifest), Reading(), root))
+    found = image_problems(take_inventory(read_manifest(manifest), ReadOptions(), root))
     return [(problem.slide_id, problem.message.split(" in row ")[1].split(",")[0]) for problem in found]
 
 
 def test_predicting_does_not_make_training_read_the_images_again(tmp_path, monkeypatch):
     cohort = read_manifest(write_cohort(tmp_path, 2, annotations=lambda n: "P01_mask.png" if n else ""))
-    first = take_inventory(cohort, Reading(), tmp_path)
-    image_inventory(cohort, Reading(), tmp_path)
+    first = take_inventory(cohort, ReadOptions(), tmp_path)
+    image_inventory(cohort, ReadOptions(), tmp_path)
     read = images_read(monkeypatch)
-    assert take_inventory(cohort, Reading(), tmp_path).facts == first.facts
+    assert take_inventory(cohort, ReadOptions(), tmp_path).facts == first.facts
     assert read == []
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 from lobule import UserError, api
 from lobule.annotations import ClassMap
 from lobule.cohort.alignment import SCALES, TURNS
-from lobule.cohort.cases import Reading
+from lobule.cohort.cases import ReadOptions
 from lobule.cohort.inventory import take_inventory
 from lobule.cohort.manifest import read_manifest
 from lobule.cohort.plausibility import alignment_problems, pixel_size_problems, stored_alignment
@@ -67,7 +67,7 @@ def with_masks(folder, change, wrong=(1,), make=scattered):
 
 
 def misaligned(manifest, classes=("foreground",), masks="auto"):
-    inventory = take_inventory(read_manifest(manifest), Reading(masks=masks), manifest.parent)
+    inventory = take_inventory(read_manifest(manifest), ReadOptions(masks=masks), manifest.parent)
     assert not inventory.unreadable
     found = alignment_problems(manifest, stored_alignment(inventory), ClassMap.build(classes), masks)
     return {problem.slide_id: problem.message for problem in found}
@@ -230,7 +230,9 @@ def test_another_tools_predictions_at_the_wrong_scale_are_refused(study):
 )
 def test_pixel_sizes(tmp_path, sizes, words):
     cohort = read_manifest(write_cohort(tmp_path, 4, 64, mpp=sizes.__getitem__))
-    found = [problem.message for problem in pixel_size_problems(take_inventory(cohort, Reading(), tmp_path))]
+    found = [
+        problem.message for problem in pixel_size_problems(take_inventory(cohort, ReadOptions(), tmp_path))
+    ]
     assert [words in message for message in found] == ([True] if words else [])
 
 

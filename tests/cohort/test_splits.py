@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from lobule import UserError, api
-from lobule.cohort.stratify import Stratum, deal
+from lobule.cohort.splits import Stratum, deal
 from tests.cohorts import read_csv, write_cohort
 
 TRAITS = {"label": lambda n: "pure" if n % 4 else "adjacent", "site": lambda n: "ABC"[n % 3]}

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import expit, ndtr
 
 from lobule.evaluation import Scorer, Tallies
-from lobule.evaluation.ranking import auc
+from lobule.evaluation.metrics import auc
 
 EDGES = np.r_[-np.inf, np.linspace(-4, 6, 23), np.inf]
 FOLDS = 3

@@ -26,12 +26,12 @@ from lobule.annotations import AreaRaster, ClassMap, read_annotations
 from lobule.cohort.manifest import read_manifest
 from lobule.demo import generate_cohort
 from lobule.frame import Window
-from lobule.inference.precision import precision_of
+from lobule.inference.model import precision_of
 from lobule.jobs import run_calls
-from lobule.lanes import usable_cores
 from lobule.networks.unet import UNet
 from lobule.settings import Launcher
 from lobule.study import shipped
+from lobule.threads import usable_cores
 from tests.cohorts import settings, write_cohort
 
 SIDE = 96

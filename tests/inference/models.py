@@ -7,13 +7,13 @@ from PIL import Image
 from torch.nn import functional
 
 from lobule.annotations import ClassMap
+from lobule.data.tiling import Scale
 from lobule.inference.card import ONNX, ModelCard
 from lobule.inference.export import export_onnx
 from lobule.inference.model import Model
 from lobule.settings import ModelSettings
 from lobule.tasks import load_task
 from lobule.tasks.plan import Plan
-from lobule.tiles.scale import Scale
 
 
 class Fixed(torch.nn.Module):

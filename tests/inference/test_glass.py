@@ -6,16 +6,16 @@ import pytest
 import shapely
 from PIL import Image
 
-from lobule.cohort.cases import Case, Reading
+from lobule.cohort.cases import Case, ReadOptions
 from lobule.cohort.manifest import Entry
 from lobule.errors import UserError
-from lobule.inference.focus import Focus
+from lobule.inference.windows import InferenceRegion
 from lobule.slides import write_pyramid
 from tests.inference.test_windows import links, shapes
 
 
 def case_of(path):
-    return Case(Entry("p", "s", path, mpp=0.5), Reading())
+    return Case(Entry("p", "s", path, mpp=0.5), ReadOptions())
 
 
 def test_every_object_in_blue_trichrome_is_found(tmp_path):
@@ -42,4 +42,4 @@ def test_a_slide_with_no_tissue_is_refused_unless_it_is_being_scored(tmp_path):
     case = case_of(tmp_path / "a.tif")
     with pytest.raises(UserError, match=r"No tissue was found on .*a\.tif"):
         shapes(links("ducts"), case)
-    assert not Focus(case, wanted=lambda _: True).touches(case.extent.window(1))
+    assert not InferenceRegion(case, wanted=lambda _: True).touches(case.extent.window(1))

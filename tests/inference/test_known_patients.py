@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from lobule import UserError, api, read_annotations
-from lobule.cohort.cases import Reading
+from lobule.cohort.cases import ReadOptions
 from lobule.cohort.identifiers import SimilarIds
 from lobule.cohort.inventory import take_inventory
 from lobule.cohort.manifest import read_manifest
@@ -37,7 +37,7 @@ def run(study):
     manifest = write_cohort(Path("data"), 4, fold=lambda n: n % 2)
     Path("run").mkdir()
     shutil.copy(api.split(cohort=manifest), "run")
-    inventory = take_inventory(read_manifest(manifest), Reading(), study)
+    inventory = take_inventory(read_manifest(manifest), ReadOptions(), study)
     cohort_id = json.loads(Path("splits/data/ledger.json").read_text())["cohort_id"]
     for name, patients in {"fold_0": "13", "fold_1": "02", "final": "0123"}.items():
         save(f"run/models/{name}", seen=fingerprints(inventory, cohort_id, [f"P0{n}" for n in patients]))

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lobule.annotations import ObjectStitcher, stitching
-from lobule.cohort.cases import Case, Reading
+from lobule.cohort.cases import Case, ReadOptions
 from lobule.cohort.manifest import Entry
 from lobule.frame import Box, Window
 from lobule.inference.chain import Chain
-from lobule.inference.focus import Focus
 from lobule.inference.predictor import Predictor
+from lobule.inference.windows import InferenceRegion
 from lobule.slides import open_raster, write_pyramid
 from tests.inference.models import SPOTS, draw, model
 
@@ -24,14 +24,14 @@ def links(*kinds, mpp=0.5, flips=None):
 
 
 def shapes(links, case, side=None, maps=None, **focus):
-    chain = Chain(links, Focus(case, **focus), lambda _: maps or {}, side=side)
+    chain = Chain(links, InferenceRegion(case, **focus), lambda _: maps or {}, side=side)
     found = pd.concat(chain.shapes(), ignore_index=True)
     return found.iloc[np.lexsort(shapely.bounds(found["geometry"].to_numpy()).T)].reset_index(drop=True)
 
 
 @pytest.fixture
 def case(tmp_path):
-    return Case(Entry("p", "s", draw(tmp_path / "image.png"), mpp=0.5), Reading())
+    return Case(Entry("p", "s", draw(tmp_path / "image.png"), mpp=0.5), ReadOptions())
 
 
 @pytest.mark.parametrize("mpp", [0.5, 0.7, 1.0])
@@ -65,7 +65,7 @@ def test_a_cell_on_a_seam_is_found_once(case, side):
 
 
 def test_a_core_is_predicted_in_the_slides_frame(case):
-    core = Case(Entry("p", "s", case.entry.image, mpp=0.5, region=Box(100, 10, 60, 60)), Reading())
+    core = Case(Entry("p", "s", case.entry.image, mpp=0.5, region=Box(100, 10, 60, 60)), ReadOptions())
     (disc,) = shapes(links("ducts"), core)["geometry"]
     assert disc.centroid.coords[0] == pytest.approx((128.5, 40.5), abs=0.1)
 
@@ -101,7 +101,7 @@ def test_glass_is_not_shown_to_the_network(tmp_path):
     counted = Predictor(
         [(ducts.card, lambda batch: shown.append(batch[..., 0].size) or ducts.batch_scores(batch))]
     )
-    (duct,) = shapes([counted], Case(Entry("p", "s", tmp_path / "slide.tif"), Reading()))["geometry"]
+    (duct,) = shapes([counted], Case(Entry("p", "s", tmp_path / "slide.tif"), ReadOptions()))["geometry"]
     assert duct.area == pytest.approx(np.pi * 300**2, rel=0.01)
     assert sum(shown) < 0.08 * 4608**2
 
@@ -113,7 +113,7 @@ def test_a_tile_map_has_each_tiles_class(tmp_path):
         str(tmp_path / "tiles.png"),
         pixels[..., ::-1] + np.random.default_rng(0).integers(20, size=pixels.shape, dtype="uint8"),
     )
-    found = shapes(links("tiles"), Case(Entry("p", "s", tmp_path / "tiles.png", mpp=0.5), Reading()))
+    found = shapes(links("tiles"), Case(Entry("p", "s", tmp_path / "tiles.png", mpp=0.5), ReadOptions()))
     assert dict(zip(found["label"], found["area_um2"], strict=True)) == {
         "red": 64 * 120 - 32 * 56,
         "blue": 32 * 56,

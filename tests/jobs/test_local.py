@@ -11,10 +11,11 @@ import psutil
 import pytest
 import torch
 
-from lobule import UserError, lanes
+from lobule import UserError
+from lobule import threads as lanes
 from lobule.jobs import run_calls, settled, shares, worker
-from lobule.jobs.outcomes import JobLost
-from lobule.jobs.sweep import run_together
+from lobule.jobs.running import run_together
+from lobule.jobs.worker import JobLost
 from lobule.settings import Device, Launcher
 
 

@@ -5,8 +5,9 @@ import signal
 import pytest
 
 from lobule import UserError, api
-from lobule.jobs import shares, spreading
-from lobule.jobs.spreading import spread
+from lobule.jobs import running as spreading
+from lobule.jobs import shares
+from lobule.jobs.running import process_map
 from tests.cohorts import write_cohort
 
 
@@ -23,18 +24,18 @@ def test_short_work_stays_here_and_long_work_comes_back_in_order(monkeypatch):
     def square(number):
         return number**2, os.getpid()
 
-    assert spread(square, range(9), "") == [(number**2, os.getpid()) for number in range(9)]
+    assert process_map(square, range(9), "") == [(number**2, os.getpid()) for number in range(9)]
     hurry(monkeypatch)
-    squares, processes = zip(*spread(square, range(9), ""), strict=True)
+    squares, processes = zip(*process_map(square, range(9), ""), strict=True)
     assert squares == (0, 1, 4, 9, 16, 25, 36, 49, 64) and len(set(processes)) == 3
 
 
 def test_a_workers_error_or_death_is_told(monkeypatch):
     hurry(monkeypatch)
     with pytest.raises(ZeroDivisionError):
-        spread(lambda number: 1 / number, [1, 2, 0, 3], "")
+        process_map(lambda number: 1 / number, [1, 2, 0, 3], "")
     with pytest.raises(UserError, match="OMP_NUM_THREADS=1"):
-        spread(lambda fatal: fatal and os.kill(os.getpid(), signal.SIGKILL), [False, False, True], "")
+        process_map(lambda fatal: fatal and os.kill(os.getpid(), signal.SIGKILL), [False, False, True], "")
 
 
 def test_processes_give_the_findings_tiles_and_scores_of_one(study, monkeypatch):

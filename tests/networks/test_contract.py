@@ -8,12 +8,12 @@ from safetensors.torch import save_file
 
 from lobule import UserError, load_model
 from lobule.annotations import ClassMap
+from lobule.data.tiling import Scale
 from lobule.inference.model import Model, ModelCard
 from lobule.networks import build_network
 from lobule.study import shipped
-from lobule.tasks.boxes.loss import DetectorLoss
+from lobule.tasks.boxes.training import DetectorLoss
 from lobule.tasks.plan import Plan
-from lobule.tiles.scale import Scale
 from tests.cohorts import settings
 
 MODELS = sorted(

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from lobule.training.muon import Muon
+from lobule.training.optimizers import Muon
 
 from lobule import UserError
 from lobule.networks import build_network

@@ -5,7 +5,7 @@ import pytest
 
 from lobule import api
 from lobule.cohort.identifiers import match_key
-from lobule.digests import digest
+from lobule.files import digest
 from tests.cohorts import TINY, write_cohort
 
 PATIENT, SITE, LABEL = "<b>=1+1", r"$\north{$", "=<i>$a_$"

@@ -1,6 +1,6 @@
 import numpy as np
 
-from lobule.report.figures import figure_svg, new_figure
+from lobule.report.document import figure_svg, new_figure
 
 
 def test_a_crowd_of_dots_is_stored_as_pixels_and_a_few_stay_editable():

@@ -10,10 +10,9 @@ from sklearn.metrics import confusion_matrix, roc_auc_score
 from lobule.annotations import ClassMap
 from lobule.cohort.manifest import Cohort, Entry
 from lobule.evaluation import Tallies
-from lobule.report.document import write_document
-from lobule.report.figures import figure_svg, new_figure
-from lobule.report.groups import groups_of
+from lobule.report.document import figure_svg, new_figure, write_document
 from lobule.report.scores import score_sections
+from lobule.report.sections import groups_of
 from lobule.tasks import load_task
 from lobule.tasks.classification.scoring import class_counts, classification_scorer
 

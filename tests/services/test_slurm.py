@@ -9,8 +9,9 @@ import pytest
 
 from lobule import UserError, api
 from lobule.cli.main import main
-from lobule.jobs import run_calls, slurm_queue
-from lobule.jobs.outcomes import JobLost
+from lobule.jobs import run_calls
+from lobule.jobs import slurm as slurm_queue
+from lobule.jobs.worker import JobLost
 from lobule.settings import Device, Launcher
 from lobule.training.run_folder import RunFolder, claim_run_folder
 from tests.cohorts import write_cohort

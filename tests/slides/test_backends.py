@@ -9,13 +9,13 @@ from PIL import Image
 
 from lobule.errors import UserError
 from lobule.frame import Window
-from lobule.slides import SLIDE_SUFFIXES, cache, find_tissue, open_slide
-from lobule.slides.backends import source_of
-from lobule.slides.direct_source import DirectSource
+from lobule.slides import SLIDE_SUFFIXES, find_tissue, open_slide
+from lobule.slides import formats as cache
+from lobule.slides.backends import DirectSource, source_of
 from lobule.slides.formats import identify
 from lobule.slides.openslide_source import OpenSlideSource
 from lobule.slides.picture import Picture
-from lobule.slides.resample import read_window
+from lobule.slides.slide import read_window
 from tests.slides.synthetic import shrunk, texture, write_bounded_slide, write_dicom, write_mirax, write_svs
 
 

@@ -9,7 +9,7 @@ import tifffile
 
 from lobule.frame import Window
 from lobule.slides import open_raster, open_slide, write_pyramid
-from lobule.slides.map_writer import MapWriter
+from lobule.slides.pyramids import MapWriter
 from tests.slides.synthetic import shrunk, texture
 
 

@@ -4,7 +4,8 @@ import pytest
 from openpyxl import Workbook
 
 from lobule.errors import UserError
-from lobule.tables import read_table, workbook
+from lobule.tables import read_table
+from lobule.tables import sheets as workbook
 
 
 def book(*rows):

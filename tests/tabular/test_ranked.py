@@ -11,8 +11,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from lobule.errors import UserError
 from lobule.tabular import ranked
-from lobule.tabular.ranked import CLASSIFIERS, RankedClassifier, mean_auc, trials
-from lobule.tabular.ranking import RANKERS, top_features
+from lobule.tabular.ranked import CLASSIFIERS, RANKERS, RankedClassifier, mean_auc, top_features, trials
 
 PAIRS = list(product(RANKERS, CLASSIFIERS))
 

@@ -14,8 +14,7 @@ from lobule.cli.main import main
 from lobule.commands import evaluate_table, train
 from lobule.errors import UserError
 from lobule.settings import EvaluateSettings, Settings
-from lobule.tabular.estimator import build_estimator
-from lobule.tabular.model import TabularCard, TabularModel, load_tabular
+from lobule.tabular.model import TabularCard, TabularModel, build_estimator, load_tabular
 from lobule.tracking import Tracker
 from lobule.training.tabular_data import prepare_table
 from tests import cohorts

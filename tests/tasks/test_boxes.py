@@ -13,17 +13,16 @@ from torchvision.ops import box_iou, nms
 from lobule import UserError, read_annotations
 from lobule.annotations import IGNORE, ClassMap, shape_table, write_geojson
 from lobule.cli.main import main
-from lobule.cohort.cases import Case, Reading
+from lobule.cohort.cases import Case, ReadOptions
 from lobule.cohort.manifest import read_manifest
+from lobule.data.tiling import Scale
 from lobule.evaluation import Tallies, estimate
 from lobule.frame import Box, Window
 from lobule.networks import build_network
 from lobule.tasks.boxes import TASK
-from lobule.tasks.boxes.decoding import candidates_file, detections
-from lobule.tasks.boxes.matching import Boxes, without_duplicates
-from lobule.tasks.boxes.targets import boxes_in
+from lobule.tasks.boxes.labels import Boxes, boxes_in, without_duplicates
+from lobule.tasks.boxes.scoring import candidates_file, detections
 from lobule.tasks.plan import Plan
-from lobule.tiles.scale import Scale
 from tests.cohorts import settings, write_cohort, write_outlines
 
 CLASSES = ClassMap.build({"duct": "duct", "nest": "nest", "fold": "ignore"})
@@ -43,7 +42,7 @@ def case_with(folder, shapes):
     Image.new("RGB", (SIDE, SIDE), "pink").save(folder / "a.png")
     write_outlines(folder / "a.geojson", shapes)
     (folder / "cohort.csv").write_text("patient_id,image,annotations,mpp\nA,a.png,a.geojson,0.5\n")
-    return Case(read_manifest(folder / "cohort.csv").entries[0], Reading())
+    return Case(read_manifest(folder / "cohort.csv").entries[0], ReadOptions())
 
 
 def metrics_of(case, predictions, scores=None):

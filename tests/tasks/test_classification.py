@@ -10,10 +10,10 @@ from torchmetrics.functional.classification import multiclass_calibration_error
 
 from lobule import UserError, api
 from lobule.annotations import ClassMap
+from lobule.data.tiling import Scale
 from lobule.inference.model import Model, ModelCard
 from lobule.settings import ModelSettings
 from lobule.tasks.plan import Plan
-from lobule.tiles.scale import Scale
 from tests.cohorts import discs, read_csv
 
 

@@ -11,7 +11,7 @@ from sklearn.metrics import cohen_kappa_score
 
 from lobule import UserError, api, read_annotations
 from lobule.evaluation import Tallies
-from lobule.evaluation.grades import grade_at, grade_numbers
+from lobule.evaluation.metrics import grade_at, grade_numbers
 from lobule.tasks.grading.scoring import best_percentile
 from lobule.tasks.grading.training import GradeLoss
 from lobule.tasks.labelling import classes_of

@@ -13,15 +13,15 @@ from sklearn.metrics import cohen_kappa_score, f1_score, roc_auc_score
 
 from lobule import api, load_model
 from lobule.annotations import ClassMap
-from lobule.cohort.cases import Case, Reading
+from lobule.cohort.cases import Case, ReadOptions
 from lobule.cohort.manifest import Entry
+from lobule.data.sampling import UNCHANGED, PatchSampler
+from lobule.data.tiling import Scale
 from lobule.frame import Window
 from lobule.networks.classifier import Classifier
 from lobule.tasks import load_task
 from lobule.tasks.base import placing_of
 from lobule.tasks.plan import Plan
-from lobule.tiles.sampling import UNCHANGED, PatchSampler
-from lobule.tiles.scale import Scale
 from lobule.training.preparation import prepare
 from tests.cohorts import settings, write_cohort, write_outlines
 
@@ -141,7 +141,7 @@ def test_the_border_follows_an_acinus_outline_and_parts_touching_ones(study):
         "segmentation", ClassMap.build(["acinus", "lumen"]), Scale(0.5), 64, {"acinus": 30}, None, options
     )
     task, grid = load_task("segmentation"), Window(0, 0, 96, 64)
-    case = Case(Entry("p", "s", Path("0.png"), (Path("shapes.geojson"),), mpp=0.5), Reading())
+    case = Case(Entry("p", "s", Path("0.png"), (Path("shapes.geojson"),), mpp=0.5), ReadOptions())
     planes = task.labels(case, plan).planes(grid, 0, 0, 96, 64)
     assert planes[..., 3].sum() == 2 * (30**2 - 24**2)
     learnt = torch.from_numpy(np.where(planes[..., 3], 3, planes[..., 0])).long()

@@ -3,7 +3,7 @@ from PIL import Image
 from shapely import Point
 
 from lobule import UserError
-from lobule.tiles.scale import Scale
+from lobule.data.tiling import Scale
 from lobule.training.preparation import prepare
 from tests.cohorts import discs, settings, write_cohort, write_outlines
 

@@ -14,14 +14,14 @@ from shapely import Point, box
 
 from lobule import api
 from lobule.annotations import IGNORE, ClassMap
+from lobule.data.tiling import Scale
 from lobule.evaluation import Tallies, estimate
-from lobule.evaluation.matching import match_points
+from lobule.evaluation.metrics import match_points
 from lobule.frame import Window
 from lobule.tasks import load_task
 from lobule.tasks.base import Scoring
 from lobule.tasks.plan import Plan
-from lobule.tasks.points.loss import FARTHEST, weighted_hausdorff
-from lobule.tiles.scale import Scale
+from lobule.tasks.points.training import FARTHEST, weighted_hausdorff
 from tests.cohorts import discs, write_cohort, write_outlines
 from tests.tasks.test_segmentation_scores import on_slide
 

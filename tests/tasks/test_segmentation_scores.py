@@ -15,13 +15,12 @@ from sklearn import metrics as sklearn_metrics
 from torchmetrics.functional import classification as torchmetrics
 
 from lobule.annotations import ClassMap
-from lobule.cohort.cases import Case, Reading
+from lobule.cohort.cases import Case, ReadOptions, write_header
 from lobule.cohort.manifest import Entry
-from lobule.cohort.probabilities import write_header
 from lobule.evaluation import Tallies, estimate
 from lobule.frame import Window
 from lobule.slides import write_pyramid
-from lobule.slides.map_writer import MapWriter
+from lobule.slides.pyramids import MapWriter
 from lobule.tasks import load_task
 from lobule.tasks.base import Scoring
 from lobule.tasks.segmentation import scoring
@@ -45,7 +44,7 @@ def case_of_mask(folder, name, mask, kind, **extra):
     Image.fromarray(discs(0, SIDE)[0]).save(folder / "image.png")
     Image.fromarray(mask.astype(np.uint8)).save(folder / f"{name}.png")
     entry = Entry("p", name, folder / "image.png", (folder / f"{name}.png",), extra=extra)
-    return Case(entry, Reading(masks=kind))
+    return Case(entry, ReadOptions(masks=kind))
 
 
 def smooth(random, channels):
@@ -127,7 +126,7 @@ def on_slide(folder, truth, predicted, unmarked=None, name="slide"):
     prediction = replace(
         entry, annotations=(write_outlines(folder / f"{name}-predicted.geojson", predicted),)
     )
-    return Case(entry, Reading(unmarked=unmarked)), Case(prediction, Reading())
+    return Case(entry, ReadOptions(unmarked=unmarked)), Case(prediction, ReadOptions())
 
 
 DUCT, FAR = ("duct", box(10, 10, 50, 50)), ("duct", box(200, 200, 260, 260))

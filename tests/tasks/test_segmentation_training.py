@@ -5,13 +5,13 @@ from scipy import ndimage
 from torch.nn import functional
 
 from lobule.annotations import IGNORE, ClassMap
+from lobule.data.tiling import Scale
 from lobule.frame import Window
 from lobule.settings import Boundary, LossSettings
 from lobule.tasks import load_task
 from lobule.tasks.plan import Plan
-from lobule.tasks.segmentation.loss import dice_loss
-from lobule.tasks.segmentation.targets import REACH, distance_planes
-from lobule.tiles.scale import Scale
+from lobule.tasks.segmentation.labels import REACH, distance_planes
+from lobule.tasks.segmentation.training import dice_loss
 
 TASK = load_task("segmentation")
 PLAN = Plan("segmentation", ClassMap.build(["duct"]), Scale(0.5), 64, {"duct": 20.0})

@@ -17,7 +17,7 @@ from torch import nn
 
 from lobule import UserError, api, load_model
 from lobule.commands.train import open_learner
-from lobule.inference import precision
+from lobule.inference import model as precision
 from lobule.inference.model import Model
 from lobule.networks import build_network
 from lobule.training import module as training
@@ -97,8 +97,8 @@ def test_a_step_that_cannot_be_replayed_stays_eager_and_skips_no_batch(cuda, obs
 def test_no_loss_reads_a_value_back_from_the_device(name):
     """Tensors on the meta device have no values, so `item` and `nonzero`, which a graph can't hold, fail there."""
     from lobule.annotations import ClassMap
+    from lobule.data.tiling import Scale
     from lobule.tasks import load_task
-    from lobule.tiles.scale import Scale
 
     chosen = settings(f"model={name}")
     task = load_task(chosen.model.task)

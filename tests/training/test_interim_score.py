@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from lobule.cli.compose import compose_settings
+from lobule.data.sampling import UNCHANGED, PatchSampler
 from lobule.settings import Settings
-from lobule.tiles.sampling import UNCHANGED, PatchSampler
 from lobule.training.loader import Batches
 from lobule.training.module import fit
 from lobule.training.network_learner import NetworkLearner

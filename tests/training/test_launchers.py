@@ -12,7 +12,8 @@ import pytest
 import torch
 from mlflow import MlflowClient
 
-from lobule import UserError, api, lanes, load_model
+from lobule import UserError, api, load_model
+from lobule import threads as lanes
 from lobule.cli.main import main
 from lobule.jobs import run_calls, worker
 from lobule.networks.imnet import IMNet

@@ -23,15 +23,14 @@ from lobule.cli.main import main
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory
 from lobule.commands.train import open_learner
-from lobule.digests import digest
 from lobule.errors import UserError
+from lobule.files import digest
 from lobule.settings.tuning import TuneSettings
 from lobule.study import shipped
 from lobule.tracking import Tracker
 from lobule.training.tuning import trials as ledger
 from lobule.training.tuning.running import prepare_launch
-from lobule.training.tuning.search import Search
-from lobule.training.tuning.space import defaults_in, space_of, with_values
+from lobule.training.tuning.search import Search, defaults_in, space_of, with_values
 from lobule.training.tuning.storage import JOURNAL, open_storage
 from tests.cohorts import read_csv, write_cohort
 from tests.services.daemons import wait_until

@@ -1,12 +1,16 @@
-"""What an analysis hands back."""
+"""What an analysis hands back, and how it refuses a setting that is out of range."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import pandas as pd
 
+from lobule.errors import UserError
 from lobule.evaluation import Estimate
 from lobule.report.document import Section
+
+# What an analysis hands back.
 
 
 class Exclude(Exception):
@@ -34,3 +38,12 @@ class Findings:
     sections: list[Section] = field(default_factory=list)
     files: dict[str, pd.DataFrame] = field(default_factory=dict)
     """Tables that are written but not shown, by their files' stems."""
+
+
+# Refusing a numeric setting that makes no sense.
+
+
+def require_within(settings: object, ranges: Mapping[str, tuple[float, float]]) -> None:
+    for key, (low, high) in ranges.items():
+        if not low <= (value := getattr(settings, key)) <= high:
+            raise UserError(f"{key}={value} is out of range. It must be from {low} to {high}.")

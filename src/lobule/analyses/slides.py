@@ -1,17 +1,19 @@
 """The slides that an analysis measures: people's annotations and models' predictions alike."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
 import pandas as pd
+import shapely
 
 from lobule.analyses.findings import Exclude, Excluded
-from lobule.annotations import ClassMap
-from lobule.annotations.labels import label_key
+from lobule.annotations import IGNORE, Annotations, ClassMap, find_review, is_region
+from lobule.annotations.areas import Review
+from lobule.annotations.classes import label_key
 from lobule.annotations.table import Kind, of_kind
-from lobule.cohort.cases import Case, Reading
+from lobule.cohort.cases import Case, ReadOptions
 from lobule.cohort.checks import refuse_errors
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.identity_checks import image_problems
@@ -19,12 +21,13 @@ from lobule.cohort.inventory import Inventory, image_inventory
 from lobule.cohort.manifest import Entry, read_manifest
 from lobule.cohort.patients import read_patients
 from lobule.cohort.plausibility import pixel_size_problems
-from lobule.cohort.sealed import note_test_scoring, sealed_patients
-from lobule.cohort.splits import split_cohort
+from lobule.cohort.splits import note_test_scoring, sealed_patients, split_cohort
 from lobule.console import tracked
 from lobule.errors import UserError, listed
 from lobule.settings import SlideAnalysisSettings, SplitBy, Splitting
 from lobule.study import study_root
+
+# The slides that an analysis measures: people's annotations and models' predictions alike.
 
 Result = TypeVar("Result")
 SEALED, NOT_SEALED = "sealed for testing; split=test or split=all takes them in", "not a test patient"
@@ -83,7 +86,7 @@ def open_cohort(
         manifest = ensure_manifest(root / "data" / "demo", demo)
         patients = patients or str(manifest.with_name("patients.csv"))
     unmarked = settings.unmarked and settings.unmarked.value
-    reading = Reading(settings.mpp, False, settings.masks.value, unmarked, settings.check_copies)
+    reading = ReadOptions(settings.mpp, False, settings.masks.value, unmarked, settings.check_copies)
     cohort = read_manifest(manifest)
     inventory = image_inventory(cohort, reading, root)
     refuse_errors([*image_problems(inventory), *pixel_size_problems(inventory)])
@@ -131,3 +134,31 @@ def labelled(case: Case, settings: SlideAnalysisSettings, kind: Kind, *labels: s
         {name: wanted.get(label_key(renamed(name))) for name in shapes["label"].unique()}
     )
     return of_kind(shapes.assign(label=spelt.astype("str"))[spelt.notna()], kind).reset_index(drop=True)
+
+
+# Where a slide was searched for the shapes that an analysis counts.
+
+
+def review_of(
+    case: Case,
+    annotations: Annotations,
+    class_map: ClassMap,
+    found: pd.DataFrame,
+    kind: Kind,
+    unmarked: str | None,
+) -> Review:
+    """For shapes like `found`, less what is ignored. A model looks everywhere, unless its own file has regions."""
+    areas = of_kind(annotations.shapes, "areas")
+    labels = areas["label"].unique()
+    regions = areas[areas["label"].isin([name for name in labels if is_region(class_map.target(name))])]
+    if (found["origin"] == "predicted").any() and not regions["file"].isin(found["file"].unique()).any():
+        extent = shapely.box(*case.extent.corners)
+        review = Review((extent,) * (len(class_map.names) + 1), extent)
+    else:
+        if kind == "areas":
+            others = {label_key(name): "skip" for name in class_map.unknown(labels)}
+            class_map = replace(class_map, targets={**class_map.targets, **others})
+        review = find_review(annotations, class_map, case.slide, kind, region=case.extent, unmarked=unmarked)
+    is_ignored = areas["label"].isin([name for name in labels if class_map.index(name) == IGNORE])
+    ignored = shapely.union_all(areas["geometry"][is_ignored].to_numpy())
+    return Review(tuple(area - ignored for area in review.searched), review.complete - ignored)

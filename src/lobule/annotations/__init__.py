@@ -1,14 +1,11 @@
 """One table of shapes, a reader per format, and the rules for what counts as reviewed."""
 
-from lobule.annotations.areas import LabelledAreas
-from lobule.annotations.classes import IGNORE, SKIP, ClassMap, reading_order
-from lobule.annotations.image_names import named_image
-from lobule.annotations.labels import is_region
-from lobule.annotations.raster import AreaRaster, classified
+from lobule.annotations.areas import AreaRaster, LabelledAreas, classified, find_review
+from lobule.annotations.classes import IGNORE, SKIP, ClassMap, is_region, reading_order
 from lobule.annotations.readers import all_suffixes
 from lobule.annotations.readers.coco import annotated_images
 from lobule.annotations.reading import read_annotations
-from lobule.annotations.review import find_review
+from lobule.annotations.source import named_image
 from lobule.annotations.stitching import ObjectStitcher
 from lobule.annotations.table import Annotations, shape_table
 from lobule.annotations.writing import write_geojson, write_shapes

@@ -1,6 +1,7 @@
-"""From the labels in files to the classes of a model."""
+"""From the labels and colours in files to a model's classes."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,9 +10,97 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lobule.annotations.colours import is_colour_name
-from lobule.annotations.labels import FOREGROUND, is_region, label_key
 from lobule.errors import UserError, listed
+
+# What a label's text means before any class map is applied.
+
+UNLABELLED = "unlabelled"
+FOREGROUND = "foreground"
+
+# Characters that look like a line feed, a carriage return and a colon, and that QuPath accepts in a class.
+_STAND_INS = {"\n": "\u240a", "\r": "\u240d", ":": "\ua789"}
+_ORIGINALS = {ord(stand_in): original for original, stand_in in _STAND_INS.items()}
+_REGION = re.compile(r"(?:roi|region\*?|regionofinterest)[_#-]?\d*(?::(.*))?")
+
+
+def label_key(label: object) -> str:
+    """The same for all spellings that differ only by case or spaces."""
+    return "".join(unicodedata.normalize("NFC", str(label)).casefold().split())
+
+
+def qupath_class(label: str) -> str:
+    """The label as a class that QuPath can import. `label_of_class` undoes it.
+
+    QuPath refuses a whole file over a class with a line break, or with nothing between two colons.
+    """
+    # Colons between names are QuPath's own way to write a subclass, and stay.
+    kept = ":" if all(part.strip() for part in label.split(":")) else ""
+    return "".join(letter if letter == kept else _STAND_INS.get(letter, letter) for letter in label)
+
+
+def label_of_class(name: str) -> str:
+    """The label that `qupath_class` wrote as this class."""
+    return name if name.isascii() else name.translate(_ORIGINALS)
+
+
+def is_region(label: str) -> bool:
+    return _REGION.fullmatch(label_key(label)) is not None
+
+
+def region_scope(label: str) -> list[str]:
+    """The labels that a region of interest was searched for: 'ROI: duct, fat'. None for a bare one."""
+    return [name.strip() for name in re.split("[,;]", label.partition(":")[2]) if name.strip()]
+
+
+# Names for the colours of masks. A name depends on the colour alone, so it holds across a cohort.
+
+NAMED = {
+    "black": 0x000000,
+    "white": 0xFFFFFF,
+    "grey": 0x808080,
+    "red": 0xFF0000,
+    "green": 0x00FF00,
+    "blue": 0x0000FF,
+    "yellow": 0xFFFF00,
+    "cyan": 0x00FFFF,
+    "magenta": 0xFF00FF,
+    "orange": 0xFFA500,
+    "purple": 0x800080,
+    "teal": 0x008080,
+    "navy": 0x000080,
+    "olive": 0x808000,
+    "brown": 0x8B4513,
+    "pink": 0xFFC0CB,
+}
+_NAME_OF = {colour: name for name, colour in NAMED.items()}
+
+
+def packed(rgb: np.ndarray) -> np.ndarray:
+    """(..., 3) bytes to 0xRRGGBB."""
+    wide = rgb.astype(np.int32)
+    return wide[..., 0] << 16 | wide[..., 1] << 8 | wide[..., 2]
+
+
+def unpacked(colours: np.ndarray | int) -> np.ndarray:
+    return np.asarray(colours)[..., None] >> np.array([16, 8, 0]) & 255
+
+
+def exact_name(colour: int) -> str:
+    return _NAME_OF.get(colour, f"#{colour:06x}")
+
+
+def nearest_name(colour: int) -> str:
+    """For lossy files, in which one colour's exact value differs from file to file."""
+    # Dark green would otherwise be as near to black, teal and olive as to green.
+    anchors = [*NAMED.items(), ("green", 0x008000)]
+    return min(anchors, key=lambda anchor: np.linalg.norm(unpacked(anchor[1]) - unpacked(colour)))[0]
+
+
+def is_colour_name(label: str) -> bool:
+    return label in NAMED or re.fullmatch("#[0-9a-f]{6}", label) is not None
+
+
+# From the labels in files to the classes of a model.
 
 IGNORE = 255
 SKIP = -1

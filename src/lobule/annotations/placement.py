@@ -10,9 +10,8 @@ import numpy as np
 import pandas as pd
 import shapely
 
-from lobule.annotations.geometry import polygon_parts
-from lobule.annotations.labels import is_region
-from lobule.annotations.scanline import PolygonPainter
+from lobule.annotations.classes import is_region
+from lobule.annotations.geometry import PolygonPainter, polygon_parts
 from lobule.annotations.source import Source
 from lobule.annotations.table import GEOMETRY_COLUMNS, geometry_array
 from lobule.frame import Box

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import shapely
 
-from lobule.annotations.labels import is_region, label_key
+from lobule.annotations.classes import is_region, label_key
 
 STAMP_KEY = "lobule_as_predicted"
 ACCEPTED = "accepted"

@@ -8,17 +8,27 @@ import numpy as np
 import pandas as pd
 import shapely
 
+from lobule.annotations.classes import UNLABELLED
 from lobule.annotations.geometry import repaired
-from lobule.annotations.ids import GENERATED, apart_from, content_ids, distinct_ids, numbered_repeats
-from lobule.annotations.labels import UNLABELLED
-from lobule.annotations.masks.kinds import MASK_KINDS
-from lobule.annotations.masks.naming import class_names, has_one_class, refuse_black_on_white
+from lobule.annotations.mask_names import class_names, has_one_class, refuse_black_on_white
+from lobule.annotations.mask_values import MASK_KINDS
 from lobule.annotations.placement import placed
 from lobule.annotations.provenance import count_unreviewed
 from lobule.annotations.readers import reader_for
 from lobule.annotations.readers.parquet import faithful_copy
 from lobule.annotations.source import Source
-from lobule.annotations.table import GEOMETRY_COLUMNS, NUMBERED, Annotations, geometry_array, shape_table
+from lobule.annotations.table import (
+    GENERATED,
+    GEOMETRY_COLUMNS,
+    NUMBERED,
+    Annotations,
+    apart_from,
+    content_ids,
+    distinct_ids,
+    geometry_array,
+    numbered_repeats,
+    shape_table,
+)
 from lobule.errors import UserError, listed
 from lobule.slides import Slide
 

@@ -1,21 +1,27 @@
-"""What a reader is given: one file, its slide, and a place to say what it left out."""
+"""What a reader is given: one file, its slide, and ways to go through JSON and to find an image by name."""
 
+import codecs
+import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from pathlib import Path
-from typing import Literal
+from functools import cached_property, lru_cache
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
 from xml.etree.ElementTree import Element, ParseError
 
 import numpy as np
+import orjson
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import iterparse
 
+from lobule.annotations.classes import label_key
 from lobule.annotations.geometry import vertex_array
 from lobule.annotations.table import MaskCover
 from lobule.errors import UserError, listed
 from lobule.slides import Slide
+
+# What a reader is given: one file, its slide, and a place to say what it left out.
 
 MOST_SHAPES = 5_000_000
 MOST_NESTING = 64
@@ -93,3 +99,146 @@ class Source:
             return vertex_array([[float((text or "").replace(",", ".")) for text in pair] for pair in pairs])
         except ValueError as problem:
             raise self.error(f"{where} has a bad coordinate ({problem}). Correct or redraw it.") from None
+
+
+# JSON files: the features of a GeoJSON file of any size, a batch at a time, and other formats whole.
+#
+# Streaming parsers are several times slower than orjson, and refuse the bare NaN that QuPath writes for a
+# missing measurement. So the file is cut between features, and orjson parses each cut.
+
+CHUNK_BYTES = 2**20
+MOST_FEATURE_BYTES = 128 * 2**20
+MOST_OBJECT_BYTES = 512 * 2**20
+_GEOJSON_KEY = re.compile(rb'"(?:features|geometry|geometries|coordinates)"\s*:')
+_LIST_START = re.compile(rb'\A\s*\[|"features"\s*:\s*\[')
+_NOT_FINITE = re.compile(rb'":\s*(?:NaN|-?Infinity)')
+_IS_MARK = bytes(byte in b'"[]{}' for byte in range(256))
+
+
+def feature_batches(source: Source) -> Iterator[list[Any]]:
+    """The top level may be a FeatureCollection, an array, a Feature or a bare geometry."""
+    count = 0
+    with source.path.open("rb") as stream:
+        text = stream.read(CHUNK_BYTES).removeprefix(codecs.BOM_UTF8)
+        while True:
+            places, depths = _brackets(text)
+            source.limit_nesting(depths.max(initial=0))
+            if not (more := stream.read(max(CHUNK_BYTES, len(text) // 2))):
+                break
+            if cut := _whole_features(text, places, depths):
+                batch = _parse(b"[" + text[cut] + b"]", source, count)
+                yield [feature for feature in batch if feature is not None]
+                count += len(batch) - bool(count)
+                text = text[: cut.start] + b"null" + text[cut.stop :]  # still the start of a valid file
+            if len(text) > MOST_FEATURE_BYTES:
+                raise source.error(
+                    f"one object is over the limit of {MOST_FEATURE_BYTES >> 20} MB. Split it."
+                )
+            text += more
+    rest = _parse(text, source, count)
+    rest = rest.get("features", rest) if isinstance(rest, dict) else rest
+    yield [feature for feature in rest if feature is not None] if isinstance(rest, list) else [rest]
+
+
+def json_object(source: Source) -> dict[str, Any]:
+    """The whole of a file that is one JSON object and isn't GeoJSON, or else nothing. Don't modify it."""
+    status = source.path.stat()
+    return _json_object(source.path, status.st_size, status.st_mtime_ns)
+
+
+@lru_cache(2)
+def _json_object(path: Path, size: int, _modified: int) -> dict[str, Any]:
+    """Cached, since several readers look at a file, and one COCO file serves a whole cohort."""
+    source = Source(path)
+    with path.open("rb") as stream:
+        text = stream.read(CHUNK_BYTES).removeprefix(codecs.BOM_UTF8)
+        if not text.lstrip().startswith(b"{"):
+            return {}
+        places, depths = _brackets(text)
+        keys = [key.start() for key in _GEOJSON_KEY.finditer(text)]
+        if (depths[np.searchsorted(places, keys) - 1] == 1).any():
+            return {}
+        if size > MOST_OBJECT_BYTES:
+            raise source.error(
+                f"over the limit of {MOST_OBJECT_BYTES >> 20} MB for COCO and LabelMe. Split it."
+            )
+        text += stream.read()
+    source.limit_nesting(_brackets(text)[1].max(initial=0))
+    return _parse(text, source, 0)
+
+
+def _parse(text: bytes, source: Source, count: int) -> Any:
+    if b"NaN" in text or b"Infinity" in text:
+        text = _NOT_FINITE.sub(b'":null', text)
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError as problem:
+        where = f"after object {count:,}" if count else f"at line {problem.lineno}"
+        raise source.error(f"broken JSON {where} ({problem.msg}). Copy or export it again.") from None
+
+
+def _brackets(text: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """Where the brackets outside strings are, and the depth after each."""
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    places = np.flatnonzero(np.frombuffer(text.translate(_IS_MARK), bool))
+    marks = np.frombuffer(text, np.uint8)[places]
+    quotes = marks == ord('"')
+    outside = ~(quotes | np.logical_xor.accumulate(quotes))
+    marks = marks[outside]
+    return places[outside], np.cumsum(np.where((marks == ord("[")) | (marks == ord("{")), 1, -1))
+
+
+def _whole_features(text: bytes, places: np.ndarray, depths: np.ndarray) -> slice | None:
+    """The part of the feature list that has been read in full."""
+    if not (opening := _LIST_START.search(text)):
+        return None
+    first = np.searchsorted(places, opening.end() - 1)
+    if first == len(places):
+        return None
+    inside = np.minimum.accumulate(depths[first:]) >= depths[first]
+    ends = places[first:][inside & (depths[first:] == depths[first])]
+    return slice(opening.end(), ends[-1] + 1) if len(ends) > 1 else None
+
+
+# Finding an image among the names in a file that annotates many images.
+
+_SERIES = re.compile(r"(\.[a-z][a-z0-9]{1,7}) - .*", re.IGNORECASE)  # QuPath's "x.ome.tif - Image0"
+
+
+def named_image(names: Sequence[str], image: Path) -> int | None:
+    """The position of the one name that means this image, or None if none or several do.
+
+    Names were written on another computer, so the one that shares the longest end with the image's path wins. If none
+    has the image's file name, the ending may differ, as after a conversion from JPEG to PNG.
+    """
+    wanted = [label_key(part) for part in reversed(image.parts)]
+    scores = {}
+    for position, parts in _by_stem(tuple(names)).get(PurePosixPath(wanted[0]).stem, ()):
+        alike = [ours == label_key(theirs) for ours, theirs in zip(wanted, parts[::-1], strict=False)]
+        folders = [*alike[1:], False].index(False)
+        if folders or not _names_a_neighbour(parts, image):
+            scores[position] = (alike[0], folders)
+    top = max(scores.values(), default=None)
+    best = [position for position, score in scores.items() if score == top]
+    return best[0] if len(best) == 1 else None
+
+
+@lru_cache(4)
+def _by_stem(names: tuple[str, ...]) -> dict[str, list[tuple[int, list[str]]]]:
+    """Each name's position and path, under its file name with and without the ending. Built once for a cohort."""
+    found = defaultdict(list)
+    for position, name in enumerate(names):
+        parts = _SERIES.sub(r"\1", name).replace("\\", "/").split("/")
+        file_name = label_key(parts[-1])
+        for key in {file_name, file_name.rpartition(".")[0]}:
+            found[key].append((position, parts))
+    return found
+
+
+def _names_a_neighbour(parts: list[str], image: Path) -> bool:
+    """P1/he.png doesn't mean P2/he.png while there is a P1/he.png, though a folder may have been renamed."""
+    if len(parts) < 2 or parts[-2] in ("", ".", ".."):
+        return False
+    other = image.parent.parent / parts[-2] / parts[-1]
+    return other.is_file() and not other.samefile(image)

@@ -1,27 +1,97 @@
-"""Writing shapes, a batch at a time: GeoJSON for QuPath, and Parquet for speed."""
+"""Writing any number of shapes, a batch at a time: GeoJSON for QuPath, and Parquet for speed."""
 
 import colorsys
 import math
 import os
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
+from tempfile import SpooledTemporaryFile
 from typing import Any, TypeAlias
 
 import orjson
 import pandas as pd
+import pyarrow as pa
 import shapely
 
+from lobule.annotations.classes import UNLABELLED, qupath_class
 from lobule.annotations.geometry import moved
-from lobule.annotations.labels import UNLABELLED, qupath_class
 from lobule.annotations.provenance import ACCEPTED, STAMP_KEY, stamps
-from lobule.annotations.spool import BATCH_ROWS, ShapeSpool, arrow_table
-from lobule.annotations.table import OWN_COLUMNS, Annotations, geometry_array
-from lobule.digests import digest_files
-from lobule.files import written_aside
+from lobule.annotations.table import GEOMETRY_COLUMNS, OWN_COLUMNS, Annotations, geometry_array, shape_table
+from lobule.files import atomic_write, digest_files
 from lobule.slides import Slide
+
+# More shapes than memory should hold, kept as Arrow batches.
+
+BATCH_ROWS = 20_000
+BYTES_IN_MEMORY = 8 << 20
+
+
+def arrow_table(shapes: pd.DataFrame) -> pa.Table:
+    """With geometry as WKB."""
+    table = pa.Table.from_pandas(
+        shapes.drop(columns=list(GEOMETRY_COLUMNS), errors="ignore"), preserve_index=False
+    )
+    for position, name in enumerate(shapes.columns):
+        if name in GEOMETRY_COLUMNS:
+            table = table.add_column(
+                position, name, pa.array(shapely.to_wkb(geometry_array(shapes[name])), pa.binary())
+            )
+    return table.replace_schema_metadata()
+
+
+class ShapeSpool:
+    """Batches may differ in their columns. Past a few megabytes they wait in a nameless file in `folder`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = SpooledTemporaryFile(BYTES_IN_MEMORY, dir=str(folder))  # noqa: SIM115
+        self._places: list[tuple[int, int]] = []
+        self._schemas: list[pa.Schema] = []
+        self.counts: Counter[str] = Counter()
+        self.predicted_counts: Counter[str] = Counter()
+
+    def add(self, shapes: pd.DataFrame) -> None:
+        self.counts.update(shapes["label"].value_counts().to_dict())
+        self.predicted_counts.update(
+            shapes["label"][shapes["origin"] == "predicted"].value_counts().to_dict()
+        )
+        for start in range(0, len(shapes), BATCH_ROWS):
+            table, sink = arrow_table(shapes.iloc[start : start + BATCH_ROWS]), pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, table.schema) as writer:
+                writer.write_table(table)
+            self._places.append((self._file.seek(0, 2), self._file.write(sink.getvalue())))
+            if table.schema not in self._schemas:
+                self._schemas.append(table.schema)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.unify_schemas(
+            self._schemas or [arrow_table(shape_table([], [], origin="predicted")).schema]
+        )
+
+    def tables(self) -> Iterator[pa.Table]:
+        """Each with every column."""
+        columns = self.schema.empty_table()
+        for start, length in self._places:
+            self._file.seek(start)
+            table = pa.ipc.open_stream(self._file.read(length)).read_all()
+            yield pa.concat_tables([columns, table], promote_options="default")
+
+    def frames(self) -> Iterator[pd.DataFrame]:
+        return map(shape_frame, self.tables())
+
+
+def shape_frame(table: pa.Table) -> pd.DataFrame:
+    shapes = table.to_pandas()
+    for column in shapes.columns.intersection(GEOMETRY_COLUMNS):
+        shapes[column] = shapely.from_wkb(shapes[column].to_numpy(object, copy=True))
+    return shapes
+
+
+# Writing shapes, a batch at a time: GeoJSON for QuPath, and Parquet for speed.
 
 PARQUET_VERSION_KEY, PARQUET_VERSION = b"lobule_shapes", b"1"
 COPY_KEY = b"lobule_copy_of"
@@ -42,7 +112,7 @@ def write_geojson(path: str | os.PathLike[str], shapes: Shapes, slide: Slide | N
         counts = table["label"][table["origin"] == "predicted"].value_counts().to_dict()
         batches = (table.iloc[start : start + BATCH_ROWS] for start in range(0, len(table), BATCH_ROWS))
     editable, accepted = _editable_labels(counts), _accepted(shapes)
-    with written_aside(Path(path)) as aside, aside.open("wb") as stream:
+    with atomic_write(Path(path)) as aside, aside.open("wb") as stream:
         stream.write(b'{"type":"FeatureCollection","features":[')
         separator = b"\n"
         for batch in batches:
@@ -65,7 +135,7 @@ def write_shapes(path: str | os.PathLike[str], shapes: Shapes, copy_of: Path | N
     accepted = {ACCEPTED_KEY: b"true"} if _accepted(shapes) else {}
     schema = schema.with_metadata({PARQUET_VERSION_KEY: PARQUET_VERSION} | original | accepted)
     with (
-        written_aside(Path(path)) as aside,
+        atomic_write(Path(path)) as aside,
         pyarrow.parquet.ParquetWriter(aside, schema, compression="zstd") as writer,
     ):
         for table in tables:

@@ -15,7 +15,7 @@ from lobule.settings import (
     PredictSettings,
     Settings,
 )
-from lobule.settings.comparison import CompareSettings
+from lobule.settings.commands import CompareSettings
 from lobule.settings.tuning import TuneSettings
 
 

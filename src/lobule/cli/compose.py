@@ -1,6 +1,8 @@
 """From overrides to validated settings, with Hydra."""
 
+import math
 import re
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -14,15 +16,119 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from lobule.cli.limits import check_limits
 from lobule.cli.overrides import parse_classes, quoted
-from lobule.cli.searching import is_range, settle_space, shipped_space
 from lobule.errors import UserError, listed
-from lobule.settings import Settings
-from lobule.settings.normalisation import USUAL_NORMALISATION
+from lobule.settings import PATCH_MULTIPLE, Settings
+from lobule.settings.training import USUAL_NORMALISATION
 from lobule.settings.tuning import TuneSettings
-from lobule.settings_text import flattened
+from lobule.settings_text import flattened, plain
 from lobule.study import shipped, study_root, working_study
+from lobule.training.tuning.search import space_of, with_values
+
+# The ranges that types alone don't express.
+
+Rule = tuple[Callable[[Any], bool], str]
+
+
+def between(low: float, high: float) -> Rule:
+    return lambda value: low <= value <= high, f"from {low:g} to {high:g}"
+
+
+def per_channel(rule: Rule) -> Rule:
+    """An empty list leaves the choice to the network."""
+    wording = f"three numbers, for red, green and blue, each {rule[1]}; divide those of 8-bit pixels by 255"
+    return lambda values: len(values) in (0, 3) and all(map(rule[0], values)), wording
+
+
+POSITIVE: Rule = (lambda value: 0 < value < math.inf, "above 0")
+SHARE: Rule = (lambda value: 0 < value < 1, "between 0 and 1")
+WHOLE_PATCH: Rule = (lambda side: 32 <= side <= 1024 and not side % 16, "a multiple of 16 from 32 to 1024")
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(
+        ("steps", "passes", "batch_size", "lr", "lr_decay", "tile_budget", "mpp", "match_um", "border.um"),
+        POSITIVE,
+    ),
+    **dict.fromkeys(
+        (
+            "weight_decay",
+            "loss.dice",
+            "loss.hausdorff",
+            "loss.agreement",
+            "margin_um",
+            "loss.boundary_weight",
+        ),
+        between(0, 1000),
+    ),
+    **dict.fromkeys(("augment.scale", "augment.stain", "augment.noise"), between(0, 1)),
+    "augment.rotation": between(0, 180),
+    "augment.distortion": between(0, 0.3),
+    "augment.blur": between(0, 10),
+    "set_aside": between(0, 0.5),
+    "checkpoint_minutes": between(0, 10_000),
+    "momentum": between(0, 1),
+    "largest_tile": between(1, 8),
+    "crops": between(1, 100),
+    "seed": between(0, 2**32 - 1),
+    "workers": between(0, 256),
+    "folds": between(2, 1000),
+    "repeats": between(1, 100),
+    "test_fraction": between(0, 0.9),
+    "threshold": SHARE,
+    "model.mean": per_channel(between(0, 1)),
+    "model.std": per_channel((lambda value: 0 < value <= 1, "above 0 and at most 1")),
+    "patch": (
+        lambda side: 64 <= side <= 4096 and not side % PATCH_MULTIPLE,
+        f"a multiple of {PATCH_MULTIPLE} from 64 to 4096",
+    ),
+    "scale": (
+        lambda scale: scale == "pixels" or (type(scale) in (int, float) and 0.05 <= scale <= 256),
+        "microns per pixel from 0.05 to 256, or `pixels`",
+    ),
+    "classes": (
+        lambda classes: isinstance(classes, list | dict),
+        "a list of classes, or a map from labels to classes",
+    ),
+}
+
+
+def check_limits(settings: Any) -> None:
+    given = flattened(plain(settings))
+    rules = RULES | (
+        {"patch": WHOLE_PATCH} if given.get("model.task") in ("classification", "grading") else {}
+    )
+    for key, value in given.items():
+        if value is not None and key in rules and not rules[key][0](value):
+            raise UserError(f"{key}={value} is out of range. It must be {rules[key][1]}.")
+
+
+# The part of `tune`'s command line that shapes its search space.
+
+PREFIX = "search."
+
+
+def is_range(override: str) -> bool:
+    return override.lstrip("+").startswith(PREFIX)
+
+
+def shipped_space(model: Any) -> list[str]:
+    """A tabular model has none of the networks' settings."""
+    general = ["search=general"] * (model.task != "tabular")
+    return [*general, f"search/task={quoted(model.task)}", f"search/model={quoted(model.name)}"]
+
+
+def settle_space(settings: TuneSettings, overrides: list[str]) -> None:
+    """A setting that is fixed on the command line is not searched, unless a range is given there too."""
+    parsed = OverridesParser.create().parse_overrides(overrides)
+    given = flattened({override.key_or_group: override.value() for override in parsed})
+    space = {key: span for key, span in flattened(settings.search).items() if key not in given}
+    space |= {key.removeprefix(PREFIX): span for key, span in given.items() if is_range(key)}
+    settings.search = {key: span for key, span in space.items() if span is not None}
+    for key, span in space_of(settings).items():
+        for end in span.ends:
+            check_limits(with_values(settings.training, {key: end}))
+
+
+# From overrides to validated settings, with Hydra.
 
 GROUPS = ("model", "data", "experiment", "launcher")
 SEARCH_GROUPS = ("search", "optional search/task", "optional search/model")

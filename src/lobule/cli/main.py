@@ -33,7 +33,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _run(options: argparse.Namespace, overrides: list[str]) -> None:
-    from lobule.cli.params import Params, pipeline_params, section_params
+    from lobule.cli.overrides import Params, pipeline_params, section_params
     from lobule.cli.planning import plan_jobs
     from lobule.settings_text import as_yaml
 
@@ -71,7 +71,7 @@ def _run(options: argparse.Namespace, overrides: list[str]) -> None:
         else:
             job.run()
     if queued:
-        from lobule.jobs.sweep import run_together
+        from lobule.jobs.running import run_together
 
         run_together(queued)
 
@@ -84,7 +84,7 @@ def _folder_name(varied: list[str]) -> str:
 
 def _check_watched(options: argparse.Namespace, settings: Any, study: Path) -> None:
     from lobule.cli.overrides import typed_keys
-    from lobule.commands.watched import prepare_study_files, refuse_unwatched
+    from lobule.commands.inputs import prepare_study_files, refuse_unwatched
 
     if study != working_study():
         raise UserError(

@@ -1,11 +1,179 @@
-"""The command line's flags and help. Settings are left over, for Hydra."""
+"""The command line's flags, and what `--help` says of each command. Settings are left over, for Hydra."""
 
 import argparse
 from pathlib import Path
+from typing import NamedTuple
 
 from lobule.analyses import analysis_names, load_analysis
 from lobule.cli.catalogue import COMMANDS, analysis_named
-from lobule.cli.help_pages import PAGES, HelpPage
+
+# What `--help` says of each command: what it does, an example, and the settings that users most often need.
+
+
+class HelpPage(NamedTuple):
+    summary: str
+    example: str
+    settings: dict[str, str]
+
+
+COHORT = {
+    "cohort=FILE": "the manifest, CSV or xlsx (default: the synthetic demo)",
+    "data=NAME": "a preset for a known data set",
+}
+LABELS = {
+    "classes={A:duct,B:ignore}": "rename, merge or ignore labels (default: each label is a class)",
+    "unmarked=background|unknown": "what unmarked tissue is, on whole slides without regions of interest",
+    "mpp=0.5": "the pixel size of images that state none",
+    "scale=2": "microns per pixel for the network, or `pixels` (default: from the objects' size)",
+}
+SPLIT = {
+    "folds=3 repeats=1": "stratified k-fold over patients",
+    "split_by=site|patient": "leave one site or one patient out instead",
+    "splits=FILE": "your own table of patient_id and fold",
+    "test_fraction=0.2": "seal a test set",
+}
+
+PAGES = {
+    "init": HelpPage(
+        "Start a study folder under git and DVC",
+        "out=my-study",
+        {"out=DIR": "the new folder"},
+    ),
+    "import": HelpPage(
+        "Write a manifest for a folder of images or a known data set",
+        "source=folder path=slides pattern={patient}_*",
+        {
+            "source=NAME": "folder, demo, tnbc, brca_m2c, idc or nki",
+            "path=DIR": "where the images are",
+            "pattern=TEXT": "for source=folder, where the patient's id is in each image's path",
+            "annotations=DIR": "for source=folder, if the annotation files lie elsewhere",
+            "out=DIR": "where cohort.csv goes (default: data/NAME)",
+        },
+    ),
+    "check": HelpPage(
+        "List every problem in a cohort, and draw its annotations",
+        "cohort=data/cohort.csv patients=data/patients.xlsx",
+        COHORT
+        | LABELS
+        | {
+            "patients=FILE readers=FILE": "tables to match against the cohort",
+            "out=DIR": "default: checks/NAME",
+        },
+    ),
+    "convert": HelpPage(
+        "Convert an annotation file to GeoJSON for QuPath",
+        "annotations=slide.xml out=slide.geojson",
+        {
+            "annotations=FILE": "any annotation format or mask",
+            "image=FILE": "the slide; needed for NDPA, scaled masks, and scans whose bounds don't start at 0",
+            "out=FILE": "default: the same name with .geojson, in the working folder",
+        },
+    ),
+    "split": HelpPage(
+        "Assign patients to folds",
+        "cohort=data/cohort.csv folds=5",
+        COHORT | SPLIT | {"out=DIR": "default: splits/NAME"},
+    ),
+    "tiles": HelpPage(
+        "Build the tiles that training samples from",
+        "cohort=data/cohort.csv",
+        COHORT
+        | LABELS
+        | {"tile_budget=64": "most megapixels stored per slide", "out=DIR": "default: tiles/"},
+    ),
+    "train": HelpPage(
+        "Train and score a model by patient-level cross-validation",
+        "model=imnet cohort=data/cohort.csv",
+        {
+            "model=NAME": "a file in conf/model (default: imnet)",
+            "experiment=NAME": "a file in conf/experiment, or the path of one, such as a search's best.yaml",
+        }
+        | COHORT
+        | LABELS
+        | SPLIT
+        | {
+            "steps=N seed=0": "per fold (default: from the amount of data)",
+            "final=true": "also fit one model on all patients outside the test set",
+            "table=FILE target=COLUMN": "for a tabular model, the measurements and what to predict",
+            "launcher=NAME": "where folds run",
+            "out=DIR": "default: runs/COHORT/MODEL-HASH",
+        },
+    ),
+    "tune": HelpPage(
+        "Search for a model's best settings with Optuna",
+        "model=imnet cohort=data/cohort.csv trials=30",
+        {"model=NAME": "a file in conf/model; any setting of `train` that you give is not searched"}
+        | COHORT
+        | {
+            "trials=30 minutes=N": "the budget; whichever ends first",
+            "'search.lr=0.001 to 0.01 log'": "change a range of conf/search, or drop it with null",
+            "metric=NAME": "what to optimise (default: the task's main metric)",
+            "prune=false": "run every trial to its end",
+            "nested=true": "search within each fold, for an honest score",
+            "storage=URI": "a team's PostgreSQL (default: a file in `out`)",
+            "launcher=NAME": "where trials run",
+            "out=DIR": "default: runs/COHORT/tune-MODEL-HASH",
+        },
+    ),
+    "predict": HelpPage(
+        "Apply a run, or a chain of runs, to slides",
+        "run=runs/demo/imnet-1a2b3c4d 'images=slides/*.svs'",
+        {
+            "run=DIR or run=[A,B,C]": "a run's folder, one model's, or a chain of them",
+            "cohort=FILE or images=GLOB": "the slides (default: the synthetic demo)",
+            "mpp=0.5": "the pixel size of images that state none",
+            "trained_mpp=0.25": "for a model trained in pixels, the pixel size of its training images",
+            "same_patients=true|false": "whether ids that the run was trained on are the same people here",
+            "within=LABEL": "only inside the cohort's outlines with this label, such as ROI",
+            "models=best|ensemble|one|any": "which folds predict a patient (default: best)",
+            "flips=true": "average four flipped views",
+            "probabilities=true": "also write probability maps",
+            "uncertainty=true": "also write how much folds and flips disagree",
+            "launcher=NAME": "where slides are predicted",
+            "out=DIR": "default: predictions/NAME",
+        },
+    ),
+    "evaluate": HelpPage(
+        "Score a run, or any tool's predictions, against a cohort",
+        "cohort=data/cohort.csv predictions=theirs/cohort.csv task=points",
+        COHORT
+        | {
+            "run=DIR": "a run to score on the test patients, or on an external cohort",
+            "predictions=FILE": "or else a manifest of the same images, with predicted shapes, masks or labels",
+            "task=NAME": "segmentation (default), points, boxes, classification or grading",
+            "table=FILE": "for a tabular run, the measurements to score it on",
+            "split=test": "score the sealed patients, and log that",
+            "match_um=3": "how near a predicted point must be to a true one",
+            "out=DIR": "default: evaluations/TASK-SPLIT-HASH",
+        },
+    ),
+    "compare": HelpPage(
+        "Compare runs, patient by patient",
+        "runs=[runs/demo/imnet-1a2b3c4d,runs/demo/unet-5e6f7a8b]",
+        {
+            "runs=[A,B,...]": "run folders or MLflow ids",
+            "metric=NAME": "the main one (default: the task's)",
+            "out=DIR": "default: comparisons/HASH",
+        },
+    ),
+    "analyse": HelpPage(
+        "Run an analysis",
+        "analysis=agreement table=readers.csv",
+        {"analysis=NAME --help": "that analysis's settings"},
+    ),
+    "export": HelpPage(
+        "Write a model as ONNX, with its pre-processing",
+        "run=runs/demo/imnet-1a2b3c4d",
+        {
+            "run=DIR": "a run's folder, or one model's",
+            "fold=NAME": "as in splits.csv (default: the final model, else the first fold's)",
+            "out=DIR": "default: exports/RUN",
+        },
+    ),
+}
+
+
+# The command line's flags and help. Settings are left over, for Hydra.
 
 
 def build_parser(arguments: list[str]) -> argparse.ArgumentParser:

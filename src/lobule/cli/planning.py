@@ -13,8 +13,7 @@ from lobule.cli.catalogue import COMMANDS
 from lobule.cli.compose import compose_settings
 from lobule.cli.overrides import jobs_for, override_for
 from lobule.cli.unused import given_keys, refuse_unused
-from lobule.commands.known_studies import remember_study
-from lobule.commands.study_choice import DECIDING, anchor_paths, choose_study, holders_of
+from lobule.commands.study_choice import DECIDING, anchor_paths, choose_study, holders_of, remember_study
 from lobule.study import in_study, tracking_root, working_study
 
 

@@ -19,8 +19,8 @@ import pandas as pd
 import shapely
 
 from lobule.annotations import is_region
-from lobule.annotations.labels import label_key
-from lobule.annotations.scanline import PolygonPainter
+from lobule.annotations.classes import label_key
+from lobule.annotations.geometry import PolygonPainter
 from lobule.cohort.cases import Case
 from lobule.frame import Box, Window
 

@@ -1,6 +1,7 @@
-"""One manifest row, opened."""
+"""One row of a manifest, opened: its slide, annotations, tissue and any probability map."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -12,17 +13,21 @@ import pandas as pd
 import shapely
 
 from lobule.annotations import Annotations, ClassMap, LabelledAreas, read_annotations
+from lobule.annotations.classes import label_key
 from lobule.cohort.manifest import Entry
-from lobule.digests import digest, digest_files
+from lobule.errors import refuse_newer
+from lobule.files import digest, digest_files, write_json
 from lobule.frame import Box, Window
 from lobule.settings import Settings
-from lobule.slides import Slide, Tissue, find_tissue, open_slide
+from lobule.slides import Raster, Slide, Tissue, find_tissue, open_raster, open_slide
+
+# One manifest row, opened.
 
 Built = TypeVar("Built")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """The settings that decide what a cohort's files mean."""
 
     mpp: float | None = None
@@ -32,7 +37,7 @@ class Reading:
     check_copies: bool = True
 
     @classmethod
-    def of(cls, settings: Settings) -> "Reading":
+    def of(cls, settings: Settings) -> "ReadOptions":
         unmarked = settings.unmarked and settings.unmarked.value
         return cls(settings.mpp, settings.icc, settings.masks.value, unmarked, settings.check_copies)
 
@@ -42,7 +47,7 @@ class Case:
     """Opens each part of a row when it is first needed."""
 
     entry: Entry
-    reading: Reading
+    reading: ReadOptions
     _built: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
@@ -126,3 +131,52 @@ def _shared_annotations(
 ) -> Annotations:
     """The hundreds of cores on a tissue microarray usually share one file, which is parsed once."""
     return read_annotations(files, open_slide(image, mpp), masks=masks)
+
+
+# A prediction's probability map: a tiled TIFF with a byte per class, listed in the manifest beside its shapes.
+
+FORMAT_VERSION = 2
+LEVELS = 256
+COLUMN = "probabilities"
+
+
+def write_header(path: Path, grid: Window, classes: Sequence[str]) -> None:
+    write_json(
+        path.with_suffix(".json"), {"version": FORMAT_VERSION, "classes": classes, "grid": grid._asdict()}
+    )
+
+
+@dataclass(frozen=True)
+class ProbabilityMap:
+    raster: Raster
+    grid: Window
+    channels: list[int]
+
+    @classmethod
+    def of(cls, prediction: Case, classes: Sequence[str]) -> "ProbabilityMap | None":
+        path = prediction.entry.extra.get(COLUMN)
+        if not path:
+            return None
+        header = json.loads(Path(path).with_suffix(".json").read_bytes())
+        refuse_newer(path, header["version"], FORMAT_VERSION)
+        stored = list(map(label_key, header["classes"]))
+        if not set(map(label_key, classes)) <= set(stored):
+            return None
+        return cls(
+            open_raster(path), Window(**header["grid"]), [stored.index(label_key(name)) for name in classes]
+        )
+
+    def sample(self, window: Window) -> np.ndarray:
+        """(class, height, width): the stored level under the centre of each of the window's pixels."""
+        grid = self.grid
+        columns, rows = (
+            ((start - origin + (np.arange(count) + 0.5) * window.downsample) / grid.downsample)
+            .astype(int)
+            .clip(0, limit - 1)
+            for start, origin, count, limit in (
+                (window.x, grid.x, window.width, grid.width),
+                (window.y, grid.y, window.height, grid.height),
+            )
+        )
+        stored = self.raster.read(columns[0], rows[0], columns[-1] - columns[0] + 1, rows[-1] - rows[0] + 1)
+        return np.moveaxis(stored, 2, 0)[self.channels].take(rows - rows[0], 1).take(columns - columns[0], 2)

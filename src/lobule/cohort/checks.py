@@ -1,15 +1,26 @@
-"""The quick checks: everything that the inventory and the tables reveal, all at once."""
+"""Checks of a cohort's labels and tables, and counts of what it holds."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import shapely
 
 from lobule.annotations import ClassMap, is_region
-from lobule.cohort.facts import Facts
-from lobule.cohort.inventory import Inventory
-from lobule.cohort.manifest import Entry
+from lobule.annotations.table import unknown_id_advice
+from lobule.cohort.cases import Case
+from lobule.cohort.identifiers import match_key
+from lobule.cohort.inventory import Inventory, RowFacts, class_name
+from lobule.cohort.manifest import Cohort, Entry
+from lobule.cohort.patients import scan_patients, unmatched_patients
+from lobule.cohort.readers import read_readers
 from lobule.cohort.splits import Split
 from lobule.errors import UserError, listed
+from lobule.tables import column_name
+
+# The quick checks: everything that the inventory and the tables reveal, all at once.
 
 MOST_PROBLEMS_SHOWN = 40
 # A few stray shapes are common; more mean that the file belongs to another image, frame or scale.
@@ -83,7 +94,7 @@ def _unmapped_labels(inventory: Inventory, class_map: ClassMap, kind: str) -> It
 
 
 def _unreviewed_slides(inventory: Inventory, class_map: ClassMap) -> Iterator[Problem]:
-    def has_regions(facts: Facts) -> bool:
+    def has_regions(facts: RowFacts) -> bool:
         labels = (*facts.region_labels, *facts.labels.get("areas", {}))
         return any(is_region(class_map.target(label)) for label in labels)
 
@@ -100,7 +111,7 @@ def _unreviewed_slides(inventory: Inventory, class_map: ClassMap) -> Iterator[Pr
         )
 
 
-def _outside(inventory: Inventory, entry: Entry, facts: Facts) -> Problem:
+def _outside(inventory: Inventory, entry: Entry, facts: RowFacts) -> Problem:
     many = len(facts.outside) > STRAY_SHARE * facts.shapes
     text = (
         f"{len(facts.outside)} of {facts.shapes} shapes in {listed(path.name for path in entry.annotations)} lie "
@@ -126,3 +137,195 @@ def fold_problems(inventory: Inventory, split: Split, class_map: ClassMap, kind:
             yield Problem(
                 "empty fold", f"{fold.name} has no annotated patient to train on. Annotate more patients."
             )
+
+
+# The checks that open every slide or another table, which `lobule check` adds to the quick ones.
+
+
+def shape_problems(inventory: Inventory, case: Case) -> Iterator[Problem]:
+    facts, shapes = inventory.facts[case.entry.slide_id], case.annotations.shapes
+    for note in facts.notes:
+        yield at_row(inventory, case.entry, "repaired or left out", note, "warning")
+    own = case.reaches(shapes["geometry"].to_numpy())
+    shapes = shapes[own & ~shapes["label"].map(is_region).to_numpy(bool)]
+    on_glass = shapes["id"][~case.tissue_within(shapely.bounds(shapes["geometry"].to_numpy()))]
+    if len(on_glass) and not facts.no_tissue:
+        text = (
+            f"{len(on_glass)} of {len(shapes)} shapes lie off the tissue of {case.entry.image.name} "
+            f"(ids {listed(on_glass, 5)}). Look at its picture: are they shifted, scaled or another slide's?"
+        )
+        yield at_row(inventory, case.entry, "off tissue", text, "warning")
+
+
+def patient_table_problems(path: Path, id_column: str | None, cohort: Cohort) -> Iterator[Problem]:
+    """Doubtful columns of the clinical table, and patients that it or the manifest lacks. Raises if unreadable."""
+    table, warnings = scan_patients(path, id_column)
+    yield from (Problem("patients table", text, severity="warning") for text in warnings)
+    only_in_table, only_in_cohort = unmatched_patients(table, cohort)
+    if cohort.patients and len(only_in_cohort) == len(cohort.patients):
+        text = (
+            f"{path} has none of the patients of {cohort.path}: its ids are {listed(only_in_table, 3)}, and the "
+            f"manifest's are {listed(only_in_cohort, 3)}. "
+            "Make them agree, or name the right column as `patient_column`."
+        )
+        yield Problem("unmatched patient", text)
+        return
+    if only_in_table:
+        text = f"{path}: patient {listed(only_in_table)} is not in the manifest. Compare the ids' spelling."
+        yield Problem("unmatched patient", text, severity="warning")
+    if only_in_cohort:
+        text = (
+            f"{path} has no row for patient {listed(only_in_cohort)}. Add one, or compare the ids' spelling."
+        )
+        yield Problem("unmatched patient", text, severity="warning")
+
+
+def reader_table_problems(path: Path, object_ids: Mapping[str, set[str]]) -> Iterator[Problem]:
+    """`object_ids` holds every slide's ids, with both kinds of id folded by `match_key`."""
+    reads = read_readers(path).drop_duplicates("row")
+    unmatched: dict[str, list[tuple[int, str]]] = defaultdict(list)
+    for row, slide, name in zip(reads["row"], reads["slide_id"], reads["object_id"], strict=True):
+        if match_key(name) not in object_ids.get(match_key(slide), ()):
+            unmatched[slide].append((row, name))
+    for slide, misses in unmatched.items():
+        rows, names = zip(*misses, strict=True)
+        lack = f"slide {slide} has no object {listed(dict.fromkeys(names), 5)}. Its picture shows the ids"
+        if match_key(slide) not in object_ids:
+            lack = f"the manifest has no slide {slide}. Use its slide_id"
+        advice = unknown_id_advice(names, object_ids.get(match_key(slide), ()))
+        yield Problem("unmatched read", f"{path}, row {listed(rows, 5)}: {lack}.{advice}")
+
+
+# How many patients, images and objects a cohort has, overall and by group.
+
+
+def describe_slides(inventory: Inventory, class_map: ClassMap) -> list[dict[str, Any]]:
+    """Objects are counted under their class, or under their label if it has none."""
+    slides = []
+    for entry, facts in inventory.rows():
+        objects: Counter[str] = Counter()
+        for labels in facts.labels.values():
+            for label, count in labels.items():
+                objects[class_name(class_map, label) or label] += count
+        slides.append(
+            {
+                "slide_id": entry.slide_id,
+                "patient_id": entry.patient_id,
+                "site": entry.site,
+                "label": entry.label,
+                "row": entry.row,
+                "width": facts.extent[2],
+                "height": facts.extent[3],
+                "mpp": facts.mpp,
+                "scanner": facts.scanner,
+                "annotated": bool(entry.annotations),
+                "objects": {name: count for name, count in objects.items() if count},
+            }
+        )
+    return slides
+
+
+def count_groups(slides: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    groups: dict[str, dict[str, list]] = {
+        by: defaultdict(list) for by in ("class", "label", "site", "scanner", "patient")
+    }
+    for slide in slides:
+        for name, count in slide["objects"].items():
+            groups["class"][name].append(slide | {"objects": {name: count}})
+        for by in ("label", "site", "scanner"):
+            groups[by][slide[by] or "not given"].append(slide)
+        groups["patient"][slide["patient_id"]].append(slide)
+    return {by: {name: _totals(named[name]) for name in sorted(named)} for by, named in groups.items()}
+
+
+def _totals(slides: list[dict[str, Any]]) -> dict[str, Any]:
+    objects: Counter[str] = Counter()
+    for slide in slides:
+        objects.update(slide["objects"])
+    patients = {slide["patient_id"] for slide in slides}
+    return {"patients": len(patients), "images": len(slides), "objects": dict(sorted(objects.items()))}
+
+
+# Which rows of a cohort hold predictions that nobody has reviewed. They may be trained on, but are not truth.
+
+PREDICTED = "unreviewed predictions"
+
+
+def predicted_rows(inventory: Inventory, kind: str) -> list[Entry]:
+    """The rows whose labels of `kind` ("areas", "points" or "images") a model gave and no person accepted."""
+    if kind == "images":
+        return [entry for entry in inventory.cohort.entries if _has_probability(entry)]
+    rows = inventory.rows()
+    # Where a model found nothing its file is empty, and only the manifest that `predict` wrote says whose it is.
+    from_predict = any(kind in facts.unreviewed and entry.extra.get("model") for entry, facts in rows)
+    return [
+        entry
+        for entry, facts in rows
+        if kind in facts.unreviewed
+        or (from_predict and entry.annotations and entry.extra.get("model") and not facts.shapes)
+    ]
+
+
+def _has_probability(entry: Entry) -> bool:
+    """A classifier writes its probabilities beside the label, in columns p_CLASS."""
+    return bool(entry.label and entry.extra.get(column_name(f"p_{entry.label}")))
+
+
+def all_accepted(inventory: Inventory) -> Inventory:
+    """The same cohort, with every label counted as a person's."""
+    entries = (
+        replace(entry, extra={name: cell for name, cell in entry.extra.items() if not name.startswith("p_")})
+        for entry in inventory.cohort.entries
+    )
+    facts = {slide: replace(each, unreviewed={}) for slide, each in inventory.facts.items()}
+    return replace(inventory, cohort=Cohort(inventory.cohort.path, tuple(entries)), facts=facts)
+
+
+def scorable_rows(inventory: Inventory, entries: Sequence[Entry], kind: str) -> list[Entry]:
+    """Those of these labelled rows that are truth. It is an error if all of them are predictions."""
+    predicted = {entry.slide_id for entry in predicted_rows(inventory, kind)}
+    kept = [entry for entry in entries if entry.slide_id not in predicted]
+    if entries and not kept:
+        raise UserError(
+            f"{_described(inventory, entries, kind)}, so there is no truth to score against. {_remedy(kind)}"
+        )
+    return kept
+
+
+def prediction_problems(inventory: Inventory, kind: str, predicted_truth: bool) -> Iterator[Problem]:
+    """A warning that says which rows are unreviewed predictions, and what becomes of them."""
+    if predicted := predicted_rows(inventory, kind):
+        fate = (
+            "They are scored against, since predicted_truth=true."
+            if predicted_truth
+            else f"They are trained on, but not scored against. {_remedy(kind)}"
+        )
+        yield Problem(PREDICTED, f"{_described(inventory, predicted, kind)}. {fate}", severity="warning")
+
+
+def scored_against_predictions(images: int) -> str:
+    """The warning on a page of results under `predicted_truth=true`."""
+    return (
+        f"For {images:,} of the images, the truth is a model's predictions that nobody has reviewed "
+        "(predicted_truth=true). There the scores measure agreement between two models, not accuracy."
+    )
+
+
+def _described(inventory: Inventory, entries: Sequence[Entry], kind: str) -> str:
+    readable = (inventory.facts[entry.slide_id] for entry in entries if entry.slide_id in inventory.facts)
+    files = (name for facts in readable for name in facts.unreviewed.get(kind, ()))
+    what = "labels" if kind == "images" else f"{kind} in {listed(dict.fromkeys(files), 3) or 'the files'}"
+    rows = listed(sorted(entry.row for entry in entries))
+    return (
+        f"{inventory.cohort.path}, row {rows}: the {what} are a model's predictions that nobody has reviewed"
+    )
+
+
+def _remedy(kind: str) -> str:
+    accept = (
+        "Once you have checked a row's label, clear its probabilities in the columns p_CLASS."
+        if kind == "images"
+        else "To accept them, correct them in QuPath or draw a region with the class ROI over those that you have "
+        "checked, and export them again."
+    )
+    return f"{accept} To score against them as they are, set predicted_truth=true."

@@ -1,24 +1,190 @@
-"""What each manifest row holds, remembered until its files change so that large slides are hashed once."""
+"""What each row of a manifest holds, remembered until its files change so that large slides are read once."""
 
 import json
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from lobule.annotations import ClassMap
-from lobule.cohort.cases import Case, Reading
-from lobule.cohort.facts import Facts, class_name, gather_facts
-from lobule.cohort.image_identity import ImageIdentity, identify_image
+import numpy as np
+import shapely
+import xxhash
+
+from lobule.annotations import IGNORE, ClassMap, is_region
+from lobule.annotations.table import DIMENSIONS
+from lobule.cohort.alignment import Alignment, measure_alignment
+from lobule.cohort.cases import Case, ReadOptions
 from lobule.cohort.manifest import Cohort, Entry
 from lobule.cohort.near_copies import image_signature
-from lobule.digests import digest
-from lobule.errors import UserError
-from lobule.files import write_text
-from lobule.jobs.spreading import spread
+from lobule.errors import UserError, listed
+from lobule.files import digest, digest_files, write_text
+from lobule.frame import Window
+from lobule.jobs.running import process_map
+from lobule.slides import Slide, open_slide
+
+# Knowing an image again, whatever it is called.
+
+LARGEST_READ_WHOLE = 4096
+SAMPLED_SIDE = 512
+
+
+class ImageIdentity(NamedTuple):
+    of_files: str
+    of_pixels: str
+    """The same for an image that is saved again in another lossless format."""
+    blank: bool
+
+
+def identify_image(slide: Slide) -> ImageIdentity:
+    as_stored = open_slide(slide.path) if slide.icc else slide
+    of_files, hasher, blank = digest_files(slide.files), xxhash.xxh3_128(), True
+    for window in _samples(slide):
+        rgb = as_stored.read_window(window).ravel()
+        hasher.update(rgb.data)
+        blank = blank and bool((rgb[3:] == rgb[:-3]).all())  # Each pixel is like the one before.
+    if blank and slide.whole_slide:  # The samples missed its tissue.
+        return ImageIdentity(of_files, of_files, blank=False)
+    return ImageIdentity(of_files, digest(hasher.hexdigest(), slide.width, slide.height), blank)
+
+
+def _samples(slide: Slide) -> list[Window]:
+    """A large slide is known by a few squares of its pixels, which survive relabelling and anonymising."""
+    if max(slide.width, slide.height) <= LARGEST_READ_WHOLE:
+        return [Window(0, 0, slide.width, slide.height)]
+    x, y, width, height = slide.bounds
+    return [
+        Window(x + width * across // 4, y + height * down // 4, SAMPLED_SIDE, SAMPLED_SIDE)
+        for across in (1, 2, 3)
+        for down in (1, 2, 3)
+    ]
+
+
+# The little that checks, splits and plans need to know about one manifest row.
+
+DIAMETERS_KEPT = 50
+# A plain image up to this side, with nothing drawn on it, is a tile, and a set of tiles has blank ones.
+LARGEST_TILE = 1024
+GLANCE_SIDE = 256
+
+
+@dataclass(frozen=True)
+class RowFacts:
+    content: str
+    """Of the pixels, so that an image saved again in another lossless format is still known."""
+    inputs: str
+    """Of the image's and annotations' bytes and the pixel size."""
+    blank: bool
+    extent: list[int]
+    mpp: float | None
+    whole_slide: bool
+    scanner: str | None
+    labels: dict[str, dict[str, int]] = field(default_factory=dict)
+    """Shapes per label, under "areas" and "points"."""
+    diameters: dict[str, list[float]] = field(default_factory=dict)
+    """Evenly spaced quantiles of each area label's equivalent diameters, in level-0 pixels."""
+    shapes: int = 0
+    in_region: int = 0
+    outside: list[str] = field(default_factory=list)
+    """Ids of shapes that lie wholly off the image."""
+    region_labels: list[str] = field(default_factory=list)
+    masked: bool = False
+    notes: list[str] = field(default_factory=list)
+    no_tissue: bool = False
+    """Never set for a tile."""
+    alignment: list[Any] = field(default_factory=list)
+    """Records for `Alignment.from_json`."""
+    unreviewed: dict[str, list[str]] = field(default_factory=dict)
+    """Under "areas" and "points", the names of the files with such predictions that nobody has accepted."""
+
+
+def class_name(class_map: ClassMap, label: str) -> str | None:
+    """The foreground class that a label maps to, if it does."""
+    index = class_map.index(label) or 0
+    return class_map.names[index - 1] if 0 < index < IGNORE else None
+
+
+def gather_facts(case: Case, identity: ImageIdentity) -> RowFacts:
+    slide, entry = case.slide, case.entry
+    if not case.extent.width or not case.extent.height:
+        raise UserError(f"the region lies outside {entry.image}, which is {slide.width} x {slide.height} px.")
+    alignment = measure_alignment(case) if entry.annotations else []
+    return RowFacts(
+        content=identity.of_pixels,
+        inputs=digest(identity.of_files, digest_files(entry.annotations), slide.mpp),
+        blank=identity.blank,
+        extent=list(case.extent),
+        mpp=slide.mpp,
+        whole_slide=slide.whole_slide,
+        scanner=slide.scanner,
+        no_tissue=_lacks_tissue(case, alignment),
+        alignment=[record.to_json() for record in alignment],
+        **(_annotation_facts(case) if entry.annotations else {}),
+    )
+
+
+def _lacks_tissue(case: Case, alignment: list[Alignment]) -> bool:
+    is_small = not case.slide.whole_slide and max(case.extent[2:]) <= LARGEST_TILE
+    if is_small and not alignment:
+        return False
+    # Shapes that follow their image closely show that there is something to follow.
+    if any(record.given.is_good for record in alignment):
+        return False
+    # Finding tissue takes a second on a whole slide, and a glance at its pink and purple spares that for most.
+    rgb, _ = case.slide.thumbnail(GLANCE_SIDE, case.extent)
+    sample = rgb[::2, ::2].reshape(-1, 3)
+    red, green, blue = (np.quantile(sample, 0.99, axis=0) - sample).T
+    stained = (green > red + 10) & (green > blue + 10) & (sample.max(axis=1) > 120)
+    return bool(stained.mean() < 0.01 and not case.tissue.mask.any())
+
+
+def _annotation_facts(case: Case) -> dict:
+    annotations = case.annotations
+    shapes, notes = annotations.shapes, list(annotations.notes)
+    geometries, names = shapes["geometry"].to_numpy(), shapes["label"].to_numpy()
+    dimensions, own = shapely.get_dimensions(geometries), case.reaches(geometries)
+    labels = {}
+    for kind, dimension in DIMENSIONS.items():
+        anywhere, here = set(names[dimensions == dimension]), Counter(names[own & (dimensions == dimension)])
+        labels[kind] = {label: here[label] for label in sorted(anywhere) if not is_region(label)}
+    diameters = {
+        label: _diameters(geometries[own & (dimensions == DIMENSIONS["areas"]) & (names == label)])
+        for label, count in labels["areas"].items()
+        if count
+    }
+    unreviewed: dict[str, list[str]] = {}
+    for file in annotations.unreviewed:
+        predicted = own & ((shapes["file"] == file) & (shapes["origin"] == "predicted")).to_numpy()
+        for kind, dimension in DIMENSIONS.items():
+            if (dimensions[predicted] == dimension).any():
+                unreviewed.setdefault(kind, []).append(annotations.files[file].name)
+    if (lines := dimensions == 1).any():
+        notes.append(
+            f"lines are neither areas nor points, and play no part: {listed(shapes['id'][lines], 5)}"
+        )
+    return {
+        "labels": labels,
+        "diameters": diameters,
+        "shapes": len(shapes),
+        "in_region": int(own.sum()),
+        "outside": case.shapes_off_image(),
+        "region_labels": sorted(filter(is_region, set(names))),
+        "masked": bool(annotations.masks),
+        "notes": notes,
+        "unreviewed": unreviewed,
+    }
+
+
+def _diameters(outlines: np.ndarray) -> list[float]:
+    kept = min(len(outlines), DIAMETERS_KEPT)
+    return np.quantile(2 * np.sqrt(shapely.area(outlines) / np.pi), (np.arange(kept) + 0.5) / kept).tolist()
+
+
+# What each manifest row holds, remembered until its files change so that large slides are hashed once.
 
 CACHE_VERSION = 2
 # Enough for the finest level of a signature, on a slide that is twice as long as it is wide.
@@ -30,8 +196,8 @@ class Inventory:
     """`facts` and `unreadable` are keyed by slide id; every row is in one of them."""
 
     cohort: Cohort
-    reading: Reading
-    facts: dict[str, Facts]
+    reading: ReadOptions
+    facts: dict[str, RowFacts]
     unreadable: dict[str, str]
     signatures: dict[str, str] = field(default_factory=dict)
     """By slide id, what a near copy is known by. Blank images have none, and none has with `check_copies=false`."""
@@ -40,7 +206,7 @@ class Inventory:
     def synthetic(self) -> bool:
         return any(str(entry.extra.get("synthetic", "")).lower() == "true" for entry in self.cohort.entries)
 
-    def rows(self) -> list[tuple[Entry, Facts]]:
+    def rows(self) -> list[tuple[Entry, RowFacts]]:
         return [(e, self.facts[e.slide_id]) for e in self.cohort.entries if e.slide_id in self.facts]
 
     def labels(self, entry: Entry, kind: str) -> dict[str, int]:
@@ -68,19 +234,19 @@ class Inventory:
         return digest(rows, self.reading.icc, self.reading.masks, self.reading.unmarked)
 
 
-def image_inventory(cohort: Cohort, reading: Reading, root: Path) -> Inventory:
+def image_inventory(cohort: Cohort, reading: ReadOptions, root: Path) -> Inventory:
     """Its facts are of the images alone, so no annotation file is read for it."""
     bare = (replace(entry, annotations=()) if entry.annotations else entry for entry in cohort.entries)
     return replace(take_inventory(Cohort(cohort.path, tuple(bare)), reading, root), cohort=cohort)
 
 
-def take_inventory(cohort: Cohort, reading: Reading, root: Path) -> Inventory:
+def take_inventory(cohort: Cohort, reading: ReadOptions, root: Path) -> Inventory:
     cache = _cache_file(cohort, root)
     known = json.loads(cache.read_bytes()) if cache.exists() else {}
     keys = [_key(entry, reading) for entry in cohort.entries]
     rows = dict(zip(keys, cohort.entries, strict=True))
     stale = {key: entry for key, entry in rows.items() if not _is_current(known.get(key))}
-    read = spread(partial(_record, reading, {}), list(stale.values()), "Reading the cohort")
+    read = process_map(partial(_record, reading, {}), list(stale.values()), "Reading the cohort")
     fresh = dict(zip(stale, read, strict=True))
     records, facts, unreadable, signatures = {}, {}, {}, {}
     for key, entry in zip(keys, cohort.entries, strict=True):
@@ -88,7 +254,7 @@ def take_inventory(cohort: Cohort, reading: Reading, root: Path) -> Inventory:
         if isinstance(record, str):
             unreadable[entry.slide_id] = record
         else:
-            records[key], facts[entry.slide_id] = record, Facts(**record["facts"])
+            records[key], facts[entry.slide_id] = record, RowFacts(**record["facts"])
             if record["signature"] and reading.check_copies:
                 signatures[entry.slide_id] = record["signature"]
     if records != known:
@@ -106,7 +272,7 @@ def _cache_file(cohort: Cohort, root: Path) -> Path:
     return root / ".lobule" / "inventory" / f"{name}.json"
 
 
-def _key(entry: Entry, reading: Reading) -> str:
+def _key(entry: Entry, reading: ReadOptions) -> str:
     paths = [str(path) for path in (entry.image, *entry.annotations)]
     return digest(paths, entry.mpp, entry.region, reading.mpp, reading.masks)
 
@@ -118,7 +284,7 @@ def _is_current(record: dict | None) -> bool:
         return False
 
 
-def _record(reading: Reading, identities: dict[Path, ImageIdentity], entry: Entry) -> dict | str:
+def _record(reading: ReadOptions, identities: dict[Path, ImageIdentity], entry: Entry) -> dict | str:
     """Or why the row can't be read."""
     case = Case(entry, reading)
     try:

@@ -14,14 +14,13 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
-from lobule.cohort.cases import Reading
+from lobule.cohort.cases import ReadOptions
 from lobule.cohort.identifiers import SimilarIds, file_stem, match_key
 from lobule.cohort.inventory import Inventory, image_inventory
 from lobule.cohort.manifest import Cohort, scan_manifest
 from lobule.cohort.near_copies import copies_between
-from lobule.digests import digest
 from lobule.errors import UserError, listed, refuse_newer
-from lobule.files import write_json
+from lobule.files import digest, write_json
 from lobule.frame import Box
 from lobule.settings import Splitting
 
@@ -30,7 +29,7 @@ KEY_LENGTH = 16
 
 
 @dataclass
-class Place:
+class Assignment:
     test: bool | None = None
     """None until the patient has been put on a side."""
     folds: dict[str, int] = field(default_factory=dict)
@@ -46,7 +45,7 @@ class Ledger:
     manifests: list[str] = field(default_factory=list)
     test_fraction: float = 0.0
     test_scorings: list[dict[str, str]] = field(default_factory=list)
-    places: dict[str, Place] = field(default_factory=dict)
+    places: dict[str, Assignment] = field(default_factory=dict)
     images: dict[str, str] = field(default_factory=dict)
     """Whose each image is, by its content. This knows a patient again under another id or manifest."""
     signatures: dict[str, str] = field(default_factory=dict)
@@ -81,14 +80,14 @@ class Stored(NamedTuple):
     key: str
 
     @property
-    def place(self) -> Place:
+    def place(self) -> Assignment:
         return self.ledger.places[self.key]
 
 
 @contextmanager
 def cohort_ledger(
     inventory: Inventory, root: Path, save: bool, settings: Splitting | None = None
-) -> Iterator[tuple[Ledger, dict[str, Place]]]:
+) -> Iterator[tuple[Ledger, dict[str, Assignment]]]:
     """This cohort's ledger and each patient's place in it. With `save`, it is locked, and saved if the block ends well.
 
     Ids such as `01` recur in unrelated cohorts, so a ledger is matched by images or by the manifest's path. With
@@ -182,14 +181,14 @@ def _owners(patient: str, images: set[str], related: list[Ledger]) -> list[Store
 
 def _place(
     patient: str, images: set[str], owners: list[Stored], namesakes: list[Stored], ledger: Ledger
-) -> Place:
+) -> Assignment:
     """Images outrank ids: a patient who is renamed, or pooled from another cohort, takes their place along."""
     key, earlier = match_key(patient), [*owners, *namesakes]
     if owners and key in ledger.places:
         known, owner = owners[0]
         key = owner if known is ledger else f"{known.name}/{owner}"
     if key not in ledger.places:
-        ledger.places[key] = deepcopy(earlier[0].place) if earlier else Place()
+        ledger.places[key] = deepcopy(earlier[0].place) if earlier else Assignment()
     if any(each.place.test for each in earlier):
         ledger.places[key].test = True
     ledger.images.update(dict.fromkeys(sorted(images), key))
@@ -281,7 +280,9 @@ def _add_signatures(ledger: Ledger, root: Path) -> None:
     """Version 1 had none, so they are read from the ledger's manifests, as far as those are still there."""
     for manifest in ledger.manifests:
         with suppress(UserError, OSError):
-            _, signatures = _images_of(image_inventory(scan_manifest(root / manifest)[0], Reading(), root))
+            _, signatures = _images_of(
+                image_inventory(scan_manifest(root / manifest)[0], ReadOptions(), root)
+            )
             ledger.signatures |= {key: each for key, each in signatures.items() if key in ledger.images}
 
 
@@ -289,7 +290,7 @@ def _read(path: Path) -> Ledger:
     try:
         stored = json.loads(path.read_bytes())
         refuse_newer(path, stored["version"], FORMAT_VERSION)
-        places = {key: Place(**place) for key, place in stored["places"].items()}
+        places = {key: Assignment(**place) for key, place in stored["places"].items()}
         return Ledger(**stored | {"name": path.parent.name, "places": places})
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(

@@ -9,10 +9,9 @@ from typing import cast
 
 import pandas as pd
 
-from lobule.cohort.identifiers import match_key
+from lobule.cohort.identifiers import PATIENT, match_key, read_patient_rows
 from lobule.cohort.manifest import Cohort
 from lobule.cohort.manifest.entries import Side
-from lobule.cohort.patient_column import PATIENT, read_patient_rows
 from lobule.cohort.patients import read_clinical_rows
 from lobule.cohort.train_test import checked_marks, has_folds, names_sides, role_of, roles_mentioned
 from lobule.errors import UserError, listed

@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from lobule.cohort.identifiers import match_key, one_spelling
+from lobule.cohort.identifiers import PATIENT, match_key, one_spelling, read_patient_rows
 from lobule.cohort.manifest import Cohort
-from lobule.cohort.patient_column import PATIENT, read_patient_rows
 from lobule.console import say
 from lobule.errors import UserError, listed
 from lobule.tables import Table, is_missing, parse_numbers

@@ -14,8 +14,7 @@ from typing import NamedTuple
 from lobule.annotations import ClassMap
 from lobule.cohort.alignment import CUES, SCALES, Alignment, Fit, View
 from lobule.cohort.checks import Problem, at_row
-from lobule.cohort.facts import class_name
-from lobule.cohort.inventory import Inventory
+from lobule.cohort.inventory import Inventory, class_name
 from lobule.cohort.manifest import Entry
 from lobule.errors import listed
 

@@ -7,8 +7,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from lobule.cohort.identifiers import match_key, one_spelling
-from lobule.cohort.patient_column import find_patient_column, is_patient_header, with_patient_column
+from lobule.cohort.identifiers import (
+    find_patient_column,
+    is_patient_header,
+    match_key,
+    one_spelling,
+    with_patient_column,
+)
 from lobule.cohort.train_test import find_marks
 from lobule.console import say
 from lobule.errors import UserError, listed

@@ -1,23 +1,141 @@
-"""Which patients each fold holds out."""
+"""Which patients are sealed for testing, and which of the others each fold holds out."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 
 from lobule.cohort.identifiers import file_stem, match_key
 from lobule.cohort.inventory import Inventory
-from lobule.cohort.ledger import Place, cohort_ledger
+from lobule.cohort.ledger import Assignment, Ledger, cohort_ledger
 from lobule.cohort.manifest import Cohort
 from lobule.cohort.own_split import TEST, in_order, own_split, with_marked_sides
 from lobule.cohort.patients import read_patients
-from lobule.cohort.sealed import seal
-from lobule.cohort.stratify import deal, strata
-from lobule.digests import digest
+from lobule.console import say
 from lobule.errors import UserError, listed
+from lobule.files import digest
 from lobule.settings import SplitBy, Splitting
 from lobule.tables import write_table
+
+# Dealing patients to folds and to the test set, evenly across strata, around those already placed.
+
+
+class Stratum(NamedTuple):
+    outcome: tuple[bool, tuple[str, ...]]
+    """Whether the patient is annotated, and their labels."""
+    sites: tuple[str, ...]
+
+
+def strata(cohort: Cohort) -> dict[str, Stratum]:
+    return {
+        patient: Stratum(
+            (any(e.annotations for e in entries), tuple(sorted({e.label for e in entries if e.label}))),
+            tuple(sorted({e.site for e in entries if e.site})),
+        )
+        for patient, entries in cohort.patients.items()
+    }
+
+
+def deal(
+    patients: Mapping[str, Stratum], placed: Mapping[str, int], folds: int, seed: object
+) -> dict[str, int]:
+    """Give each patient a fold. Outcomes are balanced first, then fold sizes, then sites."""
+    assigned = {patient: placed[patient] for patient in patients if patient in placed}
+    counts: Counter = Counter()
+
+    def traits(patient: str) -> tuple:
+        stratum = patients[patient]
+        return ("outcome", stratum.outcome), "everyone", ("stratum", stratum), ("sites", stratum.sites)
+
+    for patient, fold in assigned.items():
+        counts.update((trait, fold) for trait in traits(patient))
+    for patient in _shuffled_within_strata(patients, seed):
+        if patient not in assigned:
+            crowding = [[counts[trait, fold] for trait in traits(patient)] for fold in range(folds)]
+            assigned[patient] = crowding.index(min(crowding))
+            counts.update((trait, assigned[patient]) for trait in traits(patient))
+    return assigned
+
+
+def draw(candidates: Mapping[str, Stratum], count: int, seed: object) -> set[str]:
+    """Take `count` patients at even steps through the strata."""
+    order = _shuffled_within_strata(candidates, seed)
+    count = min(count, len(order))
+    return {order[int((index + 0.5) * len(order) / count)] for index in range(count)}
+
+
+def _shuffled_within_strata(patients: Mapping[str, Stratum], seed: object) -> list[str]:
+    return sorted(patients, key=lambda patient: (patients[patient], digest(seed, match_key(patient))))
+
+
+# The test set: who is in it, and how often it has been scored.
+
+
+def sealed_patients(inventory: Inventory, settings: Splitting, root: Path) -> set[str]:
+    if settings.test_fraction:
+        raise UserError(
+            "test_fraction: a test set is drawn before training, by `lobule split`. Leave it out here."
+        )
+    cohort = with_marked_sides(inventory.cohort, settings.splits, settings.patients, settings.patient_column)
+    with cohort_ledger(inventory, root, save=True, settings=settings) as (ledger, places):
+        return seal(cohort, own_split(cohort, settings.splits), ledger, places, settings)
+
+
+def note_test_scoring(inventory: Inventory, root: Path, what: str) -> int:
+    """Log it for the study, and return how many times that now makes."""
+    with cohort_ledger(inventory, root, save=True) as (ledger, _):
+        ledger.test_scorings.append({"when": datetime.now(UTC).isoformat(timespec="seconds"), "what": what})
+        return len(ledger.test_scorings)
+
+
+def seal(
+    cohort: Cohort,
+    own: list[dict[str, str]],
+    ledger: Ledger,
+    places: dict[str, Assignment],
+    settings: Splitting,
+) -> set[str]:
+    """Those that the user names, and those drawn. A sealed patient stays sealed, whatever later runs ask."""
+    said = {e.patient_id: e.split == TEST for e in cohort.entries if e.split}
+    for patient, fold in own[0].items() if own else ():
+        if said.get(patient) and fold != TEST:
+            raise UserError(
+                f"Patient {patient} has split=test in {cohort.path} and also fold {fold}. Keep one."
+            )
+        said[patient] = fold == TEST
+    if released := [patient for patient, test in said.items() if places[patient].test and not test]:
+        raise UserError(
+            f"Patient {listed(released)} was sealed for testing, and is now marked for training. Mark them test, "
+            f"or give up the test set and folds by deleting splits/{ledger.name}."
+        )
+    sealed = {patient for patient, place in places.items() if place.test or said.get(patient)}
+    # Once a fraction has been drawn, only newcomers can join it.
+    settled = {
+        patient for patient, place in places.items() if place.test is not None and ledger.test_fraction
+    }
+    ledger.test_fraction = settings.test_fraction or ledger.test_fraction
+    if ledger.test_fraction:
+        taken = sealed | settled | said.keys()
+        free = {patient: stratum for patient, stratum in strata(cohort).items() if patient not in taken}
+        wanted = max(1, round(ledger.test_fraction * len(cohort.patients)))
+        sealed |= draw(free, wanted - len(sealed), ("test", settings.split_seed))
+        if settings.test_fraction and not sealed:
+            raise UserError(
+                f"test_fraction: no patient of {cohort.path} is free to be sealed, since each has a `split` or "
+                "`fold` already. Mark the test patients there, or leave those cells empty."
+            )
+    if used := sorted(patient for patient in sealed if places[patient].test is False):
+        say(f"Warning  Sealing {listed(used)}, whom earlier runs may have trained on.", style="yellow")
+    for patient, place in places.items():
+        place.test = bool(place.test) or patient in sealed
+    return {patient for patient, place in places.items() if place.test}
+
+
+# Which patients each fold holds out.
 
 
 @dataclass(frozen=True)
@@ -88,14 +206,16 @@ def _scheme(folds: int, settings: Splitting, repeat: int) -> str:
     return f"folds={folds} split_seed={settings.split_seed} repeat={repeat}"
 
 
-def _remember(own: dict[str, str], places: dict[str, Place], settings: Splitting) -> None:
+def _remember(own: dict[str, str], places: dict[str, Assignment], settings: Splitting) -> None:
     """The user's k folds become the study's, for other manifests of these patients, unless it has k already."""
     names = in_order(set(own.values()))
     for patient, fold in own.items():
         places[patient].folds.setdefault(_scheme(len(names), settings, 0), names.index(fold))
 
 
-def _k_fold(cohort: Cohort, places: dict[str, Place], settings: Splitting, repeat: int) -> dict[str, str]:
+def _k_fold(
+    cohort: Cohort, places: dict[str, Assignment], settings: Splitting, repeat: int
+) -> dict[str, str]:
     scheme = _scheme(settings.folds, settings, repeat)
     placed = {patient: place.folds[scheme] for patient, place in places.items() if scheme in place.folds}
     assigned = deal(strata(cohort), placed, settings.folds, scheme)

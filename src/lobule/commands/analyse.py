@@ -10,9 +10,8 @@ from lobule.analyses.findings import Excluded, Findings
 from lobule.cohort.identifiers import file_stem
 from lobule.cohort.ledger import cohort_name
 from lobule.console import say
-from lobule.digests import digest, digest_files
-from lobule.evaluation.files import write_metrics
-from lobule.files import write_text
+from lobule.evaluation.estimates import write_metrics
+from lobule.files import digest, digest_files, write_text
 from lobule.outputs import Output, folder_name, writing_results
 from lobule.report.document import FIGURES, Section, write_document
 from lobule.settings import AnalyseSettings

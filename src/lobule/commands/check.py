@@ -1,29 +1,138 @@
 """`lobule check`."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from operator import call
 from pathlib import Path
 
 from lobule.annotations import ClassMap
-from lobule.cohort.census import count_groups, describe_slides
-from lobule.cohort.checks import Problem, fold_problems, label_problems, refuse_errors
+from lobule.cohort.checks import (
+    Problem,
+    at_row,
+    count_groups,
+    describe_slides,
+    fold_problems,
+    label_problems,
+    patient_table_problems,
+    prediction_problems,
+    reader_table_problems,
+    refuse_errors,
+    shape_problems,
+)
+from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.ledger import cohort_name
+from lobule.cohort.manifest import Entry
 from lobule.cohort.plausibility import PIXEL_SIZE
-from lobule.cohort.slow_checks import patient_table_problems, reader_table_problems
 from lobule.cohort.splits import split_cohort
-from lobule.cohort.truth import prediction_problems
-from lobule.commands.check_images import inspect_images, noted
-from lobule.commands.manifest_choice import chosen_manifest
+from lobule.commands.inputs import chosen_manifest
 from lobule.console import say
+from lobule.data.tiling import estimate_bytes, tile_grid
+from lobule.errors import UserError
 from lobule.files import write_json
+from lobule.jobs.running import process_map
 from lobule.outputs import writing_results
-from lobule.report.check import write_check_report
+from lobule.report.check import SlidePicture, draw_slide, write_check_report
 from lobule.settings import Settings
 from lobule.study import study_root
 from lobule.tasks import Task, load_task, task_variants
 from lobule.tasks.labelling import find_classes
 from lobule.tasks.plan import Plan, make_plan
 from lobule.training.preparation import content_problems, labelled_for, survey, warn
+
+# The part of `lobule check` that opens each image.
+
+MOST_PICTURES = 400
+
+
+@dataclass
+class Inspection:
+    object_ids: dict[str, set[str]]
+    """For the readers' table: the keys of each slide's shapes."""
+    pictures: dict[str, SlidePicture] = field(default_factory=dict)
+    tile_bytes: int = 0
+
+
+def inspect_images(
+    inventory: Inventory, task: Task, plan: Plan | None, settings: Settings, problems: list[Problem]
+) -> Inspection:
+    """Adds to `problems`."""
+    troubled = {problem.slide_id for problem in problems if problem.severity == "error"}
+    shown = _worth_showing(inventory, problems)
+    drawn = sorted(
+        {label for facts in inventory.facts.values() for labels in facts.labels.values() for label in labels}
+    )
+    found = Inspection({match_key(entry.slide_id): set() for entry in inventory.cohort.entries})
+    rows = [entry for entry, _ in inventory.rows()]
+    looks = [
+        partial(
+            _inspect,
+            inventory.of_rows([entry]),
+            task,
+            None if entry.slide_id in troubled else plan,
+            settings,
+            drawn if entry.slide_id in shown else None,
+        )
+        for entry in rows
+    ]
+    for entry, (one, own) in zip(rows, process_map(call, looks, "Looking at each image"), strict=True):
+        problems += own
+        found.object_ids |= one.object_ids
+        found.pictures |= one.pictures
+        found.tile_bytes += one.tile_bytes
+        if own and not one.pictures and len(found.pictures) < 2 * MOST_PICTURES:
+            # If it can't be drawn, that is among its problems already.
+            with suppress(UserError, OSError):
+                found.pictures[entry.slide_id] = draw_slide(inventory.case(entry), drawn)
+    return found
+
+
+def _inspect(
+    row: Inventory, task: Task, plan: Plan | None, settings: Settings, drawn: list[str] | None
+) -> tuple[Inspection, list[Problem]]:
+    """It gets a picture if the cohort's `drawn` labels are given."""
+    (entry,), found = row.cohort.entries, Inspection({})
+    case = row.case(entry)
+    problems: list[Problem] = []
+    with noted(problems, "unreadable", entry):
+        if entry.annotations:
+            problems += shape_problems(row, case)
+        if entry.annotations and settings.readers:
+            found.object_ids[match_key(entry.slide_id)] = set(map(match_key, case.annotations.shapes["id"]))
+        if drawn is not None:
+            found.pictures[entry.slide_id] = draw_slide(case, drawn)
+    if plan and entry.has_labels(task.label_kind):
+        with noted(problems, "labels", entry):
+            labels, grid = task.labels(case, plan), tile_grid(row, entry, plan.scale)
+            problems += [at_row(row, entry, "not reviewed", note, "warning") for note in labels.notes]
+            found.tile_bytes = estimate_bytes(case, labels, grid, settings.tile_budget)
+    return found, problems
+
+
+@contextmanager
+def noted(problems: list[Problem], kind: str, entry: Entry | None = None) -> Iterator[None]:
+    """One check's refusal becomes a finding, and the other checks go on."""
+    try:
+        yield
+    except (UserError, OSError) as error:
+        if entry:
+            problems.append(Problem(kind, f"row {entry.row}: {error}", entry.slide_id))
+        else:
+            problems.append(Problem(kind, str(error)))
+
+
+def _worth_showing(inventory: Inventory, problems: list[Problem]) -> set[str]:
+    """Those with a problem, then every patient's first image, then their second, and so on."""
+    patients = inventory.cohort.patients.values()
+    turn = {entry.slide_id: number for entries in patients for number, entry in enumerate(entries)}
+    troubled = [problem.slide_id for problem in problems if problem.slide_id]
+    order = troubled + sorted(turn, key=turn.__getitem__)
+    return set(list(dict.fromkeys(order))[:MOST_PICTURES])
+
+
+# `lobule check`.
 
 FORMAT_VERSION = 1
 

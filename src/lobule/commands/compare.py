@@ -1,22 +1,179 @@
-"""`lobule compare`."""
+"""`lobule compare`, and reading finished runs back from their folders or from MLflow."""
 
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import chdir
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
+from zipfile import BadZipFile
 
-from lobule.commands.compared_runs import EXPERIMENT, read_runs
+import yaml
+
+from lobule.annotations.classes import label_key
+from lobule.cohort.identifiers import file_stem, match_key
 from lobule.console import say
-from lobule.digests import digest, digest_files
-from lobule.errors import UserError, listed
-from lobule.evaluation import estimate
-from lobule.evaluation.comparison_runs import ScoredRun, on_shared_patients, pairs_of
-from lobule.evaluation.comparison_tables import comparison_table, patient_table
+from lobule.errors import UserError, listed, refuse_newer
+from lobule.evaluation import Tallies, estimate
+from lobule.evaluation.compared_runs import (
+    ScoredRun,
+    comparison_table,
+    on_shared_patients,
+    pairs_of,
+    patient_table,
+)
+from lobule.evaluation.tallies import TALLIES_FILE, TRUTH_FILE, Truths
+from lobule.files import digest, digest_files
 from lobule.outputs import Output, writing_results
 from lobule.report.comparison import Comparison, comparison_sections, comparison_summary, comparison_warnings
 from lobule.report.document import write_document
 from lobule.report.glossary import Glossary, main_metric
-from lobule.settings.comparison import CompareSettings
+from lobule.settings.commands import CompareSettings
+from lobule.settings_text import flattened
 from lobule.study import study_root, tracking_root
+from lobule.tables import read_table
+from lobule.tasks import load_task
+from lobule.tasks.plan import Plan
 from lobule.tracking import Tracker
+from lobule.tracking.runs import KEY_TAG
+from lobule.tracking.store import explained
+from lobule.training.run_folder import CONFIG, FORMAT_VERSION, INCIDENTAL, RECORD
+from lobule.training.tabular_data import TabularScoring
+
+# Finished runs, read back from their folders or from MLflow.
+
+EXPERIMENT = "comparisons"
+NEEDED = (RECORD, CONFIG, "metrics.json", TALLIES_FILE, TRUTH_FILE)
+NOT_OF_RECIPE = INCIDENTAL - {"start_from"}
+MOST_RUNS = 60
+
+
+def read_runs(sources: Sequence[str], scratch: Path) -> list[ScoredRun]:
+    """A source is a run's folder, a folder of runs such as `train -m` leaves, or an MLflow id."""
+    found = [each for source in sources for each in _runs_in(source)]
+    if not 2 <= len(found) <= MOST_RUNS:
+        raise UserError(f"runs: give from 2 to {MOST_RUNS} runs, as in runs=[A,B]. These are {len(found)}.")
+    runs = []
+    for source in found:
+        folder = Path(source) if Path(source).is_dir() else _from_mlflow(source, scratch)
+        if not (folder / "metrics.json").exists():
+            raise UserError(f"runs: {source} hasn't finished. Repeat the command that started it.")
+        try:
+            runs.append(_read(folder, source))
+        except (OSError, EOFError, ValueError, LookupError, TypeError, BadZipFile, yaml.YAMLError) as error:
+            raise UserError(
+                f"runs: {source} is incomplete or damaged ({error}). Restore it, or repeat the command that made it."
+            ) from error
+    return _named_apart(runs)
+
+
+def _runs_in(source: str) -> list[str]:
+    path = Path(source)
+    if (path / RECORD).is_file() or (not path.exists() and re.fullmatch("[0-9a-f]{32}", source)):
+        return [source]
+    if inside := sorted(str(record.parent) for record in path.glob(f"*/{RECORD}")):
+        # Runs that were moved aside for newer ones count only when they are named.
+        return [folder for folder in inside if not re.search(r"\.earlier-\d+$", folder)]
+    raise UserError(
+        f"runs: {source} is neither a run's folder nor an MLflow run's id. Give the folder that `lobule train` printed."
+    )
+
+
+@explained()
+def _from_mlflow(run_id: str, scratch: Path) -> Path:
+    """The run's folder if the study still has it, since that has pictures too; or else its files in MLflow."""
+    from mlflow.exceptions import MlflowException
+
+    client = Tracker(tracking_root(), EXPERIMENT).client
+    try:
+        run = client.get_run(run_id)
+    except MlflowException as error:
+        raise UserError(
+            f"runs: MLflow has no run {run_id}. Check the id, and MLFLOW_TRACKING_URI."
+        ) from error
+    name, root = file_stem(run.info.run_name or run_id), study_root()
+    for folder in (root / run.data.params.get("out", ""), *root.glob(f"runs/*/{name}")):
+        record = folder / RECORD
+        if record.is_file() and json.loads(record.read_bytes()).get("id") == run.data.tags.get(KEY_TAG):
+            return folder
+    folder = scratch / run_id / name
+    folder.mkdir(parents=True, exist_ok=True)
+    # Artifact locations are relative to the study.
+    with chdir(tracking_root()):
+        if not {file.path for file in client.list_artifacts(run_id)}.issuperset(NEEDED):
+            raise UserError(
+                f"runs: MLflow's run {run_id} ({name}) holds no patients' results. "
+                "Give the id of a finished run rather than of one of its folds, or give its folder."
+            )
+        for file in NEEDED:
+            client.download_artifacts(run_id, file, str(folder))
+    return folder
+
+
+def _read(folder: Path, source: str) -> ScoredRun:
+    record = json.loads((folder / RECORD).read_bytes())
+    refuse_newer(folder / RECORD, record["version"], FORMAT_VERSION)
+    config, tags = yaml.safe_load((folder / CONFIG).read_bytes()), record["tags"]
+    settings = flattened({key: value for key, value in config.items() if key not in NOT_OF_RECIPE})
+    settings["tuned_on"] = f"{len(config.get('tuned_on', []))} patients"
+    whole = folder / TALLIES_FILE
+    parts = [whole] if whole.exists() else sorted(folder.glob("tallies/[!.]*.npz"))
+    return ScoredRun(
+        name=folder.resolve().name,
+        source=source,
+        settings=settings | {key: tags[key] for key in ("data_hash", "split_hash", "version.lobule")},
+        tallies=Tallies.joined([Tallies.load(part) for part in parts or [whole]]),
+        truths=Truths.load(folder / TRUTH_FILE) if (folder / TRUTH_FILE).exists() else None,
+        synthetic=tags["synthetic"] == "true",
+        overlays=_overlays(folder),
+        **_scoring(record["plan"], config),
+    )
+
+
+def _scoring(stored: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    if stored["task"] == "tabular":
+        tabular, rules = TabularScoring(stored["classes"]), {key: stored[key] for key in ("task", "classes")}
+        return {"scoring": rules, "scorer": tabular.scorer, "headline": tabular.headline, "legend": ""}
+    plan = Plan.from_json(stored)
+    task, targets = load_task(plan.task, plan.labels), plan.class_map.targets
+    by_area = task.label_kind == "areas" and plan.task in ("segmentation", "classification")
+    rules = {
+        "task": plan.task,
+        "labels": task.label_kind,
+        "classes": list(plan.class_map.names),
+        "renamed labels": {label: name for label, name in targets.items() if label != label_key(name)},
+        "units of area": by_area and ("microns" if plan.scale.mpp else "pixels"),
+        "match_um": task.label_kind == "points" and config["match_um"],
+    }
+    scorer = task.scorer(plan.class_map)
+    return {"scoring": rules, "scorer": scorer, "headline": task.headline, "legend": task.legend}
+
+
+def _overlays(folder: Path) -> dict[str, Path]:
+    pictures = {path.stem: path for path in folder.glob("overlays/*/*.jpg")}
+    manifest = folder / "predictions/cohort.csv"
+    if not (pictures and manifest.exists()):
+        return {}
+    rows = read_table(manifest).frame[["patient_id", "slide_id"]].to_numpy()[::-1]
+    return {
+        match_key(patient): pictures[file_stem(slide)]
+        for patient, slide in rows
+        if file_stem(slide) in pictures
+    }
+
+
+def _named_apart(runs: list[ScoredRun]) -> list[ScoredRun]:
+    uses = Counter(run.name for run in runs)
+    return [
+        run if uses[run.name] == 1 else replace(run, name=f"{run.name} #{number}")
+        for number, run in enumerate(runs, 1)
+    ]
+
+
+# `lobule compare`.
 
 MOST_PAIRS = 120
 

@@ -9,37 +9,92 @@ from pathlib import Path
 import pandas as pd
 
 from lobule.annotations import ClassMap
+from lobule.cohort import cases as probabilities
 from lobule.cohort.alignment import measure_alignment
 from lobule.cohort.cases import Case
-from lobule.cohort.checks import STRAY_SHARE, label_problems, refuse_errors
+from lobule.cohort.checks import (
+    STRAY_SHARE,
+    label_problems,
+    patient_table_problems,
+    predicted_rows,
+    refuse_errors,
+    scorable_rows,
+    scored_against_predictions,
+)
+from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory
-from lobule.cohort.manifest import Entry, read_manifest
+from lobule.cohort.manifest import Cohort, Entry, read_manifest
 from lobule.cohort.patients import read_patients
 from lobule.cohort.plausibility import Measured, misplacement_problems
-from lobule.cohort.sealed import sealed_patients
-from lobule.cohort.slow_checks import patient_table_problems
-from lobule.cohort.truth import predicted_rows, scorable_rows, scored_against_predictions
+from lobule.cohort.splits import sealed_patients
 from lobule.commands.evaluate_run import classes_for, predict_unseen, settings_for, shared_id_warnings
 from lobule.commands.evaluation_results import evaluation_folder, log_test_scoring
-from lobule.commands.manifest_choice import chosen_manifest
+from lobule.commands.inputs import chosen_manifest
 from lobule.commands.metrics_table import print_metrics
-from lobule.commands.pairing import paired_rows
 from lobule.console import say
 from lobule.errors import UserError, listed
 from lobule.evaluation import Counts, Tallies, estimate
-from lobule.evaluation.files import by_patient, write_metrics
+from lobule.evaluation.estimates import by_patient, write_metrics
 from lobule.inference.runs import open_run
-from lobule.jobs.spreading import spread
+from lobule.jobs.running import process_map
 from lobule.outputs import writing_results
 from lobule.report.document import Section, write_document
-from lobule.report.groups import MOST_LEVELS, groups_of, patient_variables
 from lobule.report.scores import score_sections, score_sentence
+from lobule.report.sections import MOST_LEVELS, groups_of, patient_variables
 from lobule.settings import EvaluateSettings, Side
 from lobule.study import study_root
 from lobule.tasks import Task
 from lobule.tasks.base import PatchTask, Scoring
 from lobule.tasks.labelling import find_classes
 from lobule.training.preparation import content_problems, labelled_for, survey
+
+# Which prediction belongs to which row of a cohort.
+
+
+def paired_rows(
+    eligible: list[Entry], cohort: Cohort, predictions: Cohort, kind: str, side: str
+) -> list[tuple[Entry, Entry]]:
+    """Each true row beside the same row with the predicted files. A patient is scored whole or not at all."""
+
+    def key(entry: Entry) -> tuple[str, str]:
+        return match_key(entry.patient_id), match_key(entry.slide_id)
+
+    known = set(map(key, cohort.entries))
+    if strangers := [entry.row for entry in predictions.entries if key(entry) not in known]:
+        raise UserError(
+            f"{predictions.path}, row {listed(strangers)}: {cohort.path} has no such patient_id and slide_id. "
+            "Make them agree."
+        )
+    rows = {key(entry): entry for entry in predictions.entries if entry.has_labels(kind)}
+    patients = {key(entry)[0] for entry in predictions.entries}
+    eligible = [entry for entry in eligible if key(entry)[0] in patients]
+    if missing := [entry.slide_id for entry in eligible if key(entry) not in rows]:
+        raise UserError(
+            f"{predictions.path} has no prediction for slide {listed(missing)}. "
+            "Where nothing was found, list a file with no shapes."
+        )
+    if not eligible:
+        raise UserError(
+            f"{predictions.path} has none of the annotated {side} patients of {cohort.path}. "
+            "Test patients need split=test."
+        )
+    with_maps = all(rows[key(entry)].extra.get(probabilities.COLUMN) for entry in eligible)
+    pairs = []
+    for entry in eligible:
+        row = rows[key(entry)]
+        scores = predictions.resolve(str(row.extra[probabilities.COLUMN])) if with_maps else ""
+        extra: dict = {
+            **row.extra,
+            "model": row.extra.get("model") or row.extra.get("fold", ""),
+            probabilities.COLUMN: scores,
+        }
+        pairs.append(
+            (entry, replace(entry, annotations=row.annotations, label=row.label, row=row.row, extra=extra))
+        )
+    return pairs
+
+
+# `lobule evaluate`: a run's or any tool's predictions, scored by the code that scores cross-validation.
 
 
 def run(settings: EvaluateSettings) -> Path:
@@ -179,7 +234,7 @@ def _tallies(
     grouped = defaultdict(list)
     for entry, predicted in pairs:
         grouped[predicted.extra["model"], entry.patient_id].append((entry, predicted))
-    parts = spread(tally_patient, list(grouped.values()), "Scoring")
+    parts = process_map(tally_patient, list(grouped.values()), "Scoring")
     rows = [row for _, measured in parts for row in measured]
     refuse_errors(misplacement_problems(source, rows, class_map, reading.masks))
     return Tallies.joined([tallies for tallies, _ in parts])

@@ -10,14 +10,13 @@ from lobule.annotations import ClassMap
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.manifest import Entry
-from lobule.commands.prediction_folder import predict_cohort
+from lobule.commands.predict import predict_cohort
 from lobule.errors import UserError, listed
-from lobule.inference.job import Job
+from lobule.inference.job import PredictionJob
 from lobule.inference.predictions import FOR_SCORING
-from lobule.inference.runs import SavedRun, training_pixel_size
-from lobule.inference.seen import History, ask_if_same, find_exposure
+from lobule.inference.runs import History, SavedRun, ask_if_same, find_exposure, training_pixel_size
 from lobule.settings import EvaluateSettings, FoldChoice, Side
-from lobule.settings.kinds import LabelKind
+from lobule.settings.training import LabelKind
 from lobule.settings_text import plain
 from lobule.study import recorded_path, shipped
 from lobule.tasks import Task
@@ -93,7 +92,9 @@ def predict_unseen(
     _refuse_known_patients(run, inventory, {entry.patient_id for entry in entries}, settings.same_patients)
     trained_mpp = training_pixel_size([run], settings.trained_mpp, inventory, entries)
     reviewed = replace(run.card.plan, class_map=classes_for(run, run.card.task, settings))
-    job = Job(out, inventory.reading, FOR_SCORING, None, None, settings.device, reviewed, trained_mpp)
+    job = PredictionJob(
+        out, inventory.reading, FOR_SCORING, None, None, settings.device, reviewed, trained_mpp
+    )
     return predict_cohort(
         [run], inventory, entries, job, FoldChoice.best, settings.launcher, same_patients=False
     )

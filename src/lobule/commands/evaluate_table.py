@@ -9,15 +9,14 @@ import yaml
 from lobule.annotations import ClassMap
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.patients import read_patients
-from lobule.cohort.sealed import sealed_patients
+from lobule.cohort.splits import sealed_patients
 from lobule.commands.evaluation_results import evaluation_folder, log_test_scoring
 from lobule.commands.metrics_table import print_metrics
 from lobule.console import say
 from lobule.errors import UserError, listed
 from lobule.evaluation import estimate
-from lobule.evaluation.files import by_patient, write_metrics
-from lobule.inference.runs import FINAL, read_held_out, training_side
-from lobule.inference.seen import History, ask_if_same, find_exposure
+from lobule.evaluation.estimates import by_patient, write_metrics
+from lobule.inference.runs import FINAL, History, ask_if_same, find_exposure, read_held_out, training_side
 from lobule.outputs import writing_results
 from lobule.report.document import Section, write_document
 from lobule.report.scores import score_sections, score_sentence
@@ -26,9 +25,14 @@ from lobule.study import recorded_path, study_root
 from lobule.tables import Table, write_table
 from lobule.tabular.model import CARD, TabularModel, load_tabular, predict_together
 from lobule.training.run_folder import CONFIG
-from lobule.training.tabular_cohort import identify_rows, marked_for_testing
-from lobule.training.tabular_data import IDS, read_rows, target_labels
-from lobule.training.tabular_scoring import TabularScoring
+from lobule.training.tabular_data import (
+    IDS,
+    TabularScoring,
+    identify_rows,
+    marked_for_testing,
+    read_rows,
+    target_labels,
+)
 
 
 def run(settings: EvaluateSettings) -> Path:

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from lobule.cohort.inventory import Inventory
-from lobule.cohort.sealed import note_test_scoring
-from lobule.digests import digest
+from lobule.cohort.splits import note_test_scoring
+from lobule.files import digest
 from lobule.settings import EvaluateSettings
 from lobule.settings_text import plain
 from lobule.study import study_root

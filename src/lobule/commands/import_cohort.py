@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from lobule.cohort.importers import import_cohort, sources
-from lobule.commands.manifest_choice import DEMO, ensure_demo
+from lobule.commands.inputs import DEMO, ensure_demo
 from lobule.console import say
 from lobule.errors import UserError, listed
 from lobule.settings import ImportSettings

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lobule.cohort.checks import refuse_errors
 from lobule.cohort.splits import split_cohort
-from lobule.commands.manifest_choice import chosen_manifest
+from lobule.commands.inputs import chosen_manifest
 from lobule.console import say
 from lobule.errors import listed
 from lobule.outputs import writing_results

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from lobule.commands.manifest_choice import chosen_manifest
+from lobule.commands.inputs import chosen_manifest
 from lobule.settings import Settings
 from lobule.training.preparation import prepare
 

@@ -7,8 +7,7 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
-from lobule.commands.demo_tables import demo_table
-from lobule.commands.manifest_choice import chosen_manifest
+from lobule.commands.inputs import chosen_manifest, demo_table
 from lobule.commands.metrics_table import print_metrics
 from lobule.console import say
 from lobule.errors import UserError
@@ -46,7 +45,7 @@ def open_learner(settings: Settings) -> Learner:
 
 
 def _table_learner(settings: Settings) -> Learner:
-    from lobule.tabular.estimator import build_estimator
+    from lobule.tabular.model import build_estimator
     from lobule.training.table_learner import TableLearner
     from lobule.training.tabular_data import prepare_table
 

@@ -30,7 +30,7 @@ def _plain(search: Search) -> Path:
 
 
 def _nested(search: Search, settings: TuneSettings) -> Path:
-    from lobule.training.tuning.nested import cross_validate_search
+    from lobule.training.tuning.running import cross_validate_search
 
     folder, metrics = cross_validate_search(search, settings)
     synthetic = " (synthetic)" * search.learner.inventory.synthetic

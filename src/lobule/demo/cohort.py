@@ -1,20 +1,127 @@
-"""Write a synthetic cohort as a user would hand one over, with its ground truth beside it."""
+"""Writing a synthetic cohort as a user would hand one over, with its ground truth."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import shapely
 
-from lobule.annotations import write_geojson, write_shapes
+from lobule.annotations import shape_table, write_geojson, write_shapes
+from lobule.demo import cells as nuclei
+from lobule.demo.cells import populate
 from lobule.demo.clinical import PLANTED, Patient, draw_patient
-from lobule.demo.section import cut_section, photograph
-from lobule.demo.truth import annotation_shapes, cell_shapes, nucleus_shapes, structure_shapes
+from lobule.demo.layout import lay_out
+from lobule.demo.render import STAINS, render, scan
+from lobule.demo.structures import Structure, fibre_directions
 from lobule.errors import UserError
-from lobule.files import write_json, written_aside
+from lobule.files import atomic_write, write_json
 from lobule.slides import write_pyramid
 from lobule.tables import write_table
+
+# One synthetic slide, from its layout to its pixels.
+
+
+@dataclass(frozen=True)
+class Section:
+    """All that is known of a slide before it is stained. Lengths are in microns, whatever the pixel size."""
+
+    id: str
+    side_um: float
+    tissue: Structure
+    nuclei: pd.DataFrame
+    nuclear_outlines: np.ndarray
+    fibres: np.ndarray
+
+
+def cut_section(rng: np.random.Generator, patient: Patient, slide_id: str, side_um: float) -> Section:
+    tissue = lay_out(rng, patient, side_um, slide_id)
+    fibres = fibre_directions(rng, tissue, side_um)
+    cells = populate(rng, patient, tissue, fibres, side_um)
+    return Section(slide_id, side_um, tissue, cells, nuclei.outlines(rng, cells), fibres)
+
+
+def photograph(rng: np.random.Generator, section: Section, site: str, mpp: float) -> np.ndarray:
+    side = round(section.side_um / mpp)
+    dyes = render(rng, section.tissue, section.nuclei, section.nuclear_outlines, section.fibres, side, mpp)
+    return scan(rng, *dyes, STAINS[site], mpp)
+
+
+# A section's contents as shape tables, in level-0 pixels.
+
+# Vertices on a binary grid are exact, print short and compress well.
+STEPS_PER_PIXEL = 16
+
+
+def annotation_shapes(section: Section, mpp: float) -> pd.DataFrame:
+    """What a pathologist would hand over: the ducts, and a region that marks the slide as searched."""
+    ducts = section.tissue.find("duct")
+    side = round(section.side_um / mpp)
+    return shape_table(
+        [shapely.box(0, 0, side, side), *_outlines(ducts, mpp)],
+        ["ROI: duct", *(duct.label for duct in ducts)],
+        origin="drawn",
+        ids=[f"{section.id}-roi", *(duct.id for duct in ducts)],
+    )
+
+
+def cell_shapes(slide_id: str, nuclei: pd.DataFrame, side: int) -> pd.DataFrame:
+    """A dot on every nucleus in the middle of the slide, and the region that says so."""
+    region, cells = middle(side), dots(nuclei)
+    cells = cells[shapely.contains(region, cells["geometry"].to_numpy())]
+    return shape_table(
+        [region, *cells["geometry"]],
+        ["ROI", *cells["label"]],
+        origin="drawn",
+        ids=[f"{slide_id}-cells-roi", *cells["id"]],
+    )
+
+
+def middle(side: int) -> shapely.Polygon:
+    return shapely.box(side // 4, side // 4, 3 * side // 4, 3 * side // 4)
+
+
+def dots(nuclei: pd.DataFrame) -> pd.DataFrame:
+    centres = shapely.centroid(nuclei["geometry"].to_numpy())
+    return nuclei.assign(geometry=shapely.set_precision(centres, 1 / STEPS_PER_PIXEL))
+
+
+def structure_shapes(section: Section, mpp: float) -> pd.DataFrame:
+    found = list(section.tissue.walk())
+    return shape_table(
+        _outlines(found, mpp),
+        [structure.label for structure in found],
+        origin="drawn",
+        ids=[structure.id for structure in found],
+        parent=[structure.parent for structure in found],
+        pattern=[structure.pattern for structure in found],
+        grade=pd.array([structure.grade for structure in found], "Int64"),
+        involution=pd.array([structure.involution for structure in found], "Int64"),
+    )
+
+
+def nucleus_shapes(section: Section, mpp: float) -> pd.DataFrame:
+    nuclei = section.nuclei
+    return shape_table(
+        shapely.polygons(_in_pixels(section.nuclear_outlines, mpp)),
+        nuclei["label"].tolist(),
+        origin="drawn",
+        ids=[f"{section.id}-nucleus-{number + 1}" for number in range(len(nuclei))],
+        **{column: nuclei[column].astype("str") for column in ("compartment", "parent", "ihc")},
+    )
+
+
+def _outlines(structures: list[Structure], mpp: float) -> np.ndarray:
+    scaled = shapely.transform([structure.outline for structure in structures], lambda um: um / mpp)
+    return shapely.set_precision(scaled, 1 / STEPS_PER_PIXEL)
+
+
+def _in_pixels(points_um: np.ndarray, mpp: float) -> np.ndarray:
+    return np.round(points_um / mpp * STEPS_PER_PIXEL) / STEPS_PER_PIXEL
+
+
+# Write a synthetic cohort as a user would hand one over, with its ground truth beside it.
 
 TRUTH_VERSION = 1
 LIMITS = {"seed": (0, 2**32 - 1), "patients": (1, 999), "side_um": (448, 2048), "mpp": (0.25, 2)}
@@ -33,7 +140,7 @@ def generate_cohort(
     _check(out, settings)
     side_um = round(side_um / mpp) * mpp
     people = [draw_patient(seed, index) for index in range(patients)]
-    with written_aside(out.resolve()) as folder, ThreadPoolExecutor(THREADS) as pool:
+    with atomic_write(out.resolve()) as folder, ThreadPoolExecutor(THREADS) as pool:
         for name in ("slides", "annotations", "truth"):
             (folder / name).mkdir(parents=True)
 

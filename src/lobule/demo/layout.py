@@ -9,8 +9,7 @@ from shapely import Polygon
 
 from lobule.demo import structures
 from lobule.demo.clinical import Patient
-from lobule.demo.outlines import as_points, blob, lattice, rounded
-from lobule.demo.structures import ACINUS_PITCH_UM, Structure
+from lobule.demo.structures import ACINUS_PITCH_UM, Structure, as_points, blob, lattice, rounded
 
 SMALLEST_DUCT_RADIUS_UM = 50.0
 CLOSE_GAP_UM = 8.0

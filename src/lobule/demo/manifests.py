@@ -11,9 +11,13 @@ from filelock import FileLock
 
 from lobule.annotations import write_geojson, write_shapes
 from lobule.console import say
-from lobule.demo import artefacts, ihc, labels, readers, tdlu
+from lobule.demo import extra_slides as artefacts
+from lobule.demo import extra_slides as ihc
+from lobule.demo import labels
+from lobule.demo import labels as readers
+from lobule.demo import labels as tdlu
 from lobule.demo.cohort import generate_cohort, manifest_row
-from lobule.demo.stored import StoredSlide, stored_slides
+from lobule.demo.labels import StoredSlide, stored_slides
 from lobule.errors import UserError, listed
 from lobule.tables import write_table
 

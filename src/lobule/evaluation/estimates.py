@@ -1,14 +1,19 @@
-"""Pooled values, and 95% intervals from a jackknife over patients with Student's t."""
+"""Metrics with 95% intervals over patients, and the files and tables that hold them."""
 
 import math
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 from scipy.special import stdtrit
 
-from lobule.evaluation.ratios import ratio
+from lobule.evaluation.metrics import ratio
 from lobule.evaluation.tallies import Counts, Metrics, Scorer, Tallies
+from lobule.files import write_json
+
+# Pooled values, and 95% intervals from a jackknife over patients with Student's t.
 
 CONFIDENCE = 0.95
 # By the start of a metric's name. All others are shares.
@@ -135,3 +140,37 @@ def less(total: np.ndarray, part: np.ndarray) -> np.ndarray:
 
 def _value_and_count(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.nan_to_num(values), np.isfinite(values).astype(float)
+
+
+# Metrics as users get them.
+
+
+def write_metrics(path: Path, metrics: dict[str, Estimate]) -> None:
+    write_json(path, {name: metric._asdict() for name, metric in metrics.items()})
+
+
+def fold_table(by_fold: dict[str, dict[str, Estimate]]) -> pd.DataFrame:
+    rows = [(fold, name, *metric) for fold, each in by_fold.items() for name, metric in each.items()]
+    return pd.DataFrame(rows, columns=["fold", "metric", *Estimate._fields])
+
+
+def by_patient(tallies: Tallies, scorer: Scorer) -> pd.DataFrame:
+    table = pd.DataFrame(
+        {"patient_id": np.unique(tallies.patients), **values_by(tallies, scorer, tallies.patients)}
+    )
+    folds = pd.Series(tallies.folds).groupby(tallies.patients).agg(" ".join)
+    table.insert(1, "fold", table["patient_id"].map(folds))
+    return table
+
+
+# Estimates as single numbers, for MLflow.
+
+
+def flat_metrics(metrics: dict[str, Estimate]) -> dict[str, float | None]:
+    """`dice/duct` with `dice_low/duct` and `dice_high/duct`."""
+    flat = {}
+    for name, metric in metrics.items():
+        base, slash, label = name.partition("/")
+        for suffix, value in (("", metric.value), ("_low", metric.low), ("_high", metric.high)):
+            flat[base + suffix + slash + label] = value
+    return flat

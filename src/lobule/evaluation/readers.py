@@ -5,8 +5,7 @@ from itertools import combinations
 
 import numpy as np
 
-from lobule.evaluation.confusion import kappa
-from lobule.evaluation.ratios import mean_of_defined, ratio
+from lobule.evaluation.metrics import kappa, mean_of_defined, ratio
 from lobule.evaluation.tallies import Counts, Metrics, Scorer
 from lobule.settings import Consensus
 

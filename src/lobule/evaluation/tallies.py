@@ -1,13 +1,16 @@
-"""Each patient, reduced to counts that add up."""
+"""Each patient reduced to counts, and a fingerprint of what they were scored against."""
 
+import json
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 
 from lobule.errors import refuse_newer
-from lobule.files import written_aside
+from lobule.files import atomic_write, write_json
+
+# Each patient, reduced to counts that add up.
 
 FORMAT_VERSION = 1
 
@@ -71,7 +74,7 @@ class Tallies:
             "folds": self.folds,
             **self.counts,
         }
-        with written_aside(path) as aside:
+        with atomic_write(path) as aside:
             np.savez_compressed(aside, **arrays)
 
     @classmethod
@@ -80,3 +83,25 @@ class Tallies:
             arrays = dict(stored)
         refuse_newer(path, arrays.pop("version"), FORMAT_VERSION)
         return cls(arrays.pop("patients"), arrays.pop("folds"), arrays)
+
+
+# What a run's patients were scored against, so that two runs are paired only where that is the same.
+
+TRUTH_FILE, TALLIES_FILE = "truth.json", "tallies.npz"
+
+
+@dataclass(frozen=True)
+class Truths:
+    patients: dict[str, str]
+    """A fingerprint of each scored patient's annotations or labels."""
+    tuned_on: int = 0
+    """How many of them also chose the run's settings."""
+
+    def save(self, path: Path) -> None:
+        write_json(path, {"version": FORMAT_VERSION, **asdict(self)})
+
+    @classmethod
+    def load(cls, path: Path) -> "Truths":
+        stored = json.loads(path.read_bytes())
+        refuse_newer(path, stored.pop("version"), FORMAT_VERSION)
+        return cls(**stored)

@@ -9,14 +9,13 @@ from typing import Any
 
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory
-from lobule.digests import digest
+from lobule.data.tiling import Scale
 from lobule.errors import UserError, listed, refuse_newer
-from lobule.files import write_json
+from lobule.files import digest, write_json
 from lobule.settings import ModelSettings
 from lobule.tasks import Task, load_task
 from lobule.tasks.base import Thresholds
 from lobule.tasks.plan import Plan
-from lobule.tiles.scale import Scale
 
 FORMAT_VERSION = 3
 CARD, WEIGHTS, ONNX = "model.json", "weights.safetensors", "model.onnx"

@@ -1,4 +1,4 @@
-"""A slide through a chain of models, as a stream of shapes."""
+"""A slide through a chain of models, as a stream of shapes and the maps that go with them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,18 +8,82 @@ import numpy as np
 import pandas as pd
 import shapely
 
-from lobule.annotations.labels import label_key
+from lobule.annotations.classes import label_key
 from lobule.annotations.table import of_kind
+from lobule.cohort import cases as probabilities
 from lobule.cohort.manifest import Entry
 from lobule.errors import UserError
+from lobule.frame import Window
 from lobule.inference.card import ModelCard
-from lobule.inference.focus import Focus
-from lobule.inference.maps import LABELS, Maps
-from lobule.inference.patches import image_scores, patch_scores
 from lobule.inference.predictor import Predictor
-from lobule.inference.windows import BLOCK, TILES_PER_BLOCK, Progress, pixel_blocks, tile_blocks
+from lobule.inference.windows import (
+    BLOCK,
+    TILES_PER_BLOCK,
+    Block,
+    InferenceRegion,
+    Progress,
+    image_scores,
+    patch_scores,
+    pixel_blocks,
+    tile_blocks,
+)
+from lobule.slides.pyramids import MapWriter
 from lobule.tasks.base import CandidateDecoder, ImageTask, ObjectTask, PatchTask, RegionTask, ShapeTask
 from lobule.tasks.plan import Plan
+
+# The maps that go beside a model's shapes.
+
+LABELS, UNCERTAINTY = "label_map", "uncertainty_map"
+SUFFIXES = {
+    LABELS: "labels.ome.tif",
+    probabilities.COLUMN: "probabilities.tif",
+    UNCERTAINTY: "uncertainty.ome.tif",
+}
+# Scores lie between 0 and 1, so their deviation is at most this.
+LARGEST_DEVIATION = 0.5
+
+
+@dataclass
+class Maps:
+    """`paths` is keyed by the kinds of map that are wanted, which are also their columns in a manifest."""
+
+    paths: dict[str, Path]
+    grid: Window
+    classes: tuple[str, ...]
+    side: int
+
+    def __post_init__(self) -> None:
+        channels = {probabilities.COLUMN: len(self.classes)}
+        self._writers = {
+            kind: MapWriter(path, self.grid, channels.get(kind, 1), self.side, smooth=kind != LABELS)
+            for kind, path in self.paths.items()
+        }
+
+    def add(self, block: Block, labels: np.ndarray | None) -> None:
+        scores, top = block.scores[block.inner], probabilities.LEVELS - 1
+        for kind, writer in self._writers.items():
+            if kind == LABELS:
+                assert labels is not None
+                samples = labels
+            elif kind == UNCERTAINTY:
+                samples = np.round(scores[..., -1] * (top / LARGEST_DEVIATION)).clip(max=top)
+            else:
+                samples = np.round(scores[..., : len(self.classes)] * top)
+            writer.add(block.column, block.row, samples.astype(np.uint8, copy=False))
+
+    def finish(self, mpp: float | None) -> None:
+        meanings = {
+            LABELS: [f"{index} = {name}" for index, name in enumerate(("background", *self.classes))],
+            probabilities.COLUMN: list(self.classes),
+            UNCERTAINTY: [f"standard deviation; 255 = {LARGEST_DEVIATION}"],
+        }
+        for kind, writer in self._writers.items():
+            writer.finish(mpp, meanings[kind])
+        if path := self.paths.get(probabilities.COLUMN):
+            probabilities.write_header(path, self.grid, self.classes)
+
+
+# A slide through a chain of models, as a stream of shapes.
 
 TISSUE = "tissue"
 OBJECTS_AT_ONCE = 5000
@@ -47,7 +111,7 @@ class Chain:
     """
 
     links: Sequence[Predictor]
-    focus: Focus
+    focus: InferenceRegion
     map_paths: Callable[[int], dict[str, Path]] = lambda _: {}
     """The maps wanted of the link at a position."""
     uncertainty: bool = False
@@ -91,7 +155,7 @@ class Chain:
                     self.columns["uncertainty"] = f"{scores[-1]:.4g}"
         return replace(entry, extra={**entry.extra, **self.columns})
 
-    def _found(self, position: int, focus: Focus) -> Iterator[pd.DataFrame]:
+    def _found(self, position: int, focus: InferenceRegion) -> Iterator[pd.DataFrame]:
         link, slide = self.links[position], focus.case.slide
         assert isinstance(link.task, ShapeTask)
         tiled, plan = isinstance(link.task, PatchTask), link.plan

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from lobule.errors import UserError
-from lobule.files import written_aside
+from lobule.files import atomic_write
 from lobule.inference.model import Model
-from lobule.inference.runtimes import INPUT, onnx_runtime
+from lobule.inference.predictor import INPUT, onnx_runtime
 from lobule.settings import PATCH_MULTIPLE
 from lobule.tasks.base import PatchTask
 
@@ -47,7 +47,7 @@ def export_onnx(model: Model, path: Path) -> None:
     pixels = np.random.default_rng(0).integers(96, 224, tried, np.uint8)
     graph = io.BytesIO()
     try:
-        with warnings.catch_warnings(action="ignore"), written_aside(path) as aside:
+        with warnings.catch_warnings(action="ignore"), atomic_write(path) as aside:
             # The tracing exporter takes a second, where the newer one takes ten or more for every fold.
             torch.onnx.export(
                 Scores(model).eval(),

@@ -12,30 +12,29 @@ from typing import NamedTuple
 import pandas as pd
 
 from lobule.annotations import is_region
-from lobule.annotations.labels import label_key
+from lobule.annotations.classes import label_key
 from lobule.annotations.table import of_kind
-from lobule.cohort.cases import Case, Reading
+from lobule.cohort.cases import Case, ReadOptions
 from lobule.cohort.identifiers import file_stem
 from lobule.cohort.manifest import Entry
 from lobule.errors import UserError, listed
 from lobule.files import remove
 from lobule.inference.card import ModelCard, read_card
-from lobule.inference.focus import Focus
 from lobule.inference.predictions import Outputs, predicted_row, write_prediction
-from lobule.inference.predictor import Predictor
-from lobule.inference.runtimes import Runtime, choose_device, open_runtime
-from lobule.inference.windows import Progress
-from lobule.lanes import in_lanes
+from lobule.inference.predictor import Predictor, Runtime, choose_device
+from lobule.inference.runs import open_runtime
+from lobule.inference.windows import InferenceRegion, Progress
 from lobule.outputs import Output, staging_folder
 from lobule.settings import Device
 from lobule.tasks.plan import Plan
+from lobule.threads import thread_map
 
 COMMAND = "predict"
 # Images up to this size go through the lanes side by side; a larger one's windows do.
 SMALL_PIXELS = 2100**2
 
 
-class Order(NamedTuple):
+class SlideJob(NamedTuple):
     """One slide to predict: by which models' folders for each link, and a fingerprint of all that decides it."""
 
     entry: Entry
@@ -45,9 +44,9 @@ class Order(NamedTuple):
 
 
 @dataclass
-class Job:
+class PredictionJob:
     out: Path
-    reading: Reading
+    reading: ReadOptions
     outputs: Outputs
     within: str | None
     flips: bool | None
@@ -57,11 +56,11 @@ class Job:
     trained_mpp: float | None = None
     """The pixel size of the images that any model working in pixels was trained on."""
 
-    def due(self, orders: Sequence[Order]) -> list[Order]:
+    def due(self, orders: Sequence[SlideJob]) -> list[SlideJob]:
         """Those whose files are missing, or were made from other inputs."""
         return [order for order in orders if not self._output(order).is_complete(order.fingerprint)]
 
-    def row(self, order: Order) -> Entry:
+    def row(self, order: SlideJob) -> Entry:
         """A finished slide's row of the manifest. Its own columns are today's, whenever it was predicted."""
         stored = self._output(order).record["row"]
         models = "; ".join(
@@ -77,7 +76,7 @@ class Job:
             extra={**entry.extra, **stored["columns"], **files, "model": models},
         )
 
-    def predict(self, orders: Sequence[Order], progress: Progress = lambda _: None) -> dict[str, str]:
+    def predict(self, orders: Sequence[SlideJob], progress: Progress = lambda _: None) -> dict[str, str]:
         """Returns the reason for each slide that failed. `progress` is told of the pixels done."""
         loading = Lock()
 
@@ -91,7 +90,7 @@ class Job:
         def predictor(folders: tuple[Path, ...]) -> Predictor:
             return Predictor(list(map(opened, folders)), self.flips)
 
-        def attempt(order: Order) -> tuple[str, str | None]:
+        def attempt(order: SlideJob) -> tuple[str, str | None]:
             with loading:
                 links = list(map(predictor, order.models))
             # One for each thread: making and removing a folder takes longer than predicting a small image.
@@ -102,13 +101,15 @@ class Job:
         with staging_folder(self.out, COMMAND) as staging:
             for are_small, grouped in groupby(orders, lambda order: order.pixels <= SMALL_PIXELS):
                 group = list(grouped)
-                reasons.update((in_lanes if are_small and len(group) > 1 else map)(attempt, group))
+                reasons.update((thread_map if are_small and len(group) > 1 else map)(attempt, group))
         return {slide: reason for slide, reason in reasons.items() if reason}
 
-    def _output(self, order: Order) -> Output:
+    def _output(self, order: SlideJob) -> Output:
         return Output(self.out, "slide", file_stem(order.entry.slide_id))
 
-    def _attempt(self, order: Order, links: list[Predictor], staged: Path, progress: Progress) -> str | None:
+    def _attempt(
+        self, order: SlideJob, links: list[Predictor], staged: Path, progress: Progress
+    ) -> str | None:
         """Why the slide failed, if it did."""
         done = 0.0
 
@@ -133,12 +134,14 @@ class Job:
                 remove(leftover)
         return None
 
-    def _write(self, order: Order, links: list[Predictor], staged: Path, progress: Progress) -> None:
+    def _write(self, order: SlideJob, links: list[Predictor], staged: Path, progress: Progress) -> None:
         output, case = self._output(order), Case(order.entry, self.reading)
         output.refuse_users_files()
         regions = self._regions(case) if self.within else None
         wanted = links[0].task.labels(case, self.reviewed).touches if self.reviewed else None
-        focus = Focus(case, None if regions is None else regions["geometry"].to_numpy(), wanted=wanted)
+        focus = InferenceRegion(
+            case, None if regions is None else regions["geometry"].to_numpy(), wanted=wanted
+        )
         bare = replace(focus, case=replace(case, entry=replace(case.entry, label=None, extra={})))
         entry = write_prediction(links, bare, staged, self.outputs, regions, progress)
         files = {key: value.name for key, value in entry.extra.items() if isinstance(value, Path)}

@@ -1,28 +1,94 @@
 """A trained network with all that is needed to use it. On disk: safetensors and JSON, never a pickle."""
 
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
+import pandas as pd
+import tifffile
 import torch
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
+from lobule.annotations import shape_table, write_shapes
+from lobule.cohort.cases import Case, ReadOptions
+from lobule.cohort.manifest import Entry
 from lobule.errors import UserError
-from lobule.files import written_aside
+from lobule.files import atomic_write
 from lobule.inference.card import WEIGHTS, ModelCard, read_card, refusing_damage
-from lobule.inference.precision import autocast, is_out_of_memory
-from lobule.inference.predictor import Predictor
-from lobule.inference.windows import window_scores
+from lobule.inference.chain import Chain
+from lobule.inference.predictor import Predictor, Runtime, in_turn
+from lobule.inference.windows import InferenceRegion, window_scores
 from lobule.networks import build_network
-from lobule.settings.normalisation import USUAL_NORMALISATION
-from lobule.tasks.base import PatchTask
+from lobule.settings.training import USUAL_NORMALISATION
+from lobule.tasks.base import ImageTask, ObjectTask, PatchTask
 
-if TYPE_CHECKING:
-    import pandas as pd
+# The floating-point type in which a device runs networks. Training and prediction use the same one.
 
-__all__ = ["Model", "ModelCard", "load_model"]
+
+def precision_of(device: str) -> torch.dtype:
+    """float32 on a CPU. On a GPU, bfloat16 if the card has it, and float16 on older ones such as the T4 and V100."""
+    if device != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def autocast(device: str) -> torch.autocast:
+    """A context in which a network computes in the device's precision."""
+    dtype = precision_of(device)
+    if dtype == torch.float32:
+        return torch.autocast(device, enabled=False)
+    # Autocast's cache of cast weights would go stale inside a CUDA graph.
+    return torch.autocast(device, dtype, cache_enabled=False)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's allocators, cuDNN and cuBLAS each report it in their own words."""
+    signs = "out of memory", "can't allocate memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED"
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+# One image through one model, for a notebook.
+
+
+def predict_image(
+    card: ModelCard, runtime: Runtime, image: Any, mpp: float | None, shapes: Any
+) -> pd.DataFrame:
+    if isinstance(card.task, ObjectTask) and shapes is None:
+        raise UserError(
+            f"{card.settings.name} classifies given {card.task.label_kind}. Pass them as `shapes`."
+        )
+    with TemporaryDirectory() as scratch:
+        if not isinstance(image, str | PathLike):
+            tifffile.imwrite(Path(scratch, "image.tif"), _rgb(image), photometric="rgb")
+            image, mpp = Path(scratch, "image.tif"), mpp or card.plan.scale.mpp
+        if isinstance(shapes, pd.DataFrame):
+            write_shapes(Path(scratch, "shapes.parquet"), shapes)
+            shapes = Path(scratch, "shapes.parquet")
+        entry = Entry("", Path(image).stem, Path(image), (Path(shapes),) if shapes else (), mpp=mpp)
+        chain = Chain(
+            [Predictor([(card, in_turn(runtime))])], InferenceRegion(Case(entry, ReadOptions(icc=card.icc)))
+        )
+        if isinstance(card.task, ImageTask):
+            entry = chain.labelled(entry)
+            return pd.DataFrame(
+                [{"label": entry.label, **{key: float(value) for key, value in entry.extra.items()}}]
+            )
+        found = list(chain.shapes()) or [shape_table([], [], origin="predicted")]
+        return pd.concat(found, ignore_index=True)
+
+
+def _rgb(image: Any) -> np.ndarray:
+    pixels = np.asarray(image.convert("RGB") if hasattr(image, "convert") else image)
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (3, 4) or not pixels.size:
+        raise UserError(f"The image is {pixels.dtype} {pixels.shape}. Give uint8 RGB as (height, width, 3).")
+    return pixels[..., :3]
+
+
+# A trained network with all that is needed to use it. On disk: safetensors and JSON, never a pickle.
 
 # A classifier saw its classes equally often, and their real shares turn its scores into probabilities.
 # A cell detector saw them as they come, and would call too few cells of the rarer ones.
@@ -116,12 +182,11 @@ class Model(nn.Module):
         `image` is a file, an RGB array or a PIL image. The last two are at the model's scale unless `mpp` says
         otherwise. A model that classifies points or grades lesions takes them as `shapes`: a file or a table.
         """
-        from lobule.inference.single import predict_image
 
         return predict_image(self.card, self.eval().batch_scores, image, mpp, shapes)
 
     def save(self, folder: Path) -> None:
-        with written_aside(folder) as aside:
+        with atomic_write(folder) as aside:
             self.card.write(aside)
             weights = {name: value.contiguous() for name, value in self.network.state_dict().items()}
             # `save_file` would let nobody but its owner read them.

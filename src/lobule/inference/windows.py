@@ -1,18 +1,119 @@
-"""A network's scores over a slide, one window at a time."""
+"""Which parts of a slide are predicted, and a network's scores over them, a window or a patch at a time."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import cv2
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
+from lobule.annotations.geometry import PolygonPainter, polygon_parts
+from lobule.cohort.cases import Case
 from lobule.errors import UserError
 from lobule.frame import Box, Window
-from lobule.inference.focus import Focus
-from lobule.inference.patches import patch_scores
 from lobule.inference.predictor import Predictor
-from lobule.lanes import in_lanes
 from lobule.settings import PATCH_MULTIPLE
+from lobule.threads import thread_map
+
+# Which parts of a slide are predicted.
+
+
+@dataclass(frozen=True)
+class InferenceRegion:
+    """Inside `regions` if there are any; else on the tissue of a whole slide, and all over a plain image.
+
+    `wanted` narrows that to save time, as cross-validation does to what was reviewed.
+    """
+
+    case: Case
+    regions: np.ndarray | None = None
+    skips_glass: bool = True
+    wanted: Callable[[Window], bool] | None = None
+
+    @cached_property
+    def _painter(self) -> PolygonPainter:
+        return PolygonPainter(polygon_parts(self.regions)[0])
+
+    def mask(self, window: Window, step: int, reach: int) -> np.ndarray:
+        """For each of the window's pixels, whether it is predicted.
+
+        The tissue finder is rough, so squares of `step` pixels are kept if it finds tissue within `reach`.
+        """
+        if self.regions is not None:
+            return self._painter.paint(window) > 0
+        if not (self.skips_glass and self.case.slide.whole_slide):
+            return np.ones((window.height, window.width), bool)
+        y, x = np.mgrid[: window.height : step, : window.width : step]
+        corners = np.stack([x - reach, y - reach, x + step + reach, y + step + reach], axis=-1)
+        found = self.case.tissue_within(corners.reshape(-1, 4) * window.downsample + [window.x, window.y] * 2)
+        return found.reshape(x.shape).repeat(step, 0).repeat(step, 1)[: window.height, : window.width]
+
+    @cached_property
+    def _is_blank(self) -> bool:
+        return self.case.slide.whole_slide and not self.case.tissue.mask.any()
+
+    def touches(self, window: Window) -> bool:
+        """Whether any of a window is predicted. A blank slide is refused, or its counts of 0 would pass for results."""
+        if self.wanted and not self.wanted(window):
+            return False
+        if self.regions is not None:
+            return self._painter.touches(window)
+        # When scoring, a slide with nothing found just misses whatever was drawn on it.
+        if self.skips_glass and not self.wanted and self._is_blank:
+            raise UserError(
+                f"No tissue was found on {self.case.entry.image}. If it is blank, leave it out. If its tissue is "
+                "too faint to be found, outline that and name the outline's label with within=."
+            )
+        return not self.skips_glass or self.case.has_tissue(window)
+
+
+# A patch classifier's scores at given places.
+
+# Patches whose centres share a square of this side are cut from one read.
+READ_SIDE = 1024
+PIXELS_AT_ONCE = 2**17
+
+
+def patch_scores(predictor: Predictor, case: Case, centres: np.ndarray, uncertainty: bool) -> np.ndarray:
+    """(patch, channel) for level-0 centres (patch, 2). The image is mirrored at its edges, as in training."""
+    side = predictor.plan.patch
+    grid = case.extent.window(predictor.plan.scale.downsample(case.slide))
+    middles = ((centres - grid[:2]) / grid.downsample).clip(0, [grid.width, grid.height])
+    corners = np.floor(middles + 0.5).astype(int) - side // 2
+    squares = (corners + side // 2) // READ_SIDE
+    order = np.lexsort(squares.T)
+    groups = np.split(order, np.flatnonzero(np.diff(squares[order], axis=0).any(axis=1)) + 1)
+    at_once = max(1, PIXELS_AT_ONCE // (side**2 * len(predictor.views)))
+
+    def predict(group: np.ndarray) -> np.ndarray:
+        wanted = Box.around((*corners[group].min(axis=0), *corners[group].max(axis=0) + side))
+        there = wanted.within(Box(0, 0, grid.width, grid.height))
+        before, above, after, below = np.abs(np.subtract(wanted.corners, there.corners)).tolist()
+        pixels = cv2.copyMakeBorder(
+            case.slide.read_window(grid.part(*there)), above, below, before, after, cv2.BORDER_REFLECT
+        )
+        patches = sliding_window_view(pixels, (side, side, 3))[:, :, 0]
+        batches = np.split(corners[group] - wanted[:2], range(at_once, len(group), at_once))
+        return np.concatenate([predictor.scores(patches[xy[:, 1], xy[:, 0]], uncertainty) for xy in batches])
+
+    return np.concatenate(list(thread_map(predict, groups)))[np.argsort(order)]
+
+
+def image_scores(predictor: Predictor, focus: InferenceRegion, uncertainty: bool) -> np.ndarray:
+    """The mean over the patches with tissue that cover an image, by their areas."""
+    case, plan = focus.case, predictor.plan
+    grid = case.extent.window(plan.scale.downsample(case.slide))
+    blocks = [block for *_, block in grid.blocks(plan.patch) if focus.touches(block)]
+    if not blocks:
+        raise UserError(f"No tissue was found on {case.entry.image}, so it has no class. Remove its row.")
+    corners = np.array([block.corners for block in blocks])
+    scores = patch_scores(predictor, case, (corners[:, :2] + corners[:, 2:]) / 2, uncertainty)
+    return np.average(scores, axis=0, weights=[block.width * block.height for block in blocks])
+
+
+# A network's scores over a slide, one window at a time.
 
 BLOCK, TILES_PER_BLOCK = 768, 64
 
@@ -29,7 +130,12 @@ class Block(NamedTuple):
 
 
 def pixel_blocks(
-    predictor: Predictor, focus: Focus, grid: Window, side: int, uncertainty: bool, progress: Progress
+    predictor: Predictor,
+    focus: InferenceRegion,
+    grid: Window,
+    side: int,
+    uncertainty: bool,
+    progress: Progress,
 ) -> Iterator[Block]:
     """Each block is predicted with a margin of half a training patch, and only as far as its tissue reaches.
 
@@ -58,14 +164,19 @@ def pixel_blocks(
         return Block(column, row, np.moveaxis(scores, 0, 2), inner)
 
     places = [place for place in grid.blocks(side) if focus.touches(place[2].padded(margin))]
-    for block in in_lanes(predict, places):
+    for block in thread_map(predict, places):
         progress(1 / len(places))
         if block:
             yield block
 
 
 def tile_blocks(
-    predictor: Predictor, focus: Focus, tiles: Window, side: int, uncertainty: bool, progress: Progress
+    predictor: Predictor,
+    focus: InferenceRegion,
+    tiles: Window,
+    side: int,
+    uncertainty: bool,
+    progress: Progress,
 ) -> Iterator[Block]:
     """For a patch classifier: each pixel of `tiles` is one patch."""
     case = focus.case

@@ -12,9 +12,9 @@ import psutil
 from threadpoolctl import threadpool_limits
 
 from lobule.errors import UserError
-from lobule.lanes import usable_cores
 from lobule.settings import Device
-from lobule.settings.launcher import Launcher, Place
+from lobule.settings.training import Launcher, LauncherName
+from lobule.threads import usable_cores
 
 USUAL_JOB_BYTES = 3e9
 USABLE_MEMORY = 0.75
@@ -23,7 +23,7 @@ CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memor
 
 def settled(launcher: Launcher, count: int, device: Device, job_bytes: float = USUAL_JOB_BYTES) -> Launcher:
     """With `jobs` and `threads` chosen for `count` calls. The choice doesn't depend on the machine's load."""
-    if launcher.name != Place.local:
+    if launcher.name != LauncherName.local:
         return launcher
     cores, gpus = usable_cores(), gpu_groups(device, launcher.devices)
     side_by_side = max(1, cores // (launcher.threads or launcher.devices))

@@ -1,4 +1,4 @@
-"""A process that makes one call after another, and dies with its parent."""
+"""A process that makes one call after another and dies with its parent, and an object hosted in one."""
 
 import multiprocessing
 import os
@@ -7,19 +7,53 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 import cloudpickle
 from joblib.externals.loky.backend.process import LokyProcess
 from rich.console import Console
 
 from lobule.console import console
-from lobule.jobs.outcomes import JobLost, answer
+from lobule.errors import UserError
 from lobule.jobs.shares import limited_threads
+
+# Calls, and what came of them, on their way between processes.
+
+
+class JobLost(UserError):
+    """The process that was making a call ended without an answer."""
+
+
+def attempt(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except Exception as error:
+        return error
+
+
+def answer(pickled_call: bytes) -> bytes:
+    """The call's pickled result or exception."""
+    try:
+        return cloudpickle.dumps(pickle.loads(pickled_call)())
+    except Exception as error:
+        return _pickled_error(error)
+
+
+def _pickled_error(error: Exception) -> bytes:
+    trace = "".join(traceback.format_exception(error))
+    error.add_note(f"In the worker:\n{trace}")
+    # Some libraries' exceptions can't be rebuilt from their own pickle.
+    rebuilt = attempt(lambda: pickle.loads(cloudpickle.dumps(error)))
+    return cloudpickle.dumps(error if type(rebuilt) is type(error) else RuntimeError(trace))
+
+
+# A process that makes one call after another, and dies with its parent.
 
 PARENT_CHECK_SECONDS = 0.2
 
@@ -119,3 +153,71 @@ def _die_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(PARENT_CHECK_SECONDS)
     os._exit(1)
+
+
+# Work that another process does, in order, while this one carries on training.
+
+Host = TypeVar("Host")
+Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+
+# In a background process, the object that its calls are made on.
+_hosted: list[Any] = []
+
+
+class Background(Generic[Host]):
+    """An object that lives in another process, whose methods are called without waiting for them.
+
+    A thread would not do: the work is mostly Python, and would hold the GIL that feeds the GPU.
+
+    Args:
+        build: Makes the object. Whatever it imports is imported in the background.
+        threads: The cores that can be spared. With none, the object lives here and each call is made at once.
+    """
+
+    def __init__(self, build: Callable[[], Host], threads: int) -> None:
+        self._build, self._host = build, list[Host]()
+        self._worker = Worker(threads) if threads > 0 else None
+        self._sender = ThreadPoolExecutor(1)
+        if self._worker:
+            self._built = self._sender.submit(self._worker.call, partial(_host, build))
+
+    def submit(
+        self,
+        method: Callable[Concatenate[Host, Arguments], Result],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> "Future[Result]":
+        """Call `method(object, *arguments)` after the calls submitted so far. All three must pickle."""
+        if self._worker:
+            return self._sender.submit(self._send, self._worker, partial(_call, method, arguments, keywords))
+        future: Future[Result] = Future()
+        try:
+            self._host = self._host or [self._build()]
+            future.set_result(method(self._host[0], *arguments, **keywords))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    def _send(self, worker: Worker, call: Callable[[], Result]) -> Result:
+        self._built.result()
+        return worker.call(call)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Calls that have not ended are abandoned."""
+        self._sender.shutdown(wait=False, cancel_futures=True)
+        if self._worker:
+            self._worker.kill()
+            self._sender.shutdown()
+            self._worker.stop()
+
+
+def _host(build: Callable[[], Any]) -> None:
+    _hosted[:] = [build()]
+
+
+def _call(method: Callable[..., Result], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Result:
+    return method(_hosted[0], *arguments, **keywords)

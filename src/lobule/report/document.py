@@ -1,5 +1,7 @@
 """A page of sections, whose tables and figures are also written as CSV and SVG."""
 
+import io
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,12 +9,73 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib import rc_context
+from matplotlib.artist import Artist
+from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
-from lobule.files import written_aside
-from lobule.report.figures import figure_svg
+from lobule.files import atomic_write
 from lobule.report.page import data_url, picture_url, write_page
 from lobule.tables import write_table
+
+# Figures in one style, made without pyplot's global state.
+
+# Above this many in a figure, dots are stored as pixels, to keep the page small.
+MOST_DRAWN_DOTS = 1500
+
+
+def new_figure(columns: int = 1, rows: int = 1) -> tuple[Figure, Any]:
+    """A figure and its axes, squeezed as `subplots` does."""
+    figure = Figure(figsize=(4.4 * columns, 3.4 * rows), layout="constrained")
+    axes = figure.subplots(rows, columns)
+    for each in figure.axes:
+        each.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def figure_svg(figure: Figure) -> bytes:
+    """Text stays text, which can be edited, and which the viewer draws in any alphabet."""
+    _take_text_literally(figure)
+    _rasterise_crowds(figure)
+    drawn = io.BytesIO()
+    with rc_context({"svg.hashsalt": "lobule", "svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        # Left to `savefig`, laying the figure out would draw it twice.
+        if layout := figure.get_layout_engine():
+            layout.execute(figure)
+            figure.set_layout_engine(None)
+        figure.savefig(drawn, format="svg", metadata={"Date": None})
+    return drawn.getvalue()
+
+
+def _rasterise_crowds(figure: Figure) -> None:
+    dots: dict[Artist, int] = {}
+    for axes in figure.axes:
+        dots |= {
+            line: np.size(line.get_xdata()) for line in axes.lines if line.get_marker() not in ("", "None")
+        }
+        dots |= {cloud: np.shape(cloud.get_offsets())[0] for cloud in axes.findobj(PathCollection)}
+    if sum(dots.values()) > MOST_DRAWN_DOTS:
+        for artist in dots:
+            artist.set_rasterized(True)
+
+
+def _take_text_literally(figure: Figure) -> None:
+    """Matplotlib would read a name between two `$` as mathematics. Only a logarithmic axis's ticks are that."""
+    powers = {
+        text
+        for axes in figure.axes
+        for axis in (axes.xaxis, axes.yaxis)
+        if axis.get_scale() != "linear"
+        for text in axis.findobj(Text)
+        if text is not axis.label
+    }
+    for text in set(figure.findobj(Text)) - powers:
+        text.set_parse_math(False)
+
+
+# A page of sections, whose tables and figures are also written as CSV and SVG.
 
 MOST_ROWS_SHOWN, MOST_COLUMNS_SHOWN = 200, 24
 SMALL_PICTURE = 200
@@ -60,7 +123,7 @@ def _written(out: Path, section: Section) -> dict[str, Any]:
         write_table(out / f"{name}.csv", table)
     figures = {name: figure_svg(figure) for name, figure in section.figures.items()}
     for name, svg in figures.items():
-        with written_aside(out / FIGURES / f"{name}.svg") as aside:
+        with atomic_write(out / FIGURES / f"{name}.svg") as aside:
             aside.write_bytes(svg)
     return vars(section) | {
         "tables": [_excerpt(name, table) for name, table in (section.tables | section.shown).items()],

@@ -13,6 +13,8 @@ from lobule.settings import Settings, SplitBy
 from lobule.settings_text import flattened
 from lobule.tasks.plan import Plan
 
+# A run's methods in words, from the settings that it really had.
+
 AIMS = {
     "segmentation": "outline",
     "points": "find cells that are",
@@ -188,4 +190,22 @@ def _choices(settings: Settings, plan: Plan, curves: pd.DataFrame) -> str:
         )
     elif settings.threshold is not None:
         sentences.append(f"The threshold was fixed at {settings.threshold:g}.")
+    return " ".join(sentences)
+
+
+# A tabular run's methods in words, from the settings that it really had.
+
+
+def tabular_methods_text(settings: Settings, split: Split, record: dict[str, Any], scored: int) -> str:
+    plan, tags, network = record["plan"], record["tags"], settings.model.network
+    estimator = "; ".join(filter(None, [network["_target_"].rpartition(".")[2], network_options(network)]))
+    sentences = [
+        f"The classifier {settings.model.name} ({estimator}) was trained to predict {plan['target']} as "
+        f"{in_words(plan['classes'], 'or')}, from {counted(len(plan['features']), 'feature')}.",
+        split_sentence(settings, split, scored, "rows"),
+        "Each fold's model was fitted on its training patients alone, and gave each row its likeliest class.",
+        metrics_sentence(has_auc=True),
+        f"The analysis used Lobule {tags['version.lobule']} and scikit-learn {tags['version.scikit-learn']} "
+        f"with seed {settings.seed}.",
+    ]
     return " ".join(sentences)

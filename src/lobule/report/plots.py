@@ -1,11 +1,19 @@
-"""What the plots of a task's scores share."""
+"""The plots of a model's scores, errors and training."""
 
+from collections.abc import Iterator, Sequence
+from textwrap import shorten
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lobule.report.figures import new_figure
+from lobule.evaluation import Counts, Tallies
+from lobule.evaluation.metrics import ratio
+from lobule.report.document import new_figure
+from lobule.tasks.points.scoring import FROC_THRESHOLDS, froc_curve
+
+# What the plots of a task's scores share.
 
 SIZE = (3.7, 3.5)
 MOST_CLASSES_NAMED = 10
@@ -39,4 +47,214 @@ def class_curves(
         axes.legend(lines.values(), lines.keys(), frameon=False, fontsize="small").set_in_layout(False)
     if diagonal:
         axes.plot([0, 1], [0, 1], ":", color="grey", linewidth=1)
+    return figure
+
+
+# What was mistaken for what, at the threshold that the model uses.
+
+OUTCOMES = {"found": "#1a9850", "missed": "#d01c8b", "false": "#e6b800"}
+DARK = 0.6
+
+
+def error_plots(totals: Counts, classes: Sequence[str]) -> Iterator[Plot]:
+    if "pixels" in totals:
+        names = ["background", *classes]
+        yield _confusion("confusion", totals["pixels"] + totals["one_sided_pixels"], names, names, "area")
+    if "confusion" in totals:
+        matrix, called = totals["confusion"], classes
+        if np.any(totals.get("unpredicted", 0)):
+            matrix, called = np.column_stack([matrix, totals["unpredicted"]]), [*classes, "nothing"]
+        yield _confusion("confusion", matrix, classes, called, "count")
+    if "patient_confusion" in totals:
+        plot = _confusion("patient_confusion", totals["patient_confusion"], classes, classes, "count")
+        yield plot._replace(explanation="A patient's annotated grade is that of their highest lesion.")
+    if "points" in totals:
+        found, false, missed = totals["points"][1:, :3].T
+        yield _outcomes(classes, found, missed, false)
+    if "boxes" in totals:
+        found, false, annotated = totals["boxes"][1:, :3].T
+        yield _outcomes(classes, found, annotated - found, false)
+
+
+def _confusion(name: str, matrix: np.ndarray, true: Sequence[str], called: Sequence[str], unit: str) -> Plot:
+    shares, rows, columns = ratio(matrix, matrix.sum(axis=1, keepdims=True)), *map(np.arange, matrix.shape)
+    figure, axes = new_plot(title=name.replace("_", " ").capitalize(), xlabel="Predicted", ylabel="Annotated")
+    figure.set_size_inches(np.add(SIZE, 0.5 * np.clip(len(called) - 3, 0, MOST_CLASSES_NAMED)))
+    axes.pcolormesh(columns, rows, shares, cmap="Blues", vmin=0, vmax=1)
+    axes.invert_yaxis()
+    axes.set_xticks(columns, called, rotation=30, ha="right", rotation_mode="anchor")
+    axes.set_yticks(rows, true)
+    for (row, column), share in np.ndenumerate(shares):
+        if np.isfinite(share) and len(true) <= MOST_CLASSES_NAMED:
+            text = f"{share:.0%}" + f"\n{matrix[row, column]:,.0f}" * (unit == "count")
+            axes.text(column, row, text, ha="center", va="center", color="white" if share > DARK else "black")
+    table = pd.DataFrame(
+        [(true[cell[0]], called[cell[1]], matrix[cell], shares[cell]) for cell in np.ndindex(matrix.shape)],
+        columns=["annotated", "predicted", unit, "share"],
+    )
+    explanation = f"Each row of the confusion plot shows what one annotated class was called, by {unit}."
+    return Plot(name, explanation, figure, table)
+
+
+def _outcomes(classes: Sequence[str], *counts: np.ndarray) -> Plot:
+    figure, axes = new_plot(title="Found, missed and false", xlabel="Count")
+    figure.set_size_inches(SIZE[0], max(SIZE[1], 0.6 * len(classes)))
+    places = np.arange(len(classes))
+    for offset, (name, colour), count in zip((-0.27, 0, 0.27), OUTCOMES.items(), counts, strict=True):
+        axes.bar_label(
+            axes.barh(places + offset, count, 0.25, color=colour, label=name), fmt="{:,.0f}", padding=3
+        )
+    axes.set_yticks(places, classes)
+    axes.invert_yaxis()
+    figure.legend(frameon=False, fontsize="small", loc="outside lower center", ncols=len(OUTCOMES))
+    return Plot(
+        "outcomes",
+        "An object that is given the wrong class is missed in its own class, and false in the other.",
+        figure,
+        pd.DataFrame({"class": classes, **dict(zip(OUTCOMES, counts, strict=True))}),
+    )
+
+
+# What other thresholds would give, and whether scores are probabilities. A task gets those that its tallies allow.
+
+CALIBRATION_BINS = 10
+# Closer near 0, where a good model's curve bends.
+FALSE_RATES = np.linspace(0, 1, 101) ** 2
+
+
+def score_plots(tallies: Tallies, totals: Counts, classes: Sequence[str]) -> Iterator[Plot]:
+    if "scores" in totals and len(roc := _roc_table(tallies, classes)):
+        yield _roc(roc)
+    if "froc" in totals and np.isfinite(froc_curve(totals)).all():
+        yield _froc(totals)
+    if "ranked" in totals and totals["ranked"].any():
+        yield _precision_recall(totals, classes)
+        yield _calibration(_binned(totals["ranked"][1:, :, ::-1], classes), "Score")
+    if "calibration" in totals and totals["calibration"].any():
+        yield _calibration(_calibration_rows("the class chosen", *totals["calibration"].T), "Confidence")
+    if "pixels" in totals and totals["scores"][:, 0].any():
+        yield _calibration(_binned(totals["scores"], classes), "Predicted probability")
+
+
+def _roc_table(tallies: Tallies, classes: Sequence[str]) -> pd.DataFrame:
+    """The mean of the folds' curves, so that the area under it is the AUC that is reported."""
+    scores = tallies.counts["scores"]
+    folds = np.stack([scores[tallies.folds == fold].sum(axis=0) for fold in np.unique(tallies.folds)])
+    # Of two classes that exclude each other, either's curve is the other's mirrored.
+    first = int("confusion" in tallies.counts and len(classes) == 2)
+    rows = []
+    for index in range(first, len(classes)):
+        curves = []
+        for histograms in folds[:, index]:
+            if histograms.any(axis=1).all():
+                above = np.cumsum(np.pad(histograms[:, ::-1], ((0, 0), (1, 0))), axis=1)
+                curves.append(np.interp(FALSE_RATES, *(above / above[:, -1:])))
+        if curves:
+            points = [(0.0, 0.0), *zip(FALSE_RATES, np.mean(curves, axis=0), strict=True)]
+            rows += [(classes[index], *point) for point in points]
+    return pd.DataFrame(rows, columns=["class", "false_positive_rate", "sensitivity"])
+
+
+def _roc(table: pd.DataFrame) -> Plot:
+    labels = {"title": "ROC", "xlabel": "1 - specificity", "ylabel": "Sensitivity"}
+    return Plot(
+        "roc",
+        "The ROC curve shows what other thresholds would give; the nearer the top left, the better.",
+        class_curves(table, "false_positive_rate", "sensitivity", True, **labels),
+        table,
+    )
+
+
+def _froc(totals: Counts) -> Plot:
+    false, sensitivity = froc_curve(totals)
+    figure, axes = new_plot(title="Free-response ROC", xlabel="False cells per mm²", ylabel="Sensitivity")
+    axes.plot(false, sensitivity, marker=".", clip_on=False)
+    axes.set(xlim=(0, None), ylim=(0, 1))
+    return Plot(
+        "froc",
+        "The free-response ROC curve shows what stricter thresholds would give, whatever a cell's class.",
+        figure,
+        pd.DataFrame({"threshold": FROC_THRESHOLDS, "false_per_mm2": false, "sensitivity": sensitivity}),
+    )
+
+
+def _precision_recall(totals: Counts, classes: Sequence[str]) -> Plot:
+    tables = []
+    for name, histograms, annotated in zip(
+        classes, totals["ranked"][1:], totals["boxes"][1:, 2], strict=True
+    ):
+        false, right = histograms.cumsum(axis=1)[:, histograms.any(axis=0)]
+        columns = {"sensitivity": ratio(right, annotated), "precision": ratio(right, right + false)}
+        tables.append(pd.DataFrame({"class": name, **columns}))
+    table = pd.concat(tables)
+    labels = {"title": "Precision and sensitivity", "xlabel": "Sensitivity", "ylabel": "Precision"}
+    return Plot(
+        "precision_recall",
+        "The first curve shows what other thresholds would give; the nearer the top right, the better.",
+        class_curves(table, "sensitivity", "precision", False, **labels),
+        table,
+    )
+
+
+def _binned(histograms: np.ndarray, classes: Sequence[str]) -> pd.DataFrame:
+    """`histograms` is (class, wrong or right, evenly spaced scores from 0 to 1)."""
+    levels = np.linspace(0, 1, histograms.shape[-1])
+    bins = np.eye(CALIBRATION_BINS)[(levels * CALIBRATION_BINS).astype(int).clip(max=CALIBRATION_BINS - 1)]
+    return pd.concat(
+        _calibration_rows(name, (wrong + right) @ bins, right @ bins, (wrong + right) * levels @ bins)
+        for name, (wrong, right) in zip(classes, histograms, strict=True)
+    )
+
+
+def _calibration_rows(name: str, amount: np.ndarray, right: np.ndarray, stated: np.ndarray) -> pd.DataFrame:
+    columns = {"stated": ratio(stated, amount), "observed": ratio(right, amount), "amount": amount}
+    return pd.DataFrame({"class": name, **columns}).dropna()
+
+
+def _calibration(table: pd.DataFrame, stated: str) -> Plot:
+    labels = {"title": "Calibration", "xlabel": stated, "ylabel": "Share that is right"}
+    return Plot(
+        "calibration",
+        "Where calibration follows the dotted line, the model's scores can be read as probabilities.",
+        class_curves(table, "stated", "observed", True, ".", **labels),
+        table,
+    )
+
+
+# Estimates and their intervals, one to a line.
+
+LONGEST_LABEL = 60
+
+
+def forest(labels: Sequence[str], estimates: pd.DataFrame, reference: float | None, measure: str) -> Figure:
+    """`estimates` has `value`, `low` and `high`. The dotted line is at `reference`."""
+    figure, axes = new_figure()
+    figure.set_size_inches(7.5, 0.9 + 0.26 * len(labels))
+    value, low, high = estimates[["value", "low", "high"]].to_numpy(float).T
+    places = np.arange(len(labels))
+    axes.hlines(places, low, high)
+    axes.plot(value, places, "o")
+    if reference is not None:
+        axes.axvline(reference, linestyle=":", color="grey")
+    axes.set_yticks(places, [shorten(label, LONGEST_LABEL, placeholder="…") for label in labels])
+    axes.set(xlabel=f"{measure}, with 95% interval", ylim=(len(labels) - 0.5, -0.5))
+    return figure
+
+
+# Training curves.
+
+MOST_FOLDS_NAMED = 10
+
+
+def curves_figure(curves: pd.DataFrame) -> Figure:
+    columns = [column for column in curves if column == "loss" or column.startswith("val_")]
+    figure, _ = new_figure(len(columns))
+    for axes, column in zip(figure.axes, columns, strict=True):
+        for fold, rows in curves.groupby("fold", sort=False):
+            axes.plot(rows["step"], rows[column], marker=".", label=fold)
+        axes.set(
+            xlabel="step", ylabel="training loss" if column == "loss" else f"{column[4:]}, patients set aside"
+        )
+    if curves["fold"].nunique() <= MOST_FOLDS_NAMED:
+        figure.axes[0].legend(frameon=False)
     return figure

@@ -8,20 +8,18 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from lobule.cohort.checks import predicted_rows, scored_against_predictions
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.manifest import Entry
 from lobule.cohort.splits import Split
-from lobule.cohort.truth import predicted_rows, scored_against_predictions
 from lobule.evaluation import Estimate, Scorer, Tallies
-from lobule.evaluation.estimates import is_better_lower
-from lobule.evaluation.files import by_patient, fold_table
-from lobule.report.curves import curves_figure
+from lobule.evaluation.estimates import by_patient, fold_table, is_better_lower
 from lobule.report.document import Section, write_document
-from lobule.report.flow import flow_section
 from lobule.report.glossary import Glossary, counted, optimism
 from lobule.report.methods import aim, methods_text
-from lobule.report.provenance import reproduction_section, sealed_set_sentence
+from lobule.report.plots import curves_figure
 from lobule.report.scores import score_sections, score_sentence
+from lobule.report.sections import flow_section, reproduction_section, sealed_set_sentence
 from lobule.settings import Settings
 from lobule.tasks import Task
 from lobule.tasks.plan import Plan

@@ -10,11 +10,9 @@ from lobule.cohort.manifest import Cohort
 from lobule.errors import listed
 from lobule.evaluation import Estimate, Scorer, Tallies, estimate
 from lobule.report.document import TABLES, Section
-from lobule.report.error_plots import error_plots
-from lobule.report.forest import forest
 from lobule.report.glossary import Glossary, counted, main_metric
-from lobule.report.groups import groups_of, patient_variables
-from lobule.report.score_plots import score_plots
+from lobule.report.plots import error_plots, forest, score_plots
+from lobule.report.sections import groups_of, patient_variables
 
 MOST_METRICS_SHOWN, MOST_GROUPS = 4, 60
 

@@ -10,19 +10,23 @@ from lobule.settings.commands import (
     PredictSettings,
     SlideAnalysisSettings,
 )
-from lobule.settings.kinds import (
+from lobule.settings.training import (
     PATCH_MULTIPLE,
+    Augmentation,
     Boundary,
     Consensus,
     Device,
     FileName,
     FoldChoice,
+    Launcher,
+    LossSettings,
     Masks,
+    ModelSettings,
+    Settings,
     Side,
     SplitBy,
+    Splitting,
 )
-from lobule.settings.launcher import Launcher
-from lobule.settings.training import Augmentation, LossSettings, ModelSettings, Settings, Splitting
 
 __all__ = [
     "PATCH_MULTIPLE",

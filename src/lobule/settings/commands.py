@@ -3,9 +3,19 @@
 from dataclasses import dataclass
 from typing import Any
 
-from lobule.settings.kinds import Device, FileName, FoldChoice, Masks, Side, Sides, Unmarked
-from lobule.settings.launcher import Launcher
-from lobule.settings.training import Settings
+from lobule.settings.training import (
+    Device,
+    FileName,
+    FoldChoice,
+    Launcher,
+    Masks,
+    Settings,
+    Side,
+    Sides,
+    Unmarked,
+)
+
+# The settings of the commands that don't train.
 
 
 @dataclass
@@ -92,3 +102,14 @@ class ConvertSettings:
 @dataclass
 class InitSettings:
     out: FileName = "."
+
+
+# The settings of `lobule compare`.
+
+
+@dataclass
+class CompareSettings:
+    runs: list[FileName]
+    # Taken as typed too, since it may hold a class's name, as in `f1/CD8+`.
+    metric: FileName | None = None
+    out: FileName | None = None

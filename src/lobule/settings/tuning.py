@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from lobule.errors import UserError, listed
-from lobule.settings.kinds import FileName
-from lobule.settings.training import Settings
+from lobule.settings.training import FileName, Settings
 
 USUAL_TRIALS, MOST_TRIALS = 30, 5000
 # The others change the tiles, which trials share, or what a score means.

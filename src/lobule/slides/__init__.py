@@ -1,10 +1,9 @@
 """Pixels at a requested scale, from whole slides, plain images and label images."""
 
 from lobule.slides.formats import SLIDE_SUFFIXES
-from lobule.slides.raster import Raster, open_raster
+from lobule.slides.pyramids import Raster, open_raster, write_pyramid
 from lobule.slides.slide import Slide, open_slide
 from lobule.slides.tissue import Tissue, find_tissue
-from lobule.slides.writing import write_pyramid
 
 __all__ = [
     "SLIDE_SUFFIXES",

@@ -11,12 +11,9 @@ import openslide
 
 from lobule.errors import UserError
 from lobule.frame import Box
-from lobule.slides import pixel_size
-from lobule.slides.cache import OPEN_FILES, TILES
-from lobule.slides.colour import on_white
-from lobule.slides.formats import ImageFile, decoding
-from lobule.slides.plane import spans
-from lobule.slides.source import Facts, Source, fits_padded, levels_of
+from lobule.slides.formats import OPEN_FILES, TILES, ImageFile, decoding
+from lobule.slides.plane import on_white, spans
+from lobule.slides.source import PixelSource, SlideFacts, fits_padded, from_properties, levels_of
 
 BLOCK = 256
 PER_FRAME_GROUPS = 0x52009230  # From this DICOM tag on, a header grows with the slide.
@@ -30,7 +27,7 @@ DEVICE_PROPERTIES = (
 )
 
 
-class OpenSlideSource(Source):
+class OpenSlideSource(PixelSource):
     def __init__(self, file: ImageFile) -> None:
         self._file = file
         with decoding(file.path):
@@ -39,10 +36,10 @@ class OpenSlideSource(Source):
             self._handle.set_cache(OPEN_FILES.get("openslide", lambda: openslide.OpenSlideCache(64 << 20)))
             properties = dict(self._handle.properties)
         sizes, is_dicom = self._handle.level_dimensions, properties["openslide.vendor"] == "dicom"
-        self.facts = Facts(
+        self.facts = SlideFacts(
             levels=levels_of(sizes, _dicom_downsamples(file.path, properties, sizes) if is_dicom else None),
             bounds=_bounds(properties, *self._handle.dimensions),
-            pixel_size=pixel_size.from_properties(properties),
+            pixel_size=from_properties(properties),
             scanner=_scanner(properties),
             whole_slide=True,
             properties=properties,

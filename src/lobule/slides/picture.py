@@ -15,8 +15,7 @@ from PIL.BmpImagePlugin import BmpImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
-from lobule.slides.cache import PICTURES
-from lobule.slides.formats import ImageFile, check_piece_size, damaged, decoding, identify
+from lobule.slides.formats import PICTURES, ImageFile, check_piece_size, damaged, decoding, identify
 from lobule.slides.plane import Plane
 
 PARSERS: dict[str, type[Pillow.ImageFile]] = {"png": PngImageFile, "jpeg": JpegImageFile, "bmp": BmpImageFile}

@@ -1,9 +1,18 @@
-"""A grid of stored samples, cut into tiles. Strips are wide tiles, and a PNG is a single one."""
+"""Stored samples in tiles, and their conversion to 8-bit sRGB on white."""
 
+import io
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+import cv2
 import numpy as np
+from PIL import Image, ImageCms
+
+from lobule.errors import UserError
+
+# A grid of stored samples, cut into tiles. Strips are wide tiles, and a PNG is a single one.
 
 Place = tuple[slice, slice]
 
@@ -65,3 +74,94 @@ def spans(start: int, length: int, tile: int, limit: int) -> Iterator[tuple[int,
         count = min(tile - inset, end - position)
         yield number, slice(position - start, position - start + count), slice(inset, inset + count)
         position += count
+
+
+# Stored samples to 8-bit RGB on white, and scanner colours to sRGB.
+
+SAMPLED_TILES = 64
+
+
+def check_showable(plane: Plane, path: Path) -> None:
+    if plane.dtype.kind != "u" or plane.bits > 16:
+        problem = f"holds {plane.dtype} samples, which have no fixed white"
+    elif plane.model not in ("rgb", "grey", "inverted", "palette"):
+        problem = f"is stored as {plane.model}"
+    elif plane.model != "rgb" and plane.channels > 1 + bool(plane.alpha):
+        problem = f"has {plane.channels} channels that are not marked as RGB"
+    else:
+        return
+    raise UserError(f"{path} {problem}. Export it as 8-bit or 16-bit RGB.")
+
+
+def white_level(plane: Plane, path: Path, stated_bits: int | None = None) -> int:
+    """The stored value of pure white. Many cameras save 12 bits in 16, and few files say so.
+
+    A brightfield image always has samples near white, so the highest one tells 12 bits from 16. Other depths
+    are refused, since a dark 12-bit image would pass for one and be scaled unlike the rest of its cohort.
+    """
+    if plane.bits != 16 or plane.palette is not None:
+        return 2**plane.bits - 1
+    peak = _highest_sample(plane)
+    if stated_bits and peak.bit_length() <= stated_bits < 16:
+        return 2**stated_bits - 1
+    if peak == 0 or peak.bit_length() > 14:
+        return 2**16 - 1
+    if peak.bit_length() == 12:
+        return 2**12 - 1
+    raise UserError(
+        f"{path} stores 16 bits per sample, but its highest value is {peak:,} of 65,535. It may hold 8 to 14 bits "
+        "of data or be underexposed, so its white is unknown. Export it as 8-bit RGB."
+    )
+
+
+def _highest_sample(plane: Plane) -> int:
+    """Over tiles spread across the plane, without the alpha channel."""
+    across, down = math.ceil(plane.width / plane.tile_width), math.ceil(plane.height / plane.tile_height)
+    chosen = np.random.default_rng(0).choice(across * down, min(across * down, SAMPLED_TILES), replace=False)
+    tiles = (plane.tile(index % across, index // across, shared=True) for index in chosen.tolist())
+    colours = 3 if plane.model == "rgb" else 1
+    return max((int(tile[..., :colours].max()) for tile in tiles if tile is not None), default=0)
+
+
+def to_rgb(samples: np.ndarray, plane: Plane, white: int) -> np.ndarray:
+    """Stored samples as 8-bit RGB, with `white` as 255."""
+    if plane.palette is not None:
+        return on_white(plane.palette.take(samples[..., 0], axis=0, mode="clip"))
+    if samples.dtype != np.uint8 or white != 255:
+        samples = np.rint(samples * np.float32(255 / white)).clip(max=255).astype(np.uint8)
+    if plane.model != "rgb":
+        grey = 255 - samples[..., 0] if plane.model == "inverted" else samples[..., 0]
+        samples = np.dstack([grey, grey, grey, samples[..., 1:]])
+    if plane.alpha:
+        return on_white(samples[..., :4], premultiplied=plane.alpha == "premultiplied")
+    return samples[..., :3]
+
+
+def on_white(rgba: np.ndarray, *, premultiplied: bool = False) -> np.ndarray:
+    rgb, opacity = cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB), rgba[..., 3]
+    if opacity.min() == 255:
+        return rgb
+    opacity = cv2.cvtColor(opacity, cv2.COLOR_GRAY2RGB)
+    return cv2.add(
+        rgb if premultiplied else cv2.multiply(rgb, opacity, scale=1 / 255), cv2.bitwise_not(opacity)
+    )
+
+
+def srgb_transform(profile: bytes | None, path: Path) -> ImageCms.ImageCmsTransform | None:
+    """None when there is no RGB profile to convert from."""
+    if not profile:
+        return None
+    try:
+        scanner = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if scanner.profile.xcolor_space.strip() != "RGB":
+            return None
+        intent = ImageCms.Intent(ImageCms.getDefaultIntent(scanner))
+        return ImageCms.buildTransform(scanner, ImageCms.createProfile("sRGB"), "RGB", "RGB", intent)
+    except (OSError, ValueError, ImageCms.PyCMSError) as error:
+        raise UserError(f"{path} has an unreadable ICC profile: {error}. Read it with icc=false.") from error
+
+
+def to_srgb(rgb: np.ndarray, transform: ImageCms.ImageCmsTransform) -> np.ndarray:
+    converted = np.array(transform.apply(Image.fromarray(rgb)))
+    converted[cv2.inRange(rgb, (255, 255, 255), (255, 255, 255)) > 0] = 255  # Unscanned stays white.
+    return converted

@@ -7,9 +7,17 @@ import cv2
 import numpy as np
 
 from lobule.frame import Box, Window
-from lobule.slides.glass import FAINTEST_STAIN, Glass, estimate_glass, extremes
-from lobule.slides.ink import find_ink
-from lobule.slides.morphology import filled, in_strips, morph, parts_where
+from lobule.slides.glass import (
+    FAINTEST_STAIN,
+    Glass,
+    estimate_glass,
+    extremes,
+    filled,
+    find_ink,
+    in_strips,
+    morph,
+    parts_where,
+)
 from lobule.slides.slide import Slide
 
 CELL_MICRONS = 8

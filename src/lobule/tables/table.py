@@ -12,19 +12,17 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lobule.errors import UserError, listed
-from lobule.tables.blanks import is_missing, is_nameless
-from lobule.tables.delimited import delimited_rows
-from lobule.tables.header import (
+from lobule.tables.cells import AMBIGUOUS, is_missing, is_nameless, parse_numbers, unprotected
+from lobule.tables.sheets import (
     MOST_COLUMNS,
     ROWS_SEARCHED,
     Expected,
     Row,
     column_name,
+    delimited_rows,
     extra_header_rows,
     is_data,
 )
-from lobule.tables.numbers import AMBIGUOUS, parse_numbers
-from lobule.tables.writing import unprotected
 
 MOST_BYTES = 2**29
 MOST_CELLS = 100_000_000
@@ -137,7 +135,7 @@ def _rows(path: Path, expected: Expected) -> tuple[Iterator[Row], str]:
     if suffix in (".xls", ".xlsb", ".ods", ".numbers"):
         raise UserError(f'{path}: {suffix} files are not read. Save it as xlsx or "CSV UTF-8".')
     if suffix in (".xlsx", ".xlsm"):
-        from lobule.tables.workbook import workbook_rows  # openpyxl is slow to import
+        from lobule.tables.sheets import workbook_rows
 
         return workbook_rows(path, expected), ","
     return delimited_rows(path, expected)

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from lobule.evaluation.confusion import kappa
+from lobule.evaluation.metrics import kappa
 
 _BOOKKEEPING = re.compile(
     r"(.*_)?(id|fold|repeat|split)|(centr(e|oid)_)?[xy]|row|index|n[or]|number|site|scanner|batch|year|mpp"

@@ -1,7 +1,7 @@
-"""A fitted classifier with all that is needed to use it. On disk: skops and JSON, never a pickle."""
+"""A classifier of rows: built from its YAML, fitted, and saved as skops and JSON, never a pickle."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,35 @@ from zipfile import ZIP_DEFLATED, BadZipFile
 
 import numpy as np
 import pandas as pd
-from sklearn.base import clone
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+from sklearn.base import BaseEstimator, clone
 
 from lobule.errors import UserError, listed, refuse_newer
-from lobule.files import write_json, written_aside
+from lobule.files import atomic_write, write_json
 from lobule.tables import column_name
+
+# The scikit-learn classifier that a model's YAML describes.
+
+
+def build_estimator(description: Mapping[str, Any], seed: int) -> Any:
+    """Descriptions may nest, as a pipeline's steps do. Only the user's settings come here, never a saved model's."""
+    target = description.get("_target_")
+    try:
+        estimator = instantiate(dict(description), _convert_="all")
+    except InstantiationException as error:
+        raise UserError(
+            f"model.network: can't build {target} ({error.__cause__ or error}). Check its name and settings."
+        ) from error
+    if not (isinstance(estimator, BaseEstimator) and hasattr(estimator, "predict_proba")):
+        raise UserError(
+            f"model.network._target_: {target} is not a scikit-learn classifier with predict_proba."
+        )
+    seeded = [name for name in estimator.get_params() if name.rpartition("__")[2] == "random_state"]
+    return estimator.set_params(**dict.fromkeys(seeded, seed))
+
+
+# A fitted classifier with all that is needed to use it. On disk: skops and JSON, never a pickle.
 
 FORMAT_VERSION = 2
 CARD, ESTIMATOR = "tabular.json", "estimator.skops"
@@ -62,7 +86,7 @@ class TabularModel:
     def save(self, folder: Path) -> None:
         from lobule.tabular.storage import dump
 
-        with written_aside(folder) as aside:
+        with atomic_write(folder) as aside:
             write_json(aside / CARD, {"version": FORMAT_VERSION} | asdict(self.card))
             dump(self.estimator, aside / ESTIMATOR, compression=ZIP_DEFLATED)
 

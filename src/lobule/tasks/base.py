@@ -10,13 +10,13 @@ import pandas as pd
 from lobule.annotations import ClassMap
 from lobule.cohort.cases import Case
 from lobule.cohort.manifest import Entry
+from lobule.data.sampling import Placing
+from lobule.data.tiling import Labels
 from lobule.evaluation import Counts, Scorer
 from lobule.frame import Window
 from lobule.settings import LossSettings
 from lobule.slides import Slide
 from lobule.tasks.plan import Plan
-from lobule.tiles.cutting import Labels
-from lobule.tiles.sampling import Placing
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

@@ -6,7 +6,7 @@ from typing import Any
 from lobule.annotations import ClassMap
 from lobule.cohort.inventory import Inventory
 from lobule.errors import UserError, listed
-from lobule.evaluation.grades import grade_number
+from lobule.evaluation.metrics import grade_number
 from lobule.tasks import Task, task_variants
 
 

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from lobule.annotations import ClassMap
-from lobule.cohort.facts import Facts, class_name
-from lobule.cohort.inventory import Inventory
+from lobule.cohort.inventory import Inventory, RowFacts, class_name
+from lobule.data.tiling import Scale
 from lobule.errors import UserError, listed
 from lobule.settings import PATCH_MULTIPLE, Settings
-from lobule.tiles.scale import Scale
 
 # The smallest class's objects get one to two times this many pixels across.
 OBJECT_PIXELS = 32
@@ -148,7 +147,7 @@ def _works_in_microns(inventory: Inventory, kind: str, settings: Settings) -> bo
         raise UserError(f"{place}: {error}{alternative}") from error
 
 
-def _typical_diameters(rows: list[Facts], class_map: ClassMap, in_microns: bool) -> dict[str, float]:
+def _typical_diameters(rows: list[RowFacts], class_map: ClassMap, in_microns: bool) -> dict[str, float]:
     """The size of the object that a class's median pixel is in, which specks in a mask don't sway.
 
     Objects weigh by their pixels and not their area in microns, so one image with too large a pixel size can't either.

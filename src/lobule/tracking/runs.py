@@ -1,21 +1,81 @@
-"""MLflow runs that can be resumed, and that always end with an honest status."""
+"""MLflow runs that can be resumed, that name their code, and that always end with an honest status."""
 
 import re
+import socket
+import subprocess
 import time
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import chdir, contextmanager, suppress
+from contextlib import ExitStack, chdir, contextmanager, suppress
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
+from shutil import which
 from typing import TYPE_CHECKING
 
+from filelock import FileLock, Timeout
+
 from lobule.errors import UserError
+from lobule.files import remove
 from lobule.tracking.secrets import redacted
-from lobule.tracking.store import TrackingFailed, explained, open_experiment
-from lobule.tracking.writers import only_machine
+from lobule.tracking.store import TrackingFailed, chosen_uri, explained, open_experiment
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
+
+
+# SQLite is safe for several processes of one machine, but not for two machines that share a folder.
+
+
+@contextmanager
+def only_machine(root: Path) -> Iterator[None]:
+    """Each writer holds a lock named for its machine, which ends with the process however that ends."""
+    if chosen_uri() and not chosen_uri().startswith("sqlite"):
+        yield
+        return
+    folder, here = root / ".lobule" / "writers", socket.gethostname()
+    mine = folder / f"{uuid.uuid4().hex[:8]}@{here}"
+    with ExitStack() as held:
+        with FileLock(folder.with_suffix(".lock")):
+            for other in folder.glob("*@*"):
+                machine = other.name.partition("@")[2]
+                if machine != here:
+                    _refuse_if_held(other, machine)
+            held.callback(remove, mine)
+            held.enter_context(FileLock(mine))
+        yield
+
+
+def _refuse_if_held(lock: Path, machine: str) -> None:
+    try:
+        FileLock(lock, timeout=0).acquire().lock.release()
+    except Timeout:
+        raise UserError(
+            f"A run on {machine} is writing this study's mlflow.db, which a second machine could corrupt. "
+            f"Start from {machine} too (launcher=slurm sends the work to nodes), "
+            "or set MLFLOW_TRACKING_URI to a server."
+        ) from None
+    remove(lock)
+
+
+# Which code made a run.
+
+
+def code_tags(root: Path) -> dict[str, str]:
+    """The libraries that decide the numbers, and the study's git commit if it has one."""
+    tags = {f"version.{name}": version(name) for name in ("lobule", "torch", "monai", "pytorch-lightning")}
+    if which("git") and (commit := _git(root, "rev-parse", "--verify", "--quiet", "HEAD")):
+        tags["mlflow.source.git.commit"] = commit
+        tags["git.uncommitted_changes"] = str(bool(_git(root, "status", "--porcelain", "-uno"))).lower()
+    return tags
+
+
+def _git(root: Path, *arguments: str) -> str:
+    return subprocess.run(["git", *arguments], cwd=root, capture_output=True, text=True).stdout.strip()
+
+
+# MLflow runs that can be resumed, and that always end with an honest status.
 
 KEY_TAG = "lobule.key"
 LONGEST_PARAM, LONGEST_ERROR = 6000, 2000

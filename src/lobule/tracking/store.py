@@ -14,7 +14,7 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from lobule.errors import UserError, explained_by
-from lobule.files import written_aside
+from lobule.files import atomic_write
 from lobule.tracking.secrets import redacted, redacted_reason
 
 if TYPE_CHECKING:
@@ -86,12 +86,12 @@ def _own_database(database: Path) -> str:
         # MLflow takes seconds to make its tables, so each user has them made once.
         empty = user_cache_path("lobule") / f"mlflow-{version('mlflow')}-empty.db"
         # Aside, since MLflow refuses a database whose making was cut short.
-        with written_aside(database) as aside:
+        with atomic_write(database) as aside:
             try:
                 shutil.copyfile(empty, aside)
             except OSError:
                 _make_tables(aside)
-                with suppress(OSError), written_aside(empty) as copy:
+                with suppress(OSError), atomic_write(empty) as copy:
                     shutil.copyfile(aside, copy)
     return _sqlite_uri(database)
 

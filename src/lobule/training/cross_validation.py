@@ -15,12 +15,11 @@ from lobule.cohort.splits import Fold
 from lobule.console import progress_bar, say
 from lobule.errors import UserError
 from lobule.evaluation import Estimate, Tallies, estimate
-from lobule.evaluation.flat import flat_metrics
+from lobule.evaluation.estimates import flat_metrics
 from lobule.files import remove, write_text
 from lobule.jobs import run_calls, runs_here
-from lobule.jobs.background import Background
-from lobule.jobs.outcomes import attempt
 from lobule.jobs.shares import limited_threads
+from lobule.jobs.worker import Background, attempt
 from lobule.outputs import copy_file
 from lobule.report.glossary import optimism
 from lobule.settings import Launcher

@@ -1,23 +1,120 @@
-"""Numbered batches, made ahead of the training loop by threads.
+"""Numbered batches of patches, or of a frozen encoder's features, made ahead of the training loop by threads.
 
 OpenCV and NumPy release the GIL, so threads are enough. Unlike a DataLoader's processes they start at once,
 share one cache of decoded tiles, and are safe inside any worker, rank or Slurm job.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import cv2
+import numpy as np
 import torch
+import xxhash
+from safetensors import safe_open
+from safetensors.torch import save
 from torch import Tensor
 from torch.utils._pytree import tree_map
 from torch.utils.data import Dataset, default_convert
 
-from lobule.tiles.sampling import PatchSampler
-from lobule.training.features import FeatureSampler
+from lobule.console import tracked
+from lobule.data.sampling import PatchSampler, centre_weights
+from lobule.data.store import PatientTiles
+from lobule.files import atomic_write, digest
+from lobule.inference.model import Model, autocast
+from lobule.settings import Settings
+from lobule.tasks.base import placing_of
+from lobule.training.schedule import covered_pixels
+
+# A frozen encoder's features of each patient's patches: computed once, for every step, fold and later run.
+
+FORMAT_VERSION = 1
+# A patient's patches cover their reviewed pixels this many times, each time augmented anew.
+COVERS = 4
+FEWEST_PATCHES, MOST_PATCHES, MOST_BYTES = 32, 2048, 64 << 20
+AT_ONCE = 16
+
+
+@dataclass
+class FeatureSampler:
+    """Draws stored patches as often as `PatchSampler` would draw their patient and class."""
+
+    files: list[Path]
+    places: np.ndarray
+    cumulative: np.ndarray
+
+    def batch(self, size: int, seed: Sequence[int]) -> tuple[list[Tensor], Tensor]:
+        draws = np.random.default_rng(seed).random(size) * self.cumulative[-1]
+        rows = []
+        for file, row in self.places[np.searchsorted(self.cumulative, draws, side="right")].tolist():
+            with safe_open(self.files[file], "pt") as stored:
+                names = sorted(name for name in stored.keys() if name != "centres")  # noqa: SIM118
+                rows.append([stored.get_slice(name)[row] for name in names])
+        *levels, planes = map(torch.stack, zip(*rows, strict=True))
+        return [level.float() for level in levels], planes
+
+
+def feature_sampler(
+    model: Model, patients: Sequence[PatientTiles], settings: Settings, device: str
+) -> FeatureSampler:
+    network: Any = model.network
+    hasher = xxhash.xxh3_128()
+    for value in network.encoder.state_dict().values():
+        hasher.update(value.contiguous().numpy().tobytes())
+    chosen, plan = model.card.settings, model.card.plan
+    encoding = type(network).__name__, network.name, network.options, hasher.hexdigest()
+    inputs = chosen.mean, chosen.std, chosen.standardise, plan.patch, vars(settings.augment)
+    patients = [tiles for tiles in patients if tiles.class_pixels.any()]
+    ends = np.cumsum([len(tiles.places) for tiles in patients])[:-1]
+    shares = [part.sum(axis=0) for part in np.split(centre_weights(patients, balanced=True), ends)]
+    files, places, weights = [], [], []
+    model.to(device).eval()
+    for number, tiles in enumerate(tracked(patients, "Encoding patches")):
+        key = digest(FORMAT_VERSION, encoding, inputs, tiles.fingerprint)[:16]
+        files.append(tiles.path.with_name(f"{tiles.path.stem}.{key}.safetensors"))
+        if not files[-1].exists():
+            _encode(model, tiles, settings, files[-1])
+        with safe_open(files[-1], "np") as stored:
+            centres = stored.get_tensor("centres")
+        places += [(number, row) for row in range(len(centres))]
+        weights += (shares[number][centres] / np.bincount(centres)[centres]).tolist()
+    model.cpu().train()
+    return FeatureSampler(files, np.array(places), np.cumsum(weights))
+
+
+@torch.no_grad()
+def _encode(model: Model, tiles: PatientTiles, settings: Settings, path: Path) -> None:
+    network: Any = model.network
+    plan, random = model.card.plan, np.random.default_rng(int(tiles.fingerprint[:8], 16))
+    sampler = PatchSampler([tiles], plan.patch, settings.augment, True, placing_of(model.task, plan))
+    covering = math.ceil(COVERS * covered_pixels(model.card.plan, tiles) / plan.patch**2)
+    wanted = min(max(covering, FEWEST_PATCHES), MOST_PATCHES)
+    parts: list[dict[str, Tensor]] = []
+    while len(parts) * AT_ONCE < wanted:
+        drawn = [sampler.draw(random) for _ in range(AT_ONCE)]
+        pixels, planes = map(np.stack, zip(*(sampler.cut(*each, random) for each in drawn), strict=True))
+        with autocast(model.mean.device.type):
+            levels = network.encode(model.normalised(torch.from_numpy(pixels).to(model.mean.device)))
+        part = {f"level_{n}": level.to("cpu", torch.bfloat16).contiguous() for n, level in enumerate(levels)}
+        parts.append(
+            part | {"planes": torch.from_numpy(planes), "centres": torch.tensor([d[1] for d in drawn])}
+        )
+        wanted = min(
+            wanted, max(FEWEST_PATCHES, AT_ONCE * MOST_BYTES // sum(v.nbytes for v in part.values()))
+        )
+    with atomic_write(path) as aside:
+        aside.write_bytes(save({name: torch.cat([part[name] for part in parts]) for name in parts[0]}))
+
+
+# Numbered batches, made ahead of the training loop by threads.
+#
+# OpenCV and NumPy release the GIL, so threads are enough. Unlike a DataLoader's processes they start at once,
+# share one cache of decoded tiles, and are safe inside any worker, rank or Slurm job.
 
 BATCHES_AHEAD_PER_THREAD = 2
 

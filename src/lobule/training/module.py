@@ -26,9 +26,8 @@ from torch.utils.data import DataLoader
 
 from lobule.console import progress_bar
 from lobule.errors import UserError
-from lobule.files import written_aside
-from lobule.inference.model import Model
-from lobule.inference.precision import autocast, is_out_of_memory, precision_of
+from lobule.files import atomic_write
+from lobule.inference.model import Model, autocast, is_out_of_memory, precision_of
 from lobule.jobs.shares import limited_threads
 from lobule.settings import Settings
 from lobule.tasks.base import Monitor
@@ -254,7 +253,7 @@ class WholeCheckpoints(TorchCheckpointIO):
         # Written by Python, which says when the disk is full.
         content = io.BytesIO()
         torch.save(checkpoint, content)
-        with written_aside(Path(path)) as aside:
+        with atomic_write(Path(path)) as aside:
             aside.write_bytes(content.getbuffer())
 
 

@@ -18,43 +18,39 @@ import torch
 from PIL import Image
 
 from lobule.cohort.cases import Case
-from lobule.cohort.facts import class_name
+from lobule.cohort.inventory import class_name
 from lobule.cohort.manifest import Entry
-from lobule.cohort.manifest.writing import manifest_frame
-from lobule.cohort.splits import Fold
-from lobule.cohort.stratify import draw, strata
+from lobule.cohort.manifest.table import manifest_frame
+from lobule.cohort.splits import Fold, draw, strata
 from lobule.console import tracked
-from lobule.digests import digest, digest_files
+from lobule.data.sampling import UNCHANGED, PatchSampler
 from lobule.errors import UserError
 from lobule.evaluation import Counts, Scorer, Tallies
-from lobule.evaluation.grades import PERCENTILE
-from lobule.files import write_json
+from lobule.evaluation.metrics import PERCENTILE
+from lobule.files import digest, digest_files, write_json
 from lobule.inference.card import ONNX, ModelCard, fingerprints, read_card
 from lobule.inference.export import export_onnx
-from lobule.inference.focus import Focus
-from lobule.inference.model import Model, load_model
-from lobule.inference.precision import precision_of
+from lobule.inference.model import Model, load_model, precision_of
 from lobule.inference.predictions import FOR_SCORING, write_prediction
-from lobule.inference.predictor import Predictor
-from lobule.inference.runtimes import choose_device, in_turn, open_runtime
+from lobule.inference.predictor import Predictor, choose_device, in_turn
+from lobule.inference.runs import open_runtime
+from lobule.inference.windows import InferenceRegion
 from lobule.jobs import settled
 from lobule.jobs.worker import starts_quickly
-from lobule.lanes import in_lanes, usable_cores
 from lobule.networks import build_network
 from lobule.report.methods import in_words
 from lobule.report.run import Overlay, RunSummary, write_run_report
 from lobule.settings import Device, Launcher
-from lobule.settings.launcher import Place
+from lobule.settings.training import LauncherName
 from lobule.settings_text import flattened, plain
 from lobule.study import tracking_root
 from lobule.tables import write_table
 from lobule.tasks.base import Scoring, placing_of
 from lobule.tasks.grading.scoring import best_percentile
-from lobule.tiles.sampling import UNCHANGED, PatchSampler
-from lobule.tracking.provenance import code_tags
-from lobule.training.features import feature_sampler
+from lobule.threads import thread_map, usable_cores
+from lobule.tracking.runs import code_tags
 from lobule.training.learner import HARDWARE, Learner, OnRound, Progress, RunResults, chosen_folds
-from lobule.training.loader import Batches
+from lobule.training.loader import Batches, feature_sampler
 from lobule.training.module import FoldModule, fit
 from lobule.training.preparation import Prepared
 from lobule.training.run_folder import INCIDENTAL, RunFolder
@@ -131,7 +127,7 @@ class NetworkLearner(Learner[Model]):
             )
         pixels = settings.batch_size * self.plan.patch**2
         is_brief = self.steps * pixels < FEWEST_PIXELS_FOR_NEW_PROCESSES
-        if launcher.name == Place.local and is_brief and not starts_quickly():
+        if launcher.name == LauncherName.local and is_brief and not starts_quickly():
             launcher = replace(launcher, jobs=launcher.jobs or 1)
         memory = (
             JOB_BYTES + BYTES_PER_WEIGHT * self.weight_count + BYTES_PER_PIXEL * pixels / launcher.devices
@@ -139,8 +135,8 @@ class NetworkLearner(Learner[Model]):
         return settled(launcher, jobs, settings.device, memory)
 
     def describe(self, launcher: Launcher, jobs: int) -> str:
-        places = ["Slurm" if launcher.name == Place.slurm else choose_device(self.device)]
-        if launcher.name == Place.local and launcher.jobs != 1:
+        places = ["Slurm" if launcher.name == LauncherName.slurm else choose_device(self.device)]
+        if launcher.name == LauncherName.local and launcher.jobs != 1:
             places.append(f"{launcher.jobs} at once")
         if launcher.devices > 1:
             places.append(f"each on {launcher.devices} devices")
@@ -373,13 +369,15 @@ class NetworkLearner(Learner[Model]):
         def tally(entry: Entry) -> tuple[str, Counts]:
             truth = self.inventory.case(entry)
             wanted = None if task.label_kind == "images" else task.labels(truth, plan).touches
-            predicted = write_prediction([predictor], Focus(truth, wanted=wanted), folder, FOR_SCORING)
+            predicted = write_prediction(
+                [predictor], InferenceRegion(truth, wanted=wanted), folder, FOR_SCORING
+            )
             prediction = replace(truth, entry=predicted)
             keep(truth, prediction)
             return entry.patient_id, task.tally(truth, prediction, plan.class_map, scoring)
 
         return Tallies.of_fold(
-            fold.name, in_lanes(tally, tracked(entries, f"Predicting {fold.name}")), self.scorer
+            fold.name, thread_map(tally, tracked(entries, f"Predicting {fold.name}")), self.scorer
         )
 
     def _overlays(self, results: RunResults) -> dict[str, Overlay]:

@@ -9,12 +9,11 @@ import yaml
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.ledger import cohort_ledger
 from lobule.cohort.patients import read_patients
-from lobule.digests import digest
 from lobule.evaluation import Tallies, estimate
-from lobule.evaluation.files import write_metrics
-from lobule.evaluation.truths import TALLIES_FILE, TRUTH_FILE, Truths
-from lobule.files import write_text
-from lobule.report.provenance import EXPERIMENT
+from lobule.evaluation.estimates import write_metrics
+from lobule.evaluation.tallies import TALLIES_FILE, TRUTH_FILE, Truths
+from lobule.files import digest, write_text
+from lobule.report.sections import EXPERIMENT
 from lobule.settings import Settings
 from lobule.settings_text import plain
 from lobule.study import study_root

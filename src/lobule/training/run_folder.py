@@ -17,7 +17,7 @@ from lobule.console import say
 from lobule.errors import UserError, refuse_newer
 from lobule.files import remove, write_json, write_text
 from lobule.inference.runs import FINAL
-from lobule.jobs.slurm_queue import cancel_submitted
+from lobule.jobs.slurm import cancel_submitted
 from lobule.outputs import UNHASHED_MARK, Output, claim_folder, copy_file, earlier_name, staging_folder
 
 FORMAT_VERSION = 1

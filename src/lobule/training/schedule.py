@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from lobule.data.store import CHUNK, PatientTiles
 from lobule.settings import Settings
 from lobule.tasks.plan import Plan
-from lobule.tiles.store import CHUNK, PatientTiles
 
 FEWEST_STEPS, FEWEST_PATCHES, MOST_STEPS = 500, 5600, 10_000
 # The papers' per-epoch rules (decay of the rate and of auxiliary losses) count tenths of a run.

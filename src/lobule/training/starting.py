@@ -8,8 +8,7 @@ from lobule.cohort.splits import Fold
 from lobule.errors import UserError, listed
 from lobule.inference.card import WEIGHTS, refusing_damage
 from lobule.inference.model import Model
-from lobule.inference.runs import FINAL, SavedModel, open_run
-from lobule.inference.seen import ask_if_same
+from lobule.inference.runs import FINAL, SavedModel, ask_if_same, open_run
 from lobule.training.preparation import Prepared
 
 # A new set of classes changes the last layers only.

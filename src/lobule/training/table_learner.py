@@ -9,30 +9,28 @@ from typing import Any
 import pandas as pd
 
 from lobule.cohort.splits import Fold
-from lobule.digests import digest
 from lobule.errors import UserError, listed
 from lobule.evaluation import Scorer, Tallies
-from lobule.evaluation.files import by_patient, fold_table
+from lobule.evaluation.estimates import by_patient, fold_table
+from lobule.files import digest
 from lobule.inference.card import fingerprints
 from lobule.jobs import settled
 from lobule.jobs.worker import starts_quickly
 from lobule.report.document import TABLES, Section, write_document
 from lobule.report.glossary import optimism
-from lobule.report.provenance import reproduction_section, sealed_set_sentence
+from lobule.report.methods import tabular_methods_text
 from lobule.report.scores import score_sections, score_sentence
-from lobule.report.tabular_methods import tabular_methods_text
+from lobule.report.sections import reproduction_section, sealed_set_sentence
 from lobule.settings import Device, Launcher, Settings
-from lobule.settings.launcher import Place
+from lobule.settings.training import LauncherName
 from lobule.settings_text import plain
 from lobule.study import tracking_root
 from lobule.tables import write_table
-from lobule.tabular.estimator import build_estimator
-from lobule.tabular.model import TabularCard, TabularModel
-from lobule.tracking.provenance import code_tags
+from lobule.tabular.model import TabularCard, TabularModel, build_estimator
+from lobule.tracking.runs import code_tags
 from lobule.training.learner import Learner, OnRound, RunResults, chosen_folds
 from lobule.training.run_folder import RunFolder
-from lobule.training.tabular_data import TabularData
-from lobule.training.tabular_scoring import TabularScoring
+from lobule.training.tabular_data import TabularData, TabularScoring
 
 # The other settings are the networks', and would only clutter MLflow.
 PARAMETERS = ("table", "cohort", "out", "target", "seed", "folds", "repeats", "split_by", "split_seed")
@@ -77,7 +75,11 @@ class TableLearner(Learner[TabularModel]):
 
     def launcher(self, jobs: int) -> Launcher:
         launcher = self.settings.launcher
-        if launcher.name == Place.local and jobs < FEWEST_JOBS_FOR_NEW_PROCESSES and not starts_quickly():
+        if (
+            launcher.name == LauncherName.local
+            and jobs < FEWEST_JOBS_FOR_NEW_PROCESSES
+            and not starts_quickly()
+        ):
             launcher = replace(launcher, jobs=launcher.jobs or 1)
         return settled(launcher, jobs, Device.cpu, JOB_BYTES)
 

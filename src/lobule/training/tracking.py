@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from lobule.console import say
-from lobule.digests import digest
+from lobule.files import digest
 from lobule.inference.pyfunc import tracked_model
-from lobule.jobs.background import Background
-from lobule.lanes import usable_cores
+from lobule.jobs.worker import Background
+from lobule.threads import usable_cores
 from lobule.tracking import TrackedRun, Tracker, TrackingFailed
 
 

@@ -1,5 +1,6 @@
 """Agreement from a long table of reads, for every analysis that compares readers."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,16 +8,83 @@ from itertools import combinations
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
-from lobule.analyses.agreement.labels import label_indices, ordered_labels
-from lobule.analyses.agreement.matrices import confusion_figure
 from lobule.annotations.classes import reading_order
 from lobule.cohort.identifiers import match_key
 from lobule.errors import UserError, listed
 from lobule.evaluation import Estimate, Tallies, estimate
 from lobule.evaluation.readers import MISSING, WEIGHTINGS, consensus, reader_counts, reader_scorer
-from lobule.report.document import Section
+from lobule.report.document import Section, new_figure
 from lobule.settings import Consensus
+
+# Which labels readers use, and in what order.
+
+
+def ordered_labels(given: pd.Series, order: Sequence[str] | None, source: str) -> tuple[list[str], bool]:
+    """The labels, and whether they have an order. Whole numbers keep their spacing: 1 is two steps from 3."""
+    found = sorted(given.unique())
+    if order:
+        if unknown := [label for label in found if match_key(label) not in map(match_key, order)]:
+            raise UserError(f"order: {source} also has the label {listed(unknown)}. List every label.")
+        return list(order), True
+    numbered = given.str.fullmatch(r"0|[1-9]\d?")
+    if numbered.all():
+        numbers = list(map(int, found))
+        return [str(number) for number in range(min(numbers), max(numbers) + 1)], True
+    if numbered.any():
+        raise UserError(
+            f"{source} mixes numbers with {listed(given[~numbered].unique())}. Leave a read that wasn't "
+            "made empty, or list all labels as order=[...]."
+        )
+    return found, False
+
+
+def label_indices(given: pd.Series, labels: Sequence[str]) -> pd.Series:
+    return given.map(match_key).map({match_key(label): index for index, label in enumerate(labels)})
+
+
+def refuse_other_columns(reads: pd.DataFrame, source: str) -> None:
+    """A row number or a diagnosis among the readers would drag every kappa down."""
+    unshared = reads.groupby("label")["reader"].transform("nunique") == 1
+    shares = unshared.groupby(reads["reader"]).mean()
+    if len(shares) > 1 and (odd := list(shares.index[shares > 0.5])):
+        raise UserError(
+            f"{source}: most labels of {listed(odd)} are used by no other reader. Remove a column that isn't a "
+            "reader's, name it object_id if it numbers the cases, or have all use the same labels."
+        )
+
+
+# Confusion matrices side by side.
+
+MOST_LABELS_WITH_COUNTS = 8
+INCHES = 2.8
+
+
+def confusion_figure(matrices: np.ndarray, pairs: Sequence[tuple[str, str]], labels: Sequence[str]) -> Figure:
+    """The first of each pair gives the rows."""
+    columns = len(pairs) if len(pairs) <= 4 else 3 if len(pairs) <= 9 else 4
+    rows = math.ceil(len(pairs) / columns)
+    figure, _ = new_figure(columns, rows)
+    figure.set_size_inches(INCHES * columns, INCHES * rows)
+    for unused in figure.axes[len(pairs) :]:
+        unused.remove()
+    for axes, matrix, (first, second) in zip(figure.axes, matrices, pairs, strict=True):
+        axes.pcolormesh(matrix, cmap="Blues", vmin=0, vmax=max(matrix.max(), 1))
+        middles = np.arange(len(labels)) + 0.5
+        axes.set_xticks(middles, labels, rotation=90 if max(map(len, labels)) > 3 else 0)
+        axes.set_yticks(middles, labels)
+        axes.set_xlabel(second)
+        axes.set_ylabel(first)
+        axes.set(ylim=(len(labels), 0), aspect="equal")
+        if len(labels) <= MOST_LABELS_WITH_COUNTS:
+            for (row, column), count in np.ndenumerate(matrix):
+                ink = "white" if count > matrix.max() * 0.6 else "black"
+                axes.text(column + 0.5, row + 0.5, f"{count:.0f}", ha="center", va="center", color=ink)
+    return figure
+
+
+# Agreement from a long table of reads, for every analysis that compares readers.
 
 CASE = ["patient_id", "slide_id", "object_id"]
 MOST_READERS, MOST_LABELS, MOST_COUNTS = 50, 30, 2e8

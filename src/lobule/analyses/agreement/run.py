@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 
 from lobule.analyses.agreement import AgreementSettings
-from lobule.analyses.agreement.labels import refuse_other_columns
-from lobule.analyses.agreement.readers import Agreement, agreement_of
+from lobule.analyses.agreement.readers import Agreement, agreement_of, refuse_other_columns
 from lobule.analyses.findings import Findings
 from lobule.cohort.readers import scan_readers
 from lobule.errors import listed

@@ -1,16 +1,213 @@
-"""A slide's reviewed tissue, divided into the in situ and the invasive compartment."""
+"""A slide's cells and reviewed tissue, divided into the in situ and the invasive compartment."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
+import cv2
 import numpy as np
 import pandas as pd
 import shapely
+from scipy.spatial import KDTree
 
 from lobule.analyses.ecology import EcologySettings
-from lobule.analyses.ecology.invasion import carcinoma_cells, field_around
-from lobule.analyses.ecology.lookup import owners, within
-from lobule.analyses.ecology.shapes import EPITHELIAL, Cells, Outlines
 from lobule.analyses.findings import Exclude
+from lobule.analyses.slides import labelled, renaming, review_of
+from lobule.annotations import Annotations, ClassMap, classified
+from lobule.annotations.stitching import outline_pixels
+from lobule.annotations.table import Kind, of_kind
+from lobule.cohort.cases import Case
+from lobule.errors import UserError
+from lobule.frame import Window
+
+# Finding the cells in an outline. Positions are sorted by x, which also makes neighbour searches quicker.
+
+
+def members(outlines: np.ndarray, xy: np.ndarray) -> Iterator[np.ndarray]:
+    """For each outline, the rows of `xy` in it. Far cheaper than a spatial index of millions of points."""
+    x, y = np.ascontiguousarray(xy.T)
+    shapely.prepare(outlines)
+    for outline, (left, top, right, bottom) in zip(outlines, shapely.bounds(outlines), strict=True):
+        start, end = np.searchsorted(x, left), np.searchsorted(x, right, "right")
+        near = start + np.flatnonzero((y[start:end] >= top) & (y[start:end] <= bottom))
+        yield near[shapely.intersects_xy(outline, x[near], y[near])]
+
+
+def owners(outlines: np.ndarray, xy: np.ndarray) -> np.ndarray:
+    """Each position's outline, or -1. Where outlines overlap the smaller wins, so that no cell counts twice."""
+    order, owner = np.argsort(-shapely.area(outlines), kind="stable"), np.full(len(xy), -1)
+    for index, rows in zip(order, members(outlines[order], xy), strict=True):
+        owner[rows] = index
+    return owner
+
+
+def within(area: shapely.Geometry | np.ndarray, xy: np.ndarray) -> np.ndarray:
+    return owners(shapely.get_parts(area), xy) >= 0
+
+
+# A slide's cells and outlines, and the tissue in which both were looked for. All in level-0 pixels.
+
+STAINED_CLASSES = ("epithelial", "stromal", "lymphocyte", "positive")
+CLASSES = STAINED_CLASSES[:3]
+EPITHELIAL, STROMAL, LYMPHOCYTE, POSITIVE = range(1, 5)
+LARGEST_CELL_UM2 = 2000
+
+
+@dataclass(frozen=True)
+class Cells:
+    xy: np.ndarray
+    """Sorted by x."""
+    classes: np.ndarray
+
+    def __getitem__(self, rows: np.ndarray) -> "Cells":
+        return Cells(self.xy[rows], self.classes[rows])
+
+
+@dataclass(frozen=True)
+class Outlines:
+    ducts: pd.DataFrame
+    invasive: shapely.Geometry
+    lobules: shapely.Geometry
+    tissue: shapely.Geometry
+    """Only where ducts were looked for."""
+
+
+def read_outlines(case: Case, settings: EcologySettings, mpp: float) -> Outlines:
+    """In pixels of `mpp`, which is another slide's where that one borrows these outlines."""
+    shapes = labelled(case, settings, "areas", "duct", "invasive", "lobule", "tissue")
+    scale, extent = case.slide.require_mpp() / mpp, shapely.box(*case.extent.corners)
+
+    def merged(label: str) -> shapely.Geometry:
+        return shapely.union_all(shapes["geometry"][shapes["label"] == label].to_numpy()) & extent
+
+    def scaled(geometry: np.ndarray | shapely.Geometry) -> np.ndarray | shapely.Geometry:
+        return shapely.transform(geometry, lambda xy: xy * scale)
+
+    tissue, ducts = merged("tissue"), own_ducts(case, shapes[shapes["label"] == "duct"])
+    if tissue.is_empty:
+        tissue = shapely.multipolygons(
+            shapely.get_parts(outline_pixels(case.tissue.mask.astype(np.int32), case.tissue.window)[0])
+        )
+    if settings.ducts and len(ducts):
+        tissue &= _reviewed(case, case.annotations, renaming(settings, "duct"), ducts, "areas")
+    ducts = ducts.assign(geometry=scaled(ducts["geometry"].to_numpy()))
+    return Outlines(ducts, *(scaled(area) for area in (merged("invasive"), merged("lobule"), tissue)))
+
+
+def own_ducts(case: Case, ducts: pd.DataFrame) -> pd.DataFrame:
+    """The cores of a tissue microarray share one file."""
+    centres = shapely.centroid(ducts["geometry"].to_numpy())
+    return ducts[shapely.intersects(shapely.box(*case.extent.corners), centres)].reset_index(drop=True)
+
+
+def read_cells(
+    case: Case, settings: EcologySettings, names: tuple[str, ...]
+) -> tuple[Cells, shapely.Geometry]:
+    """The cells, and where every class of them was looked for."""
+    class_map = renaming(settings, *names)
+    annotations = _outlined_cells_as_points(case.annotations, class_map, case.slide.require_mpp())
+    points = classified(annotations.shapes, class_map, "points", annotations.title)
+    points = points[points["class_index"].between(1, len(names))]
+    if points.empty:
+        raise Exclude(f"no cells labelled {', '.join(names)}")
+    cells = Cells(shapely.get_coordinates(points["geometry"].to_numpy()), points["class_index"].to_numpy())
+    return cells[np.argsort(cells.xy[:, 0])], _reviewed(case, annotations, class_map, points, "points")
+
+
+def _outlined_cells_as_points(annotations: Annotations, class_map: ClassMap, mpp: float) -> Annotations:
+    """QuPath's cell detection gives outlines."""
+    areas = of_kind(annotations.shapes, "areas")
+    labels = [label for label in areas["label"].unique() if 0 < (class_map.index(label) or 0) <= POSITIVE]
+    outlines = areas["geometry"][areas["label"].isin(labels)]
+    outlines = outlines[shapely.area(outlines.to_numpy()) * mpp**2 <= LARGEST_CELL_UM2]
+    if outlines.empty:
+        return annotations
+    shapes = annotations.shapes.copy()
+    shapes.loc[outlines.index, "geometry"] = shapely.centroid(outlines.to_numpy())
+    return replace(annotations, shapes=shapes)
+
+
+def _reviewed(
+    case: Case, annotations: Annotations, class_map: ClassMap, found: pd.DataFrame, kind: Kind
+) -> shapely.Geometry:
+    complete = review_of(case, annotations, class_map, found, kind, case.reading.unmarked).complete
+    if complete.is_empty:
+        raise Exclude(f"no region was reviewed for all of {', '.join(class_map.names)}")
+    return complete
+
+
+# Invasive regions, from the epithelial cells that lie outside ducts. Lengths are in microns.
+
+# A misclassified cell is alone, or outnumbered as in a lymphoid cluster. Carcinoma is neither.
+NEIGHBOURS, REACH_UM = 5, 40.0
+SURVEYED_CELLS, LEAST_EPITHELIAL_SHARE = 8, 0.5
+# Normal epithelial cells are small, so their nuclei stand closer than the carcinoma's on the same slide.
+SURVEYED_SPACINGS, NORMAL_SPACING_UM, NORMAL_SPACING_RATIO = 15, 7.5, 0.8
+GRID_UM, WIDEST_GAP_UM, MARGIN_UM = 5.0, 80.0, 10.0
+FEWEST_CELLS = 20
+WIDEST_SLIDE_MM = 80
+MOST_SPACINGS_MEASURED = 20_000
+CELLS_AT_ONCE = 200_000
+
+
+def carcinoma_cells(xy: np.ndarray, stray: np.ndarray, in_situ: np.ndarray | None) -> np.ndarray:
+    """The positions of the `stray` cells that stand in sheets or nests.
+
+    `xy` holds all cells outside ducts. Given the positions of `in_situ` cells, normal epithelium is left out.
+    """
+    candidates = xy[stray]
+    if len(candidates) < FEWEST_CELLS:
+        return candidates[:0]
+    everyone, strays = _tree(xy), _tree(candidates)
+    spacing = _spacing(strays, candidates)
+    normal_below = 0.0
+    if in_situ is not None and len(in_situ) > 1:
+        sample = in_situ[:: len(in_situ) // MOST_SPACINGS_MEASURED + 1]
+        normal_below = min(
+            NORMAL_SPACING_UM, NORMAL_SPACING_RATIO * np.median(_spacing(_tree(in_situ), sample))
+        )
+    found = []
+    for part in np.array_split(candidates, len(candidates) // CELLS_AT_ONCE + 1):
+        distances, nearest = strays.query(part, SURVEYED_SPACINGS)
+        crowded = distances[:, NEIGHBOURS] <= REACH_UM
+        dominant = stray[everyone.query(part, SURVEYED_CELLS)[1]].mean(axis=1) >= LEAST_EPITHELIAL_SHARE
+        found.append(part[crowded & dominant & (np.median(spacing[nearest], axis=1) >= normal_below)])
+    return np.concatenate(found)
+
+
+def field_around(cells: np.ndarray) -> shapely.Geometry:
+    """The nests with the stroma between them, without the pieces that hold few cells."""
+    if not len(cells):
+        return shapely.MultiPolygon()
+    if (span := np.ptp(cells, axis=0).max() / 1000) > WIDEST_SLIDE_MM:
+        raise UserError(
+            f"the cells span {span:,.0f} mm, and the limit is {WIDEST_SLIDE_MM}. Check the slide's mpp."
+        )
+    corner = (cells.min(axis=0) - WIDEST_GAP_UM) // GRID_UM * GRID_UM
+    columns, rows = ((cells - corner) // GRID_UM).astype(int).T
+    padding = round(WIDEST_GAP_UM / GRID_UM)
+    mask = np.zeros((rows.max() + padding, columns.max() + padding), np.uint8)
+    mask[rows, columns] = 1
+    mask = cv2.erode(cv2.dilate(mask, _disc(WIDEST_GAP_UM / 2 + MARGIN_UM)), _disc(WIDEST_GAP_UM / 2))
+    window = Window(corner[0], corner[1], mask.shape[1], mask.shape[0], GRID_UM)
+    pieces = shapely.get_parts(outline_pixels(mask.astype(np.int32), window)[0])
+    held = np.array([len(rows) for rows in members(pieces, cells[np.argsort(cells[:, 0])])])
+    return shapely.MultiPolygon(list(pieces[held >= FEWEST_CELLS]))
+
+
+def _tree(xy: np.ndarray) -> KDTree:
+    return KDTree(xy, balanced_tree=False, compact_nodes=False)
+
+
+def _spacing(tree: KDTree, members: np.ndarray) -> np.ndarray:
+    return tree.query(members, [2])[0][:, 0]
+
+
+def _disc(radius_um: float) -> np.ndarray:
+    reach = round(radius_um / GRID_UM)
+    return (np.hypot(*np.ogrid[-reach : reach + 1, -reach : reach + 1]) <= reach + 0.25).astype(np.uint8)
+
+
+# A slide's reviewed tissue, divided into the in situ and the invasive compartment.
 
 COUNTED, FEW_CELLS = "counted", "too few epithelial cells"
 UNREVIEWED, ENGULFED = "outside reviewed tissue", "within an invasive region"

@@ -7,11 +7,9 @@ import numpy as np
 import pandas as pd
 
 from lobule.analyses.ecology import EcologySettings
-from lobule.analyses.ecology.measures import score, too_few_ducts
-from lobule.analyses.ecology.partitions import Partitions, Regions, region_counts
+from lobule.analyses.ecology.habitat import LYMPHOCYTE, POSITIVE, STAINED_CLASSES
+from lobule.analyses.ecology.measures import Partitions, Regions, region_counts, score, survey, too_few_ducts
 from lobule.analyses.ecology.serial import Part, Serial, concordance
-from lobule.analyses.ecology.shapes import LYMPHOCYTE, POSITIVE, STAINED_CLASSES
-from lobule.analyses.ecology.survey import survey
 from lobule.analyses.findings import Exclude, Excluded
 from lobule.analyses.slides import OpenCohort
 from lobule.analyses.statistics import (
@@ -21,15 +19,14 @@ from lobule.analyses.statistics import (
     paired_figure,
     side_by_side,
 )
-from lobule.analyses.statistics.ranks import LEVEL
-from lobule.annotations.labels import label_key
+from lobule.analyses.statistics.comparison import LEVEL
+from lobule.annotations.classes import label_key
 from lobule.cohort.cases import Case
 from lobule.cohort.manifest import Entry
 from lobule.errors import UserError, listed
 from lobule.evaluation import Estimate
-from lobule.evaluation.ratios import ratio
-from lobule.report.document import Section
-from lobule.report.figures import new_figure
+from lobule.evaluation.metrics import ratio
+from lobule.report.document import Section, new_figure
 
 COMPARTMENTS = ("in_situ", "invasive")
 # Compartments are compared on squares, since an invasive one has no ducts to take regions from.

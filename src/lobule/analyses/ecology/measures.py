@@ -1,18 +1,172 @@
-"""What is measured on an H&E slide and on each of its ducts."""
+"""Colocalisation and lymphocyte density, measured on each H&E slide and each of its ducts."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 import shapely
+from numpy.typing import ArrayLike
+from scipy.spatial import KDTree
 
-from lobule.analyses.ecology import EcologySettings, Partition
-from lobule.analyses.ecology.habitat import COUNTED, FEW_CELLS, Habitat
-from lobule.analyses.ecology.overlap import authors_code, corrected, morisita_horn
-from lobule.analyses.ecology.partitions import Partitions, region_counts
-from lobule.analyses.ecology.shapes import EPITHELIAL, LYMPHOCYTE, STROMAL
-from lobule.evaluation.ratios import ratio
+from lobule.analyses.ecology import EcologySettings, Invasive, Partition
+from lobule.analyses.ecology.habitat import (
+    COUNTED,
+    EPITHELIAL,
+    FEW_CELLS,
+    LYMPHOCYTE,
+    STROMAL,
+    Compartment,
+    Habitat,
+    divide,
+    read_cells,
+    read_outlines,
+)
+from lobule.analyses.slides import OpenCohort
+from lobule.annotations.geometry import PolygonPainter
+from lobule.cohort.cases import Case
+from lobule.cohort.manifest import Entry
+from lobule.evaluation.metrics import ratio
+from lobule.frame import Box, Window
+
+# Morisita-Horn scores, from counts per region along the last axis.
+
+DRAWS = 200
+
+
+def morisita_horn(lymphocytes: ArrayLike, epithelial: ArrayLike) -> np.ndarray:
+    """1 where both are spread alike over the regions, 0 where they share none, and NaN if either is absent."""
+    p, q = (ratio(counts, counts.sum(-1, keepdims=True)) for counts in _floats(lymphocytes, epithelial))
+    return _overlap(p, q)
+
+
+def authors_code(lymphocytes: ArrayLike, epithelial: ArrayLike) -> float:
+    """UNMaSk's scripts take shares within each region. That measures abundance, and is given only to compare."""
+    counts = np.stack(_floats(lymphocytes, epithelial))
+    counts = counts[:, counts.any(axis=0)]
+    return float(_overlap(*counts / counts.sum(axis=0)))
+
+
+def corrected(lymphocytes: ArrayLike, epithelial: ArrayLike) -> float:
+    """Morisita's own index. It pairs no cell with itself, so few cells make it noisy but don't lower it."""
+    first, second = _floats(lymphocytes, epithelial)
+    alike = sum(ratio(counts @ (counts - 1), counts.sum() * (counts.sum() - 1)) for counts in (first, second))
+    return float(ratio(2 * first @ second, alike * first.sum() * second.sum()))
+
+
+def per_region(lymphocytes: np.ndarray, epithelial: np.ndarray) -> float:
+    """Lymphocytes for each region that holds epithelium. The score's shortfall depends on this, not on the total."""
+    return lymphocytes.sum() / np.count_nonzero(epithelial)
+
+
+def count_matched(
+    lymphocytes: np.ndarray, epithelial: np.ndarray, wanted_per_region: float, seed: int
+) -> float:
+    """The mean score once lymphocytes are thinned at random. NaN if there are too few."""
+    kept = round(wanted_per_region * np.count_nonzero(epithelial))
+    if kept > lymphocytes.sum():
+        return math.nan
+    thinned = np.random.default_rng(seed).multivariate_hypergeometric(lymphocytes, kept, DRAWS)
+    return float(morisita_horn(thinned, epithelial).mean())
+
+
+def _floats(*counts: ArrayLike) -> list[np.ndarray]:
+    return [np.asarray(each, float) for each in counts]
+
+
+def _overlap(p: np.ndarray, q: np.ndarray) -> np.ndarray:
+    return ratio(2 * (p * q).sum(-1), (p**2).sum(-1) + (q**2).sum(-1))
+
+
+# The three ways to cut a compartment into regions.
+
+FINEST_GRID_UM, LONGEST_GRID = 4.0, 800
+
+
+@dataclass(frozen=True)
+class Partitions:
+    habitat: Habitat
+    settings: EcologySettings
+
+    @cached_property
+    def of_cells(self) -> "Regions":
+        return Regions(self, self.habitat.in_situ.xy)
+
+    @cached_property
+    def of_grid(self) -> "Regions":
+        return Regions(self, self.grid)
+
+    @cached_property
+    def window(self) -> Window:
+        """A coarse grid over all the reviewed tissue."""
+        bounds = shapely.total_bounds([self.habitat.in_situ.area, self.habitat.invasive.area])
+        box = Box.around(tuple(bounds))
+        return box.window(max(FINEST_GRID_UM / self.habitat.mpp, max(box.width, box.height) / LONGEST_GRID))
+
+    @cached_property
+    def mask(self) -> np.ndarray:
+        return PolygonPainter(np.array([self.habitat.in_situ.area])).paint(self.window) > 0
+
+    @cached_property
+    def grid(self) -> np.ndarray:
+        """The centres of the grid's squares that lie in the in situ compartment."""
+        return (np.argwhere(self.mask)[:, ::-1] + 0.5) * self.window.downsample + self.window[:2]
+
+    @cached_property
+    def seeds(self) -> np.ndarray:
+        squares = self.habitat.mm2(self.habitat.in_situ.area) / (self.settings.square_um / 1000) ** 2
+        count = min(self.settings.seeds or max(round(squares), 2), len(self.grid))
+        return np.random.default_rng(self.settings.seed).choice(self.grid, count, replace=False)
+
+
+@dataclass(frozen=True)
+class Regions:
+    """The number of each position's region, under each partition."""
+
+    partitions: Partitions
+    xy: np.ndarray
+
+    @cached_property
+    def ducts(self) -> np.ndarray:
+        """The Voronoi regions of the ducts' centroids."""
+        return _nearest(self.partitions.habitat.centres, self.xy)
+
+    @property
+    def squares(self) -> np.ndarray:
+        microns = self.xy * self.partitions.habitat.mpp
+        column, row = (microns // self.partitions.settings.square_um).astype(np.int64).T
+        return row * 2**31 + column
+
+    @cached_property
+    def seeded(self) -> np.ndarray:
+        """The ducts' regions, subdivided by the Voronoi regions of random points."""
+        seeds = self.partitions.seeds
+        return self.ducts * len(seeds) + _nearest(seeds, self.xy)
+
+    @property
+    def headline(self) -> np.ndarray:
+        return getattr(self, self.partitions.settings.headline_partition())
+
+
+def region_counts(
+    regions: np.ndarray, compartment: Compartment, immune_class: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Immune and epithelial cells in each region that holds either."""
+    immune = compartment.classes == immune_class
+    either = immune | compartment.tumour
+    found, region = np.unique(regions[either], return_inverse=True)
+    immune_counts = np.bincount(region[immune[either]], minlength=len(found))
+    return immune_counts, np.bincount(region, minlength=len(found)) - immune_counts
+
+
+def _nearest(seeds: np.ndarray, xy: np.ndarray) -> np.ndarray:
+    return KDTree(seeds).query(xy)[1] if len(seeds) else np.zeros(len(xy), np.int64)
+
+
+# What is measured on an H&E slide and on each of its ducts.
 
 Counts = tuple[np.ndarray, np.ndarray]
 
@@ -115,3 +269,42 @@ def _duct_rows(partitions: Partitions) -> pd.DataFrame:
         "lymphocytes_per_mm2": ratio(lymphocytes, area),
     }
     return table.join(pd.DataFrame(regions, counted))
+
+
+# Going through a cohort's slides, with one rule for invasive regions on all of them.
+
+Result = TypeVar("Result")
+
+
+class _InvasionIsDrawn(Exception):
+    pass
+
+
+def survey(
+    cohort: OpenCohort,
+    settings: EcologySettings,
+    classes: tuple[str, ...],
+    function: Callable[[Case, Partitions], Result],
+    outlined: Callable[[Case], Case] = lambda case: case,
+) -> tuple[list[tuple[Entry, Result]], bool]:
+    """Each slide's result, and whether invasion was inferred. `outlined` gives the slide that holds the outlines.
+
+    Inferring only where nothing is drawn would treat pure DCIS differently from the slides it is compared with.
+    So the first drawn region starts the cohort again, which costs less than reading every file twice.
+    """
+
+    def measured(case: Case, infer: bool) -> Result:
+        mpp = case.slide.require_mpp()
+        outlines = read_outlines(outlined(case), settings, mpp)
+        if infer and settings.invasive == Invasive.auto and not outlines.invasive.is_empty:
+            raise _InvasionIsDrawn
+        habitat = divide(*read_cells(case, settings, classes), outlines, mpp, settings, infer)
+        return function(case, Partitions(habitat, settings))
+
+    if settings.invasive != Invasive.drawn:
+        already = len(cohort.excluded)
+        try:
+            return cohort.measure(lambda case: measured(case, True)), True
+        except _InvasionIsDrawn:
+            del cohort.excluded[already:]
+    return cohort.measure(lambda case: measured(case, False)), False

@@ -2,30 +2,179 @@
 
 import math
 
+import numpy as np
 import pandas as pd
+import shapely
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
+from scipy.ndimage import gaussian_filter
 
 from lobule.analyses.ecology import EcologySettings, Partition
-from lobule.analyses.ecology.ck5 import compare_with_ck5
-from lobule.analyses.ecology.grouping import abundance_section, cohort_grouping
+from lobule.analyses.ecology.habitat import CLASSES, COUNTED, EPITHELIAL, LYMPHOCYTE, STROMAL
 from lobule.analyses.ecology.ihc import measure_subsets
-from lobule.analyses.ecology.maps import LEGEND, slide_maps
-from lobule.analyses.ecology.measures import Measures, measure, partition_names
-from lobule.analyses.ecology.overlap import count_matched, per_region
-from lobule.analyses.ecology.partitions import Partitions
-from lobule.analyses.ecology.serial import Part, Serial, open_serial
-from lobule.analyses.ecology.shapes import CLASSES
-from lobule.analyses.ecology.survey import survey
+from lobule.analyses.ecology.measures import (
+    Measures,
+    Partitions,
+    count_matched,
+    measure,
+    partition_names,
+    per_region,
+    survey,
+)
+from lobule.analyses.ecology.serial import Part, Serial, compare_with_ck5, concordance, open_serial
 from lobule.analyses.findings import Excluded, Findings
-from lobule.analyses.groups.columns import PATIENT, Grouping
+from lobule.analyses.groups.columns import PATIENT, Columns, Grouping, read_grouping
 from lobule.analyses.groups.contrast import contrast_groups
 from lobule.analyses.slides import OpenCohort, open_cohort
-from lobule.analyses.statistics import estimate_of, mean_estimate, patient_means
+from lobule.analyses.statistics import (
+    estimate_of,
+    false_discovery,
+    mean_estimate,
+    patient_means,
+    refuse_mixed_patients,
+)
 from lobule.cohort.cases import Case
 from lobule.cohort.identifiers import file_stem
 from lobule.cohort.manifest import Entry
 from lobule.errors import UserError
-from lobule.report.document import Section
+from lobule.evaluation.metrics import ratio
+from lobule.report.document import Section, new_figure
+from lobule.tables import Table
+
+# A slide's tessellation, its cells and its lymphocytes' density.
+
+LEGEND = (
+    "Left: the regions of the headline score (black), ducts that count (green), ducts that don't (grey), and "
+    "invasive regions (red). Middle: the cells that count, on the seeded regions. In situ cells are green, other "
+    "epithelial cells grey, stromal cells yellow and lymphocytes blue. Right: lymphocytes' density."
+)
+SMOOTHING_UM, MOST_DOTS = 30.0, 30_000
+
+
+def slide_maps(case: Case, partitions: Partitions) -> Figure:
+    habitat, window = partitions.habitat, partitions.window
+    figure, (tessellation, dots, density) = new_figure(columns=3)
+    mm = habitat.mpp / 1000
+    left, top, right, bottom = np.array(window.corners) * mm
+    extent = (left, right, bottom, top)
+
+    tessellation.imshow(case.slide.read_window(window), extent=extent)
+    tessellation.imshow(_borders(partitions, partitions.of_grid.headline), extent=extent)
+    ducts, counted = habitat.ducts["geometry"].to_numpy(), (habitat.ducts["status"] == COUNTED).to_numpy()
+    for outlines, colour in (
+        (ducts[counted], "lime"),
+        (ducts[~counted], "grey"),
+        (habitat.invasive.area, "red"),
+    ):
+        rings = shapely.get_rings(shapely.get_parts(outlines))
+        lines = [shapely.get_coordinates(ring) * mm for ring in rings]
+        tessellation.add_collection(LineCollection(lines, colors=colour, linewidths=0.9, rasterized=True))
+
+    dots.imshow(_borders(partitions, partitions.of_grid.seeded), extent=extent, zorder=2)
+    _cells(dots, partitions, mm)
+    shown = density.imshow(_density(partitions), extent=extent, cmap="viridis", vmin=0)
+    figure.colorbar(shown, label="lymphocytes per mm²")
+    tessellation.set_title(case.entry.slide_id[:40])
+    for axes in (tessellation, dots, density):
+        axes.set(xlim=(left, right), ylim=(bottom, top), xlabel="mm")
+    return figure
+
+
+def _borders(partitions: Partitions, regions: np.ndarray) -> np.ndarray:
+    """RGBA, clear except where regions meet or end."""
+    labels = np.full(partitions.mask.shape, -1)
+    labels[partitions.mask] = regions
+    picture = np.zeros((*labels.shape, 4), np.uint8)
+    picture[:-1, :-1, 3] = 255 * (
+        (labels[:-1, :-1] != labels[1:, :-1]) | (labels[:-1, :-1] != labels[:-1, 1:])
+    )
+    return picture
+
+
+def _cells(axes: Axes, partitions: Partitions, mm: float) -> None:
+    cells = partitions.habitat.in_situ
+    step = len(cells.classes) // MOST_DOTS + 1
+    kinds = {
+        "goldenrod": cells.classes == STROMAL,
+        "grey": (cells.classes == EPITHELIAL) & ~cells.tumour,
+        "forestgreen": cells.tumour,
+        "blue": cells.classes == LYMPHOCYTE,
+    }
+    for colour, rows in kinds.items():
+        x, y = (cells.xy[rows][::step] * mm).T
+        axes.scatter(x, y, s=1.5, c=colour, linewidths=0, rasterized=True)
+
+
+def _density(partitions: Partitions) -> np.ndarray:
+    """Per area of analysed tissue, so that its edges don't look empty."""
+    cells, window, mask = partitions.habitat.in_situ, partitions.window, partitions.mask
+    columns, rows = ((cells.xy[cells.classes == LYMPHOCYTE] - window[:2]) / window.downsample).T
+    counts = np.histogram2d(rows, columns, mask.shape, ((0, window.height), (0, window.width)))[0]
+    step_um = window.downsample * partitions.habitat.mpp
+    smooth, covered = (
+        gaussian_filter(layer, max(SMOOTHING_UM / step_um, 3), mode="constant")
+        for layer in (counts, mask * 1.0)
+    )
+    return np.where(mask, ratio(smooth, covered * (step_um / 1000) ** 2), np.nan)
+
+
+# `analysis=ecology`.
+
+# The cohort's groups, from its manifest or its clinical table.
+
+MOST_PANELS = 4
+
+
+def cohort_grouping(cohort: OpenCohort, settings: EcologySettings) -> Grouping | None:
+    """Indexed by slide id. Made before any slide is measured, so that a misspelt column costs no time."""
+    if settings.group in (None, "none") or not cohort.entries:
+        return None
+    rows = [
+        {
+            **entry.extra,
+            PATIENT: entry.patient_id,
+            "label": entry.label,
+            "site": entry.site,
+            "scanner": entry.extra.get("scanner") or cohort.inventory.case(entry).slide.scanner,
+        }
+        for entry in cohort.entries
+    ]
+    frame = pd.DataFrame(rows, [entry.slide_id for entry in cohort.entries]).dropna(axis="columns", how="all")
+    frame = frame.astype("str").fillna("")
+    has_labels = "label" in frame or (cohort.clinical is not None and "label" in cohort.clinical)
+    if settings.group == "label" and not has_labels:
+        return None
+    assert settings.group
+    path = cohort.inventory.cohort.path
+    columns = Columns(Table(path, frame, {name: name for name in frame}), frame[PATIENT], cohort.clinical)
+    grouping = read_grouping(columns, frame.index.to_series(), settings.group, settings)
+    group = str(grouping.groups.name)
+    source = f"{path} (group=none measures the slides without comparing them)"
+    refuse_mixed_patients(frame[[PATIENT]].assign(**{group: grouping.groups}), group, PATIENT, source)
+    return grouping
+
+
+def abundance_section(patients: pd.DataFrame, groups: pd.Series) -> Section:
+    """The paper's check that the score is more than lymphocytes' abundance. Both have a row per patient."""
+    parts = list(patients[["lymphocyte_share", "colocalisation"]].groupby(groups, observed=True))
+    columns = min(len(parts), MOST_PANELS)
+    figure = new_figure(columns, -(-len(parts) // columns))[0]
+    table = pd.DataFrame(
+        {"group": name, **concordance(axes, part, str(name))}
+        for axes, (name, part) in zip(figure.axes, parts, strict=False)
+    )
+    for axes in figure.axes[len(parts) :]:
+        axes.remove()
+    return Section(
+        "Colocalisation against abundance",
+        "Spearman's correlation over patients, within each group.",
+        {"abundance": table.assign(q=false_discovery(table["p"]))},
+        {"abundance": figure},
+    )
+
+
+# `analysis=ecology`.
 
 HEADLINES = ["colocalisation", "colocalisation_matched", "lymphocyte_share"]
 LEAST = {"min_cells": 1, "min_ducts": 0, "square_um": 10, "seeds": 2, "matched": 1, "maps": 0, "seed": 0}

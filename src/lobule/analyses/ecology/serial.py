@@ -1,20 +1,27 @@
-"""Serial sections: a second manifest of the same patients, and its agreement with the H&E slides."""
+"""Serial sections of the same patients, and their agreement with the H&E slides."""
 
+import math
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import pandas as pd
+import shapely
 from matplotlib.axes import Axes
 
 from lobule.analyses.ecology import EcologySettings
-from lobule.analyses.findings import Excluded
-from lobule.analyses.slides import OpenCohort, open_cohort
-from lobule.analyses.statistics import correlation
+from lobule.analyses.ecology.habitat import own_ducts
+from lobule.analyses.findings import Exclude, Excluded
+from lobule.analyses.slides import OpenCohort, labelled, open_cohort
+from lobule.analyses.statistics import correlation, estimate_of, false_discovery
+from lobule.cohort.cases import Case
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.manifest import Entry
 from lobule.errors import UserError
 from lobule.evaluation import Estimate
-from lobule.report.document import Section
-from lobule.settings.kinds import Sides
+from lobule.report.document import Section, new_figure
+from lobule.settings.training import Sides
+
+# Serial sections: a second manifest of the same patients, and its agreement with the H&E slides.
 
 
 @dataclass
@@ -76,3 +83,78 @@ def concordance(axes: Axes, pairs: pd.DataFrame, title: str) -> dict[str, float]
     axes.set_xlabel(x)
     axes.set_ylabel(y)
     return {"patients": len(pairs), "spearman": rho, "p": p}
+
+
+# Ducts' count and area on H&E, against outlines that follow the CK5 stain of a serial section.
+
+MEASURES = {"count": ("outlined_ducts", "ck5_ducts"), "area": ("outlined_ducts_mm2", "ck5_ducts_mm2")}
+
+
+def compare_with_ck5(serial: Serial, slides: pd.DataFrame, settings: EcologySettings) -> Part:
+    on_he = slides.set_index("slide_id")[[he for he, _ in MEASURES.values()]]
+
+    def counted(case: Case) -> dict[str, object]:
+        source = serial.sources.get(case.entry.slide_id)
+        if source is None or source.slide_id not in on_he.index:
+            raise Exclude("CK5 section without a measured H&E slide; name it in a column section_of")
+        ducts = own_ducts(case, labelled(case, settings, "areas", "duct"))["geometry"].to_numpy()
+        area = shapely.area(ducts).sum() * (case.slide.require_mpp() / 1000) ** 2
+        ids = {
+            "patient_id": source.patient_id,
+            "slide_id": case.entry.slide_id,
+            "section_of": source.slide_id,
+        }
+        return {**ids, **on_he.loc[source.slide_id], "ck5_ducts": len(ducts), "ck5_ducts_mm2": area}
+
+    sections = pd.DataFrame([row for _, row in serial.cohort.measure(counted)])
+    if not sections["ck5_ducts"].any():
+        raise UserError(
+            f"{serial.cohort.inventory.cohort.path}: no shape is labelled duct. Rename yours, as in "
+            "'classes={DCIS:duct}'."
+        )
+    patients = sections.groupby("patient_id").mean(numeric_only=True)
+    (figure, panels), rows = new_figure(columns=2), []
+    for axes, (name, (he, ck5)) in zip(panels, MEASURES.items(), strict=True):
+        agreement = concordance(axes, patients[[he, ck5]], f"Duct {name}")
+        axes.axline((patients[he].mean(),) * 2, slope=1, color="grey", linewidth=0.8, linestyle=":")
+        r2, mse = leave_one_out(patients[he].to_numpy(), patients[ck5].to_numpy())
+        rows.append(
+            {
+                "measure": name,
+                **agreement,
+                "r2": r2,
+                "mse": mse,
+                "bias": (patients[he] - patients[ck5]).mean(),
+            }
+        )
+    table = pd.DataFrame(rows)
+    table.insert(4, "q", false_discovery(table["p"]))
+    text = (
+        "Each patient's mean over their pairs of sections. r2 and mse are of a straight line from H&E to CK5, "
+        "scored on each patient after fitting to the others. bias is H&E less CK5. The dotted line is equality."
+    )
+    return Part(
+        f"CK5, {len(patients)} patients: Spearman's rho is {rows[0]['spearman']:.2f} for duct count and "
+        f"{rows[1]['spearman']:.2f} for area.",
+        {
+            f"ck5_{name}/{row['measure']}": estimate_of(row[name])
+            for row in table.to_dict("records")
+            for name in ("spearman", "p", "r2", "mse")
+        },
+        patients[[ck5 for _, ck5 in MEASURES.values()]],
+        serial.cohort.excluded,
+        [Section("Ducts against CK5", text, {"ck5": table}, {"ck5": figure})],
+        {"ck5_slides": sections},
+    )
+
+
+def leave_one_out(x: np.ndarray, y: np.ndarray) -> tuple[float, float]:
+    """R² and mean squared error. A line's left-out residual is its plain one over one less its leverage."""
+    if len(x) < 3 or not np.ptp(x) or not np.ptp(y):
+        return math.nan, math.nan
+    dx, dy = x - x.mean(), y - y.mean()
+    free = 1 - 1 / len(x) - dx**2 / (dx @ dx)
+    if free.min() < 1e-9:  # without that patient the line has no slope
+        return math.nan, math.nan
+    mse = np.mean(((dy - dx * (dx @ dy) / (dx @ dx)) / free) ** 2)
+    return 1 - mse / y.var(), mse

@@ -13,8 +13,7 @@ from lobule.analyses.statistics import (
     refuse_mixed_patients,
     side_by_side,
 )
-from lobule.cohort.identifiers import file_stem, one_spelling
-from lobule.cohort.patient_column import read_patient_rows
+from lobule.cohort.identifiers import file_stem, one_spelling, read_patient_rows
 from lobule.cohort.patients import read_patients
 from lobule.errors import UserError, listed
 from lobule.report.document import Section

@@ -1,16 +1,90 @@
-"""The two-threshold rule, fitted on training patients and scored on the rest."""
+"""Detecting cancer from the two inertias, by a rule that is fitted on training patients and scored on the rest."""
 
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import pandas as pd
 
-from lobule.analyses.inertia.thresholds import fit_quadrants
-from lobule.analyses.inertia.tile_map import COMPARTMENTS
+from lobule.analyses.findings import Excluded
+from lobule.analyses.inertia import InertiaSettings
+from lobule.analyses.inertia.measuring import COMPARTMENTS
+from lobule.analyses.slides import OpenCohort
+from lobule.cohort.identifiers import match_key, one_spelling
 from lobule.cohort.own_split import TEST, in_order
+from lobule.errors import UserError, listed
 from lobule.evaluation import Counts, Estimate, Scorer, Tallies, estimate
-from lobule.evaluation.ranking import auc
-from lobule.evaluation.ratios import ratio
+from lobule.evaluation.metrics import auc, ratio
+from lobule.tables import is_missing
+
+# The two-threshold rule: one quadrant of the plane is called normal, and the rest cancer.
+
+MOST_THRESHOLDS = 48
+# Among equally good ways to widen the quadrant, the one that leans most on a single threshold wins.
+TIE_BREAK = 1e-6
+
+
+@dataclass(frozen=True)
+class Quadrants:
+    """Nested quadrants, each a point of the ROC curve. Quadrant s holds what is `signs * values <= limits[s]`."""
+
+    signs: np.ndarray
+    limits: np.ndarray
+
+    def scores(self, values: np.ndarray) -> np.ndarray:
+        """The first quadrant that holds each row. The higher, the more like cancer."""
+        return (values[:, None] * self.signs <= self.limits).all(axis=2).argmax(axis=1)
+
+    def best(self, values: np.ndarray, cancer: np.ndarray) -> int:
+        """The quadrant with the highest sum of sensitivity and specificity. Of several, the middle one."""
+        normal = self.scores(values)[:, None] <= np.arange(len(self.limits))
+        gain = normal[~cancer].mean(axis=0) - normal[cancer].mean(axis=0)
+        tied = np.flatnonzero(np.isclose(gain, gain.max()))
+        return int(tied[len(tied) // 2])
+
+
+def fit_quadrants(values: np.ndarray, cancer: np.ndarray) -> Quadrants:
+    """The corner, and the order of moving the thresholds, that give these patients the highest AUC."""
+    fits = [_widened(values, cancer, np.array(signs)) for signs in product((1, -1), repeat=2)]
+    return max(fits, key=lambda fit: fit[0])[1]
+
+
+def _widened(values: np.ndarray, cancer: np.ndarray, signs: np.ndarray) -> tuple[float, Quadrants]:
+    """Dynamic programming over pairs of thresholds.
+
+    A step gains the normal patients that it takes in times the cancers still outside, which sums to Mann-Whitney's U.
+    """
+    signed = (values * signs).T
+    cuts = [_cuts(column) for column in signed]
+    across, up = (column <= cut[:, None] for column, cut in zip(signed, cuts, strict=True))
+    normals, cancers = (across[:, rows].astype(float) @ up[:, rows].T for rows in (~cancer, cancer))
+
+    def gain(before: tuple[int, int], after: tuple[int, int]) -> float:
+        outside = cancers[-1, -1] - (cancers[before] + cancers[after]) / 2
+        lopsided = abs(after[0] / len(cuts[0]) - after[1] / len(cuts[1]))
+        return (normals[after] - normals[before]) * outside + TIE_BREAK * lopsided
+
+    best: dict[tuple[int, int], tuple[float, tuple[int, int]]] = {(0, 0): (0.0, (0, 0))}
+    for i, j in list(np.ndindex(normals.shape))[1:]:
+        steps = [step for step in ((i - 1, j), (i, j - 1)) if step in best]
+        best[i, j] = max((best[step][0] + gain(step, (i, j)), step) for step in steps)
+    path = [max(best)]
+    while path[-1] != (0, 0):
+        path.append(best[path[-1]][1])
+    limits = np.array([(cuts[0][i], cuts[1][j]) for i, j in reversed(path)])
+    return best[path[0]][0], Quadrants(signs, limits)
+
+
+def _cuts(column: np.ndarray) -> np.ndarray:
+    """Halfway between neighbouring values, from a threshold that none passes to one that all do."""
+    distinct = np.unique(column)
+    middles = (distinct[1:] + distinct[:-1]) / 2
+    if len(middles) > MOST_THRESHOLDS:
+        middles = middles[np.linspace(0, len(middles) - 1, MOST_THRESHOLDS).round().astype(int)]
+    return np.array([-np.inf, *middles, np.inf])
+
+
+# The two-threshold rule, fitted on training patients and scored on the rest.
 
 
 @dataclass(frozen=True)
@@ -62,3 +136,52 @@ def _rates(counts: Counts) -> dict[str, np.ndarray]:
     calls = counts["called_cancer"]
     right = ratio(np.diagonal(calls, axis1=1, axis2=2), calls.sum(axis=2))
     return {"sensitivity": right[:, 1], "specificity": right[:, 0]}
+
+
+# Each patient's diagnosis, and which diagnoses are cancer.
+
+USUAL_POSITIVES, DEMO_POSITIVE = ("cancer", "malignant"), "adjacent"
+
+
+def diagnoses(cohort: OpenCohort, settings: InertiaSettings) -> pd.Series:
+    """Indexed by patient. Where others have a diagnosis, a patient with none or two is listed as left out."""
+    given = _column(cohort, settings.group)
+    given = one_spelling(given[~is_missing(given)])
+    found = given.groupby(level=0).unique()
+    for patient in dict.fromkeys(entry.patient_id for entry in cohort.entries) if len(found) else ():
+        if len(names := found.get(patient, ())) != 1:
+            problem = (
+                f"slides differ in {settings.group} ({listed(names)})"
+                if len(names)
+                else f"no {settings.group}"
+            )
+            cohort.excluded.append(Excluded(patient, "", f"measured, but not compared: {problem}"))
+    return given[given.groupby(level=0).transform("nunique") == 1].groupby(level=0).first()
+
+
+def positives(groups: pd.Series, settings: InertiaSettings, synthetic: bool) -> list[str]:
+    """As the cohort spells them."""
+    known = {match_key(name): name for name in sorted(groups.unique())}
+    if unknown := [name for name in settings.positive or () if match_key(name) not in known]:
+        raise UserError(
+            f"positive: no patient's {settings.group} is {listed(unknown)}. "
+            f"Choose from: {listed(known.values()) or 'nothing, so set group=COLUMN'}."
+        )
+    wanted = settings.positive or [*USUAL_POSITIVES, *[DEMO_POSITIVE] * synthetic]
+    return [name for key, name in known.items() if key in map(match_key, wanted)]
+
+
+def _column(cohort: OpenCohort, name: str) -> pd.Series:
+    patients = [entry.patient_id for entry in cohort.entries]
+    rows = [{"label": entry.label, "site": entry.site, **entry.extra} for entry in cohort.entries]
+    manifest = pd.DataFrame(rows, patients, columns=None if rows else ["label"])
+    tables = [manifest] if cohort.clinical is None else [cohort.clinical.reindex(patients), manifest]
+    columns = {column: table[column] for table in reversed(tables) for column in table}
+    key = "_".join(match_key(name).split())
+    if key not in columns:
+        raise UserError(
+            f"group: neither the manifest nor the patients' table has a column '{name}'. "
+            f"Choose from: {listed(columns)}."
+        )
+    cells = columns[key].dropna()
+    return cells.map(lambda cell: f"{cell:g}" if isinstance(cell, float) else cell).astype("str")

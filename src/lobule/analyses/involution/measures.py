@@ -1,13 +1,126 @@
-"""The nine measures of de Bel et al. for one lobule. Everything here is in microns."""
+"""A lobule's tissues and outline, and the nine measures of de Bel et al. Everything here is in microns."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import shapely
 from shapely import Geometry
 
-from lobule.analyses.involution.tissues import EPITHELIUM, FAT, LUMEN, STROMA, VESSEL, Tissues
+from lobule.annotations.geometry import moved, polygon_parts
+
+# A slide's tissue classes, and what shows of each where they overlap. Everything here is in microns.
+
+EPITHELIUM, LUMEN, STROMA, FAT, VESSEL = "epithelium", "lumen", "intralobular stroma", "fat", "vessel"
+OUTSIDE, BORDER = "extralobular stroma", "border"
+CLASSES = (EPITHELIUM, LUMEN, STROMA, OUTSIDE, FAT, VESSEL)
+# A hole lies just under a shape that fills it exactly, which may say that it is not a lumen.
+HOLE_HANDICAP = 1 + 1e-6
+
+
+def filled(polygons: np.ndarray) -> np.ndarray:
+    return shapely.polygons(shapely.get_exterior_ring(polygons))
+
+
+def holes(polygons: np.ndarray) -> np.ndarray:
+    rings, owners = shapely.get_rings(polygons, return_index=True)
+    return shapely.polygons(rings[1:][owners[1:] == owners[:-1]])
+
+
+class Tissues:
+    """Polygons and their labels, the topmost first: as in training, the smaller of two shapes wins."""
+
+    def __init__(self, shapes: pd.DataFrame, mpp: float) -> None:
+        whole = moved(shapes["geometry"].to_numpy(), 0, mpp)
+        polygons, sources = polygon_parts(whole)
+        labels = shapes["label"].replace(BORDER, STROMA).to_numpy(object)[sources]
+        lumens = holes(polygons[labels == EPITHELIUM])
+        sizes = np.append(shapely.area(whole)[sources], shapely.area(lumens) * HOLE_HANDICAP)
+        order = np.argsort(sizes, kind="stable")
+        self.polygons = np.append(polygons, lumens)[order]
+        self.labels = np.append(labels, [LUMEN] * len(lumens))[order]
+        self._tree = shapely.STRtree(self.polygons)
+
+    def of(self, label: str) -> np.ndarray:
+        return self.polygons[self.labels == label]
+
+    def near(self, region: shapely.Geometry) -> np.ndarray:
+        """The rows whose boxes meet the region's, the topmost first."""
+        return np.sort(self._tree.query(region))
+
+    def showing(self, region: shapely.Geometry) -> dict[str, np.ndarray]:
+        """The uncovered pieces of each class round a region, with the whole of any acinus that reaches into it."""
+        near = self.near(region)
+        acini = self.polygons[near[self.labels[near] == EPITHELIUM]]
+        frame = shapely.box(*shapely.total_bounds([region, *acini[shapely.intersects(region, acini)]]))
+        near = self.near(frame)
+        # Stroma that lies under everything else covers nothing, and may be as large as the slide.
+        near = near[near <= near[self.labels[near] != OUTSIDE].max(initial=-1)]
+        clipped = self.polygons[near]
+        crossing = ~shapely.covers(frame, shapely.envelope(clipped))
+        clipped[crossing] = shapely.intersection(clipped[crossing], frame)
+        clipped, sources = polygon_parts(clipped)
+
+        below, above = shapely.STRtree(clipped).query(clipped, predicate="intersects")
+        shown = clipped.copy()
+        for row, covering in pd.Series(clipped[above[above < below]]).groupby(below[above < below]):
+            shown[row] = clipped[row] - shapely.union_all(covering)
+        pieces, owners = polygon_parts(shown)
+        labels = self.labels[near][sources][owners]
+        return {label: pieces[labels == label] for label in CLASSES if label != OUTSIDE}
+
+
+# Where a slide's lobular tissue lies. Everything here is in microns.
+
+# Outlines traced from pixels are staircases, whose every step would be buffered.
+TOLERANCE_UM = 0.5
+# Narrower than any acinus. What is thinner is a duct's cuff, or a strand between two lobules.
+THINNEST_UM = 12.0
+
+
+def circle_area(diameter: float) -> float:
+    return math.pi / 4 * diameter**2
+
+
+def lobular_outlines(tissues: Tissues, widest_acinus_um: float, gap_um: float) -> np.ndarray:
+    """Intralobular stroma and the acini at it, with gaps closed and holes filled.
+
+    A duct stays out unless such tissue surrounds it, so one that runs past a lobule doesn't join it.
+    """
+    largest = circle_area(widest_acinus_um)
+    stroma = _simplified(tissues.of(STROMA))
+    acini = _simplified(filled(tissues.of(EPITHELIUM)))
+    acini = acini[shapely.area(acini) <= largest]
+    acini = acini[np.unique(shapely.STRtree(acini).query(stroma, "dwithin", gap_um)[1])]
+    pieces = np.append(_small_holes_filled(stroma, largest), acini)
+    joined, _ = polygon_parts(shapely.disjoint_subset_union_all(_grown(pieces, gap_um / 2)))
+    cores = _grown(_small_holes_filled(joined, largest), -(gap_um + THINNEST_UM) / 2)
+    outlines, _ = polygon_parts(_grown(filled(polygon_parts(cores)[0]), THINNEST_UM / 2 + 2 * TOLERANCE_UM))
+    # An island in a hole that was filled is part of the lobule round it.
+    outer, inner = shapely.STRtree(outlines).query(outlines, "covers")
+    return np.delete(outlines, inner[outer != inner])
+
+
+def _simplified(polygons: np.ndarray) -> np.ndarray:
+    return shapely.simplify(polygons, TOLERANCE_UM)
+
+
+def _grown(polygons: np.ndarray, distance: float) -> np.ndarray:
+    # Mitred, so that closing and opening give a corner back as it was.
+    return shapely.buffer(polygons, distance, join_style="mitre", mitre_limit=1.5)
+
+
+def _small_holes_filled(polygons: np.ndarray, largest: float) -> np.ndarray:
+    result = filled(polygons)
+    for row in np.flatnonzero(shapely.get_num_interior_rings(polygons)):
+        inside = holes(polygons[row : row + 1])
+        kept = shapely.get_exterior_ring(inside[shapely.area(inside) > largest])
+        result[row] = shapely.Polygon(result[row].exterior, list(kept))
+    return result
+
+
+# The nine measures of de Bel et al. for one lobule. Everything here is in microns.
 
 
 class Measures(NamedTuple):

@@ -7,18 +7,28 @@ import pandas as pd
 from lobule.analyses.agreement.readers import Agreement, agreement_of
 from lobule.analyses.findings import Findings
 from lobule.analyses.involution import InvolutionSettings
-from lobule.analyses.involution.associations import van_der_waerden
-from lobule.analyses.involution.figures import measures_against
-from lobule.analyses.involution.levels import IDS, LEVELS, forest_levels, with_levels
+from lobule.analyses.involution.lobules import (
+    IDS,
+    LEVELS,
+    forest_levels,
+    survey_lobules,
+    with_demo_files,
+    with_levels,
+)
 from lobule.analyses.involution.measures import MEASURES
-from lobule.analyses.involution.sections import clinical_associations, correlations, gallery
-from lobule.analyses.involution.survey import survey_lobules, with_demo_files
+from lobule.analyses.involution.report import (
+    clinical_associations,
+    correlations,
+    gallery,
+    measures_against,
+    van_der_waerden,
+)
 from lobule.analyses.slides import OpenCohort, open_cohort
-from lobule.analyses.statistics.ranks import LEVEL
+from lobule.analyses.statistics.comparison import LEVEL
 from lobule.evaluation import Estimate
 from lobule.report.document import Section
 from lobule.settings import Consensus
-from lobule.settings.kinds import Sides
+from lobule.settings.training import Sides
 from lobule.tables import column_name
 
 DEMO, FOREST = "truth_tdlu", "forest"

@@ -3,32 +3,36 @@
 import numpy as np
 import pandas as pd
 
-from lobule.analyses.findings import Excluded, Findings
+from lobule.analyses.findings import Excluded, Findings, require_within
 from lobule.analyses.morphometry import Distance, MorphometrySettings
-from lobule.analyses.morphometry.contrasts import FEWEST_IN_CLASS, Contrast, run_contrast
-from lobule.analyses.morphometry.features import FEATURES
-from lobule.analyses.morphometry.figures import spoken
-from lobule.analyses.morphometry.maps import feature_maps
-from lobule.analyses.morphometry.risk import CONTRASTS, higher_risk, read_risks
-from lobule.analyses.morphometry.second_cohort import learnt_signature, open_second
-from lobule.analyses.morphometry.sections import (
+from lobule.analyses.morphometry.features import FEATURES, Survey, feature_maps, survey
+from lobule.analyses.morphometry.report import (
+    add_second_cohort,
     chosen_section,
     cluster_section,
     contrast_section,
     feature_tests,
+    spoken,
     stacked,
     tests_section,
 )
-from lobule.analyses.morphometry.survey import Survey, survey
-from lobule.analyses.morphometry.validation import add_second_cohort
-from lobule.analyses.ranges import require_within
+from lobule.analyses.morphometry.signature import (
+    CONTRASTS,
+    FEWEST_IN_CLASS,
+    Contrast,
+    higher_risk,
+    learnt_signature,
+    open_second,
+    read_risks,
+    run_contrast,
+)
 from lobule.analyses.slides import OpenCohort, open_cohort
 from lobule.console import tracked
 from lobule.errors import UserError, listed
 from lobule.evaluation import Estimate
 from lobule.report.document import Section
 from lobule.report.glossary import counted
-from lobule.settings.kinds import Sides
+from lobule.settings.training import Sides
 
 RANGES = {
     "smallest_um2": (0.1, 1000),

@@ -11,9 +11,7 @@ import shapely
 from shapely import Geometry
 
 from lobule.annotations.geometry import MALFORMED, polygon, repaired, vertex_array
-from lobule.annotations.image_names import named_image
-from lobule.annotations.json_stream import json_object
-from lobule.annotations.source import Source
+from lobule.annotations.source import Source, json_object, named_image
 from lobule.annotations.stitching import outline_pixels
 from lobule.annotations.table import shape_table
 from lobule.errors import listed

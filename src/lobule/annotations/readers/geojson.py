@@ -14,11 +14,10 @@ import pandas as pd
 import shapely
 from shapely import Geometry
 
+from lobule.annotations.classes import UNLABELLED, label_of_class
 from lobule.annotations.geometry import MALFORMED, line, moved, polygon, polygons_in_bulk, vertex_array
-from lobule.annotations.json_stream import feature_batches
-from lobule.annotations.labels import UNLABELLED, label_of_class
 from lobule.annotations.provenance import STAMP_KEY, StampCheck
-from lobule.annotations.source import Source
+from lobule.annotations.source import Source, feature_batches
 from lobule.annotations.table import ORIGINS, OWN_COLUMNS, shape_table
 
 FORMAT = "GeoJSON"

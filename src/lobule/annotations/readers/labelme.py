@@ -12,8 +12,7 @@ from PIL import Image
 from shapely import Geometry
 
 from lobule.annotations.geometry import MALFORMED, ellipse, line, polygon, rectangle, repaired, vertex_array
-from lobule.annotations.json_stream import json_object
-from lobule.annotations.source import Source
+from lobule.annotations.source import Source, json_object
 from lobule.annotations.stitching import outline_pixels
 from lobule.annotations.table import shape_table
 from lobule.frame import Window

@@ -6,10 +6,7 @@ import numpy as np
 import pandas as pd
 import tifffile
 
-from lobule.annotations.masks.blends import MARGIN
-from lobule.annotations.masks.kinds import meaning_of
-from lobule.annotations.masks.picture import MaskPicture
-from lobule.annotations.masks.survey import patches
+from lobule.annotations.mask_values import MARGIN, MaskPicture, meaning_of, patches
 from lobule.annotations.source import Source
 from lobule.annotations.stitching import ObjectStitcher, united
 from lobule.annotations.table import MaskCover, shape_table

@@ -6,9 +6,14 @@ import pandas as pd
 import shapely
 
 from lobule.annotations.source import Source
-from lobule.annotations.spool import shape_frame
-from lobule.annotations.writing import ACCEPTED_KEY, COPY_KEY, PARQUET_VERSION, PARQUET_VERSION_KEY
-from lobule.digests import digest_files
+from lobule.annotations.writing import (
+    ACCEPTED_KEY,
+    COPY_KEY,
+    PARQUET_VERSION,
+    PARQUET_VERSION_KEY,
+    shape_frame,
+)
+from lobule.files import digest_files
 
 FORMAT = "Lobule's Parquet"
 SUFFIXES = (".parquet",)

@@ -14,8 +14,7 @@ import pandas as pd
 import shapely
 
 from lobule.annotations.geometry import moved, polygon, vertex_array
-from lobule.annotations.image_names import named_image
-from lobule.annotations.source import Source
+from lobule.annotations.source import Source, named_image
 from lobule.annotations.table import ORIGINS, geometry_array, shape_table
 from lobule.errors import listed
 from lobule.slides import open_slide

@@ -1,7 +1,6 @@
 """The table that lists a cohort: a row per image."""
 
 from lobule.cohort.manifest.entries import Cohort, Entry
-from lobule.cohort.manifest.reading import read_manifest, scan_manifest
-from lobule.cohort.manifest.writing import manifest_frame, write_manifest
+from lobule.cohort.manifest.table import manifest_frame, read_manifest, scan_manifest, write_manifest
 
 __all__ = ["Cohort", "Entry", "manifest_frame", "read_manifest", "scan_manifest", "write_manifest"]

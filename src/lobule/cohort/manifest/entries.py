@@ -1,16 +1,127 @@
-"""A manifest in memory."""
+"""A manifest's rows in memory, with their paths and slide ids."""
 
-from collections.abc import Iterable, Mapping
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal
 
 from lobule.cohort.identifiers import match_key
-from lobule.cohort.manifest.paths import ManifestFolder
+from lobule.errors import listed
 from lobule.frame import Box
+from lobule.study import study_around, study_root
+
+# Paths in a manifest's cells, which may have been typed on another system.
+
+# Strings and os.path: pathlib would double the time for a large manifest, and cannot fold "..".
+# ruff: noqa: PTH100, PTH110, PTH111, PTH118, PTH208
+
+
+_ON_WINDOWS = re.compile(r'"?([A-Za-z]:[\\/]|\\\\)')
+_DEEPEST = 64
+
+
+class ManifestFolder:
+    """Turns cells into absolute paths and back. Links are kept, since DVC's lead to files with no suffix."""
+
+    def __init__(self, manifest: Path) -> None:
+        self.folder = os.path.abspath(manifest.parent)
+        self._listings: dict[str, dict[str, list[str]]] = {}
+        self._ways: dict[str, str] = {}
+        self._in_study = cache(self._lies_in_study)
+
+    @cached_property
+    def _study(self) -> Path:
+        return study_around(Path(self._real_folder)) or study_root()
+
+    def _lies_in_study(self, folder: str) -> bool:
+        return Path(folder).is_relative_to(self._study) or Path(folder).resolve().is_relative_to(self._study)
+
+    @cached_property
+    def _real_folder(self) -> str:
+        """Where ".." starts from, by whichever link the manifest was reached."""
+        return os.path.realpath(self.folder)
+
+    def cell(self, path: Path) -> str:
+        folder, name = os.path.split(os.path.abspath(path))
+        if folder not in self._ways:
+            self._ways[folder] = self._way_to(folder)
+        return self._ways[folder] + name
+
+    def lasting_cell(self, path: Path) -> str:
+        """A study may be moved, and the archive outside it that it reads stays where it is."""
+        whole = os.path.abspath(path)
+        is_afar = self._in_study(self.folder) and not self._in_study(os.path.split(whole)[0])
+        return whole.replace(os.sep, "/") if is_afar else self.cell(path)
+
+    def _way_to(self, folder: str) -> str:
+        """What goes before the names of a folder's files. It is slow to work out, and tiles share folders."""
+        start = self.folder
+        if not Path(folder).is_relative_to(start):
+            start = self._real_folder
+            if self._in_study(folder) and not Path(folder).is_relative_to(self._study):
+                folder = os.path.realpath(folder)  # a move would break the link that led into the study
+        relative = os.path.relpath(folder, start)
+        return "" if relative == "." else relative.replace(os.sep, "/") + "/"
+
+    def literal(self, text: str) -> str:
+        text = text.strip('"').replace("\\", "/")  # Windows' "Copy as path" adds the quotes
+        if text.startswith("~/"):
+            text = os.path.expanduser(text)
+        return os.path.normpath(os.path.join(self._real_folder if ".." in text else self.folder, text))
+
+    def matches(self, text: str) -> list[Path]:
+        """The file as written, or else all that it could mean on this machine."""
+        literal = self.literal(text)
+        if os.path.exists(literal):
+            return [Path(literal)]
+        if not _ON_WINDOWS.match(text):
+            return list(map(Path, self._ignoring_case(literal)))
+        parts = re.split(r"[\\/]+", text.strip('"'))[1:][-_DEEPEST:]
+        endings = (self.literal("/".join(parts[start:])) for start in range(len(parts)) if parts[-1])
+        return [Path(found) for ending in endings for found in self._ignoring_case(ending)]
+
+    def problem(self, text: str) -> str:
+        """Why `matches` did not give exactly one file."""
+        if found := self.matches(text):
+            return f"{text} could be any of {listed(map(self.cell, found))}. Write the exact path."
+        if _ON_WINDOWS.match(text):
+            return (
+                f"{text} is a Windows path, and nothing here matches it. Write it relative to the manifest."
+            )
+        return (
+            f"there is no file {self.literal(text)}. "
+            "Paths start from the manifest's folder and include the file's extension."
+        )
+
+    def _ignoring_case(self, path: str) -> list[str]:
+        missing: list[str] = []
+        while not os.path.exists(path):
+            path, name = os.path.split(path)
+            missing.append(name)
+            if len(missing) > _DEEPEST:
+                return []
+        found = [path]
+        for name in reversed(missing):
+            found = [other for folder in found for other in self._listing(folder).get(match_key(name), ())]
+        return [path for path in found if os.path.exists(path)]
+
+    def _listing(self, folder: str) -> dict[str, list[str]]:
+        if folder not in self._listings:
+            listing = self._listings[folder] = defaultdict(list)
+            with suppress(OSError):
+                for name in sorted(os.listdir(folder)):
+                    listing[match_key(name)].append(os.path.join(folder, name))
+        return self._listings[folder]
+
+
+# A manifest in memory.
 
 Side = Literal["train", "test"]
 
@@ -61,3 +172,36 @@ class Cohort:
         folder = ManifestFolder(self.path)
         found = folder.matches(text)
         return found[0] if len(found) == 1 else Path(folder.literal(text))
+
+
+# Default slide ids: the file's stem, lengthened only where it repeats.
+
+
+def slide_ids(entries: Sequence[Entry], folder: ManifestFolder) -> list[str]:
+    """An id per entry, the same in any row order and wherever the study lies. Given ids are kept."""
+    ids = [entry.slide_id or entry.image.stem for entry in entries]
+    for lengthened in (_with_patient, _with_place, _with_path):
+        keys = list(map(match_key, ids))
+        counts = Counter(keys)
+        if len(counts) == len(ids):
+            break
+        ids = [
+            lengthened(entry, folder) if counts[key] > 1 and not entry.slide_id else current
+            for entry, current, key in zip(entries, ids, keys, strict=True)
+        ]
+    return ids
+
+
+def _with_patient(entry: Entry, _: ManifestFolder) -> str:
+    return f"{entry.patient_id}_{entry.image.stem}"
+
+
+def _with_place(entry: Entry, folder: ManifestFolder) -> str:
+    if entry.region:
+        return f"{_with_patient(entry, folder)}_x{entry.region.x}_y{entry.region.y}"
+    return "_".join([entry.patient_id, *folder.cell(entry.image).split("/")[-2:-1], entry.image.stem])
+
+
+def _with_path(entry: Entry, folder: ManifestFolder) -> str:
+    parts = [part for part in folder.cell(entry.image).split("/") if part != ".."]
+    return "_".join([entry.patient_id, *parts, *map(str, entry.region or ())])

@@ -9,19 +9,15 @@ import numpy as np
 
 from lobule.annotations import ClassMap
 from lobule.cohort.cases import Case
+from lobule.data.tiling import Labels
 from lobule.evaluation import Counts, Scorer
 from lobule.frame import Window
 from lobule.settings import LossSettings
 from lobule.tasks.base import Decoder, Monitor, Scoring, ShapeTask, Thresholds
-from lobule.tasks.boxes.decoding import BoxDecoder
-from lobule.tasks.boxes.matching import SIDES
-from lobule.tasks.boxes.monitor import CANDIDATES, BoxMonitor
-from lobule.tasks.boxes.overlay import LEGEND, draw_boxes
-from lobule.tasks.boxes.reviewed import compare_slide
-from lobule.tasks.boxes.scoring import box_counts, boxes_scorer
-from lobule.tasks.boxes.targets import BoxTargets
+from lobule.tasks.boxes.labels import SIDES, BoxTargets
+from lobule.tasks.boxes.scoring import LEGEND, BoxDecoder, box_counts, boxes_scorer, compare_slide, draw_boxes
+from lobule.tasks.boxes.training import CANDIDATES, BoxMonitor
 from lobule.tasks.plan import Plan
-from lobule.tiles.cutting import Labels
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -40,7 +36,7 @@ class Detection:
         return len(plan.class_map.names) + SIDES
 
     def loss(self, plan: Plan, settings: LossSettings) -> "nn.Module":
-        from lobule.tasks.boxes.loss import DetectorLoss
+        from lobule.tasks.boxes.training import DetectorLoss
 
         return DetectorLoss()
 

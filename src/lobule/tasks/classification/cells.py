@@ -7,6 +7,8 @@ from scipy.spatial import KDTree
 
 from lobule.annotations import IGNORE, ClassMap
 from lobule.cohort.cases import Case
+from lobule.data.sampling import Placing
+from lobule.data.tiling import Labels
 from lobule.evaluation import Counts
 from lobule.frame import Window
 from lobule.slides import Slide
@@ -14,10 +16,8 @@ from lobule.tasks.base import Scoring, Thresholds
 from lobule.tasks.classification.base import Classification
 from lobule.tasks.classification.scoring import class_counts, given_probabilities, probability_columns
 from lobule.tasks.plan import Plan
-from lobule.tasks.points.overlay import LEGEND, draw_points
-from lobule.tasks.points.reviewed import Marks, predicted_table, reviewed_points
-from lobule.tiles.cutting import Labels
-from lobule.tiles.sampling import Placing
+from lobule.tasks.points.labels import Marks, predicted_table, reviewed_points
+from lobule.tasks.points.scoring import LEGEND, draw_points
 
 # Detectors, and people, miss a nucleus's centre by about this much.
 JITTER_UM = 1.0

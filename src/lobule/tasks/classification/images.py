@@ -8,6 +8,8 @@ import numpy as np
 from lobule.annotations import IGNORE, SKIP, ClassMap
 from lobule.cohort.cases import Case
 from lobule.cohort.manifest import Entry
+from lobule.data.sampling import Placing
+from lobule.data.tiling import Labels
 from lobule.errors import UserError, listed
 from lobule.evaluation import Counts
 from lobule.frame import Window
@@ -16,8 +18,6 @@ from lobule.tasks.base import Scoring, Thresholds
 from lobule.tasks.classification.base import Classification
 from lobule.tasks.classification.scoring import class_counts, given_probabilities, probability_column
 from lobule.tasks.plan import Plan
-from lobule.tiles.cutting import Labels
-from lobule.tiles.sampling import Placing
 
 PICTURE_SIDE = 256
 

@@ -9,9 +9,7 @@ from scipy.special import logit
 from lobule.annotations import ClassMap
 from lobule.errors import UserError, listed
 from lobule.evaluation import Counts, Scorer
-from lobule.evaluation.confusion import kappa
-from lobule.evaluation.ranking import auc
-from lobule.evaluation.ratios import mean_of_defined, per_class, ratio
+from lobule.evaluation.metrics import auc, kappa, mean_of_defined, per_class, ratio
 from lobule.evaluation.tallies import Metrics
 from lobule.tables import column_name
 

@@ -8,18 +8,17 @@ import numpy as np
 import pandas as pd
 
 from lobule.annotations import IGNORE, AreaRaster, ClassMap, LabelledAreas, ObjectStitcher, shape_table
-from lobule.cohort.cases import Case
-from lobule.cohort.probabilities import LEVELS, ProbabilityMap
+from lobule.cohort.cases import LEVELS, Case, ProbabilityMap
+from lobule.data.sampling import ROOM_STEPS, Placing
+from lobule.data.tiling import Labels
 from lobule.evaluation import Counts
 from lobule.frame import Box, Window
 from lobule.tasks.base import Decoder, Scoring, Thresholds
 from lobule.tasks.classification.base import Classification
 from lobule.tasks.classification.scoring import class_counts
 from lobule.tasks.plan import Plan
-from lobule.tasks.segmentation.overlay import LEGEND, draw_agreement
-from lobule.tasks.segmentation.targets import AreaTargets
-from lobule.tiles.cutting import Labels
-from lobule.tiles.sampling import ROOM_STEPS, Placing
+from lobule.tasks.segmentation.labels import AreaTargets
+from lobule.tasks.segmentation.scoring import LEGEND, draw_agreement
 
 # Scores come from a lattice of this spacing, in microns or else in pixels, whatever the model's tiles are.
 LATTICE_UM, LATTICE_PIXELS, BLOCK = 4.0, 8.0, 512

@@ -6,8 +6,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lobule.evaluation.ranking import auc
-from lobule.evaluation.ratios import mean_of_defined
+from lobule.evaluation.metrics import auc, mean_of_defined
 from lobule.tasks.base import Thresholds
 from lobule.tasks.classification.scoring import class_counts
 

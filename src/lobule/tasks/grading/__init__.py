@@ -12,30 +12,29 @@ import pandas as pd
 from lobule.annotations import ClassMap
 from lobule.cohort.cases import Case
 from lobule.cohort.manifest import Entry
+from lobule.data.sampling import Placing
+from lobule.data.tiling import Labels
 from lobule.evaluation import Counts, Scorer
-from lobule.evaluation.grades import PERCENTILE, PRESET_PERCENTILE, grade_numbers
+from lobule.evaluation.metrics import PERCENTILE, PRESET_PERCENTILE, grade_numbers
 from lobule.settings import LossSettings
 from lobule.slides import Slide
 from lobule.tasks.base import Monitor, Scoring, Task, Thresholds
 from lobule.tasks.classification.base import Classification
 from lobule.tasks.classification.images import ImageClassification, ImageTargets, class_of, compared_classes
 from lobule.tasks.classification.scoring import probability_columns
-from lobule.tasks.grading.lesions import (
+from lobule.tasks.grading.scoring import (
     AGREEMENT,
     AGREEMENT_LEVELS,
+    LEGEND,
     LesionTargets,
     agreement_level,
-    crop_centres,
-)
-from lobule.tasks.grading.overlay import LEGEND, draw_lesions
-from lobule.tasks.grading.scoring import (
     compare_lesions,
+    crop_centres,
+    draw_lesions,
     grade_counts,
     grading_scorer,
 )
 from lobule.tasks.plan import Plan
-from lobule.tiles.cutting import Labels
-from lobule.tiles.sampling import Placing
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

@@ -1,22 +1,108 @@
-"""Comparing predicted grades with true ones, lesion by lesion and then patient by patient."""
+"""A slide's graded lesions, and how predicted grades compare with true ones."""
 
 from collections.abc import Sequence
 
+import cv2
 import numpy as np
 import pandas as pd
+import shapely
+from scipy.stats import qmc
 
-from lobule.annotations import IGNORE, ClassMap
+from lobule.annotations import IGNORE, ClassMap, classified
 from lobule.annotations.table import of_kind
 from lobule.cohort.cases import Case
 from lobule.cohort.manifest import Entry
 from lobule.errors import UserError, listed
 from lobule.evaluation import Counts, Scorer, Tallies
-from lobule.evaluation.confusion import kappa
-from lobule.evaluation.grades import PERCENTILE, grade_at, grade_numbers, match_lesions, read_percentile
-from lobule.evaluation.ratios import per_class, ratio
+from lobule.evaluation.metrics import (
+    PERCENTILE,
+    grade_at,
+    grade_numbers,
+    kappa,
+    match_lesions,
+    per_class,
+    ratio,
+    read_percentile,
+)
 from lobule.evaluation.readers import WEIGHTINGS
 from lobule.evaluation.tallies import Metrics
-from lobule.tasks.grading.lesions import graded_lesions
+from lobule.frame import Window
+from lobule.palette import FALSE, RIGHT, WRONG
+from lobule.slides import Slide
+from lobule.tasks.plan import Plan
+
+# A slide's graded lesions, and the crops that show them.
+
+# The share of a case's readers who gave its consensus. With three readers, its thirds are their number.
+AGREEMENT, AGREEMENT_LEVELS = "reader_agreement", 3
+# Crops of a lesion that fits in one still vary by this share of their side.
+LEAST_PLAY = 1 / 8
+
+
+def graded_lesions(case: Case, class_map: ClassMap) -> pd.DataFrame:
+    """A grade speaks for its own outline, so no region of interest is needed."""
+    shapes = case.own(classified(case.annotations.shapes, class_map, "areas", case.annotations.title))
+    return shapes[(shapes["class_index"] > 0) & (shapes["class_index"] != IGNORE)].reset_index(drop=True)
+
+
+def agreement_level(shares: np.ndarray) -> np.ndarray:
+    """From 1; 0 where it isn't known."""
+    return np.ceil(np.nan_to_num(shares) * AGREEMENT_LEVELS - 1e-3).clip(0, AGREEMENT_LEVELS).astype(np.uint8)
+
+
+def centre_boxes(geometries: np.ndarray, plan: Plan, slide: Slide) -> np.ndarray:
+    """Corners of the boxes in which a crop's centre keeps it within its lesion's box and margin."""
+    bounds, side = shapely.bounds(geometries), plan.patch * plan.scale.downsample(slide)
+    middles, sizes = (bounds[:, :2] + bounds[:, 2:]) / 2, bounds[:, 2:] - bounds[:, :2]
+    # However wide the margin, a crop's centre stays over the lesion's box, or it might show only a neighbour.
+    play = np.minimum(sizes + 2 * plan.options["margin_um"] / slide.require_mpp() - side, sizes)
+    play = np.maximum(play, LEAST_PLAY * side)
+    return np.hstack([middles - play / 2, middles + play / 2])
+
+
+def crop_centres(geometries: np.ndarray, plan: Plan, slide: Slide) -> np.ndarray:
+    """(lesion, crop, 2). Evenly scattered and always the same, so that a lesion's grade doesn't depend on a draw."""
+    boxes = centre_boxes(geometries, plan, slide)[:, None]
+    spread = (qmc.Halton(2, scramble=False).random(int(plan.options["crops"])) + 0.5) % 1
+    return boxes[..., :2] + spread * (boxes[..., 2:] - boxes[..., :2])
+
+
+class LesionTargets:
+    """Where a crop may be centred: its lesion's grade and level of agreement. The rest is its surroundings."""
+
+    def __init__(self, case: Case, plan: Plan) -> None:
+        lesions = graded_lesions(case, plan.class_map)
+        shares = lesions[AGREEMENT].to_numpy(float) if AGREEMENT in lesions else np.zeros(len(lesions))
+        self.notes: list[str] = []
+        self._values = np.column_stack([lesions["class_index"], agreement_level(shares)])
+        self._boxes = centre_boxes(lesions["geometry"].to_numpy(), plan, case.slide)
+        self._index, self._reach = shapely.STRtree(shapely.box(*self._boxes.T)), plan.patch
+
+    def touches(self, window: Window) -> bool:
+        return bool(self.classes_in(window))
+
+    def classes_in(self, window: Window) -> set[int]:
+        return set(
+            self._values[self._index.query(shapely.box(*window.padded(self._reach).corners)), 0].tolist()
+        )
+
+    def planes(self, grid: Window, column: int, row: int, width: int, height: int) -> np.ndarray:
+        window = grid.part(column, row, width, height)
+        planes = np.full((height, width, 2), (IGNORE, 0), np.uint8)
+        near = np.sort(self._index.query(shapely.box(*window.corners)))
+        boxes = (
+            ((self._boxes[near] - [window.x, window.y] * 2) / window.downsample)
+            .round()
+            .clip(min=0)
+            .astype(int)
+        )
+        for lesion in np.argsort(-(boxes[:, 2:] - boxes[:, :2]).prod(axis=1), kind="stable"):
+            left, top, right, bottom = boxes[lesion]
+            planes[top:bottom, left:right] = self._values[near[lesion]]
+        return planes
+
+
+# Comparing predicted grades with true ones, lesion by lesion and then patient by patient.
 
 # By their distance from the preset, which settles ties.
 PERCENTILES = (80.0, 90.0, 70.0, 100.0, 60.0, 50.0)
@@ -102,3 +188,30 @@ def grading_scorer(grades: Sequence[str]) -> Scorer:
         )
 
     return Scorer(pooled, per_patient=per_patient)
+
+
+# A picture of true and predicted grades.
+
+SIDE = 768
+LEGEND = (
+    "Each lesion shows its true grade, then the predicted one. "
+    "Green is right, yellow one step off, and magenta further off or not graded."
+)
+
+
+def draw_lesions(
+    case: Case, lesions: pd.DataFrame, grades: np.ndarray, partner: np.ndarray, class_map: ClassMap
+) -> np.ndarray:
+    picture, window = case.slide.thumbnail(SIDE, case.extent)
+    boxes = (shapely.bounds(lesions["geometry"].to_numpy()) - [window.x, window.y] * 2) / window.downsample
+    names = (*class_map.names, "none")
+    for box, true, predicted in zip(
+        boxes.astype(int).tolist(), lesions["class_index"] - 1, np.append(grades, -1)[partner], strict=True
+    ):
+        colour = WRONG if predicted < 0 else {0: RIGHT, 1: FALSE}.get(abs(true - predicted), WRONG)
+        cv2.rectangle(picture, box[:2], box[2:], colour, 2)
+        text, corner = f"{names[true]} > {names[predicted]}", (box[0] + 4, box[1] + 16)
+        (width, _), _ = cv2.getTextSize(text, cv2.FONT_HERSHEY_SIMPLEX, 0.5, 1)
+        cv2.rectangle(picture, box[:2], (corner[0] + width + 4, corner[1] + 5), colour, cv2.FILLED)
+        cv2.putText(picture, text, corner, cv2.FONT_HERSHEY_SIMPLEX, 0.5, (0, 0, 0), 1, cv2.LINE_AA)
+    return picture

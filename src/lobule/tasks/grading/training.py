@@ -4,10 +4,10 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lobule.evaluation.confusion import kappa
+from lobule.evaluation.metrics import kappa
 from lobule.tasks.base import Thresholds
 from lobule.tasks.classification.training import patch_values
-from lobule.tasks.grading.lesions import AGREEMENT_LEVELS
+from lobule.tasks.grading.scoring import AGREEMENT_LEVELS
 
 
 def ordinal_cross_entropy(logits: Tensor, true: Tensor) -> Tensor:

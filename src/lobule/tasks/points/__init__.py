@@ -9,16 +9,23 @@ import numpy as np
 
 from lobule.annotations import ClassMap
 from lobule.cohort.cases import Case
+from lobule.data.tiling import Labels
 from lobule.evaluation import Counts, Scorer
 from lobule.frame import Window
 from lobule.settings import LossSettings
 from lobule.tasks.base import Decoder, Monitor, Scoring, ShapeTask, Thresholds, channel_softmax
 from lobule.tasks.plan import Plan
-from lobule.tasks.points.decoding import CANDIDATES, SMOOTHING, SMOOTHING_UM, PeakDecoder
-from lobule.tasks.points.overlay import LEGEND, draw_points
-from lobule.tasks.points.scoring import points_scorer, tally_slide
-from lobule.tasks.points.targets import PointTargets
-from lobule.tiles.cutting import Labels
+from lobule.tasks.points.labels import PointTargets
+from lobule.tasks.points.scoring import (
+    CANDIDATES,
+    LEGEND,
+    SMOOTHING,
+    SMOOTHING_UM,
+    PeakDecoder,
+    draw_points,
+    points_scorer,
+    tally_slide,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -37,7 +44,7 @@ class Points:
         return len(plan.class_map.names) + 1
 
     def loss(self, plan: Plan, settings: LossSettings) -> "nn.Module":
-        from lobule.tasks.points.loss import PeakLoss
+        from lobule.tasks.points.training import PeakLoss
 
         return PeakLoss(plan, settings.hausdorff)
 
@@ -48,7 +55,7 @@ class Points:
         return {"peak": CANDIDATES[0] if chosen is None else chosen, SMOOTHING: SMOOTHING_UM}
 
     def monitor(self, plan: Plan, fixed: Thresholds | None) -> Monitor:
-        from lobule.tasks.points.monitor import PeakMonitor
+        from lobule.tasks.points.training import PeakMonitor
 
         return PeakMonitor(plan, fixed)
 

@@ -1,16 +1,74 @@
-"""Comparing a slide's predicted points with its reviewed ones."""
+"""From scores to points, and how those compare with the reviewed ones."""
 
 from collections.abc import Sequence
 
+import cv2
 import numpy as np
+import pandas as pd
+import shapely
 
-from lobule.annotations import ClassMap
+from lobule.annotations import ClassMap, shape_table
 from lobule.cohort.cases import Case
 from lobule.evaluation import Counts, Scorer
-from lobule.evaluation.matching import match_points
-from lobule.evaluation.ratios import mean_of_defined, per_class, ratio
+from lobule.evaluation.metrics import match_points, mean_of_defined, per_class, ratio
 from lobule.evaluation.tallies import Metrics
-from lobule.tasks.points.reviewed import Marks, predicted_table, reviewed_points
+from lobule.frame import Box, Window
+from lobule.palette import FALSE, RIGHT, WRONG
+from lobule.tasks.base import Thresholds
+from lobule.tasks.plan import Plan
+from lobule.tasks.points.labels import Marks, predicted_points, predicted_table, reviewed_points
+
+# From scores to points: each peak is a cell.
+
+# No two nuclei have their centres closer than this.
+SEPARATION_UM = 2.0
+# Thresholds to choose from. The first is the preset, and wins ties.
+CANDIDATES = (0.25, 0.225, 0.275, 0.2, 0.3, 0.15, 0.35, 0.1, 0.4)
+# Kept with a model's threshold, which holds only for it.
+SMOOTHING, SMOOTHING_UM = "smoothing_um", 1.0
+
+
+def find_peaks(
+    scores: np.ndarray, plan: Plan, threshold: float, smoothing: float = SMOOTHING_UM
+) -> tuple[Marks, np.ndarray]:
+    """Cells at pixel centres of `scores`, and their heights."""
+    smooth = np.atleast_3d(
+        cv2.GaussianBlur(np.ascontiguousarray(scores), (0, 0), plan.scale.pixels_in(smoothing))
+    )
+    heights = smooth.sum(axis=2)
+    side = 2 * max(1, round(plan.scale.pixels_in(SEPARATION_UM))) + 1
+    tops = (heights > threshold) & (
+        heights == cv2.dilate(heights, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (side, side)))
+    )
+    # A flat top is one cell.
+    centres = cv2.connectedComponentsWithStats(tops.view(np.uint8))[3][1:]
+    columns, rows = centres.astype(int).T
+    return Marks(centres + 0.5, smooth[rows, columns].argmax(axis=1) + 1), heights[rows, columns]
+
+
+class PeakDecoder:
+    def __init__(self, plan: Plan, thresholds: Thresholds, grid: Window) -> None:
+        self.plan, self.thresholds, self.grid = plan, thresholds, grid
+        self.found = [np.empty((0, 4))]
+
+    def add(self, column: int, row: int, scores: np.ndarray, inner: tuple[slice, slice]) -> None:
+        cells, heights = find_peaks(scores, self.plan, self.thresholds["peak"], self.thresholds[SMOOTHING])
+        rows, columns = inner
+        xy = cells.xy - (columns.start, rows.start)
+        own = ((xy >= 0) & (xy < (columns.stop - columns.start, rows.stop - rows.start))).all(axis=1)
+        self.found.append(np.column_stack([xy + np.array([column, row]), cells.classes, heights])[own])
+
+    def take(self, last: bool) -> pd.DataFrame:
+        found, self.found = np.concatenate(self.found), self.found[:1]
+        x, y, classes, heights = found[np.lexsort((found[:, 0], found[:, 1]))].T
+        grid, names = self.grid, np.array(self.plan.class_map.names)
+        points = shapely.points(grid.x + x * grid.downsample, grid.y + y * grid.downsample)
+        return shape_table(
+            points, names[classes.astype(int) - 1].tolist(), origin="predicted", score=heights.round(3)
+        )
+
+
+# Comparing a slide's predicted points with its reviewed ones.
 
 FROC_THRESHOLDS = np.arange(20) / 20
 # `froc` is the mean sensitivity at these numbers of false points per square millimetre.
@@ -105,3 +163,36 @@ def points_scorer(classes: Sequence[str]) -> Scorer:
         return metrics
 
     return Scorer(pooled, _froc)
+
+
+# A picture of true and predicted cells.
+
+SIDE, MATCH_UM, WRONG_CLASS = 768, 3.0, (0, 220, 255)
+LEGEND = (
+    "Green dots are cells found, cyan ones found but given the wrong class, and yellow ones false. "
+    "Magenta rings are missed cells. The picture matches within 3 µm."
+)
+
+
+def draw_points(case: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:
+    """At most `SIDE` level-0 pixels across, around the middle cell, since single cells must be visible."""
+    reviewed = reviewed_points(case, class_map)
+    truth, extent = reviewed.cells, case.extent
+    middle = truth.xy[len(truth.xy) // 2] if len(truth.xy) else extent[:2]
+    last = np.maximum(extent[:2], np.array(extent.corners[2:]) - SIDE)
+    x, y = np.clip(np.array(middle) - SIDE // 2, extent[:2], last).astype(int).tolist()
+    picture, window = case.slide.thumbnail(SIDE, Box(x, y, SIDE, SIDE).within(extent))
+    found = predicted_points(prediction, class_map)
+    truth, found = (marks[marks.inside(shapely.box(*window.corners))] for marks in (truth, found))
+    partner = match_points(truth.xy, found.xy, MATCH_UM / case.slide.require_mpp())
+    matched, agree = partner >= 0, truth.classes == np.append(found.classes, 0)[partner]
+    false = found.inside(reviewed.complete) & ~np.isin(np.arange(len(found.xy)), partner)
+    for places, colour, radius, thickness in (
+        (found.xy[partner[agree]], RIGHT, 3, cv2.FILLED),
+        (found.xy[partner[matched & ~agree]], WRONG_CLASS, 3, cv2.FILLED),
+        (found.xy[false], FALSE, 3, cv2.FILLED),
+        (truth.xy[~matched], WRONG, 6, 2),
+    ):
+        for place in (places - window[:2]).astype(int).tolist():
+            cv2.circle(picture, place, radius, colour, thickness, cv2.LINE_AA)
+    return picture

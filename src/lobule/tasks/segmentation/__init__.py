@@ -10,16 +10,21 @@ import numpy as np
 
 from lobule.annotations import ClassMap
 from lobule.cohort.cases import Case
+from lobule.data.tiling import Labels
 from lobule.evaluation import Counts, Scorer
 from lobule.frame import Window
 from lobule.settings import LossSettings
 from lobule.tasks.base import Decoder, Monitor, RegionTask, Scoring, Thresholds, channel_softmax
 from lobule.tasks.plan import Plan
-from lobule.tasks.segmentation.decoding import ObjectDecoder, pixel_classes
-from lobule.tasks.segmentation.overlay import LEGEND, draw_agreement
-from lobule.tasks.segmentation.scoring import segmentation_scorer, tally_slide
-from lobule.tasks.segmentation.targets import AreaTargets, BorderTargets
-from lobule.tiles.cutting import Labels
+from lobule.tasks.segmentation.labels import AreaTargets, BorderTargets
+from lobule.tasks.segmentation.scoring import (
+    LEGEND,
+    ObjectDecoder,
+    draw_agreement,
+    pixel_classes,
+    segmentation_scorer,
+    tally_slide,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -42,7 +47,7 @@ class Segmentation:
         return len(plan.class_map.names) + 2 + ("border_class" in plan.options)
 
     def loss(self, plan: Plan, settings: LossSettings) -> "nn.Module":
-        from lobule.tasks.segmentation.loss import SegmentationLoss
+        from lobule.tasks.segmentation.training import SegmentationLoss
 
         return SegmentationLoss(plan, settings)
 
@@ -60,7 +65,7 @@ class Segmentation:
         return {"foreground": 0.5 if chosen is None else chosen}
 
     def monitor(self, plan: Plan, fixed: Thresholds | None) -> Monitor:
-        from lobule.tasks.segmentation.monitor import DiceMonitor
+        from lobule.tasks.segmentation.training import DiceMonitor
 
         return DiceMonitor(len(plan.class_map.names), fixed)
 

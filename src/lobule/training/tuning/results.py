@@ -5,22 +5,73 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+import optuna
 import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 from optuna.trial import FrozenTrial, TrialState
 
 from lobule.cohort.identifiers import match_key
-from lobule.digests import digest
 from lobule.errors import UserError
 from lobule.evaluation import Estimate
-from lobule.files import write_text
-from lobule.report.document import Section, write_document
+from lobule.files import digest, write_text
+from lobule.report.document import Section, new_figure, write_document
 from lobule.report.glossary import counted
 from lobule.settings_text import flattened, plain
 from lobule.training.results import experiment_text
-from lobule.training.tuning.figures import history_figure, importance_figure, importances
-from lobule.training.tuning.search import BEST, PARTS, Search
-from lobule.training.tuning.space import values_text, with_values
+from lobule.training.tuning.search import BEST, PARTS, Search, values_text, with_values
 from lobule.training.tuning.trials import error_of, is_defaults, outcome
+
+# A search's history, and which of its settings mattered.
+
+FEWEST_FOR_IMPORTANCE = 2
+
+
+def history_figure(search: Search, trials: Sequence[FrozenTrial]) -> Figure:
+    figure, axes = new_figure()
+    complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
+    numbers, scores = [trial.number for trial in complete], np.array([trial.value for trial in complete])
+    best = search.sign * np.maximum.accumulate(search.sign * scores)
+    axes.step([*numbers, trials[-1].number], [*best, best[-1]], "C1", where="post", label="best so far")
+    axes.plot(numbers, scores, "C0o", label="complete")
+    for trial in filter(is_defaults, complete):
+        axes.axhline(trial.value, color="grey", linestyle=":", label="defaults")
+    for kind, style in (("pruned", "k|"), ("failed", "C3x")):
+        if stopped := [trial.number for trial in trials if outcome(trial) == kind]:
+            axes.plot(stopped, [0.03] * len(stopped), style, transform=axes.get_xaxis_transform(), label=kind)
+    axes.set(xlabel="trial", ylabel=f"{search.metric} (optimistic)", ymargin=0.15)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.legend(frameon=False, loc="outside upper center", ncols=3, fontsize="small")
+    return figure
+
+
+def importances(search: Search, trials: Sequence[FrozenTrial]) -> dict[str, float]:
+    """From the trials' ranks, by how far each got and then by its score, since most are pruned and have no other."""
+    scored = [
+        trial for trial in trials if trial.value is not None and trial.params.keys() == search.space.keys()
+    ]
+    if len(scored) < FEWEST_FOR_IMPORTANCE:
+        return {}
+    scored.sort(key=lambda trial: (trial.last_step, search.sign * trial.values[0]))
+    ranked = optuna.create_study(direction="maximize")
+    ranked.add_trials(
+        optuna.create_trial(value=rank, params=trial.params, distributions=trial.distributions)
+        for rank, trial in enumerate(scored)
+    )
+    evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.25)
+    return optuna.importance.get_param_importances(ranked, evaluator=evaluator)
+
+
+def importance_figure(shares: dict[str, float]) -> Figure:
+    figure, axes = new_figure()
+    axes.barh([key.removeprefix("model.network.") for key in shares], list(shares.values()), height=0.6)
+    axes.set(xlabel="share of importance", xlim=(0, 1))
+    axes.invert_yaxis()
+    return figure
+
+
+# What a search leaves: `best.yaml`, and a page of its trials.
 
 OPTIMISTIC = (
     "Optimistic: the best trial was chosen on the patients that score it, so part of its lead is luck. "

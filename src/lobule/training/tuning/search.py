@@ -1,26 +1,113 @@
-"""One search: what it scores, on which folds, within what budget, and the folder that it keeps."""
+"""One search: its space, its metric, its folds, its budget, and the folder that it keeps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import optuna
 from filelock import FileLock
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from lobule.cohort.identifiers import file_stem
 from lobule.cohort.splits import Fold
-from lobule.digests import digest
-from lobule.errors import UserError
+from lobule.console import say
+from lobule.errors import UserError, listed
 from lobule.evaluation.estimates import is_better_lower
-from lobule.files import remove, write_json, write_text
+from lobule.files import digest, remove, write_json, write_text
 from lobule.outputs import RECORDS, UNHASHED_MARK, Output, staging_folder
-from lobule.settings.tuning import TuneSettings
+from lobule.settings import Settings
+from lobule.settings.tuning import Range, TuneSettings
+from lobule.settings_text import flattened, plain
 from lobule.study import study_root
 from lobule.training.learner import Learner
-from lobule.training.tuning.metric import chosen_metric
-from lobule.training.tuning.space import Space, space_of, with_values
 from lobule.training.tuning.storage import JOURNAL, explained, open_storage
+
+# The space that a search covers, and the settings at a point of it.
+
+Space = dict[str, Range]
+Values = Mapping[str, Any]
+
+
+def space_of(settings: TuneSettings) -> Space:
+    defaults, model = flattened(plain(settings.training)), settings.model
+    given = {key: value for key, value in flattened(settings.search).items() if value is not None}
+    if model.network.get("frozen") is True:
+        # Each augmentation would have its own features computed and stored.
+        given = {key: value for key, value in given.items() if not key.startswith("augment.")}
+    if model.task == "tabular" and (idle := [key for key in given if not key.startswith("model.network.")]):
+        raise UserError(
+            f"search.{idle[0]} means nothing to a tabular model. Search model.network's settings."
+        )
+    if not given:
+        raise UserError(
+            f"Nothing is left to search for {model.name}. Fix fewer settings, or give ranges in "
+            f"conf/search/model/{model.name}.yaml or as in 'search.model.network.NAME=1 to 10'."
+        )
+    return {key: Range.parse(key, given[key], defaults.get(key)) for key in sorted(given)}
+
+
+def defaults_in(space: Space, settings: Settings) -> dict[str, Any]:
+    """The first trial leaves the other settings alone, so it is the defaults even where they lie outside."""
+    defaults = flattened(plain(settings))
+    return {key: defaults[key] for key in space if key in defaults and defaults[key] in space[key]}
+
+
+def with_values(settings: Settings, values: Values) -> Settings:
+    config = OmegaConf.structured(settings)
+    for key, value in values.items():
+        try:
+            OmegaConf.update(config, key, value)
+        except OmegaConfBaseException as error:
+            raise UserError(
+                f"search.{key}: {str(error).splitlines()[0]}. Correct its name or range."
+            ) from error
+    changed: Any = OmegaConf.to_object(config)
+    return changed
+
+
+def values_text(values: Values) -> str:
+    return " ".join(
+        f"{key}={value:.3g}" if isinstance(value, float) else f"{key}={'null' if value is None else value}"
+        for key, value in values.items()
+    )
+
+
+# Which metric a search optimises.
+
+NO_AUC = "AUC is computed within folds, and no fold holds out more than one class"
+
+
+def chosen_metric(learner: Learner, settings: TuneSettings) -> str:
+    headline = learner.headline
+    metric = settings.metric or headline[0]
+    name, _, label = metric.partition("/")
+    of_classes = {*headline, *(each.removesuffix("_macro") for each in headline), "precision", "recall"}
+    if metric not in headline and not (name in of_classes and label in learner.classes):
+        raise UserError(
+            f"metric: there is no '{metric}'. Choose from {listed(headline)}, or a class's, as NAME/CLASS."
+        )
+    # Only a classifier's main metric is AUC. A segmentation's ranks pixels against the background.
+    if name != "auc" or headline[0] != "auc" or _has_mixed_fold(learner):
+        return metric
+    if not settings.metric:
+        say(f"Metric   {headline[1]}, since {NO_AUC}")
+        return headline[1]
+    # A nested search deals folds of its own.
+    if not settings.nested:
+        raise UserError(
+            f"metric={metric}: {NO_AUC}. Choose from {listed(headline[1:])}, or use larger folds."
+        )
+    return metric
+
+
+def _has_mixed_fold(learner: Learner) -> bool:
+    return any(learner.count_classes(fold.held_out) > 1 for fold in learner.folds)
+
+
+# One search: what it scores, on which folds, within what budget, and the folder that it keeps.
 
 FORMAT_VERSION = 1
 RECORD, BEST, RUNNING, JOBS = "search.json", "best.yaml", ".running", ".jobs"

@@ -14,7 +14,7 @@ from optuna.storages.journal import JournalFileBackend
 from sqlalchemy import NullPool
 
 from lobule.errors import UserError, explained_by
-from lobule.settings.launcher import Launcher, Place
+from lobule.settings.training import Launcher, LauncherName
 from lobule.tracking.secrets import redacted, redacted_reason
 
 JOURNAL = "study.journal"
@@ -53,7 +53,7 @@ def chosen_database(given: str | None, launcher: Launcher) -> Iterator[bool]:
         raise UserError(
             "storage: give a URI such as postgresql://ann@db.example.org/optuna, or leave it out."
         )
-    if uri.startswith("sqlite") and launcher.name == Place.slurm:
+    if uri.startswith("sqlite") and launcher.name == LauncherName.slurm:
         raise UserError("storage: several nodes could corrupt an SQLite file. Leave `storage` out.")
     os.environ[VARIABLE] = uri
     try:

@@ -4,11 +4,8 @@ from collections import Counter, defaultdict
 from pathlib import Path, PurePosixPath
 
 from lobule.annotations import ANNOTATION_SUFFIXES
-from lobule.cohort.importers.names import PICTURES, NamedFile
-from lobule.cohort.importers.pairing import Pairing
-from lobule.cohort.importers.pattern import EXAMPLES, PathPattern
-from lobule.cohort.importers.source import Found, Request, files_under
-from lobule.cohort.importers.unmarked_masks import unmarked_masks
+from lobule.cohort.importers.pairing import PICTURES, NamedFile, Pairing, unmarked_masks
+from lobule.cohort.importers.source import EXAMPLES, Found, PathPattern, Request, files_under
 from lobule.cohort.manifest import Entry
 from lobule.errors import UserError, listed
 from lobule.slides import SLIDE_SUFFIXES

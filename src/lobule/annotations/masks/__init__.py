@@ -1,1 +1,0 @@
-"""Label images: telling their kinds apart, and reading each kind."""

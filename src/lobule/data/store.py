@@ -1,0 +1,129 @@
+"""One patient's tiles: an Arrow file with a row per square chunk, each compressed alone.
+
+A chunk has RGB pixels and label planes, of which the first is the class. The file is memory-mapped, so a
+crop decodes only the chunks under it.
+"""
+
+import json
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import imagecodecs
+import numpy as np
+import pyarrow as pa
+
+from lobule.annotations import IGNORE
+from lobule.errors import UserError, refuse_newer
+from lobule.files import atomic_write
+
+FORMAT_VERSION = 1
+CHUNK = 256
+CHUNKS_PER_BATCH = 64
+SCHEMA = pa.schema(
+    [
+        *((name, pa.int32()) for name in ("slide", "column", "row", "width", "height")),
+        ("class_pixels", pa.list_(pa.int32())),
+        ("pixels", pa.binary()),
+        ("planes", pa.binary()),
+    ]
+)
+
+
+class Chunk(NamedTuple):
+    """`column` and `row` are its corner's pixel on the slide's grid."""
+
+    slide: int
+    column: int
+    row: int
+    pixels: np.ndarray
+    planes: np.ndarray
+
+
+def write_tiles(path: Path, header: dict[str, Any], chunks: Iterable[Chunk]) -> None:
+    """`header` holds the `fingerprint`, the number of `classes` and the `slides` with their grids."""
+    schema = SCHEMA.with_metadata({"lobule": json.dumps({"version": FORMAT_VERSION, **header})})
+    rows = (_row(chunk, header["classes"]) for chunk in chunks)
+    with atomic_write(path) as aside, pa.ipc.new_file(str(aside), schema) as writer:
+        while batch := list(islice(rows, CHUNKS_PER_BATCH)):
+            writer.write_batch(pa.RecordBatch.from_pylist(batch, schema))
+
+
+def stored_fingerprint(path: Path) -> str | None:
+    """None for a file that is missing or damaged, and so has to be built."""
+    try:
+        return _header(pa.ipc.open_file(pa.memory_map(str(path))).schema)["fingerprint"]
+    except (OSError, pa.ArrowInvalid):
+        return None
+
+
+class PatientTiles:
+    """Goes on reading the file that it opened, even if another run replaces it."""
+
+    def __init__(self, path: Path, fingerprint: str | None = None) -> None:
+        self.path = path
+        with pa.memory_map(str(path)) as mapped:
+            self._table = pa.ipc.open_file(mapped).read_all()
+        header = _header(self._table.schema)
+        refuse_newer(path, header["version"], FORMAT_VERSION)
+        self.fingerprint: str = header["fingerprint"]
+        if fingerprint not in (None, self.fingerprint):
+            raise UserError(f"Another run rebuilt {path} from changed files. Start this one again.")
+        self.slides: list[dict[str, Any]] = header["slides"]
+        self.places = list(
+            zip(*(self._table[name].to_pylist() for name in ("slide", "column", "row")), strict=True)
+        )
+        self.index_at = {place: index for index, place in enumerate(self.places)}
+        self.class_pixels = np.array(self._table["class_pixels"].to_pylist(), int).reshape(
+            -1, header["classes"]
+        )
+
+    def __reduce__(self) -> tuple:
+        return PatientTiles, (self.path, self.fingerprint)
+
+    def empty_slides(self) -> list[str]:
+        used = {
+            place[0] for place, pixels in zip(self.places, self.class_pixels, strict=True) if pixels.any()
+        }
+        return [slide["slide_id"] for number, slide in enumerate(self.slides) if number not in used]
+
+    def decode(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """A chunk's pixels and planes."""
+        shape = self._table["height"][index].as_py(), self._table["width"][index].as_py(), -1
+        try:
+            pixels, planes = (
+                _unpack(self._table[name][index].as_py(), shape) for name in ("pixels", "planes")
+            )
+        except imagecodecs.ZstdError as error:
+            raise UserError(
+                f"{self.path} is damaged ({error}). Delete it and it will be built again."
+            ) from error
+        return pixels, planes
+
+
+def stored_bytes(chunk: Chunk) -> int:
+    return len(_pack(chunk.pixels)) + len(_pack(chunk.planes))
+
+
+def _header(schema: pa.Schema) -> dict[str, Any]:
+    return json.loads(schema.metadata[b"lobule"])
+
+
+def _row(chunk: Chunk, classes: int) -> dict[str, Any]:
+    height, width = chunk.pixels.shape[:2]
+    counts = np.bincount(chunk.planes[..., 0].ravel(), minlength=IGNORE + 1)[:classes]
+    packed = {"pixels": _pack(chunk.pixels), "planes": _pack(chunk.planes)}
+    return chunk._asdict() | packed | {"width": width, "height": height, "class_pixels": counts}
+
+
+def _pack(image: np.ndarray) -> bytes:
+    # Neighbouring pixels are alike, so their differences compress better than they do.
+    differences = imagecodecs.delta_encode(np.ascontiguousarray(image), axis=1)
+    return bytes(imagecodecs.zstd_encode(differences.tobytes(), level=1))
+
+
+def _unpack(packed: bytes, shape: tuple[int, int, int]) -> np.ndarray:
+    return imagecodecs.delta_decode(
+        np.frombuffer(imagecodecs.zstd_decode(packed), np.uint8).reshape(shape), axis=1
+    )

@@ -1,0 +1,62 @@
+"""A detector's loss, and its F1 on the validation patients."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lobule.tasks.base import Thresholds
+from lobule.tasks.boxes.labels import boxes_in
+from lobule.tasks.boxes.scoring import Comparison, detections
+
+# A detector works out its own losses, since they depend on its anchors and proposals.
+
+
+class DetectorLoss(nn.Module):
+    def given_to_network(self, planes: Tensor) -> tuple[list[dict[str, Tensor]]]:
+        targets = [
+            {
+                "boxes": torch.as_tensor(boxes.corners, dtype=torch.float32, device=planes.device),
+                "labels": torch.as_tensor(boxes.classes, device=planes.device),
+                "unreviewed": torch.as_tensor(unreviewed, device=planes.device),
+            }
+            for boxes, unreviewed in map(boxes_in, planes.cpu().numpy())
+        ]
+        return (targets,)
+
+    def forward(self, outputs: list[Tensor], planes: Tensor, epoch: Tensor) -> Tensor:
+        return torch.stack(outputs).sum()
+
+
+# F1 on the patients set aside within a training fold, at a range of thresholds.
+
+# The preset first, so that it wins ties.
+CANDIDATES = (0.5, 0.6, 0.4, 0.7, 0.3, 0.8, 0.2, 0.9, 0.95)
+
+
+class BoxMonitor:
+    def __init__(self, fixed: Thresholds | None) -> None:
+        self.candidates = np.array((fixed["score"],) if fixed else CANDIDATES)
+        self.right, self.false = np.zeros((2, len(self.candidates)))
+        self.true = 0
+
+    def update(self, scores: "Tensor", planes: "Tensor") -> None:
+        for patch, labels in zip(scores.permute(0, 2, 3, 1).cpu().numpy(), planes.cpu().numpy(), strict=True):
+            (true, unreviewed), found = boxes_in(labels), detections(patch)
+            reviewed = [
+                2 * (part := unreviewed[top:bottom, left:right]).sum() <= part.size
+                for left, top, right, bottom in found.corners.round().astype(int).clip(0)
+            ]
+            every_true, every_found = np.ones(len(true), bool), np.ones(len(found), bool)
+            comparison = Comparison(
+                true, every_true, every_true, found, np.array(reviewed, bool), every_found
+            )
+            verdicts, passed = comparison.verdicts(), found.scores >= self.candidates[:, None]
+            self.right += (passed & verdicts.right).sum(axis=1)
+            self.false += (passed & verdicts.false).sum(axis=1)
+            self.true += len(true)
+
+    def best(self) -> tuple[float, Thresholds]:
+        if not self.true:
+            return np.nan, {"score": float(self.candidates[0])}
+        f1 = 2 * self.right / (self.right + self.false + self.true)
+        return float(f1.max()), {"score": float(self.candidates[f1.argmax()])}

@@ -1,0 +1,47 @@
+"""Overlapping work in threads, with results in order and few of them held at once."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# While one lane reads or waits, the other computes. More would only multiply a network's working memory.
+MOST_THREADS = 2
+_thread = threading.local()
+
+
+def usable_cores() -> int:
+    """Within the CPU affinity, a container's quota and OMP_NUM_THREADS."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(_cores(), int(asked))) if asked.isdecimal() else _cores()
+
+
+@cache
+def _cores() -> int:
+    from joblib import cpu_count
+
+    return cpu_count(only_physical_cores=True)
+
+
+def thread_map(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map`, a little ahead of its reader. Within a lane it is plain `map`."""
+    if usable_cores() == 1 or getattr(_thread, "is_lane", False):
+        yield from map(function, items)
+        return
+    pool = ThreadPoolExecutor(MOST_THREADS, initializer=setattr, initargs=(_thread, "is_lane", True))
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > MOST_THREADS + 1:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
