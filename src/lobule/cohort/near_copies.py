@@ -26,7 +26,7 @@ FAINTEST_BLOB = 0.07
 
 # Anchors lie away from the edges, so that a crop keeps them. Each is also described enlarged, as a crop shows it.
 ANCHORS, ANCHOR_MARGIN = 6, 0.22
-DESCRIBED_SIDES = (64, 77)
+DESCRIPTORS_PER_ANCHOR, ENLARGED_SIDE = 2, 77
 ORB_PATCH, SLOPE_REACH = 31, 6
 
 # Finding candidates. Two descriptors with UNRELATED_BITS different bits are no evidence of a copy.
@@ -49,7 +49,7 @@ CONFIRMED_AT_ONCE = 256
 # The anchors are the first blobs of the first level. Unused places hold zeros.
 SIGNATURE = np.dtype(
     [
-        ("descriptors", "<u8", (ANCHORS, len(DESCRIBED_SIDES))),
+        ("descriptors", "<u8", (ANCHORS, DESCRIPTORS_PER_ANCHOR)),
         ("orientations", "u1", ANCHORS),
         ("blobs", "u1", (len(LEVELS), BLOBS, 2)),
     ]
@@ -81,10 +81,8 @@ def image_signature(rgb: np.ndarray) -> str:
     finer = [_blobs(_square(grey, side)) for side in LEVELS[1:] if side <= MOST_ENLARGEMENT * min(grey.shape)]
     signature = np.zeros((), SIGNATURE)
     signature["orientations"] = orientations = _orientations(small, coarse[:ANCHORS])
-    for column, side in enumerate(DESCRIBED_SIDES):
-        signature["descriptors"][:, column] = _descriptors(
-            _square(grey, side), coarse[:ANCHORS], orientations
-        )
+    for column, view in enumerate([small, _square(grey, ENLARGED_SIDE)]):
+        signature["descriptors"][:, column] = _descriptors(view, coarse[:ANCHORS], orientations)
     for level, blobs in enumerate([coarse, *finer]):
         signature["blobs"][level, : len(blobs)] = blobs * GRID
     return b64encode(signature.tobytes().rstrip(b"\0")).decode()
@@ -172,7 +170,7 @@ def _candidates(images: np.ndarray, groups: np.ndarray) -> np.ndarray:
         part = slice(start, start + PAIRS_AT_ONCE)
         evidence[part] = _evidence(images, places, anchors[:, part])
     # Two images may share several anchors, and a neighbour can pass for one. The closest pair aligns them.
-    own, its = images["descriptors"].reshape(-1, len(DESCRIBED_SIDES))[anchors]
+    own, its = images["descriptors"].reshape(-1, DESCRIPTORS_PER_ANCHOR)[anchors]
     order = np.lexsort((_differing_bits(own, its), -evidence))[: np.count_nonzero(evidence >= LEAST_EVIDENCE)]
     order = order[_earlier_equals(first[order] * len(images) + second[order]) == 0]
     order = order[_earlier_equals(first[order]) < CANDIDATES_PER_IMAGE]
@@ -203,7 +201,7 @@ def _similar_anchors(images: np.ndarray, places: np.ndarray, groups: np.ndarray)
             starts = starts[buckets[starts] == buckets[starts + step]]
             differing = np.bitwise_count(in_order[starts] ^ in_order[starts + step])
             alike = starts[differing <= most_differing]
-            a, b = order[alike] // len(DESCRIBED_SIDES), order[alike + step] // len(DESCRIBED_SIDES)
+            a, b = order[alike] // DESCRIPTORS_PER_ANCHOR, order[alike + step] // DESCRIPTORS_PER_ANCHOR
             kept = _lie_alike(places[a], places[b]) & (groups[a // ANCHORS] != groups[b // ANCHORS])
             found.append(a[kept].astype(np.int64) * len(places) + b[kept])
     return np.array(np.divmod(np.unique(np.concatenate(found)), len(places)))
