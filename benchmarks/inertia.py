@@ -20,10 +20,10 @@ from sklearn.cluster import KMeans
 from lobule.analyses.inertia import CLUSTER_COUNTS, InertiaSettings
 from lobule.analyses.inertia.measuring import (
     COMPARTMENTS,
-    ITERATIONS,
-    STARTS,
-    Colours,
-    measure,
+    KMEANS_ITERATIONS,
+    KMEANS_STARTS,
+    ColourCounts,
+    measure_inertia,
     pixel_grid,
     tile_maps,
 )
@@ -43,12 +43,14 @@ def timed(job: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def ours(pixels: np.ndarray) -> list[float]:
-    colours = Colours.of(pixels)
+    colours = ColourCounts.of(pixels)
     return [colours.cluster(k).inertia for k in CLUSTER_COUNTS]
 
 
 def theirs(pixels: np.ndarray) -> list[float]:
-    fits = (KMeans(k, n_init=STARTS, max_iter=ITERATIONS, random_state=0) for k in CLUSTER_COUNTS)
+    fits = (
+        KMeans(k, n_init=KMEANS_STARTS, max_iter=KMEANS_ITERATIONS, random_state=0) for k in CLUSTER_COUNTS
+    )
     return [fit.fit(pixels.astype(float)).inertia_ for fit in fits]
 
 
@@ -108,7 +110,9 @@ def main() -> None:
         cases = [Case(entry, ReadOptions()) for entry in entries]
         compare(f"{len(cases)} synthetic slides", list(demo_compartments(cases)))
         for copies in (2, 20):
-            found, seconds = timed(partial(measure, repeated(cases[0], copies, Path(scratch)), SETTINGS))
+            found, seconds = timed(
+                partial(measure_inertia, repeated(cases[0], copies, Path(scratch)), SETTINGS)
+            )
             print(f"From the files, a slide of {found.pixels:,} pixels: {seconds:.2f} s")
 
 

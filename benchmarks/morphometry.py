@@ -24,10 +24,10 @@ from skimage.measure import regionprops
 
 from lobule import open_slide
 from lobule.analyses.morphometry import MorphometrySettings
-from lobule.analyses.morphometry.appearance import LEVELS, measure_shapes, measure_texture
+from lobule.analyses.morphometry.appearance import GREY_LEVELS, measure_shapes, measure_texture
+from lobule.analyses.morphometry.contrasts import CONTRASTS, PAIRS, RISKS, higher_risk, run_contrast
 from lobule.analyses.morphometry.features import FEATURES, measure_nuclei, pooled_features
 from lobule.analyses.morphometry.nuclei import Nuclei
-from lobule.analyses.morphometry.signature import CONTRASTS, PAIRS, RISKS, higher_risk, run_contrast
 from lobule.annotations.stitching import outline_pixels
 from lobule.frame import Window
 
@@ -81,8 +81,10 @@ def scikit_image_loop(labels: np.ndarray, grey: np.ndarray) -> float:
     for nucleus in regionprops(labels, grey):
         for name in ("area", "perimeter", "eccentricity", "orientation", "solidity", "moments_hu"):
             getattr(nucleus, name)
-        levels = np.where(nucleus.image, nucleus.image_intensity // (256 // LEVELS) + 1, 0).astype(np.uint8)
-        matrix = graycomatrix(levels, [1], np.arange(4) * np.pi / 4, LEVELS + 1, symmetric=True)[1:, 1:]
+        levels = np.where(nucleus.image, nucleus.image_intensity // (256 // GREY_LEVELS) + 1, 0).astype(
+            np.uint8
+        )
+        matrix = graycomatrix(levels, [1], np.arange(4) * np.pi / 4, GREY_LEVELS + 1, symmetric=True)[1:, 1:]
         for name in ("contrast", "dissimilarity", "homogeneity", "ASM", "correlation", "mean", "entropy"):
             graycoprops(matrix.sum(axis=3, keepdims=True), name)
     return time.process_time() - start

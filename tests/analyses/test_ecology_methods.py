@@ -5,8 +5,13 @@ from sklearn.linear_model import LinearRegression
 from sklearn.metrics import mean_squared_error, r2_score
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
-from lobule.analyses.ecology.habitat import carcinoma_cells, field_around
-from lobule.analyses.ecology.measures import authors_code, corrected, count_matched, morisita_horn
+from lobule.analyses.ecology.colocalisation import (
+    authors_code_score,
+    count_matched,
+    morisita_horn,
+    morisita_index,
+)
+from lobule.analyses.ecology.habitat import carcinoma_cells, invasive_region
 from lobule.analyses.ecology.serial import leave_one_out
 
 
@@ -16,7 +21,7 @@ from lobule.analyses.ecology.serial import leave_one_out
 )
 def test_morisita_horn(lymphocytes, epithelial, paper, code):
     assert morisita_horn(lymphocytes, epithelial) == pytest.approx(paper)
-    assert authors_code(lymphocytes, epithelial) == pytest.approx(code, abs=1e-5)
+    assert authors_code_score(lymphocytes, epithelial) == pytest.approx(code, abs=1e-5)
 
 
 def test_no_lymphocytes_give_no_score_and_separate_ones_give_zero():
@@ -31,7 +36,11 @@ def test_matching_removes_the_effect_of_few_cells_and_of_many_regions():
         draws = rng.multinomial(count, epithelial / epithelial.sum(), 5000 // regions)
         scores[regions, count] = np.mean(
             [
-                (morisita_horn(d, epithelial), count_matched(d, epithelial, 1, 0), corrected(d, epithelial))
+                (
+                    morisita_horn(d, epithelial),
+                    count_matched(d, epithelial, 1, 0),
+                    morisita_index(d, epithelial),
+                )
                 for d in draws
             ],
             axis=0,
@@ -63,7 +72,7 @@ def test_a_sheet_is_invasive_but_misclassified_cells_and_acini_are_not():
     stray = rng.random(len(xy)) < 0.1
     stray[: len(sheet) + len(acini)] = True
 
-    field = field_around(carcinoma_cells(xy, stray, in_situ=sheet))
+    field = invasive_region(carcinoma_cells(xy, stray, in_situ=sheet))
     square = shapely.box(-10, -10, 210, 210)
     assert (field & square).area / (field | square).area > 0.9
-    assert field_around(carcinoma_cells(xy, stray, in_situ=None)).contains(shapely.Point(760, 60))
+    assert invasive_region(carcinoma_cells(xy, stray, in_situ=None)).contains(shapely.Point(760, 60))

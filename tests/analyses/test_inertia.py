@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 from lobule import UserError
 from lobule.analyses.inertia import Cleanup, InertiaSettings, measuring
 from lobule.analyses.inertia.detection import detect, fit_quadrants
-from lobule.analyses.inertia.measuring import Colours, TileMap
+from lobule.analyses.inertia.measuring import ColourCounts, TileMap
 from lobule.analyses.inertia.run import run
 from lobule.annotations import shape_table, write_shapes
 from lobule.cli.main import main
@@ -54,7 +54,7 @@ def settings(**given):
 
 
 def row(case, **given):
-    return measuring.measure(case, settings(**given)).row(5, 0.5)
+    return measuring.measure_inertia(case, settings(**given)).row(5, 0.5)
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_clusters_agree_with_scikit_learn_on_a_real_core(public_data):
     path = public_data / "nki_epithelium_stroma" / "images" / "0.3_114_4_3.jpg"
     pixels = np.array(Image.open(path))[300:400, 400:550].reshape(-1, 3)
     for k in (2, 5):
-        found = Colours.of(pixels).cluster(k)
+        found = ColourCounts.of(pixels).cluster(k)
         assert found.inertia == pytest.approx(((pixels[:, None] - found.centres) ** 2).sum(2).min(1).sum())
         assert found.inertia == pytest.approx(
             KMeans(k, n_init=10, random_state=0).fit(pixels).inertia_, rel=0.01
@@ -100,7 +100,7 @@ def test_clusters_agree_with_scikit_learn_on_a_real_core(public_data):
 
 
 def test_fewer_colours_than_clusters_have_no_inertia():
-    assert Colours.of(STROMA[:3].repeat(9, axis=0)).cluster(5).inertia == pytest.approx(0, abs=1e-6)
+    assert ColourCounts.of(STROMA[:3].repeat(9, axis=0)).cluster(5).inertia == pytest.approx(0, abs=1e-6)
 
 
 def test_the_majority_filter_agrees_with_counting():

@@ -12,7 +12,7 @@ from shapely import box
 from sklearn.metrics import cohen_kappa_score
 
 from lobule.analyses.involution import InvolutionSettings
-from lobule.analyses.involution.lobules import FOREST_FILE
+from lobule.analyses.involution.levels import FOREST_FILE
 from lobule.analyses.involution.run import lobule_table, run
 from lobule.annotations import read_annotations
 from lobule.cli.main import main

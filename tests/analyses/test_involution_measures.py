@@ -10,8 +10,8 @@ from shapely import box
 from statsmodels.stats.anova import anova_lm
 from statsmodels.stats.multitest import multipletests
 
+from lobule.analyses.involution.associations import associations, regress, van_der_waerden
 from lobule.analyses.involution.measures import Tissues, lobular_outlines, measure_lobule
-from lobule.analyses.involution.report import associations, regress, van_der_waerden
 from lobule.annotations import shape_table
 
 STROMA = box(0, 0, 200, 100)

@@ -13,17 +13,13 @@ from sklearn.metrics import roc_auc_score
 
 from lobule import api
 from lobule.analyses.morphometry import Distance, MorphometrySettings
-from lobule.analyses.morphometry import signature as protocol
+from lobule.analyses.morphometry import contrasts as protocol
+from lobule.analyses.morphometry.clustering import consensus_clusters
+from lobule.analyses.morphometry.contrasts import bhattacharyya, read_risks, run_contrast
 from lobule.analyses.morphometry.features import FEATURES, survey
 from lobule.analyses.morphometry.report import feature_tests
 from lobule.analyses.morphometry.run import run
-from lobule.analyses.morphometry.signature import (
-    bhattacharyya,
-    consensus_clusters,
-    outcome_auc,
-    read_risks,
-    run_contrast,
-)
+from lobule.analyses.morphometry.second_cohort import outcome_auc
 from lobule.analyses.slides import open_cohort
 from lobule.cli.main import main
 from lobule.cohort.patients import read_patients

@@ -19,10 +19,10 @@ from sklearn.metrics import mutual_info_score
 
 from lobule import open_slide
 from lobule.analyses.morphometry import MorphometrySettings
-from lobule.analyses.morphometry.appearance import NAMES, measure_shapes, measure_texture, pair_statistics
+from lobule.analyses.morphometry.appearance import measure_shapes, measure_texture
 from lobule.analyses.morphometry.features import FEATURES, family_of, measure_nuclei, pooled_features
 from lobule.analyses.morphometry.graphs import (
-    Clusters,
+    ClusterGraph,
     cluster_features,
     graph_features,
     measure_clusters,
@@ -31,6 +31,7 @@ from lobule.analyses.morphometry.graphs import (
     orientation_features,
 )
 from lobule.analyses.morphometry.nuclei import Nuclei
+from lobule.analyses.morphometry.summaries import HARALICK_NAMES, haralick_statistics
 from lobule.annotations.geometry import PolygonPainter
 from lobule.annotations.stitching import outline_pixels
 from lobule.frame import Window
@@ -65,7 +66,7 @@ def shape_of(outline, mpp=1.0):
 
 
 def clusters_of(nuclei):
-    return cluster_features(measure_clusters(nuclei, Clusters.of(nuclei, SETTINGS.link_um)))
+    return cluster_features(measure_clusters(nuclei, ClusterGraph.of(nuclei, SETTINGS.link_um)))
 
 
 def painted(outlines, side):
@@ -202,7 +203,7 @@ def test_cluster_graph_matches_networkx():
 
 def test_landmarks_come_close_to_all_pairs_in_a_giant_cluster():
     nuclei = nuclei_at(square_lattice(35, 9.0) + np.random.default_rng(0).uniform(-2, 2, (35**2, 2)))
-    exact, found = np.sort(dijkstra(Clusters.of(nuclei, 12.5).graph))[:, 1:], clusters_of(nuclei)
+    exact, found = np.sort(dijkstra(ClusterGraph.of(nuclei, 12.5).graph))[:, 1:], clusters_of(nuclei)
     assert found["cluster_giant_ratio"] == 1
     assert found["cluster_diameter"] == pytest.approx(exact.max(), rel=0.01)
     assert found["cluster_eccentricity_mean"] == pytest.approx(exact[:, -1].mean(), rel=0.01)
@@ -287,7 +288,7 @@ def test_statistics_that_scikit_image_lacks():
     random = np.random.default_rng(0)
     first = random.integers(0, 5, 200)
     second = (first + random.integers(0, 2, 200)) % 6
-    found = pair_statistics(np.full(200, 300), first, second, 301, 6)
+    found = haralick_statistics(np.full(200, 300), first, second, 301, 6)
     i, j = np.r_[first, second], np.r_[second, first]
     shared = mutual_info_score(i, j)
     expected = {
@@ -298,7 +299,7 @@ def test_statistics_that_scikit_image_lacks():
         "information_1": -shared / stats.entropy(np.bincount(i)),
         "information_2": (1 - np.exp(-2 * shared)) ** 0.5,
     }
-    assert {name: found[NAMES.index(name), 300] for name in expected} == pytest.approx(expected)
+    assert {name: found[HARALICK_NAMES.index(name), 300] for name in expected} == pytest.approx(expected)
     assert np.isnan(found[:, :300]).all()
 
 
@@ -306,7 +307,9 @@ def test_statistics_that_scikit_image_lacks():
 def test_orientation_of_a_chessboard(degrees, bins_apart):
     nuclei = nuclei_at(square_lattice())
     black = np.rint(nuclei.centres_um.sum(axis=1) / 10).astype(int) % 2
-    found = orientation_features(measure_orientation(Clusters.of(nuclei, 12.5), np.radians(degrees)[black]))
+    found = orientation_features(
+        measure_orientation(ClusterGraph.of(nuclei, 12.5), np.radians(degrees)[black])
+    )
     assert found["orientation_contrast_average_mean"] == pytest.approx(bins_apart)
     assert found["orientation_entropy_sd"] == 0
     assert found["orientation_entropy_mean"] == pytest.approx(np.log(2) if bins_apart else 0)

@@ -1,4 +1,4 @@
-"""What an analysis hands back, and how it refuses a setting that is out of range."""
+"""The results that every analysis returns, and the ways in which it leaves out a slide or refuses a setting."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,15 +10,13 @@ from lobule.errors import UserError
 from lobule.evaluation import Estimate
 from lobule.report.document import Section
 
-# What an analysis hands back.
-
 
 class Exclude(Exception):
-    """Raised for a slide that the method leaves out. The message is the reason."""
+    """Raised to leave the current slide out of an analysis. The message goes to excluded.csv as the reason."""
 
 
 class Excluded(NamedTuple):
-    """`slide_id` is empty for a whole patient."""
+    """A row of excluded.csv: what was left out, and why. `slide_id` is empty for a whole patient."""
 
     patient_id: str
     slide_id: str
@@ -27,23 +25,23 @@ class Excluded(NamedTuple):
 
 @dataclass
 class Findings:
+    """The results of an analysis, which `lobule analyse` writes as tables, metrics.json and a report."""
+
     title: str
     synthetic: bool
     summary: str
-    """Opens the page, and is printed."""
+    """The text that opens the report, and is printed."""
     metrics: dict[str, Estimate]
     patients: pd.DataFrame
     """A row per patient, with `patient_id` as its first column."""
     excluded: list[Excluded] = field(default_factory=list)
     sections: list[Section] = field(default_factory=list)
     files: dict[str, pd.DataFrame] = field(default_factory=dict)
-    """Tables that are written but not shown, by their files' stems."""
-
-
-# Refusing a numeric setting that makes no sense.
+    """Tables that are written as NAME.csv but not shown in the report."""
 
 
 def require_within(settings: object, ranges: Mapping[str, tuple[float, float]]) -> None:
+    """Raise `UserError` for the first setting outside its range, which is given as (lowest, highest)."""
     for key, (low, high) in ranges.items():
         if not low <= (value := getattr(settings, key)) <= high:
             raise UserError(f"{key}={value} is out of range. It must be from {low} to {high}.")

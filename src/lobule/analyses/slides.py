@@ -1,4 +1,4 @@
-"""The slides that an analysis measures: people's annotations and models' predictions alike."""
+"""Opening a cohort for an analysis, and reading its shapes. Drawn and predicted shapes are treated alike."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -27,16 +27,16 @@ from lobule.errors import UserError, listed
 from lobule.settings import SlideAnalysisSettings, SplitBy, Splitting
 from lobule.study import study_root
 
-# The slides that an analysis measures: people's annotations and models' predictions alike.
-
 Result = TypeVar("Result")
-SEALED, NOT_SEALED = "sealed for testing; split=test or split=all takes them in", "not a test patient"
+SEALED, NOT_SEALED = "sealed for testing; use split=test or split=all to include them", "not a test patient"
 
 
 @dataclass
 class OpenCohort:
+    """A checked cohort: the slides to measure, the clinical table, and what has been left out so far."""
+
     inventory: Inventory
-    """Of the images alone, and of every row."""
+    """The images of every row of the manifest, including rows that are left out."""
     entries: list[Entry]
     splitting: Splitting
     clinical: pd.DataFrame | None
@@ -56,6 +56,10 @@ class OpenCohort:
         return split_cohort(self.inventory, self.splitting, study_root()).repeats[0]
 
     def measure(self, function: Callable[[Case], Result]) -> list[tuple[Entry, Result]]:
+        """Apply `function` to each slide, and return each manifest entry with its result.
+
+        A slide for which it raises `Exclude` is added to `excluded`. It is an error if no slide is left.
+        """
         results, path = [], self.inventory.cohort.path
         for entry in tracked(self.entries, "Measuring"):
             try:
@@ -73,9 +77,12 @@ class OpenCohort:
 def open_cohort(
     settings: SlideAnalysisSettings, demo: str = "truth", is_second_manifest: bool = False
 ) -> OpenCohort:
-    """`demo` names the demo's manifest that stands in for a `cohort`.
+    """Read and check a manifest, and choose the annotated slides of the patients that `split` asks for.
 
-    A second manifest, such as one of serial sections, is of the main cohort's patients.
+    Args:
+        settings: The analysis's settings.
+        demo: The manifest of the demo to use if `settings.cohort` is not given.
+        is_second_manifest: Whether it lists further slides of the main cohort's patients, such as serial sections.
     """
     root, patients = study_root(), settings.patients
     if settings.cohort:
@@ -120,23 +127,26 @@ def open_cohort(
     return OpenCohort(inventory, entries, splitting, clinical, excluded, not settings.cohort)
 
 
-def renaming(settings: SlideAnalysisSettings, *names: str) -> ClassMap:
-    """An analysis fixes its own classes, so `classes` only renames labels."""
+def class_map_for(settings: SlideAnalysisSettings, *names: str) -> ClassMap:
+    """The map from the user's labels to the classes `names`.
+
+    An analysis fixes its own classes, so the setting `classes` can only rename labels.
+    """
     given = settings.classes if isinstance(settings.classes, dict) else {}
     return ClassMap(names, {label_key(label): str(target) for label, target in given.items()})
 
 
 def labelled(case: Case, settings: SlideAnalysisSettings, kind: Kind, *labels: str) -> pd.DataFrame:
-    """The shapes that have these labels once `classes` has renamed them, spelt as they are asked for."""
-    shapes, renamed = case.annotations.shapes, renaming(settings).target
+    """A slide's shapes of one kind that have any of these labels, after `classes` has renamed them.
+
+    Labels match whatever their case. The result spells them as in `labels`.
+    """
+    shapes, renamed = case.annotations.shapes, class_map_for(settings).target
     wanted = {label_key(label): label for label in labels}
     spelt = shapes["label"].map(
         {name: wanted.get(label_key(renamed(name))) for name in shapes["label"].unique()}
     )
     return of_kind(shapes.assign(label=spelt.astype("str"))[spelt.notna()], kind).reset_index(drop=True)
-
-
-# Where a slide was searched for the shapes that an analysis counts.
 
 
 def review_of(
@@ -147,7 +157,18 @@ def review_of(
     kind: Kind,
     unmarked: str | None,
 ) -> Review:
-    """For shapes like `found`, less what is ignored. A model looks everywhere, unless its own file has regions."""
+    """The parts of a slide that were searched for some shapes, without the areas marked as ignored.
+
+    A model is taken to have searched the whole slide, unless its own file has regions of interest.
+
+    Args:
+        case: The slide.
+        annotations: All of its shapes, including the regions of interest.
+        class_map: The classes that were searched for.
+        found: The shapes of those classes, which tell whether a person or a model made them.
+        kind: Whether those shapes are points or areas.
+        unmarked: What tissue outside the shapes counts as when there are no regions of interest.
+    """
     areas = of_kind(annotations.shapes, "areas")
     labels = areas["label"].unique()
     regions = areas[areas["label"].isin([name for name in labels if is_region(class_map.target(name))])]

@@ -7,11 +7,14 @@ import numpy as np
 SITES = ("north", "south")
 GROUPS = ("pure", "adjacent")
 IHC_SUBTYPES = ("cd4", "cd8", "foxp3", "negative")
+# Patients come in blocks that hold each combination of site, group and grade once.
+BLOCK = np.array([(place % 2, (place + 1) // 2 % 2, place % 3 + 1) for place in range(12)])
+PLACES_WITH_TWO_SLIDES = (0, 5, 7, 10)
 
 
 @dataclass(frozen=True)
 class Effects:
-    """What is planted. A pair of ends is joined by a straight line."""
+    """The effects that are planted in the tissue. Those of age and score are linear between the two given ends."""
 
     lymphocyte_share_by_group: dict[str, float]
     periductal_share_by_group: dict[str, float]
@@ -36,13 +39,11 @@ PLANTED = Effects(
     },
 )
 
-# Patients come in blocks that hold each combination of site, group and grade once.
-BLOCK = np.array([(place % 2, (place + 1) // 2 % 2, place % 3 + 1) for place in range(12)])
-PLACES_WITH_TWO_SLIDES = (0, 5, 7, 10)
-
 
 @dataclass(frozen=True)
 class Patient:
+    """A synthetic patient: their clinical variables, and the values that their slides are drawn with."""
+
     id: str
     site: str
     group: str
@@ -56,13 +57,14 @@ class Patient:
 
     @property
     def acini_per_lobule(self) -> float:
-        return _between(PLANTED.acini_by_age, self.age)
+        return _interpolate(PLANTED.acini_by_age, self.age)
 
     @property
     def orientation_sd_degrees(self) -> float:
-        return _between(PLANTED.orientation_sd_degrees_by_score, self.score)
+        return _interpolate(PLANTED.orientation_sd_degrees_by_score, self.score)
 
     def clinical_row(self) -> dict[str, object]:
+        """The patient's row of patients.csv."""
         return {
             "patient_id": self.id,
             "site": self.site,
@@ -77,6 +79,7 @@ class Patient:
 
 
 def draw_patient(seed: int, index: int) -> Patient:
+    """The patient at position `index` of the cohort. It doesn't depend on how many patients there are."""
     block, place = divmod(index, len(BLOCK))
     age, score, null = _unconfounded(np.random.default_rng([seed, 0, block]), 3)[place]
     rng = np.random.default_rng([seed, 1, index])
@@ -86,8 +89,8 @@ def draw_patient(seed: int, index: int) -> Patient:
         site=SITES[BLOCK[place, 0]],
         group=group,
         grade=int(BLOCK[place, 2]),
-        age=_spanning(PLANTED.acini_by_age, age),
-        score=_spanning(PLANTED.orientation_sd_degrees_by_score, score),
+        age=_at_fraction(PLANTED.acini_by_age, age),
+        score=_at_fraction(PLANTED.orientation_sd_degrees_by_score, score),
         null_marker=round(float(10 * null), 2),
         slides=2 if place in PLACES_WITH_TWO_SLIDES else 1,
         lymphocyte_share=PLANTED.lymphocyte_share_by_group[group] * rng.lognormal(0, 0.15),
@@ -109,10 +112,10 @@ def _unconfounded(rng: np.random.Generator, count: int) -> np.ndarray:
     return columns[:, -count:]
 
 
-def _between(ends: dict[int, float], value: int) -> float:
+def _interpolate(ends: dict[int, float], value: int) -> float:
     return float(np.interp(value, list(ends), list(ends.values())))
 
 
-def _spanning(ends: dict[int, float], fraction: float) -> int:
+def _at_fraction(ends: dict[int, float], fraction: float) -> int:
     low, high = ends
     return round(low + fraction * (high - low))

@@ -1,4 +1,7 @@
-"""Further slides of the same patients: copies with artefacts, and serial IHC sections."""
+"""Further slides of the demo's patients: coarse copies with artefacts, and serial IHC sections.
+
+Lengths are in microns.
+"""
 
 from collections.abc import Iterator
 
@@ -9,29 +12,33 @@ import shapely
 from numpy.random import Generator
 
 from lobule.annotations import write_geojson, write_shapes
-from lobule.demo.cohort import STEPS_PER_PIXEL, dots, manifest_row
-from lobule.demo.labels import StoredSlide, reviewed
+from lobule.demo.cohort import STEPS_PER_PIXEL, as_centroids, manifest_row
+from lobule.demo.geometry import as_points, blob, fill, noise
+from lobule.demo.labels import StoredSlide, with_regions
 from lobule.demo.render import COUNTERSTAINED, STAINS, scan, unmix
-from lobule.demo.structures import as_points, blob, fill, noise
 from lobule.slides import open_slide, write_pyramid
 
-# Coarse copies of the slides on more glass, with what a tissue finder must see past. Lengths are in microns.
-
-MPP = 4.0
+MARKED_MPP = 4.0
 GLASS_PER_SIDE = 1.5
 # Natural-log optical densities of red, green and blue.
 INKS = {"blue": (2.6, 1.6, 0.35), "green": (2.4, 0.7, 1.4), "black": (2.3, 2.3, 2.2)}
 GREY = (1.0, 1.0, 1.0)
 DUST = (0.9, 1.0, 1.15)
+MARKERS = {"cd4": "membrane", "cd8": "membrane", "foxp3": "nucleus"}
+MEMBRANE_UM = 1.0
 
 
 def marked_copy(slide: StoredSlide) -> Iterator[dict[str, str]]:
+    """Write a coarse copy of a slide with pen marks, dust and a shadow, and yield its manifest row.
+
+    It lies on more glass, and is for training and testing a tissue finder.
+    """
     row = manifest_row(slide.patient, slide.id, "tissue.geojson") | {"image": f"slides/{slide.id}.marked.tif"}
     image, annotations = slide.folder / row["image"], slide.folder / row["annotations"]
     if not (image.exists() and annotations.exists()):
         pixels, shapes = _marked(slide)
         if not image.exists():
-            write_pyramid(image, pixels, MPP)
+            write_pyramid(image, pixels, MARKED_MPP)
         if not annotations.exists():
             write_geojson(annotations, shapes)
     yield row
@@ -39,26 +46,28 @@ def marked_copy(slide: StoredSlide) -> Iterator[dict[str, str]]:
 
 def _marked(slide: StoredSlide) -> tuple[np.ndarray, pd.DataFrame]:
     rng = slide.rng("artefacts")
-    inner = int(slide.side * slide.mpp / MPP)
+    inner = int(slide.side * slide.mpp / MARKED_MPP)
     side = round(GLASS_PER_SIDE * inner)
     left, top = corner = rng.integers(side - inner, size=2)
     pixels = np.full((side, side, 3), STAINS[slide.patient.site].glass, np.uint8)
-    pixels[top : top + inner, left : left + inner] = open_slide(slide.image).read(0, 0, inner, inner, MPP)
+    pixels[top : top + inner, left : left + inner] = open_slide(slide.image).read(
+        0, 0, inner, inner, MARKED_MPP
+    )
     piece = slide.find("tissue")
-    tissue = shapely.transform(piece["geometry"].item(), lambda xy: xy * slide.mpp + corner * MPP)
+    tissue = shapely.transform(piece["geometry"].item(), lambda xy: xy * slide.mpp + corner * MARKED_MPP)
 
     # The first stroke runs along the tissue's edge, half on it; the others keep more or less clear.
-    strokes = [_stroke(rng, tissue, gap) for gap in (0, *rng.uniform(0.05, 0.2, 2) * inner * MPP)]
+    strokes = [_stroke(rng, tissue, gap) for gap in (0, *rng.uniform(0.05, 0.2, 2) * inner * MARKED_MPP)]
     density = _shadow(rng, side)
     for stroke, ink in zip(strokes, rng.permutation(list(INKS.values())), strict=True):
-        streaks = 1 + 0.15 * noise(rng, side, 40 / MPP)
+        streaks = 1 + 0.15 * noise(rng, side, 40 / MARKED_MPP)
         density += _cover(stroke, side) * streaks[..., None] * ink * rng.uniform(0.7, 1.2)
-    for shape, colour in _debris(rng, side * MPP):
+    for shape, colour in _debris(rng, side * MARKED_MPP):
         density += _cover(shape, side) * colour
 
-    clean = shapely.transform(tissue.difference(shapely.union_all(strokes)), lambda um: um / MPP)
+    clean = shapely.transform(tissue.difference(shapely.union_all(strokes)), lambda um: um / MARKED_MPP)
     piece = piece.assign(geometry=[shapely.set_precision(clean, 1 / STEPS_PER_PIXEL)])
-    shapes = reviewed(slide.id, [shapely.box(0, 0, side, side)], piece)
+    shapes = with_regions(slide.id, [shapely.box(0, 0, side, side)], piece)
     return (pixels * np.exp(-density)).round().astype(np.uint8), shapes
 
 
@@ -95,18 +104,15 @@ def _shadow(rng: Generator, side: int) -> np.ndarray:
 def _cover(shape: shapely.Geometry, side: int) -> np.ndarray:
     """The share of each pixel that a shape covers, as (row, column, 1)."""
     fine = np.zeros((4 * side, 4 * side), np.uint8)
-    fill(fine, shape, 255, MPP / 4)
+    fill(fine, shape, 255, MARKED_MPP / 4)
     return cv2.resize(fine, (side, side), interpolation=cv2.INTER_AREA)[..., None] / 255
 
 
-# Serial sections stained with DAB for one kind of lymphocyte each, over a haematoxylin counterstain.
+def ihc_sections(slide: StoredSlide, *, whole: bool) -> Iterator[dict[str, str]]:
+    """Write a serial section for each marker, stained with DAB and haematoxylin, and yield their manifest rows.
 
-MARKERS = {"cd4": "membrane", "cd8": "membrane", "foxp3": "nucleus"}
-MEMBRANE_UM = 1.0
-
-
-def sections(slide: StoredSlide, *, whole: bool) -> Iterator[dict[str, str]]:
-    """Only a patient's first slide has them. They are labelled in the middle, or over the whole slide."""
+    Only a patient's first slide has them. Their cells are labelled in the middle, or everywhere if `whole`.
+    """
     if slide.number > 1:
         return
     ending = "truth.parquet" if whole else "cells.parquet"
@@ -116,18 +122,18 @@ def sections(slide: StoredSlide, *, whole: bool) -> Iterator[dict[str, str]]:
         dyes = unmix(with_eosin, STAINS[slide.patient.site])
         for marker in unstained:
             write_pyramid(slide.folder / rows[marker]["image"], _stained(slide, marker, *dyes), slide.mpp)
-    cells = dots(slide.nuclei)
+    cells = as_centroids(slide.nuclei)
     for marker, row in rows.items():
         if not (path := slide.folder / row["annotations"]).exists():
             named = cells.assign(label=cells["label"].mask(cells["ihc"] == marker, "positive"))
-            write_shapes(path, _shapes(slide, named, whole))
+            write_shapes(path, _ihc_shapes(slide, named, whole))
         yield row | {"stain": marker, "section_of": slide.id}
 
 
-def _shapes(slide: StoredSlide, cells: pd.DataFrame, whole: bool) -> pd.DataFrame:
+def _ihc_shapes(slide: StoredSlide, cells: pd.DataFrame, whole: bool) -> pd.DataFrame:
     if whole:
-        return reviewed(slide.id, [slide.whole], slide.find("tissue", "duct", "invasive"), cells)
-    return reviewed(slide.id, [slide.middle], cells[shapely.contains(slide.middle, cells["geometry"])])
+        return with_regions(slide.id, [slide.whole], slide.find("tissue", "duct", "invasive"), cells)
+    return with_regions(slide.id, [slide.middle], cells[shapely.contains(slide.middle, cells["geometry"])])
 
 
 def _stained(slide: StoredSlide, marker: str, haematoxylin: np.ndarray, eosin: np.ndarray) -> np.ndarray:

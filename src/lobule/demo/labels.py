@@ -1,4 +1,4 @@
-"""What each study's annotators and readers would hand over, derived from the demo's truth."""
+"""The annotations and readers' tables of each study, derived from the ground truth of a demo on disk."""
 
 import json
 import zlib
@@ -14,15 +14,35 @@ import shapely
 
 from lobule.annotations import read_annotations, shape_table
 from lobule.demo.clinical import Patient, draw_patient
-from lobule.demo.cohort import STEPS_PER_PIXEL, TRUTH_VERSION, cell_shapes, dots, middle
+from lobule.demo.cohort import STEPS_PER_PIXEL, TRUTH_VERSION, as_centroids, cell_shapes, middle_quarter
 from lobule.errors import UserError, refuse_newer
 
-# A demo that is on disk, read back so that further labels and slides can be derived from its truth.
+CK5_MISSING_SHARE = 0.04
+CK5_RIPPLE_UM = 2.5
+CK5_SHRINKAGE_UM = (0.0, 5.0)
+COMPARTMENTS = {
+    **dict.fromkeys(("duct", "nest", "acinus"), "epithelium"),
+    **dict.fromkeys(("necrosis", "blood", "lumen", "fat"), "other"),
+    "tissue": "stroma",
+}
+TDLU_CLASSES = {
+    "tissue": "extralobular stroma",
+    "lobule": "intralobular stroma",
+    "acinus": "epithelium",
+    "lumen": "lumen",
+    "fat": "fat",
+    "vessel": "vessel",
+}
+NOT_TDLU = ("duct", "invasive")
+TDLU_MARGIN_UM = 70.0
+READ_COLUMNS = ["slide_id", "object_id", "reader", "label"]
+MISSING_READS_SHARE = 0.03
+UNGRADABLE_IF_UNCLEAR = 0.6
 
 
 @dataclass(frozen=True)
 class StoredSlide:
-    """An H&E slide of the demo. Its shapes are in level-0 pixels, of which it is `side` wide."""
+    """An H&E slide of a demo on disk, with its ground truth. Its `side` and shapes are in level-0 pixels."""
 
     folder: Path
     seed: int
@@ -53,18 +73,19 @@ class StoredSlide:
 
     @property
     def middle(self) -> shapely.Polygon:
-        return middle(self.side)
+        return middle_quarter(self.side)
 
     def find(self, *labels: str) -> pd.DataFrame:
+        """The structures that have any of these labels."""
         return self.structures[self.structures["label"].isin(labels)]
 
     def rng(self, purpose: str) -> np.random.Generator:
-        """A stream of its own, so that neither other patients nor the order of asking changes a file."""
+        """A random stream for one purpose, so that a file depends on neither other patients nor other files."""
         return np.random.default_rng([self.seed, 3, zlib.crc32(f"{self.id} {purpose}".encode())])
 
 
 def stored_slides(folder: Path) -> Iterator[StoredSlide]:
-    """The slides as they were drawn, whatever has since been done to cohort.csv."""
+    """The slides of the demo in `folder`. They come from truth.json, so edits to cohort.csv have no effect."""
     path = folder / "truth" / "truth.json"
     try:
         truth = json.loads(path.read_bytes())
@@ -81,20 +102,8 @@ def stored_slides(folder: Path) -> Iterator[StoredSlide]:
             yield StoredSlide(folder, seed, patient, number, side, mpp)
 
 
-# What each study's annotator would hand over, derived from a slide's truth.
-
-CK5_MISSING_SHARE = 0.04
-CK5_RIPPLE_UM = 2.5
-CK5_SHRINKAGE_UM = (0.0, 5.0)
-COMPARTMENTS = {
-    **dict.fromkeys(("duct", "nest", "acinus"), "epithelium"),
-    **dict.fromkeys(("necrosis", "blood", "lumen", "fat"), "other"),
-    "tissue": "stroma",
-}
-
-
-def reviewed(slide_id: str, regions: list[shapely.Polygon], *tables: pd.DataFrame) -> pd.DataFrame:
-    """Shapes without the truth's own columns, after the regions in which they are complete."""
+def with_regions(slide_id: str, regions: list[shapely.Polygon], *tables: pd.DataFrame) -> pd.DataFrame:
+    """An annotation table: the regions of interest, and then the shapes without the ground truth's columns."""
     shapes = pd.concat([table[["id", "label", "geometry"]] for table in tables])
     return shape_table(
         [*regions, *shapes["geometry"]],
@@ -104,37 +113,50 @@ def reviewed(slide_id: str, regions: list[shapely.Polygon], *tables: pd.DataFram
     )
 
 
-def touching(shapes: pd.DataFrame, region: shapely.Geometry) -> pd.DataFrame:
+def _touching(shapes: pd.DataFrame, region: shapely.Geometry) -> pd.DataFrame:
     return shapes[shapely.intersects(region, shapes["geometry"].to_numpy())]
 
 
-def cells(slide: StoredSlide) -> pd.DataFrame:
+def cell_labels(slide: StoredSlide) -> pd.DataFrame:
+    """A point for each cell in the middle of the slide."""
     return cell_shapes(slide.id, slide.nuclei, slide.side)
 
 
-def truth(slide: StoredSlide) -> pd.DataFrame:
-    return reviewed(slide.id, [slide.whole], slide.find("tissue", "duct", "invasive"), dots(slide.nuclei))
+def truth_labels(slide: StoredSlide) -> pd.DataFrame:
+    """A point for every cell, with the tissue, ducts and invasive fields."""
+    return with_regions(
+        slide.id, [slide.whole], slide.find("tissue", "duct", "invasive"), as_centroids(slide.nuclei)
+    )
 
 
-def truth_nuclei(slide: StoredSlide) -> pd.DataFrame:
-    return reviewed(slide.id, [slide.whole], slide.find("duct"), slide.nuclei.assign(label="nucleus"))
+def truth_nuclei_labels(slide: StoredSlide) -> pd.DataFrame:
+    """The outline of every nucleus, with the ducts."""
+    return with_regions(slide.id, [slide.whole], slide.find("duct"), slide.nuclei.assign(label="nucleus"))
 
 
-def nuclei(slide: StoredSlide) -> pd.DataFrame:
-    return reviewed(slide.id, [slide.middle], touching(slide.nuclei, slide.middle).assign(label="nucleus"))
+def nuclei_labels(slide: StoredSlide) -> pd.DataFrame:
+    """The outlines of the nuclei in the middle of the slide."""
+    return with_regions(
+        slide.id, [slide.middle], _touching(slide.nuclei, slide.middle).assign(label="nucleus")
+    )
 
 
-def lobules(slide: StoredSlide) -> pd.DataFrame:
-    return reviewed(slide.id, [slide.whole], slide.find("lobule"))
+def lobule_labels(slide: StoredSlide) -> pd.DataFrame:
+    """The outline of each lobule."""
+    return with_regions(slide.id, [slide.whole], slide.find("lobule"))
 
 
-def grades(slide: StoredSlide) -> pd.DataFrame:
+def grade_labels(slide: StoredSlide) -> pd.DataFrame:
+    """Each duct, labelled with its true grade."""
     ducts = slide.find("duct")
-    return reviewed(slide.id, [slide.whole], ducts.assign(label=ducts["grade"].astype(int).astype(str)))
+    return with_regions(slide.id, [slide.whole], ducts.assign(label=ducts["grade"].astype(int).astype(str)))
 
 
-def compartments(slide: StoredSlide) -> pd.DataFrame:
-    """Each shape has holes for those within it, so that a tile cut from inside it is of its class."""
+def compartment_labels(slide: StoredSlide) -> pd.DataFrame:
+    """Areas of epithelium, stroma and other tissue.
+
+    Each shape has holes for the shapes inside it, so that a tile cut from within it is of its class.
+    """
     shapes = slide.find(*COMPARTMENTS)
     outlines = shapes["geometry"].to_numpy()
     tree, areas = shapely.STRtree(outlines), shapely.area(outlines)
@@ -143,11 +165,11 @@ def compartments(slide: StoredSlide) -> pd.DataFrame:
         met = tree.query(outline, "intersects")
         solid.append(outline.difference(shapely.union_all(outlines[met[areas[met] < outline.area]])))
     shapes = shapes.assign(label=shapes["label"].map(COMPARTMENTS), geometry=np.array(solid))
-    return reviewed(slide.id, [slide.whole], shapes)
+    return with_regions(slide.id, [slide.whole], shapes)
 
 
-def ck5(slide: StoredSlide) -> pd.DataFrame:
-    """Ducts a few sections deeper: rippled, a little smaller, and now and then gone."""
+def ck5_labels(slide: StoredSlide) -> pd.DataFrame:
+    """The ducts as on a CK5 section a little deeper in the block: rippled, slightly smaller, and sometimes absent."""
     rng, ducts = slide.rng("ck5"), slide.find("duct")
     ducts = ducts[rng.random(len(ducts)) >= CK5_MISSING_SHARE]
     phase = rng.uniform(0, 7, 2)
@@ -157,42 +179,30 @@ def ck5(slide: StoredSlide) -> pd.DataFrame:
     )
     shrunk = shapely.buffer(rippled, -rng.uniform(*CK5_SHRINKAGE_UM, len(ducts)) / slide.mpp)
     outlines = shapely.set_precision(shrunk, 1 / STEPS_PER_PIXEL)
-    return reviewed(slide.id, [slide.whole], ducts.assign(geometry=outlines))
+    return with_regions(slide.id, [slide.whole], ducts.assign(geometry=outlines))
 
 
-# The six tissue classes in and round terminal duct lobular units.
-
-CLASSES = {
-    "tissue": "extralobular stroma",
-    "lobule": "intralobular stroma",
-    "acinus": "epithelium",
-    "lumen": "lumen",
-    "fat": "fat",
-    "vessel": "vessel",
-}
-OF_NO_CLASS = ("duct", "invasive")
-MARGIN_UM = 70.0
+def tdlu_labels(slide: StoredSlide) -> pd.DataFrame:
+    """The six tissue classes of a TDLU, in a box around each lobule."""
+    boxes = _tdlu_boxes(slide)
+    shapes = pd.concat([_tdlu_shapes(slide), slide.find(*NOT_TDLU).assign(label="Ignore*")])
+    return with_regions(slide.id, boxes, _touching(shapes, shapely.union_all(boxes)))
 
 
-def in_boxes(slide: StoredSlide) -> pd.DataFrame:
-    boxes = _boxes(slide)
-    shapes = pd.concat([_classified(slide), slide.find(*OF_NO_CLASS).assign(label="Ignore*")])
-    return reviewed(slide.id, boxes, touching(shapes, shapely.union_all(boxes)))
+def truth_tdlu_labels(slide: StoredSlide) -> pd.DataFrame:
+    """The six tissue classes of a TDLU, over the whole slide."""
+    return with_regions(slide.id, [slide.whole], _tdlu_shapes(slide))
 
 
-def everywhere(slide: StoredSlide) -> pd.DataFrame:
-    return reviewed(slide.id, [slide.whole], _classified(slide))
-
-
-def _classified(slide: StoredSlide) -> pd.DataFrame:
-    lesions, shapes = slide.find(*OF_NO_CLASS), slide.find(*CLASSES)
+def _tdlu_shapes(slide: StoredSlide) -> pd.DataFrame:
+    lesions, shapes = slide.find(*NOT_TDLU), slide.find(*TDLU_CLASSES)
     shapes = shapes[~shapes["parent"].isin(lesions["id"])]
     outlines, is_tissue = np.array(shapes["geometry"]), (shapes["label"] == "tissue").to_numpy()
     outlines[is_tissue] = shapely.difference(outlines[is_tissue], shapely.union_all(lesions["geometry"]))
-    return shapes.assign(label=shapes["label"].map(CLASSES), geometry=outlines)
+    return shapes.assign(label=shapes["label"].map(TDLU_CLASSES), geometry=outlines)
 
 
-def _boxes(slide: StoredSlide) -> list[shapely.Polygon]:
+def _tdlu_boxes(slide: StoredSlide) -> list[shapely.Polygon]:
     """A box round each lobule. The one nearest to the lobe of fat is stretched to take some in."""
     subjects, fat = np.array(slide.find("lobule")["geometry"]), slide.find("fat")
     if not len(subjects):  # A small slide may have had no room for one, and must still say what was reviewed.
@@ -201,25 +211,20 @@ def _boxes(slide: StoredSlide) -> list[shapely.Polygon]:
     if not lobe.is_empty:
         nearest = shapely.distance(subjects, lobe).argmin()
         subjects[nearest] = subjects[nearest].union(shapely.shortest_line(subjects[nearest], lobe))
-    corners = shapely.bounds(subjects) + MARGIN_UM / slide.mpp * np.array([-1, -1, 1, 1])
+    corners = shapely.bounds(subjects) + TDLU_MARGIN_UM / slide.mpp * np.array([-1, -1, 1, 1])
     return [shapely.box(*box) for box in corners.round().clip(0, slide.side)]
 
 
-# Synthetic readers, who err independently and by known amounts.
-
-COLUMNS = ["slide_id", "object_id", "reader", "label"]
-MISSING_SHARE = 0.03
-UNGRADABLE_IF_UNCLEAR = 0.6
-
-
 class Reader(NamedTuple):
-    """Reports the true level plus normal noise of this mean and deviation, rounded to the scale."""
+    """A synthetic reader, who reports the true level plus normal noise of this mean and deviation, rounded."""
 
     bias: float
     noise: float
 
 
 class Panel(NamedTuple):
+    """Readers who independently rate one `column` of the ground truth, for each structure of one kind."""
+
     structure: str
     column: str
     scale: tuple[int, int]
@@ -227,17 +232,20 @@ class Panel(NamedTuple):
     unclear_share: float = 0.0
 
     def reads(self, slide: StoredSlide) -> Iterator[dict[str, str]]:
+        """A slide's rows of the readers' table."""
         rng, found = slide.rng(f"{self.column} reads"), slide.find(self.structure)
         for object_id, level in zip(found["id"], found[self.column], strict=True):
             unclear = rng.random() < self.unclear_share
             for number, reader in enumerate(self.readers, 1):
                 seen = np.clip(round(level + rng.normal(reader.bias, reader.noise)), *self.scale)
                 label = "ungradable" if unclear and rng.random() < UNGRADABLE_IF_UNCLEAR else str(seen)
-                if rng.random() >= MISSING_SHARE:
-                    yield dict(zip(COLUMNS, (slide.id, object_id, f"R{number}", label), strict=True))
+                if rng.random() >= MISSING_READS_SHARE:
+                    yield dict(zip(READ_COLUMNS, (slide.id, object_id, f"R{number}", label), strict=True))
 
 
 GRADE_PANEL = Panel("duct", "grade", (1, 3), (Reader(0, 0.3), Reader(0.2, 0.4), Reader(-0.2, 0.5)))
+
+
 INVOLUTION_PANEL = Panel(
     "lobule",
     "involution",

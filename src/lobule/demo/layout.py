@@ -1,4 +1,4 @@
-"""What lies where on a slide. Lengths are in microns."""
+"""Laying out a synthetic slide: where each structure goes. Lengths are in microns."""
 
 from collections import Counter
 
@@ -7,16 +7,24 @@ import shapely
 from numpy.random import Generator
 from shapely import Polygon
 
-from lobule.demo import structures
 from lobule.demo.clinical import Patient
-from lobule.demo.structures import ACINUS_PITCH_UM, Structure, as_points, blob, lattice, rounded
+from lobule.demo.geometry import as_points, blob, lattice, rounded
+from lobule.demo.structures import (
+    ACINUS_PITCH_UM,
+    Structure,
+    make_duct,
+    make_fat,
+    make_invasive_field,
+    make_lobule,
+    make_vessel,
+)
 
 SMALLEST_DUCT_RADIUS_UM = 50.0
 CLOSE_GAP_UM = 8.0
 
 
-class Room:
-    """The stroma that is still free, probed at a lattice of points."""
+class FreeStroma:
+    """The stroma that no structure has taken yet. A lattice of probes records how much room there is at each."""
 
     def __init__(self, rng: Generator, tissue: Polygon) -> None:
         self.rng = rng
@@ -26,6 +34,7 @@ class Room:
         self.clearance = shapely.distance(self.points, self.free.simplify(2).boundary)
 
     def claim(self, outline: Polygon) -> Polygon:
+        """Mark an outline as taken, and return it."""
         self.free = self.free.difference(outline.buffer(CLOSE_GAP_UM, quad_segs=3))
         self.clearance = np.minimum(self.clearance, shapely.distance(self.points, outline.simplify(2)))
         return outline
@@ -33,7 +42,15 @@ class Room:
     def place(
         self, radius: float, *, least: float, stretch: float, wobble: float, beside: Polygon | None = None
     ) -> list[Polygon]:
-        """Claim an oval, shrunk to fit and moulded to its neighbours: a list of one, or empty."""
+        """Claim an oval, shrunk to fit and moulded to its neighbours. Returns a list of it, or an empty list.
+
+        Args:
+            radius: The radius that is wanted.
+            least: The smallest radius that will do.
+            stretch: The oval's length over its width.
+            wobble: How uneven its outline is.
+            beside: An outline to place it next to.
+        """
         radius = min(radius, self.clearance.max() - CLOSE_GAP_UM)
         if radius < least:
             return []
@@ -48,9 +65,9 @@ class Room:
 
 
 def lay_out(rng: Generator, patient: Patient, side: float, name: str) -> Structure:
-    """One piece of tissue with all that it holds. Ids start with `name`."""
-    tissue = Structure("tissue", _section(rng, side))
-    room = Room(rng, tissue.outline)
+    """Lay out a square slide of `side` microns, and return its tissue. The structures' ids start with `name`."""
+    tissue = Structure("tissue", _tissue_outline(rng, side))
+    room = FreeStroma(rng, tissue.outline)
     scale, area_mm2 = min(side / 1024, 1.0), (side / 1024) ** 2
     parts = tissue.parts
 
@@ -59,7 +76,7 @@ def lay_out(rng: Generator, patient: Patient, side: float, name: str) -> Structu
     parts += _lobule(rng, room, patient, side)
     if patient.group == "adjacent":
         for outline in room.place(rng.uniform(125, 160) * scale, least=30, stretch=1.4, wobble=0.1):
-            parts.append(structures.invasive(rng, outline, patient.grade))
+            parts.append(make_invasive_field(rng, outline, patient.grade))
     for count in range(max(round(rng.uniform(4.5, 7.5) * area_mm2), 1)):
         grade = max(patient.grade - (rng.random() < 0.3), 1)
         parts += _ducts(rng, room, [grade], side)
@@ -71,12 +88,12 @@ def lay_out(rng: Generator, patient: Patient, side: float, name: str) -> Structu
             parts += [Structure("lymphoid cluster", outline) for outline in found]
     for _ in range(round(2 + 6 * area_mm2)):
         found = room.place(rng.uniform(7, 13), least=7, stretch=rng.uniform(1, 2.5), wobble=0.04)
-        parts += [structures.vessel(rng, outline) for outline in found]
-    _name(tissue, name)
+        parts += [make_vessel(rng, outline) for outline in found]
+    _assign_ids(tissue, name)
     return tissue
 
 
-def _section(rng: Generator, side: float) -> Polygon:
+def _tissue_outline(rng: Generator, side: float) -> Polygon:
     """A squarish, ragged piece that leaves glass on every side."""
     turn = np.linspace(0, 2 * np.pi, 240, endpoint=False)
     orders = np.arange(2, 30)[:, None]
@@ -87,10 +104,10 @@ def _section(rng: Generator, side: float) -> Polygon:
     return Polygon((0.03 + 0.94 * ring) * side)
 
 
-def _fat(rng: Generator, room: Room, tissue: Polygon, scale: float) -> list[Structure]:
+def _fat(rng: Generator, room: FreeStroma, tissue: Polygon, scale: float) -> list[Structure]:
     edge = shapely.get_coordinates(tissue.exterior.interpolate(rng.random(), normalized=True))[0]
     oval = blob(rng, edge, rng.uniform(170, 240) * scale, stretch=1.3, wobble=0.1)
-    lobe = structures.fat(rng, rounded(oval.intersection(room.free), 12))
+    lobe = make_fat(rng, rounded(oval.intersection(room.free), 12))
     if not lobe.parts:
         return []
     room.claim(lobe.outline)
@@ -98,7 +115,7 @@ def _fat(rng: Generator, room: Room, tissue: Polygon, scale: float) -> list[Stru
 
 
 def _ducts(
-    rng: Generator, room: Room, grades: list[int], side: float, touching: bool = False
+    rng: Generator, room: FreeStroma, grades: list[int], side: float, touching: bool = False
 ) -> list[Structure]:
     ducts: list[Structure] = []
     for grade in grades:
@@ -106,20 +123,20 @@ def _ducts(
         beside = ducts[-1].outline if touching and ducts else None
         stretch = rng.uniform(1, 1.6)
         found = room.place(radius, least=SMALLEST_DUCT_RADIUS_UM, stretch=stretch, wobble=0.05, beside=beside)
-        ducts += [structures.duct(rng, outline, grade) for outline in found]
+        ducts += [make_duct(rng, outline, grade) for outline in found]
     return ducts
 
 
-def _lobule(rng: Generator, room: Room, patient: Patient, side: float) -> list[Structure]:
+def _lobule(rng: Generator, room: FreeStroma, patient: Patient, side: float) -> list[Structure]:
     packing = "loose" if rng.random() < 0.5 else "tight"
     acini = patient.acini_per_lobule * rng.lognormal(0, 0.18)
     radius = min(10 + ACINUS_PITCH_UM[packing] * (acini * 0.866 / np.pi) ** 0.5, 0.15 * side)
     # A lobule is left out rather than shrunk much, or crowding would hide the effect of age.
     found = room.place(radius, least=0.85 * radius, stretch=rng.uniform(1, 1.4), wobble=0.05)
-    return [structures.lobule(rng, outline, packing) for outline in found]
+    return [make_lobule(rng, outline, packing) for outline in found]
 
 
-def _name(tissue: Structure, name: str) -> None:
+def _assign_ids(tissue: Structure, name: str) -> None:
     counts: Counter[str] = Counter()
     for structure in tissue.walk():
         counts[structure.label] += 1

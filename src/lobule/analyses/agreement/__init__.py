@@ -7,6 +7,8 @@ from lobule.settings import AnalyseSettings, Consensus, FileName
 
 @dataclass(kw_only=True)
 class AgreementSettings(AnalyseSettings):
+    """The settings of `analysis=agreement`. docs/agreement.md describes them."""
+
     table: FileName
     consensus: Consensus = Consensus.median
     model: str | None = None

@@ -1,4 +1,4 @@
-"""Agreement from a long table of reads, for every analysis that compares readers."""
+"""Agreement between readers, from a table with a row per read. Grading and involution use it too."""
 
 import math
 import re
@@ -18,82 +18,20 @@ from lobule.evaluation.readers import MISSING, WEIGHTINGS, consensus, reader_cou
 from lobule.report.document import Section, new_figure
 from lobule.settings import Consensus
 
-# Which labels readers use, and in what order.
-
-
-def ordered_labels(given: pd.Series, order: Sequence[str] | None, source: str) -> tuple[list[str], bool]:
-    """The labels, and whether they have an order. Whole numbers keep their spacing: 1 is two steps from 3."""
-    found = sorted(given.unique())
-    if order:
-        if unknown := [label for label in found if match_key(label) not in map(match_key, order)]:
-            raise UserError(f"order: {source} also has the label {listed(unknown)}. List every label.")
-        return list(order), True
-    numbered = given.str.fullmatch(r"0|[1-9]\d?")
-    if numbered.all():
-        numbers = list(map(int, found))
-        return [str(number) for number in range(min(numbers), max(numbers) + 1)], True
-    if numbered.any():
-        raise UserError(
-            f"{source} mixes numbers with {listed(given[~numbered].unique())}. Leave a read that wasn't "
-            "made empty, or list all labels as order=[...]."
-        )
-    return found, False
-
-
-def label_indices(given: pd.Series, labels: Sequence[str]) -> pd.Series:
-    return given.map(match_key).map({match_key(label): index for index, label in enumerate(labels)})
-
-
-def refuse_other_columns(reads: pd.DataFrame, source: str) -> None:
-    """A row number or a diagnosis among the readers would drag every kappa down."""
-    unshared = reads.groupby("label")["reader"].transform("nunique") == 1
-    shares = unshared.groupby(reads["reader"]).mean()
-    if len(shares) > 1 and (odd := list(shares.index[shares > 0.5])):
-        raise UserError(
-            f"{source}: most labels of {listed(odd)} are used by no other reader. Remove a column that isn't a "
-            "reader's, name it object_id if it numbers the cases, or have all use the same labels."
-        )
-
-
-# Confusion matrices side by side.
-
-MOST_LABELS_WITH_COUNTS = 8
-INCHES = 2.8
-
-
-def confusion_figure(matrices: np.ndarray, pairs: Sequence[tuple[str, str]], labels: Sequence[str]) -> Figure:
-    """The first of each pair gives the rows."""
-    columns = len(pairs) if len(pairs) <= 4 else 3 if len(pairs) <= 9 else 4
-    rows = math.ceil(len(pairs) / columns)
-    figure, _ = new_figure(columns, rows)
-    figure.set_size_inches(INCHES * columns, INCHES * rows)
-    for unused in figure.axes[len(pairs) :]:
-        unused.remove()
-    for axes, matrix, (first, second) in zip(figure.axes, matrices, pairs, strict=True):
-        axes.pcolormesh(matrix, cmap="Blues", vmin=0, vmax=max(matrix.max(), 1))
-        middles = np.arange(len(labels)) + 0.5
-        axes.set_xticks(middles, labels, rotation=90 if max(map(len, labels)) > 3 else 0)
-        axes.set_yticks(middles, labels)
-        axes.set_xlabel(second)
-        axes.set_ylabel(first)
-        axes.set(ylim=(len(labels), 0), aspect="equal")
-        if len(labels) <= MOST_LABELS_WITH_COUNTS:
-            for (row, column), count in np.ndenumerate(matrix):
-                ink = "white" if count > matrix.max() * 0.6 else "black"
-                axes.text(column + 0.5, row + 0.5, f"{count:.0f}", ha="center", va="center", color=ink)
-    return figure
-
-
-# Agreement from a long table of reads, for every analysis that compares readers.
-
 CASE = ["patient_id", "slide_id", "object_id"]
 MOST_READERS, MOST_LABELS, MOST_COUNTS = 50, 30, 2e8
 MOST_MATRICES = 12
+MOST_LABELS_WITH_COUNTS = 8
+MATRIX_INCHES = 2.8
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """`reads` is (case, reader): an index into `labels`, or MISSING. Labels with no order have no `rule`."""
+    """The kappas between several readers, and the reads that they were computed from.
+
+    `reads` has a row per case and a column per reader, and holds an index into `labels`, or MISSING. `rule` settles
+    ties in the consensus, and is None for labels that have no order.
+    """
 
     metrics: dict[str, Estimate]
     cases: pd.DataFrame
@@ -115,13 +53,13 @@ class Agreement:
 
     @property
     def consensus(self) -> pd.DataFrame:
-        """A row per case, with the people's `consensus`, or "" where they have none."""
+        """A row per case, with the human readers' `consensus`, or "" where they have none."""
         people = [name != self.model for name in self.readers]
         agreed = consensus(self.reads[:, people], len(self.labels), self.rule)
         return self.cases.assign(consensus=np.array([*self.labels, ""])[agreed])
 
     def section(self, title: str) -> Section:
-        """Tables and figures are named after the title, so that a report can hold several."""
+        """A section of a report. Its files are named after the title, so that a report can hold several."""
         prefix = re.sub(r"\W+", "_", title.lower()).strip("_")
         pairs = {f"{first} v {second}": f"/{first} v {second}" for first, second in self.pairs}
         means = {"Mean of the people's pairs": ""}
@@ -135,7 +73,7 @@ class Agreement:
         compared, matrices = self.pairs, self.confusions["pairs"]
         if len(compared) > MOST_MATRICES:
             compared, matrices = [(name, "the others") for name in self.readers], self.confusions["others"]
-        figure = confusion_figure(matrices[:MOST_MATRICES], compared[:MOST_MATRICES], self.labels)
+        figure = _confusion_figure(matrices[:MOST_MATRICES], compared[:MOST_MATRICES], self.labels)
         return Section(title, self._text(), tables=tables, figures={f"{prefix}_confusion": figure})
 
     def _table(self, heading: str, suffixes: dict[str, str], counted: str) -> pd.DataFrame:
@@ -172,8 +110,16 @@ def agreement_of(
     order: Sequence[str] | None = None,
     source: str = "The readers' table",
 ) -> Agreement:
-    """`reads` has the text columns patient_id, slide_id, object_id, reader and label. Messages name `source`."""
-    labels, ordered = ordered_labels(reads["label"], order, source)
+    """Compute the agreement between all the readers in a table.
+
+    Args:
+        reads: A row per read, with the text columns patient_id, slide_id, object_id, reader and label.
+        model: The reader that is a model, and so has no vote in the consensus.
+        rule: How a tie between ordered labels is settled.
+        order: The labels from the lowest, if they are words that have an order.
+        source: What error messages call the table.
+    """
+    labels, ordered = _ordered_labels(reads["label"], order, source)
     wide = reads.assign(index=label_indices(reads["label"], labels)).pivot(
         index=CASE, columns="reader", values="index"
     )
@@ -210,3 +156,66 @@ def _check_size(source: str, patients: int, readers: int, labels: int) -> None:
         raise UserError(
             f"{source}: patients × (readers × labels)² is over {MOST_COUNTS:,.0f}. Analyse fewer readers at once."
         )
+
+
+def _ordered_labels(given: pd.Series, order: Sequence[str] | None, source: str) -> tuple[list[str], bool]:
+    """The labels of the scale, and whether they have an order.
+
+    Whole numbers keep their spacing, so 1 is two steps from 3 even if nobody used 2.
+    """
+    found = sorted(given.unique())
+    if order:
+        if unknown := [label for label in found if match_key(label) not in map(match_key, order)]:
+            raise UserError(f"order: {source} also has the label {listed(unknown)}. List every label.")
+        return list(order), True
+    numbered = given.str.fullmatch(r"0|[1-9]\d?")
+    if numbered.all():
+        numbers = list(map(int, found))
+        return [str(number) for number in range(min(numbers), max(numbers) + 1)], True
+    if numbered.any():
+        raise UserError(
+            f"{source} mixes numbers with {listed(given[~numbered].unique())}. Leave a read that wasn't "
+            "made empty, or list all labels as order=[...]."
+        )
+    return found, False
+
+
+def label_indices(given: pd.Series, labels: Sequence[str]) -> pd.Series:
+    """The position of each given label in `labels`, whatever its case."""
+    return given.map(match_key).map({match_key(label): index for index, label in enumerate(labels)})
+
+
+def refuse_other_columns(reads: pd.DataFrame, source: str) -> None:
+    """Raise `UserError` for a column that isn't a reader's, such as a row number. It would lower every kappa."""
+    unshared = reads.groupby("label")["reader"].transform("nunique") == 1
+    shares = unshared.groupby(reads["reader"]).mean()
+    if len(shares) > 1 and (odd := list(shares.index[shares > 0.5])):
+        raise UserError(
+            f"{source}: most labels of {listed(odd)} are used by no other reader. Remove a column that isn't a "
+            "reader's, name it object_id if it numbers the cases, or have all use the same labels."
+        )
+
+
+def _confusion_figure(
+    matrices: np.ndarray, pairs: Sequence[tuple[str, str]], labels: Sequence[str]
+) -> Figure:
+    """A confusion matrix for each pair of readers. The first reader of a pair is in the rows."""
+    columns = len(pairs) if len(pairs) <= 4 else 3 if len(pairs) <= 9 else 4
+    rows = math.ceil(len(pairs) / columns)
+    figure, _ = new_figure(columns, rows)
+    figure.set_size_inches(MATRIX_INCHES * columns, MATRIX_INCHES * rows)
+    for unused in figure.axes[len(pairs) :]:
+        unused.remove()
+    for axes, matrix, (first, second) in zip(figure.axes, matrices, pairs, strict=True):
+        axes.pcolormesh(matrix, cmap="Blues", vmin=0, vmax=max(matrix.max(), 1))
+        middles = np.arange(len(labels)) + 0.5
+        axes.set_xticks(middles, labels, rotation=90 if max(map(len, labels)) > 3 else 0)
+        axes.set_yticks(middles, labels)
+        axes.set_xlabel(second)
+        axes.set_ylabel(first)
+        axes.set(ylim=(len(labels), 0), aspect="equal")
+        if len(labels) <= MOST_LABELS_WITH_COUNTS:
+            for (row, column), count in np.ndenumerate(matrix):
+                ink = "white" if count > matrix.max() * 0.6 else "black"
+                axes.text(column + 0.5, row + 0.5, f"{count:.0f}", ha="center", va="center", color=ink)
+    return figure

@@ -1,4 +1,4 @@
-"""`analysis=agreement`."""
+"""Running `analysis=agreement`: kappas between the readers of one table."""
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from lobule.evaluation.readers import MISSING, votes
 
 
 def run(settings: AgreementSettings) -> Findings:
+    """Read the table of reads, and measure how well its readers agree."""
     reads, notes = scan_readers(settings.table, by_row=True, model=settings.model)
     refuse_other_columns(reads, settings.table)
     found = agreement_of(

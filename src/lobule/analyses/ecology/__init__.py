@@ -12,6 +12,8 @@ Invasive = StrEnum("Invasive", ["auto", "drawn", "inferred"])
 
 @dataclass(kw_only=True)
 class EcologySettings(Design, SlideAnalysisSettings):
+    """The settings of `analysis=ecology`. docs/studies/ecology.md describes them."""
+
     group: FileName | None = "label"
     ihc: FileName | None = None
     ck5: FileName | None = None

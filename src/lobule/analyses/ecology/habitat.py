@@ -1,4 +1,7 @@
-"""A slide's cells and reviewed tissue, divided into the in situ and the invasive compartment."""
+"""A slide's habitat: its reviewed tissue and cells, divided into the in situ and the invasive compartment.
+
+Coordinates are level-0 pixels, except in the inference of invasive regions, which works in microns.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,7 +14,7 @@ from scipy.spatial import KDTree
 
 from lobule.analyses.ecology import EcologySettings
 from lobule.analyses.findings import Exclude
-from lobule.analyses.slides import labelled, renaming, review_of
+from lobule.analyses.slides import class_map_for, labelled, review_of
 from lobule.annotations import Annotations, ClassMap, classified
 from lobule.annotations.stitching import outline_pixels
 from lobule.annotations.table import Kind, of_kind
@@ -19,41 +22,31 @@ from lobule.cohort.cases import Case
 from lobule.errors import UserError
 from lobule.frame import Window
 
-# Finding the cells in an outline. Positions are sorted by x, which also makes neighbour searches quicker.
-
-
-def members(outlines: np.ndarray, xy: np.ndarray) -> Iterator[np.ndarray]:
-    """For each outline, the rows of `xy` in it. Far cheaper than a spatial index of millions of points."""
-    x, y = np.ascontiguousarray(xy.T)
-    shapely.prepare(outlines)
-    for outline, (left, top, right, bottom) in zip(outlines, shapely.bounds(outlines), strict=True):
-        start, end = np.searchsorted(x, left), np.searchsorted(x, right, "right")
-        near = start + np.flatnonzero((y[start:end] >= top) & (y[start:end] <= bottom))
-        yield near[shapely.intersects_xy(outline, x[near], y[near])]
-
-
-def owners(outlines: np.ndarray, xy: np.ndarray) -> np.ndarray:
-    """Each position's outline, or -1. Where outlines overlap the smaller wins, so that no cell counts twice."""
-    order, owner = np.argsort(-shapely.area(outlines), kind="stable"), np.full(len(xy), -1)
-    for index, rows in zip(order, members(outlines[order], xy), strict=True):
-        owner[rows] = index
-    return owner
-
-
-def within(area: shapely.Geometry | np.ndarray, xy: np.ndarray) -> np.ndarray:
-    return owners(shapely.get_parts(area), xy) >= 0
-
-
-# A slide's cells and outlines, and the tissue in which both were looked for. All in level-0 pixels.
-
 STAINED_CLASSES = ("epithelial", "stromal", "lymphocyte", "positive")
 CLASSES = STAINED_CLASSES[:3]
 EPITHELIAL, STROMAL, LYMPHOCYTE, POSITIVE = range(1, 5)
 LARGEST_CELL_UM2 = 2000
+COUNTED, FEW_CELLS = "counted", "too few epithelial cells"
+UNREVIEWED, ENGULFED = "outside reviewed tissue", "within an invasive region"
+# An outline that is drawn tight leaves its outermost cells outside, and they are not invasion.
+RIM_UM = 15.0
+SURROUNDINGS_UM, SURROUNDING_POINTS = 25.0, 24
+# A misclassified cell is alone, or outnumbered as in a lymphoid cluster. Carcinoma is neither.
+FEWEST_NEIGHBOURS, REACH_UM = 5, 40.0
+SURVEYED_CELLS, LEAST_EPITHELIAL_SHARE = 8, 0.5
+# Normal epithelial cells are small, so their nuclei stand closer than the carcinoma's on the same slide.
+SURVEYED_SPACINGS, NORMAL_SPACING_UM, NORMAL_SPACING_RATIO = 15, 7.5, 0.8
+GRID_UM, WIDEST_GAP_UM, MARGIN_UM = 5.0, 80.0, 10.0
+FEWEST_INVASIVE_CELLS = 20
+WIDEST_SLIDE_MM = 80
+MOST_SPACINGS_MEASURED = 20_000
+CELLS_AT_ONCE = 200_000
 
 
 @dataclass(frozen=True)
 class Cells:
+    """The positions of a slide's cells, and the class of each, such as EPITHELIAL."""
+
     xy: np.ndarray
     """Sorted by x."""
     classes: np.ndarray
@@ -64,15 +57,20 @@ class Cells:
 
 @dataclass(frozen=True)
 class Outlines:
+    """The areas that are drawn or predicted on a slide."""
+
     ducts: pd.DataFrame
     invasive: shapely.Geometry
     lobules: shapely.Geometry
     tissue: shapely.Geometry
-    """Only where ducts were looked for."""
+    """The tissue in which ducts were looked for."""
 
 
 def read_outlines(case: Case, settings: EcologySettings, mpp: float) -> Outlines:
-    """In pixels of `mpp`, which is another slide's where that one borrows these outlines."""
+    """Read a slide's ducts, invasive regions, lobules and tissue.
+
+    They are scaled to pixels of `mpp` microns, so that a registered serial section can use them too.
+    """
     shapes = labelled(case, settings, "areas", "duct", "invasive", "lobule", "tissue")
     scale, extent = case.slide.require_mpp() / mpp, shapely.box(*case.extent.corners)
 
@@ -82,19 +80,19 @@ def read_outlines(case: Case, settings: EcologySettings, mpp: float) -> Outlines
     def scaled(geometry: np.ndarray | shapely.Geometry) -> np.ndarray | shapely.Geometry:
         return shapely.transform(geometry, lambda xy: xy * scale)
 
-    tissue, ducts = merged("tissue"), own_ducts(case, shapes[shapes["label"] == "duct"])
+    tissue, ducts = merged("tissue"), ducts_in_extent(case, shapes[shapes["label"] == "duct"])
     if tissue.is_empty:
         tissue = shapely.multipolygons(
             shapely.get_parts(outline_pixels(case.tissue.mask.astype(np.int32), case.tissue.window)[0])
         )
     if settings.ducts and len(ducts):
-        tissue &= _reviewed(case, case.annotations, renaming(settings, "duct"), ducts, "areas")
+        tissue &= _reviewed(case, case.annotations, class_map_for(settings, "duct"), ducts, "areas")
     ducts = ducts.assign(geometry=scaled(ducts["geometry"].to_numpy()))
     return Outlines(ducts, *(scaled(area) for area in (merged("invasive"), merged("lobule"), tissue)))
 
 
-def own_ducts(case: Case, ducts: pd.DataFrame) -> pd.DataFrame:
-    """The cores of a tissue microarray share one file."""
+def ducts_in_extent(case: Case, ducts: pd.DataFrame) -> pd.DataFrame:
+    """The ducts whose centres lie in this row's region. The cores of a tissue microarray share one file."""
     centres = shapely.centroid(ducts["geometry"].to_numpy())
     return ducts[shapely.intersects(shapely.box(*case.extent.corners), centres)].reset_index(drop=True)
 
@@ -102,8 +100,8 @@ def own_ducts(case: Case, ducts: pd.DataFrame) -> pd.DataFrame:
 def read_cells(
     case: Case, settings: EcologySettings, names: tuple[str, ...]
 ) -> tuple[Cells, shapely.Geometry]:
-    """The cells, and where every class of them was looked for."""
-    class_map = renaming(settings, *names)
+    """Read a slide's cells of the classes `names`, and the area that was reviewed for all those classes."""
+    class_map = class_map_for(settings, *names)
     annotations = _outlined_cells_as_points(case.annotations, class_map, case.slide.require_mpp())
     points = classified(annotations.shapes, class_map, "points", annotations.title)
     points = points[points["class_index"].between(1, len(names))]
@@ -114,7 +112,7 @@ def read_cells(
 
 
 def _outlined_cells_as_points(annotations: Annotations, class_map: ClassMap, mpp: float) -> Annotations:
-    """QuPath's cell detection gives outlines."""
+    """Replace outlined cells, such as QuPath's cell detection gives, with their centroids."""
     areas = of_kind(annotations.shapes, "areas")
     labels = [label for label in areas["label"].unique() if 0 < (class_map.index(label) or 0) <= POSITIVE]
     outlines = areas["geometry"][areas["label"].isin(labels)]
@@ -135,27 +133,133 @@ def _reviewed(
     return complete
 
 
-# Invasive regions, from the epithelial cells that lie outside ducts. Lengths are in microns.
+@dataclass(frozen=True)
+class Compartment:
+    """An area of tissue, and the positions and classes of the cells in it."""
 
-# A misclassified cell is alone, or outnumbered as in a lymphoid cluster. Carcinoma is neither.
-NEIGHBOURS, REACH_UM = 5, 40.0
-SURVEYED_CELLS, LEAST_EPITHELIAL_SHARE = 8, 0.5
-# Normal epithelial cells are small, so their nuclei stand closer than the carcinoma's on the same slide.
-SURVEYED_SPACINGS, NORMAL_SPACING_UM, NORMAL_SPACING_RATIO = 15, 7.5, 0.8
-GRID_UM, WIDEST_GAP_UM, MARGIN_UM = 5.0, 80.0, 10.0
-FEWEST_CELLS = 20
-WIDEST_SLIDE_MM = 80
-MOST_SPACINGS_MEASURED = 20_000
-CELLS_AT_ONCE = 200_000
+    area: shapely.Geometry
+    xy: np.ndarray
+    classes: np.ndarray
+    tumour: np.ndarray
+    """Which cells are its tumour cells: those inside counted ducts, or the invasive ones."""
+
+
+@dataclass(frozen=True)
+class Habitat:
+    """A slide's two compartments. `ducts` has each duct's id, geometry, epithelial count and status."""
+
+    mpp: float
+    ducts: pd.DataFrame
+    in_situ: Compartment
+    invasive: Compartment
+
+    @property
+    def centres(self) -> np.ndarray:
+        """The centroids of the ducts that are counted."""
+        counted = self.ducts["geometry"][self.ducts["status"] == COUNTED]
+        return shapely.get_coordinates(shapely.centroid(counted.to_numpy()))
+
+    def mm2(self, geometry: shapely.Geometry | np.ndarray) -> np.ndarray:
+        """The area of a geometry in square millimetres."""
+        return shapely.area(geometry) * (self.mpp / 1000) ** 2
+
+
+def divide_tissue(
+    cells: Cells,
+    reviewed: shapely.Geometry,
+    outlines: Outlines,
+    mpp: float,
+    settings: EcologySettings,
+    infer: bool,
+) -> Habitat:
+    """Divide a slide's reviewed tissue and cells into the in situ and the invasive compartment.
+
+    Args:
+        cells: The slide's cells.
+        reviewed: The area in which cells were looked for.
+        outlines: The slide's ducts, tissue and other areas.
+        mpp: Microns per level-0 pixel.
+        settings: The analysis's settings.
+        infer: Whether to infer invasive regions from the cells, in place of taking the drawn ones.
+    """
+    tissue = _polygons_only(outlines.tissue & reviewed)
+    cells = cells[_is_within(tissue, cells.xy)]
+    if not len(cells.classes):
+        raise Exclude("no cell lies in reviewed tissue")
+    epithelial = cells.classes == EPITHELIAL
+    ducts = outlines.ducts[["id", "geometry"]].iloc[: None if settings.ducts else 0]
+    shapes = ducts["geometry"].to_numpy()
+    owner = _containing_outline(shapes, cells.xy)
+    counts = np.bincount(owner[epithelial & (owner >= 0)], minlength=len(shapes))
+    large = counts >= settings.min_cells
+    # Cells outside all ducts have the owner -1, which picks the appended value.
+    in_large = np.append(large, False)[owner]
+    invasive = outlines.invasive if settings.ducts else shapely.MultiPolygon()
+    if infer and settings.ducts:
+        outside = ~in_large
+        outside[outside] = ~_is_within(
+            shapely.buffer(shapes[large], RIM_UM / mpp, quad_segs=2), cells.xy[outside]
+        )
+        stray = epithelial & ~_is_within(outlines.lobules, cells.xy)
+        in_ducts = cells.xy[epithelial & (owner >= 0)] * mpp if settings.spare_lobules else None
+        field = invasive_region(carcinoma_cells(cells.xy[outside] * mpp, stray[outside], in_ducts))
+        invasive = shapely.transform(field, lambda um: um / mpp)
+
+    shapely.prepare(tissue)
+    status = np.select(
+        [large & _engulfed(shapes, invasive, mpp), large, shapely.covers(tissue, shapes)],
+        [ENGULFED, COUNTED, FEW_CELLS],
+        UNREVIEWED,
+    )
+    counted = status == COUNTED
+    invasive = shapely.union_all([invasive, *shapes[status == ENGULFED]]) & tissue
+    shapely.prepare(invasive)
+    invasive = _polygons_only(
+        invasive - shapely.union_all(shapes[counted & shapely.intersects(invasive, shapes)])
+    )
+    in_counted = np.append(counted, not settings.ducts)[owner]
+    invaded = _is_within(invasive, cells.xy) & ~in_counted
+
+    def compartment(area: shapely.Geometry, rows: np.ndarray, own: np.ndarray) -> Compartment:
+        return Compartment(area, cells.xy[rows], cells.classes[rows], (epithelial & own)[rows])
+
+    return Habitat(
+        mpp,
+        ducts.assign(epithelial=counts, status=status),
+        compartment(_polygons_only(tissue - invasive), ~invaded, in_counted),
+        compartment(invasive, invaded, ~in_large),
+    )
+
+
+def _engulfed(ducts: np.ndarray, invasive: shapely.Geometry, mpp: float) -> np.ndarray:
+    """Which ducts are mostly surrounded by invasive tissue.
+
+    Such a duct has no stroma of its own, and would look as if lymphocytes avoided it.
+    """
+    rings = shapely.boundary(shapely.buffer(shapely.convex_hull(ducts), SURROUNDINGS_UM / mpp, quad_segs=2))
+    steps = np.arange(SURROUNDING_POINTS) / SURROUNDING_POINTS
+    around = shapely.line_interpolate_point(rings[:, None], steps, normalized=True)
+    shapely.prepare(invasive)
+    return shapely.intersects(invasive, around).mean(axis=1) > 0.5
+
+
+def _polygons_only(geometry: shapely.Geometry) -> shapely.Geometry:
+    """Drop the lines that an intersection leaves where two outlines only touch."""
+    parts = shapely.get_parts(shapely.get_parts(geometry))
+    return shapely.MultiPolygon(list(parts[shapely.area(parts) > 0]))
 
 
 def carcinoma_cells(xy: np.ndarray, stray: np.ndarray, in_situ: np.ndarray | None) -> np.ndarray:
-    """The positions of the `stray` cells that stand in sheets or nests.
+    """The positions of the epithelial cells that stand in sheets or nests, and so are taken for invasion.
 
-    `xy` holds all cells outside ducts. Given the positions of `in_situ` cells, normal epithelium is left out.
+    Args:
+        xy: The positions of all cells outside ducts, in microns.
+        stray: Which of them are epithelial cells that might be invasive.
+        in_situ: The positions of the cells inside ducts. If given, epithelium whose nuclei are packed much more
+            closely than these is taken for normal, and left out.
     """
     candidates = xy[stray]
-    if len(candidates) < FEWEST_CELLS:
+    if len(candidates) < FEWEST_INVASIVE_CELLS:
         return candidates[:0]
     everyone, strays = _tree(xy), _tree(candidates)
     spacing = _spacing(strays, candidates)
@@ -168,14 +272,17 @@ def carcinoma_cells(xy: np.ndarray, stray: np.ndarray, in_situ: np.ndarray | Non
     found = []
     for part in np.array_split(candidates, len(candidates) // CELLS_AT_ONCE + 1):
         distances, nearest = strays.query(part, SURVEYED_SPACINGS)
-        crowded = distances[:, NEIGHBOURS] <= REACH_UM
+        crowded = distances[:, FEWEST_NEIGHBOURS] <= REACH_UM
         dominant = stray[everyone.query(part, SURVEYED_CELLS)[1]].mean(axis=1) >= LEAST_EPITHELIAL_SHARE
         found.append(part[crowded & dominant & (np.median(spacing[nearest], axis=1) >= normal_below)])
     return np.concatenate(found)
 
 
-def field_around(cells: np.ndarray) -> shapely.Geometry:
-    """The nests with the stroma between them, without the pieces that hold few cells."""
+def invasive_region(cells: np.ndarray) -> shapely.Geometry:
+    """The area that covers carcinoma cells and the stroma between their nests, in microns.
+
+    Pieces that hold fewer than FEWEST_CELLS are dropped.
+    """
     if not len(cells):
         return shapely.MultiPolygon()
     if (span := np.ptp(cells, axis=0).max() / 1000) > WIDEST_SLIDE_MM:
@@ -190,8 +297,8 @@ def field_around(cells: np.ndarray) -> shapely.Geometry:
     mask = cv2.erode(cv2.dilate(mask, _disc(WIDEST_GAP_UM / 2 + MARGIN_UM)), _disc(WIDEST_GAP_UM / 2))
     window = Window(corner[0], corner[1], mask.shape[1], mask.shape[0], GRID_UM)
     pieces = shapely.get_parts(outline_pixels(mask.astype(np.int32), window)[0])
-    held = np.array([len(rows) for rows in members(pieces, cells[np.argsort(cells[:, 0])])])
-    return shapely.MultiPolygon(list(pieces[held >= FEWEST_CELLS]))
+    held = np.array([len(rows) for rows in _points_in_outlines(pieces, cells[np.argsort(cells[:, 0])])])
+    return shapely.MultiPolygon(list(pieces[held >= FEWEST_INVASIVE_CELLS]))
 
 
 def _tree(xy: np.ndarray) -> KDTree:
@@ -207,107 +314,30 @@ def _disc(radius_um: float) -> np.ndarray:
     return (np.hypot(*np.ogrid[-reach : reach + 1, -reach : reach + 1]) <= reach + 0.25).astype(np.uint8)
 
 
-# A slide's reviewed tissue, divided into the in situ and the invasive compartment.
+def _points_in_outlines(outlines: np.ndarray, xy: np.ndarray) -> Iterator[np.ndarray]:
+    """For each outline, the rows of `xy` that lie in it.
 
-COUNTED, FEW_CELLS = "counted", "too few epithelial cells"
-UNREVIEWED, ENGULFED = "outside reviewed tissue", "within an invasive region"
-# An outline that is drawn tight leaves its outermost cells outside, and they are not invasion.
-RIM_UM = 15.0
-SURROUNDINGS_UM, SURROUNDING_POINTS = 25.0, 24
-
-
-@dataclass(frozen=True)
-class Compartment:
-    area: shapely.Geometry
-    xy: np.ndarray
-    classes: np.ndarray
-    tumour: np.ndarray
-    """Which cells are the compartment's own epithelium."""
+    `xy` must be sorted by x. That is far cheaper than a spatial index of millions of points.
+    """
+    x, y = np.ascontiguousarray(xy.T)
+    shapely.prepare(outlines)
+    for outline, (left, top, right, bottom) in zip(outlines, shapely.bounds(outlines), strict=True):
+        start, end = np.searchsorted(x, left), np.searchsorted(x, right, "right")
+        near = start + np.flatnonzero((y[start:end] >= top) & (y[start:end] <= bottom))
+        yield near[shapely.intersects_xy(outline, x[near], y[near])]
 
 
-@dataclass(frozen=True)
-class Habitat:
-    """In level-0 pixels. `ducts` has every outline's id, geometry, epithelial count and status."""
+def _containing_outline(outlines: np.ndarray, xy: np.ndarray) -> np.ndarray:
+    """The index of the outline that holds each point, or -1. `xy` must be sorted by x.
 
-    mpp: float
-    ducts: pd.DataFrame
-    in_situ: Compartment
-    invasive: Compartment
-
-    @property
-    def centres(self) -> np.ndarray:
-        counted = self.ducts["geometry"][self.ducts["status"] == COUNTED]
-        return shapely.get_coordinates(shapely.centroid(counted.to_numpy()))
-
-    def mm2(self, geometry: shapely.Geometry | np.ndarray) -> np.ndarray:
-        return shapely.area(geometry) * (self.mpp / 1000) ** 2
+    Where outlines overlap the smaller wins, so that no cell counts twice.
+    """
+    order, owner = np.argsort(-shapely.area(outlines), kind="stable"), np.full(len(xy), -1)
+    for index, rows in zip(order, _points_in_outlines(outlines[order], xy), strict=True):
+        owner[rows] = index
+    return owner
 
 
-def divide(
-    cells: Cells,
-    reviewed: shapely.Geometry,
-    outlines: Outlines,
-    mpp: float,
-    settings: EcologySettings,
-    infer: bool,
-) -> Habitat:
-    tissue = _areas(outlines.tissue & reviewed)
-    cells = cells[within(tissue, cells.xy)]
-    if not len(cells.classes):
-        raise Exclude("no cell lies in reviewed tissue")
-    epithelial = cells.classes == EPITHELIAL
-    ducts = outlines.ducts[["id", "geometry"]].iloc[: None if settings.ducts else 0]
-    shapes = ducts["geometry"].to_numpy()
-    owner = owners(shapes, cells.xy)
-    counts = np.bincount(owner[epithelial & (owner >= 0)], minlength=len(shapes))
-    large = counts >= settings.min_cells
-    # Cells outside all ducts have the owner -1, which picks the appended value.
-    in_large = np.append(large, False)[owner]
-    invasive = outlines.invasive if settings.ducts else shapely.MultiPolygon()
-    if infer and settings.ducts:
-        outside = ~in_large
-        outside[outside] = ~within(
-            shapely.buffer(shapes[large], RIM_UM / mpp, quad_segs=2), cells.xy[outside]
-        )
-        stray = epithelial & ~within(outlines.lobules, cells.xy)
-        in_ducts = cells.xy[epithelial & (owner >= 0)] * mpp if settings.spare_lobules else None
-        field = field_around(carcinoma_cells(cells.xy[outside] * mpp, stray[outside], in_ducts))
-        invasive = shapely.transform(field, lambda um: um / mpp)
-
-    shapely.prepare(tissue)
-    status = np.select(
-        [large & _engulfed(shapes, invasive, mpp), large, shapely.covers(tissue, shapes)],
-        [ENGULFED, COUNTED, FEW_CELLS],
-        UNREVIEWED,
-    )
-    counted = status == COUNTED
-    invasive = shapely.union_all([invasive, *shapes[status == ENGULFED]]) & tissue
-    shapely.prepare(invasive)
-    invasive = _areas(invasive - shapely.union_all(shapes[counted & shapely.intersects(invasive, shapes)]))
-    in_counted = np.append(counted, not settings.ducts)[owner]
-    invaded = within(invasive, cells.xy) & ~in_counted
-
-    def compartment(area: shapely.Geometry, rows: np.ndarray, own: np.ndarray) -> Compartment:
-        return Compartment(area, cells.xy[rows], cells.classes[rows], (epithelial & own)[rows])
-
-    return Habitat(
-        mpp,
-        ducts.assign(epithelial=counts, status=status),
-        compartment(_areas(tissue - invasive), ~invaded, in_counted),
-        compartment(invasive, invaded, ~in_large),
-    )
-
-
-def _engulfed(ducts: np.ndarray, invasive: shapely.Geometry, mpp: float) -> np.ndarray:
-    """Such a duct has no stroma of its own, and would look as if lymphocytes shunned it."""
-    rings = shapely.boundary(shapely.buffer(shapely.convex_hull(ducts), SURROUNDINGS_UM / mpp, quad_segs=2))
-    steps = np.arange(SURROUNDING_POINTS) / SURROUNDING_POINTS
-    around = shapely.line_interpolate_point(rings[:, None], steps, normalized=True)
-    shapely.prepare(invasive)
-    return shapely.intersects(invasive, around).mean(axis=1) > 0.5
-
-
-def _areas(geometry: shapely.Geometry) -> shapely.Geometry:
-    """Without the lines that are left where two outlines only touch."""
-    parts = shapely.get_parts(shapely.get_parts(geometry))
-    return shapely.MultiPolygon(list(parts[shapely.area(parts) > 0]))
+def _is_within(area: shapely.Geometry | np.ndarray, xy: np.ndarray) -> np.ndarray:
+    """Whether each point lies in the area. `xy` must be sorted by x."""
+    return _containing_outline(shapely.get_parts(area), xy) >= 0

@@ -1,4 +1,4 @@
-"""Lymphocytes' subsets on stained serial sections, in the in situ and the invasive compartment."""
+"""Lymphocyte subsets, such as CD8 cells, measured on stained serial sections in each compartment."""
 
 import math
 from itertools import combinations
@@ -8,18 +8,25 @@ import pandas as pd
 
 from lobule.analyses.ecology import EcologySettings
 from lobule.analyses.ecology.habitat import LYMPHOCYTE, POSITIVE, STAINED_CLASSES
-from lobule.analyses.ecology.measures import Partitions, Regions, region_counts, score, survey, too_few_ducts
-from lobule.analyses.ecology.serial import Part, Serial, concordance
+from lobule.analyses.ecology.measures import (
+    Partitions,
+    Regions,
+    colocalisation_score,
+    measure_cohort,
+    region_counts,
+    too_few_ducts,
+)
+from lobule.analyses.ecology.serial import SerialFindings, SerialSections, plot_correlation
 from lobule.analyses.findings import Exclude, Excluded
 from lobule.analyses.slides import OpenCohort
 from lobule.analyses.statistics import (
-    compare_within,
+    compare_paired,
     estimate_of,
     false_discovery,
+    means_by_condition,
     paired_figure,
-    side_by_side,
 )
-from lobule.analyses.statistics.comparison import LEVEL
+from lobule.analyses.statistics.significance import ALPHA
 from lobule.annotations.classes import label_key
 from lobule.cohort.cases import Case
 from lobule.cohort.manifest import Entry
@@ -32,15 +39,23 @@ COMPARTMENTS = ("in_situ", "invasive")
 # Compartments are compared on squares, since an invasive one has no ducts to take regions from.
 COMPARED = ("share", "share_of_lymphocytes", "colocalisation_squares")
 MOST_STAINS = 8
-TEXT = (
+SECTION_TEXT = (
     "share is positive cells over all cells of the compartment. A ratio is of two stains' shares in one patient. "
     "Tests are Wilcoxon's signed-rank test within patients, corrected together for false discoveries."
 )
 
 
 def measure_subsets(
-    serial: Serial, main: OpenCohort, slides: pd.DataFrame, settings: EcologySettings
-) -> Part:
+    serial: SerialSections, main: OpenCohort, slides: pd.DataFrame, settings: EcologySettings
+) -> SerialFindings:
+    """Measure the IHC sections, and compare stains and compartments within patients.
+
+    Args:
+        serial: The IHC sections.
+        main: The cohort of H&E slides.
+        slides: The H&E slides' measurements, with which the stains' shares are correlated.
+        settings: The analysis's settings.
+    """
     cohort = serial.cohort
     path = cohort.inventory.cohort.path
     if unstained := [entry.row for entry in cohort.entries if not _stain(entry)]:
@@ -60,7 +75,9 @@ def measure_subsets(
         return main.inventory.case(source)
 
     rows = []
-    for entry, (found, unscored) in survey(cohort, settings, STAINED_CLASSES, _compartments, outlined)[0]:
+    for entry, (found, unscored) in measure_cohort(
+        cohort, settings, STAINED_CLASSES, _compartments, outlined
+    )[0]:
         source = serial.sources.get(entry.slide_id)
         ids = {
             "patient_id": entry.patient_id,
@@ -80,8 +97,8 @@ def measure_subsets(
     stains_found, in_situ = sorted(sections["stain"].unique()), sections[sections["compartment"] == "in_situ"]
     means, ratios = _patient_means(sections, stains_found)
 
-    between = compare_within(in_situ, ["colocalisation"], "stain", "patient_id")
-    within = compare_within(
+    between = compare_paired(in_situ, ["colocalisation"], "stain", "patient_id")
+    within = compare_paired(
         means, [*(f"{m}/{s}" for m in COMPARED for s in stains_found), *ratios], "compartment", "patient_id"
     )
     tests = pd.concat([between, within] if len(between) else [within], ignore_index=True)
@@ -91,11 +108,11 @@ def measure_subsets(
         name = f"{row.value}/{row.first} v {row.second}"
         metrics |= {f"ihc_p/{name}": estimate_of(row.p_patient), f"ihc_q/{name}": estimate_of(row.q_patient)}
 
-    by_stain = side_by_side(in_situ, "colocalisation", "stain", "patient_id")
+    by_stain = means_by_condition(in_situ, "colocalisation", "stain", "patient_id")
     figures = {"ihc_stains": paired_figure({"In situ": by_stain}, "colocalisation")}
     for measure, names in [*((m, [f"{m}/{s}" for s in stains_found]) for m in COMPARED), ("ratio", ratios)]:
         panels = {
-            name.partition("/")[2]: side_by_side(means, name, "compartment", "patient_id")
+            name.partition("/")[2]: means_by_condition(means, name, "compartment", "patient_id")
             for name in names[:6]
         }
         if panels:
@@ -106,13 +123,13 @@ def measure_subsets(
 
     patients = means.set_index(["patient_id", "compartment"]).unstack().dropna(axis="columns", how="all")
     patients.columns = [f"ihc_{name}/{compartment}" for name, compartment in patients.columns]
-    return Part(
-        f"IHC, {len(patients)} patients: {(tests['q_patient'] < LEVEL).sum()} of {tests['p_patient'].count()} "
-        f"paired tests pass at a false-discovery rate of {LEVEL:.0%}.",
+    return SerialFindings(
+        f"IHC, {len(patients)} patients: {(tests['q_patient'] < ALPHA).sum()} of {tests['p_patient'].count()} "
+        f"paired tests pass at a false-discovery rate of {ALPHA:.0%}.",
         metrics,
         patients,
         cohort.excluded,
-        [Section("Lymphocyte subsets", TEXT, {"ihc_tests": tests}, figures), agreement],
+        [Section("Lymphocyte subsets", SECTION_TEXT, {"ihc_tests": tests}, figures), agreement],
         {"ihc_slides": sections},
     )
 
@@ -122,6 +139,7 @@ def _stain(entry: Entry) -> str:
 
 
 def _compartments(_: Case, partitions: Partitions) -> tuple[list[dict[str, object]], str | None]:
+    """A section's row for each compartment, and the reason if it has too few ducts for a score."""
     habitat, settings = partitions.habitat, partitions.settings
     if settings.ducts and not len(habitat.centres):
         raise Exclude(
@@ -142,11 +160,13 @@ def _compartments(_: Case, partitions: Partitions) -> tuple[list[dict[str, objec
             "colocalisation_squares": math.nan,
         }
         if name == "invasive" or not few_ducts:
-            row["colocalisation_squares"] = score(
+            row["colocalisation_squares"] = colocalisation_score(
                 region_counts(Regions(partitions, cells.xy).squares, cells, POSITIVE)
             )
         if name == "in_situ" and not few_ducts:
-            row["colocalisation"] = score(region_counts(partitions.of_cells.headline, cells, POSITIVE))
+            row["colocalisation"] = colocalisation_score(
+                region_counts(partitions.of_cells.headline, cells, POSITIVE)
+            )
         rows.append(row)
     return rows, few_ducts
 
@@ -173,7 +193,7 @@ def _against_he(in_situ: pd.DataFrame, slides: pd.DataFrame) -> Section:
     for axes, stain in zip(figure.axes, stains, strict=True):
         means = pairs[pairs["stain"] == stain].groupby("patient_id")[["he", "share"]].mean()
         means.columns = ["lymphocyte share on H&E", f"{stain} share"]
-        rows.append({"stain": stain, **concordance(axes, means, stain)})
+        rows.append({"stain": stain, **plot_correlation(axes, means, stain)})
     table = pd.DataFrame(rows)
     tables = {"ihc_concordance": table.assign(q=false_discovery(table["p"]))}
     return Section(

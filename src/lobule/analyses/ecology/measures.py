@@ -1,4 +1,4 @@
-"""Colocalisation and lymphocyte density, measured on each H&E slide and each of its ducts."""
+"""Measuring each H&E slide and each of its ducts: cutting the tissue into regions, and counting their cells."""
 
 import math
 from collections.abc import Callable
@@ -9,10 +9,10 @@ from typing import TypeVar
 import numpy as np
 import pandas as pd
 import shapely
-from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 
 from lobule.analyses.ecology import EcologySettings, Invasive, Partition
+from lobule.analyses.ecology.colocalisation import authors_code_score, morisita_horn, morisita_index
 from lobule.analyses.ecology.habitat import (
     COUNTED,
     EPITHELIAL,
@@ -21,7 +21,7 @@ from lobule.analyses.ecology.habitat import (
     STROMAL,
     Compartment,
     Habitat,
-    divide,
+    divide_tissue,
     read_cells,
     read_outlines,
 )
@@ -32,71 +32,26 @@ from lobule.cohort.manifest import Entry
 from lobule.evaluation.metrics import ratio
 from lobule.frame import Box, Window
 
-# Morisita-Horn scores, from counts per region along the last axis.
-
-DRAWS = 200
-
-
-def morisita_horn(lymphocytes: ArrayLike, epithelial: ArrayLike) -> np.ndarray:
-    """1 where both are spread alike over the regions, 0 where they share none, and NaN if either is absent."""
-    p, q = (ratio(counts, counts.sum(-1, keepdims=True)) for counts in _floats(lymphocytes, epithelial))
-    return _overlap(p, q)
-
-
-def authors_code(lymphocytes: ArrayLike, epithelial: ArrayLike) -> float:
-    """UNMaSk's scripts take shares within each region. That measures abundance, and is given only to compare."""
-    counts = np.stack(_floats(lymphocytes, epithelial))
-    counts = counts[:, counts.any(axis=0)]
-    return float(_overlap(*counts / counts.sum(axis=0)))
-
-
-def corrected(lymphocytes: ArrayLike, epithelial: ArrayLike) -> float:
-    """Morisita's own index. It pairs no cell with itself, so few cells make it noisy but don't lower it."""
-    first, second = _floats(lymphocytes, epithelial)
-    alike = sum(ratio(counts @ (counts - 1), counts.sum() * (counts.sum() - 1)) for counts in (first, second))
-    return float(ratio(2 * first @ second, alike * first.sum() * second.sum()))
-
-
-def per_region(lymphocytes: np.ndarray, epithelial: np.ndarray) -> float:
-    """Lymphocytes for each region that holds epithelium. The score's shortfall depends on this, not on the total."""
-    return lymphocytes.sum() / np.count_nonzero(epithelial)
-
-
-def count_matched(
-    lymphocytes: np.ndarray, epithelial: np.ndarray, wanted_per_region: float, seed: int
-) -> float:
-    """The mean score once lymphocytes are thinned at random. NaN if there are too few."""
-    kept = round(wanted_per_region * np.count_nonzero(epithelial))
-    if kept > lymphocytes.sum():
-        return math.nan
-    thinned = np.random.default_rng(seed).multivariate_hypergeometric(lymphocytes, kept, DRAWS)
-    return float(morisita_horn(thinned, epithelial).mean())
-
-
-def _floats(*counts: ArrayLike) -> list[np.ndarray]:
-    return [np.asarray(each, float) for each in counts]
-
-
-def _overlap(p: np.ndarray, q: np.ndarray) -> np.ndarray:
-    return ratio(2 * (p * q).sum(-1), (p**2).sum(-1) + (q**2).sum(-1))
-
-
-# The three ways to cut a compartment into regions.
-
 FINEST_GRID_UM, LONGEST_GRID = 4.0, 800
+Counts = tuple[np.ndarray, np.ndarray]
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Partitions:
+    """The three ways to cut a slide's in situ compartment into regions: by ducts, by squares, and seeded."""
+
     habitat: Habitat
     settings: EcologySettings
 
     @cached_property
     def of_cells(self) -> "Regions":
+        """The regions that the compartment's cells lie in."""
         return Regions(self, self.habitat.in_situ.xy)
 
     @cached_property
     def of_grid(self) -> "Regions":
+        """The regions that the points of `grid` lie in, for areas and maps."""
         return Regions(self, self.grid)
 
     @cached_property
@@ -108,6 +63,7 @@ class Partitions:
 
     @cached_property
     def mask(self) -> np.ndarray:
+        """Which squares of `window` lie in the in situ compartment."""
         return PolygonPainter(np.array([self.habitat.in_situ.area])).paint(self.window) > 0
 
     @cached_property
@@ -117,6 +73,7 @@ class Partitions:
 
     @cached_property
     def seeds(self) -> np.ndarray:
+        """Random points in the compartment, for the seeded partition."""
         squares = self.habitat.mm2(self.habitat.in_situ.area) / (self.settings.square_um / 1000) ** 2
         count = min(self.settings.seeds or max(round(squares), 2), len(self.grid))
         return np.random.default_rng(self.settings.seed).choice(self.grid, count, replace=False)
@@ -124,7 +81,7 @@ class Partitions:
 
 @dataclass(frozen=True)
 class Regions:
-    """The number of each position's region, under each partition."""
+    """For some positions, the number of the region that holds each, under each partition."""
 
     partitions: Partitions
     xy: np.ndarray
@@ -148,13 +105,20 @@ class Regions:
 
     @property
     def headline(self) -> np.ndarray:
+        """The partition that the settings choose."""
         return getattr(self, self.partitions.settings.headline_partition())
 
 
 def region_counts(
     regions: np.ndarray, compartment: Compartment, immune_class: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Immune and epithelial cells in each region that holds either."""
+    """The numbers of immune cells and of tumour cells in each region that holds either.
+
+    Args:
+        regions: The region of each cell of the compartment.
+        compartment: The cells.
+        immune_class: The class that counts as immune, such as LYMPHOCYTE.
+    """
     immune = compartment.classes == immune_class
     either = immune | compartment.tumour
     found, region = np.unique(regions[either], return_inverse=True)
@@ -166,13 +130,10 @@ def _nearest(seeds: np.ndarray, xy: np.ndarray) -> np.ndarray:
     return KDTree(seeds).query(xy)[1] if len(seeds) else np.zeros(len(xy), np.int64)
 
 
-# What is measured on an H&E slide and on each of its ducts.
-
-Counts = tuple[np.ndarray, np.ndarray]
-
-
 @dataclass(frozen=True)
-class Measures:
+class SlideMeasures:
+    """One slide's row of slides.csv and rows of ducts.csv. `unscored` says why it has no score, if it has none."""
+
     row: dict[str, float]
     ducts: pd.DataFrame
     counts: Counts | None
@@ -181,28 +142,32 @@ class Measures:
 
 
 def partition_names(settings: EcologySettings) -> list[str]:
+    """The partitions that can be scored with these settings."""
     return [name.value for name in Partition if settings.ducts or name != Partition.ducts]
 
 
 def too_few_ducts(habitat: Habitat, settings: EcologySettings) -> str | None:
+    """A reason to give the slide no score if it has too few ducts, and otherwise None."""
     found = len(habitat.centres)
     if settings.ducts and found < max(settings.min_ducts, 1):
         return f"{found} ducts have {settings.min_cells} epithelial cells or more; min_ducts is {settings.min_ducts}"
     return None
 
 
-def why_unscored(counts: Counts) -> str | None:
+def _why_unscored(counts: Counts) -> str | None:
     immune, epithelial = counts
     if not immune.any() or not epithelial.any():
         return "no epithelial cells" if immune.any() else "no lymphocytes"
     return "all cells lie in one region, which would always score 1" if len(immune) < 2 else None
 
 
-def score(counts: Counts) -> float:
-    return math.nan if why_unscored(counts) else float(morisita_horn(*counts))
+def colocalisation_score(counts: Counts) -> float:
+    """The Morisita-Horn score, or NaN if it would be meaningless."""
+    return math.nan if _why_unscored(counts) else float(morisita_horn(*counts))
 
 
-def measure(partitions: Partitions) -> Measures:
+def measure_slide(partitions: Partitions) -> SlideMeasures:
+    """Count a slide's cells and ducts, and score its colocalisation."""
     habitat, settings = partitions.habitat, partitions.settings
     in_situ, invasive, ducts = habitat.in_situ, habitat.invasive, _duct_rows(partitions)
     counts = {
@@ -210,12 +175,12 @@ def measure(partitions: Partitions) -> Measures:
         for name in partition_names(settings)
     }
     headline, few_ducts = counts[settings.headline_partition()], too_few_ducts(habitat, settings)
-    unscored = few_ducts or why_unscored(headline)
+    unscored = few_ducts or _why_unscored(headline)
     lymphocytes, area = (in_situ.classes == LYMPHOCYTE).sum(), habitat.mm2(in_situ.area)
     has_dcis = in_situ.tumour.any() if settings.ducts else len(in_situ.classes) > 0
     outlined = ducts["area_mm2"][ducts["status"] != FEW_CELLS]
     row = {
-        "colocalisation": math.nan if unscored else score(headline),
+        "colocalisation": math.nan if unscored else colocalisation_score(headline),
         "colocalisation_matched": math.nan,  # It needs the whole cohort's counts.
         "lymphocyte_share": (in_situ.classes == LYMPHOCYTE).mean() if has_dcis else math.nan,
         "lymphocytes": lymphocytes,
@@ -225,9 +190,12 @@ def measure(partitions: Partitions) -> Measures:
         "invasive_mm2": habitat.mm2(invasive.area),
         "analysed_mm2": area,
         "lymphocytes_per_mm2": ratio(lymphocytes, area) if has_dcis else math.nan,
-        **{f"colocalisation_{name}": math.nan if few_ducts else score(each) for name, each in counts.items()},
-        "colocalisation_corrected": math.nan if unscored else corrected(*headline),
-        "colocalisation_authors_code": math.nan if unscored else authors_code(*headline),
+        **{
+            f"colocalisation_{name}": math.nan if few_ducts else colocalisation_score(each)
+            for name, each in counts.items()
+        },
+        "colocalisation_corrected": math.nan if unscored else morisita_index(*headline),
+        "colocalisation_authors_code": math.nan if unscored else authors_code_score(*headline),
         "stromal_cells": (in_situ.classes == STROMAL).sum(),
         "other_epithelial_cells": ((in_situ.classes == EPITHELIAL) & ~in_situ.tumour).sum(),
         "invasive_cells": invasive.tumour.sum(),
@@ -235,7 +203,7 @@ def measure(partitions: Partitions) -> Measures:
         "outlined_ducts_mm2": outlined.sum(),
     }
     plain = {name: np.asarray(value).item() for name, value in row.items()}
-    return Measures(plain, ducts, None if unscored else headline, unscored)
+    return SlideMeasures(plain, ducts, None if unscored else headline, unscored)
 
 
 def _duct_rows(partitions: Partitions) -> pd.DataFrame:
@@ -271,26 +239,29 @@ def _duct_rows(partitions: Partitions) -> pd.DataFrame:
     return table.join(pd.DataFrame(regions, counted))
 
 
-# Going through a cohort's slides, with one rule for invasive regions on all of them.
-
-Result = TypeVar("Result")
-
-
 class _InvasionIsDrawn(Exception):
-    pass
+    """Raised at the first slide that has a drawn invasive region, while regions are being inferred."""
 
 
-def survey(
+def measure_cohort(
     cohort: OpenCohort,
     settings: EcologySettings,
     classes: tuple[str, ...],
     function: Callable[[Case, Partitions], Result],
     outlined: Callable[[Case], Case] = lambda case: case,
 ) -> tuple[list[tuple[Entry, Result]], bool]:
-    """Each slide's result, and whether invasion was inferred. `outlined` gives the slide that holds the outlines.
+    """Divide each slide's tissue and measure it. Return the results, and whether invasion was inferred.
 
-    Inferring only where nothing is drawn would treat pure DCIS differently from the slides it is compared with.
-    So the first drawn region starts the cohort again, which costs less than reading every file twice.
+    Invasive regions are either drawn on all slides or inferred on all. Inferring them only where nothing is drawn
+    would treat pure DCIS differently from the slides that it is compared with. So the first drawn region restarts
+    the cohort, which costs less than reading every file twice.
+
+    Args:
+        cohort: The slides.
+        settings: The analysis's settings.
+        classes: The labels of the cells to read.
+        function: What to measure on each slide.
+        outlined: Gives the slide whose outlines a slide uses. By default that is the slide itself.
     """
 
     def measured(case: Case, infer: bool) -> Result:
@@ -298,7 +269,7 @@ def survey(
         outlines = read_outlines(outlined(case), settings, mpp)
         if infer and settings.invasive == Invasive.auto and not outlines.invasive.is_empty:
             raise _InvasionIsDrawn
-        habitat = divide(*read_cells(case, settings, classes), outlines, mpp, settings, infer)
+        habitat = divide_tissue(*read_cells(case, settings, classes), outlines, mpp, settings, infer)
         return function(case, Partitions(habitat, settings))
 
     if settings.invasive != Invasive.drawn:

@@ -1,200 +1,63 @@
-"""`analysis=ecology`."""
+"""Running `analysis=ecology`: measuring the H&E slides, comparing groups, and adding any serial sections."""
 
 import math
 
-import numpy as np
 import pandas as pd
-import shapely
-from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
-from scipy.ndimage import gaussian_filter
 
 from lobule.analyses.ecology import EcologySettings, Partition
-from lobule.analyses.ecology.habitat import CLASSES, COUNTED, EPITHELIAL, LYMPHOCYTE, STROMAL
+from lobule.analyses.ecology.colocalisation import count_matched, lymphocytes_per_region
+from lobule.analyses.ecology.habitat import CLASSES
 from lobule.analyses.ecology.ihc import measure_subsets
 from lobule.analyses.ecology.measures import (
-    Measures,
     Partitions,
-    count_matched,
-    measure,
+    SlideMeasures,
+    measure_cohort,
+    measure_slide,
     partition_names,
-    per_region,
-    survey,
 )
-from lobule.analyses.ecology.serial import Part, Serial, compare_with_ck5, concordance, open_serial
+from lobule.analyses.ecology.report import MAP_LEGEND, abundance_section, slide_maps
+from lobule.analyses.ecology.serial import SerialFindings, SerialSections, compare_with_ck5, open_serial
 from lobule.analyses.findings import Excluded, Findings
 from lobule.analyses.groups.columns import PATIENT, Columns, Grouping, read_grouping
 from lobule.analyses.groups.contrast import contrast_groups
 from lobule.analyses.slides import OpenCohort, open_cohort
-from lobule.analyses.statistics import (
-    estimate_of,
-    false_discovery,
-    mean_estimate,
-    patient_means,
-    refuse_mixed_patients,
-)
+from lobule.analyses.statistics import estimate_of, mean_estimate, patient_means, refuse_mixed_patients
 from lobule.cohort.cases import Case
 from lobule.cohort.identifiers import file_stem
 from lobule.cohort.manifest import Entry
 from lobule.errors import UserError
-from lobule.evaluation.metrics import ratio
-from lobule.report.document import Section, new_figure
+from lobule.report.document import Section
 from lobule.tables import Table
 
-# A slide's tessellation, its cells and its lymphocytes' density.
-
-LEGEND = (
-    "Left: the regions of the headline score (black), ducts that count (green), ducts that don't (grey), and "
-    "invasive regions (red). Middle: the cells that count, on the seeded regions. In situ cells are green, other "
-    "epithelial cells grey, stromal cells yellow and lymphocytes blue. Right: lymphocytes' density."
-)
-SMOOTHING_UM, MOST_DOTS = 30.0, 30_000
-
-
-def slide_maps(case: Case, partitions: Partitions) -> Figure:
-    habitat, window = partitions.habitat, partitions.window
-    figure, (tessellation, dots, density) = new_figure(columns=3)
-    mm = habitat.mpp / 1000
-    left, top, right, bottom = np.array(window.corners) * mm
-    extent = (left, right, bottom, top)
-
-    tessellation.imshow(case.slide.read_window(window), extent=extent)
-    tessellation.imshow(_borders(partitions, partitions.of_grid.headline), extent=extent)
-    ducts, counted = habitat.ducts["geometry"].to_numpy(), (habitat.ducts["status"] == COUNTED).to_numpy()
-    for outlines, colour in (
-        (ducts[counted], "lime"),
-        (ducts[~counted], "grey"),
-        (habitat.invasive.area, "red"),
-    ):
-        rings = shapely.get_rings(shapely.get_parts(outlines))
-        lines = [shapely.get_coordinates(ring) * mm for ring in rings]
-        tessellation.add_collection(LineCollection(lines, colors=colour, linewidths=0.9, rasterized=True))
-
-    dots.imshow(_borders(partitions, partitions.of_grid.seeded), extent=extent, zorder=2)
-    _cells(dots, partitions, mm)
-    shown = density.imshow(_density(partitions), extent=extent, cmap="viridis", vmin=0)
-    figure.colorbar(shown, label="lymphocytes per mm²")
-    tessellation.set_title(case.entry.slide_id[:40])
-    for axes in (tessellation, dots, density):
-        axes.set(xlim=(left, right), ylim=(bottom, top), xlabel="mm")
-    return figure
-
-
-def _borders(partitions: Partitions, regions: np.ndarray) -> np.ndarray:
-    """RGBA, clear except where regions meet or end."""
-    labels = np.full(partitions.mask.shape, -1)
-    labels[partitions.mask] = regions
-    picture = np.zeros((*labels.shape, 4), np.uint8)
-    picture[:-1, :-1, 3] = 255 * (
-        (labels[:-1, :-1] != labels[1:, :-1]) | (labels[:-1, :-1] != labels[:-1, 1:])
-    )
-    return picture
-
-
-def _cells(axes: Axes, partitions: Partitions, mm: float) -> None:
-    cells = partitions.habitat.in_situ
-    step = len(cells.classes) // MOST_DOTS + 1
-    kinds = {
-        "goldenrod": cells.classes == STROMAL,
-        "grey": (cells.classes == EPITHELIAL) & ~cells.tumour,
-        "forestgreen": cells.tumour,
-        "blue": cells.classes == LYMPHOCYTE,
-    }
-    for colour, rows in kinds.items():
-        x, y = (cells.xy[rows][::step] * mm).T
-        axes.scatter(x, y, s=1.5, c=colour, linewidths=0, rasterized=True)
-
-
-def _density(partitions: Partitions) -> np.ndarray:
-    """Per area of analysed tissue, so that its edges don't look empty."""
-    cells, window, mask = partitions.habitat.in_situ, partitions.window, partitions.mask
-    columns, rows = ((cells.xy[cells.classes == LYMPHOCYTE] - window[:2]) / window.downsample).T
-    counts = np.histogram2d(rows, columns, mask.shape, ((0, window.height), (0, window.width)))[0]
-    step_um = window.downsample * partitions.habitat.mpp
-    smooth, covered = (
-        gaussian_filter(layer, max(SMOOTHING_UM / step_um, 3), mode="constant")
-        for layer in (counts, mask * 1.0)
-    )
-    return np.where(mask, ratio(smooth, covered * (step_um / 1000) ** 2), np.nan)
-
-
-# `analysis=ecology`.
-
-# The cohort's groups, from its manifest or its clinical table.
-
-MOST_PANELS = 4
-
-
-def cohort_grouping(cohort: OpenCohort, settings: EcologySettings) -> Grouping | None:
-    """Indexed by slide id. Made before any slide is measured, so that a misspelt column costs no time."""
-    if settings.group in (None, "none") or not cohort.entries:
-        return None
-    rows = [
-        {
-            **entry.extra,
-            PATIENT: entry.patient_id,
-            "label": entry.label,
-            "site": entry.site,
-            "scanner": entry.extra.get("scanner") or cohort.inventory.case(entry).slide.scanner,
-        }
-        for entry in cohort.entries
-    ]
-    frame = pd.DataFrame(rows, [entry.slide_id for entry in cohort.entries]).dropna(axis="columns", how="all")
-    frame = frame.astype("str").fillna("")
-    has_labels = "label" in frame or (cohort.clinical is not None and "label" in cohort.clinical)
-    if settings.group == "label" and not has_labels:
-        return None
-    assert settings.group
-    path = cohort.inventory.cohort.path
-    columns = Columns(Table(path, frame, {name: name for name in frame}), frame[PATIENT], cohort.clinical)
-    grouping = read_grouping(columns, frame.index.to_series(), settings.group, settings)
-    group = str(grouping.groups.name)
-    source = f"{path} (group=none measures the slides without comparing them)"
-    refuse_mixed_patients(frame[[PATIENT]].assign(**{group: grouping.groups}), group, PATIENT, source)
-    return grouping
-
-
-def abundance_section(patients: pd.DataFrame, groups: pd.Series) -> Section:
-    """The paper's check that the score is more than lymphocytes' abundance. Both have a row per patient."""
-    parts = list(patients[["lymphocyte_share", "colocalisation"]].groupby(groups, observed=True))
-    columns = min(len(parts), MOST_PANELS)
-    figure = new_figure(columns, -(-len(parts) // columns))[0]
-    table = pd.DataFrame(
-        {"group": name, **concordance(axes, part, str(name))}
-        for axes, (name, part) in zip(figure.axes, parts, strict=False)
-    )
-    for axes in figure.axes[len(parts) :]:
-        axes.remove()
-    return Section(
-        "Colocalisation against abundance",
-        "Spearman's correlation over patients, within each group.",
-        {"abundance": table.assign(q=false_discovery(table["p"]))},
-        {"abundance": figure},
-    )
-
-
-# `analysis=ecology`.
-
 HEADLINES = ["colocalisation", "colocalisation_matched", "lymphocyte_share"]
-LEAST = {"min_cells": 1, "min_ducts": 0, "square_um": 10, "seeds": 2, "matched": 1, "maps": 0, "seed": 0}
+MINIMUM_SETTINGS = {
+    "min_cells": 1,
+    "min_ducts": 0,
+    "square_um": 10,
+    "seeds": 2,
+    "matched": 1,
+    "maps": 0,
+    "seed": 0,
+}
 
 
 def run(settings: EcologySettings) -> Findings:
+    """Measure how lymphocytes and DCIS colocalise on each slide, and compare the groups of patients."""
     _check(settings)
     cohort = open_cohort(settings)
-    grouping = cohort_grouping(cohort, settings)
-    ihc = _serial(settings.ihc, "truth_ihc", cohort, settings)
-    ck5 = _serial(settings.ck5, "ck5", cohort, settings)
+    grouping = _cohort_grouping(cohort, settings)
+    ihc = _serial_sections(settings.ihc, "truth_ihc", cohort, settings)
+    ck5 = _serial_sections(settings.ck5, "ck5", cohort, settings)
     mapped = _slides_to_map(cohort.entries, grouping, settings.maps)
     maps: dict[str, Figure] = {}
 
-    def measured(case: Case, partitions: Partitions) -> Measures:
+    def measured(case: Case, partitions: Partitions) -> SlideMeasures:
         if case.entry.slide_id in mapped:
             maps[f"map_{file_stem(case.entry.slide_id)}"] = slide_maps(case, partitions)
-        return measure(partitions)
+        return measure_slide(partitions)
 
-    results, inferred = survey(cohort, settings, CLASSES, measured)
+    results, inferred = measure_cohort(cohort, settings, CLASSES, measured)
     if settings.ducts and all(found.ducts.empty for _, found in results):
         raise UserError(
             f"{cohort.inventory.cohort.path}: no shape is labelled duct. Rename yours, as in "
@@ -230,9 +93,9 @@ def run(settings: EcologySettings) -> Findings:
     elif settings.group:
         lines.append(f"No groups are compared, since '{settings.group}' doesn't give two.")
     if maps:
-        sections.append(Section("Maps", LEGEND, figures=maps))
+        sections.append(Section("Maps", MAP_LEGEND, figures=maps))
 
-    parts: list[Part] = [measure_subsets(ihc, cohort, slides, settings)] if ihc else []
+    parts: list[SerialFindings] = [measure_subsets(ihc, cohort, slides, settings)] if ihc else []
     parts += [compare_with_ck5(ck5, slides, settings)] if ck5 else []
     ducts = pd.concat({(entry.patient_id, entry.slide_id): found.ducts for entry, found in results})
     files = {"ducts": ducts.droplevel(-1).rename_axis([PATIENT, "slide_id"]).reset_index()}
@@ -257,14 +120,16 @@ def run(settings: EcologySettings) -> Findings:
 
 
 def _check(settings: EcologySettings) -> None:
-    for name, least in LEAST.items():
+    for name, least in MINIMUM_SETTINGS.items():
         if (value := getattr(settings, name)) is not None and not least <= value < math.inf:
             raise UserError(f"{name}={value} is out of range. Give a number of {least} or more.")
     if not settings.ducts and (settings.partition == Partition.ducts or settings.ck5):
         raise UserError("ducts=false goes with partition=squares or partition=seeded, and without ck5.")
 
 
-def _serial(manifest: str | None, demo: str, cohort: OpenCohort, settings: EcologySettings) -> Serial | None:
+def _serial_sections(
+    manifest: str | None, demo: str, cohort: OpenCohort, settings: EcologySettings
+) -> SerialSections | None:
     if manifest is None and cohort.is_demo and settings.ducts:
         from lobule.demo import ensure_manifest
 
@@ -282,10 +147,12 @@ def _slides_to_map(entries: list[Entry], grouping: Grouping | None, count: int) 
 
 
 def _slide_table(
-    results: list[tuple[Entry, Measures]], excluded: list[Excluded], settings: EcologySettings
+    results: list[tuple[Entry, SlideMeasures]], excluded: list[Excluded], settings: EcologySettings
 ) -> tuple[pd.DataFrame, float]:
-    """With the count-matched score, and the lymphocytes per region that it is matched to."""
-    rates = [rate for _, found in results if found.counts and (rate := per_region(*found.counts)) >= 1]
+    """The table of slides, and the number of lymphocytes per region that its count-matched score uses."""
+    rates = [
+        rate for _, found in results if found.counts and (rate := lymphocytes_per_region(*found.counts)) >= 1
+    ]
     matched, rows = settings.matched or min(rates, default=1.0), []
     for entry, found in results:
         row = {PATIENT: entry.patient_id, "slide_id": entry.slide_id, **found.row}
@@ -300,3 +167,35 @@ def _slide_table(
             )
         rows.append(row)
     return pd.DataFrame(rows), matched
+
+
+def _cohort_grouping(cohort: OpenCohort, settings: EcologySettings) -> Grouping | None:
+    """The group of each slide, by slide id, or None if there are no groups to compare.
+
+    This is read before any slide is measured, so that a misspelt column costs no time.
+    """
+    if settings.group in (None, "none") or not cohort.entries:
+        return None
+    rows = [
+        {
+            **entry.extra,
+            PATIENT: entry.patient_id,
+            "label": entry.label,
+            "site": entry.site,
+            "scanner": entry.extra.get("scanner") or cohort.inventory.case(entry).slide.scanner,
+        }
+        for entry in cohort.entries
+    ]
+    frame = pd.DataFrame(rows, [entry.slide_id for entry in cohort.entries]).dropna(axis="columns", how="all")
+    frame = frame.astype("str").fillna("")
+    has_labels = "label" in frame or (cohort.clinical is not None and "label" in cohort.clinical)
+    if settings.group == "label" and not has_labels:
+        return None
+    assert settings.group
+    path = cohort.inventory.cohort.path
+    columns = Columns(Table(path, frame, {name: name for name in frame}), frame[PATIENT], cohort.clinical)
+    grouping = read_grouping(columns, frame.index.to_series(), settings.group, settings)
+    group = str(grouping.groups.name)
+    source = f"{path} (group=none measures the slides without comparing them)"
+    refuse_mixed_patients(frame[[PATIENT]].assign(**{group: grouping.groups}), group, PATIENT, source)
+    return grouping

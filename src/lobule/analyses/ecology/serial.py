@@ -1,4 +1,4 @@
-"""Serial sections of the same patients, and their agreement with the H&E slides."""
+"""Serial sections: pairing them with their H&E slides, and checking ducts against those outlined on CK5."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -9,7 +9,7 @@ import shapely
 from matplotlib.axes import Axes
 
 from lobule.analyses.ecology import EcologySettings
-from lobule.analyses.ecology.habitat import own_ducts
+from lobule.analyses.ecology.habitat import ducts_in_extent
 from lobule.analyses.findings import Exclude, Excluded
 from lobule.analyses.slides import OpenCohort, labelled, open_cohort
 from lobule.analyses.statistics import correlation, estimate_of, false_discovery
@@ -21,12 +21,12 @@ from lobule.evaluation import Estimate
 from lobule.report.document import Section, new_figure
 from lobule.settings.training import Sides
 
-# Serial sections: a second manifest of the same patients, and its agreement with the H&E slides.
+CK5_MEASURES = {"count": ("outlined_ducts", "ck5_ducts"), "area": ("outlined_ducts_mm2", "ck5_ducts_mm2")}
 
 
 @dataclass
-class Part:
-    """What a second manifest adds to the findings. `patients` is indexed by patient."""
+class SerialFindings:
+    """What a manifest of serial sections adds to the findings. `patients` is indexed by patient."""
 
     line: str
     metrics: dict[str, Estimate]
@@ -37,14 +37,19 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Serial:
+class SerialSections:
+    """A second manifest of the same patients, with the H&E slide that each section belongs to."""
+
     cohort: OpenCohort
     sources: dict[str, Entry]
     """By slide id, the H&E slide that a section was cut beside, where that is known."""
 
 
-def open_serial(manifest: str, main: OpenCohort, settings: EcologySettings) -> Serial:
-    """Patients are spelt as in the main cohort, and those that it holds back are held back here."""
+def open_serial(manifest: str, main: OpenCohort, settings: EcologySettings) -> SerialSections:
+    """Open a manifest of serial sections, and pair each with an H&E slide of the `main` cohort.
+
+    Patient ids are spelt as in the main cohort. Patients who are left out of it are left out here too.
+    """
     on_test = settings.split == Sides.test
     cohort = open_cohort(
         replace(settings, cohort=manifest, patients=None, split=Sides.all if on_test else settings.split),
@@ -70,11 +75,11 @@ def open_serial(manifest: str, main: OpenCohort, settings: EcologySettings) -> S
         entries.append(replace(entry, patient_id=own[0].patient_id) if own else entry)
         if source:
             sources[entry.slide_id] = source
-    return Serial(replace(cohort, entries=entries), sources)
+    return SerialSections(replace(cohort, entries=entries), sources)
 
 
-def concordance(axes: Axes, pairs: pd.DataFrame, title: str) -> dict[str, float]:
-    """Plots two columns with a row per patient, and gives their rank correlation."""
+def plot_correlation(axes: Axes, pairs: pd.DataFrame, title: str) -> dict[str, float]:
+    """Draw a scatter plot of two columns with a row per patient, and return Spearman's correlation."""
     pairs = pairs.dropna()
     x, y = pairs.columns
     rho, p = correlation(pairs[x], pairs[y])
@@ -85,19 +90,17 @@ def concordance(axes: Axes, pairs: pd.DataFrame, title: str) -> dict[str, float]
     return {"patients": len(pairs), "spearman": rho, "p": p}
 
 
-# Ducts' count and area on H&E, against outlines that follow the CK5 stain of a serial section.
-
-MEASURES = {"count": ("outlined_ducts", "ck5_ducts"), "area": ("outlined_ducts_mm2", "ck5_ducts_mm2")}
-
-
-def compare_with_ck5(serial: Serial, slides: pd.DataFrame, settings: EcologySettings) -> Part:
-    on_he = slides.set_index("slide_id")[[he for he, _ in MEASURES.values()]]
+def compare_with_ck5(
+    serial: SerialSections, slides: pd.DataFrame, settings: EcologySettings
+) -> SerialFindings:
+    """Compare the count and area of ducts in the H&E table `slides` with those outlined on CK5 sections."""
+    on_he = slides.set_index("slide_id")[[he for he, _ in CK5_MEASURES.values()]]
 
     def counted(case: Case) -> dict[str, object]:
         source = serial.sources.get(case.entry.slide_id)
         if source is None or source.slide_id not in on_he.index:
             raise Exclude("CK5 section without a measured H&E slide; name it in a column section_of")
-        ducts = own_ducts(case, labelled(case, settings, "areas", "duct"))["geometry"].to_numpy()
+        ducts = ducts_in_extent(case, labelled(case, settings, "areas", "duct"))["geometry"].to_numpy()
         area = shapely.area(ducts).sum() * (case.slide.require_mpp() / 1000) ** 2
         ids = {
             "patient_id": source.patient_id,
@@ -114,8 +117,8 @@ def compare_with_ck5(serial: Serial, slides: pd.DataFrame, settings: EcologySett
         )
     patients = sections.groupby("patient_id").mean(numeric_only=True)
     (figure, panels), rows = new_figure(columns=2), []
-    for axes, (name, (he, ck5)) in zip(panels, MEASURES.items(), strict=True):
-        agreement = concordance(axes, patients[[he, ck5]], f"Duct {name}")
+    for axes, (name, (he, ck5)) in zip(panels, CK5_MEASURES.items(), strict=True):
+        agreement = plot_correlation(axes, patients[[he, ck5]], f"Duct {name}")
         axes.axline((patients[he].mean(),) * 2, slope=1, color="grey", linewidth=0.8, linestyle=":")
         r2, mse = leave_one_out(patients[he].to_numpy(), patients[ck5].to_numpy())
         rows.append(
@@ -133,7 +136,7 @@ def compare_with_ck5(serial: Serial, slides: pd.DataFrame, settings: EcologySett
         "Each patient's mean over their pairs of sections. r2 and mse are of a straight line from H&E to CK5, "
         "scored on each patient after fitting to the others. bias is H&E less CK5. The dotted line is equality."
     )
-    return Part(
+    return SerialFindings(
         f"CK5, {len(patients)} patients: Spearman's rho is {rows[0]['spearman']:.2f} for duct count and "
         f"{rows[1]['spearman']:.2f} for area.",
         {
@@ -141,7 +144,7 @@ def compare_with_ck5(serial: Serial, slides: pd.DataFrame, settings: EcologySett
             for row in table.to_dict("records")
             for name in ("spearman", "p", "r2", "mse")
         },
-        patients[[ck5 for _, ck5 in MEASURES.values()]],
+        patients[[ck5 for _, ck5 in CK5_MEASURES.values()]],
         serial.cohort.excluded,
         [Section("Ducts against CK5", text, {"ck5": table}, {"ck5": figure})],
         {"ck5_slides": sections},
@@ -149,7 +152,10 @@ def compare_with_ck5(serial: Serial, slides: pd.DataFrame, settings: EcologySett
 
 
 def leave_one_out(x: np.ndarray, y: np.ndarray) -> tuple[float, float]:
-    """R² and mean squared error. A line's left-out residual is its plain one over one less its leverage."""
+    """The leave-one-out R² and mean squared error of a straight line from x to y.
+
+    Nothing is refitted: a point's left-out residual is its ordinary residual divided by (1 - leverage).
+    """
     if len(x) < 3 or not np.ptp(x) or not np.ptp(y):
         return math.nan, math.nan
     dx, dy = x - x.mean(), y - y.mean()

@@ -7,6 +7,8 @@ from lobule.settings import Consensus, FileName, SlideAnalysisSettings
 
 @dataclass(kw_only=True)
 class GradingSettings(SlideAnalysisSettings):
+    """The settings of `analysis=grading`. docs/studies/grading.md describes them."""
+
     readers: FileName | None = None
     predictions: FileName | None = None
     order: list[str] = field(default_factory=lambda: ["1", "2", "3"])

@@ -1,4 +1,4 @@
-"""`analysis=grading`."""
+"""Running `analysis=grading`: agreement on lesions and on patients, with pictures of the worst disagreements."""
 
 import cv2
 import numpy as np
@@ -8,7 +8,7 @@ from shapely import Geometry
 from lobule.analyses.agreement.readers import CASE, Agreement, agreement_of, label_indices
 from lobule.analyses.findings import Findings
 from lobule.analyses.grading import GradingSettings
-from lobule.analyses.grading.grades import MODEL, Graded, grade_slide, open_sources, patient_reads
+from lobule.analyses.grading.grades import MODEL, SlideGrades, grade_slide, open_sources, patient_reads
 from lobule.annotations.classes import label_key
 from lobule.annotations.geometry import PolygonPainter
 from lobule.cohort.cases import Case
@@ -19,50 +19,11 @@ from lobule.frame import Box
 from lobule.palette import colour_of
 from lobule.report.document import Section
 
-# The lesions on which grades differ most.
-
-MOST_SHOWN, SIDE, MARGIN = 12, 512, 0.2
-
-
-def disagreements(
-    lesions: pd.DataFrame, readers: list[str], order: list[str], inventory: Inventory
-) -> Section:
-    """Ranked by the gap between the highest and lowest grade, then by how evenly the readers divide."""
-    indices = lesions[readers].fillna("").apply(label_indices, labels=order).astype(float)
-    ranked = lesions.assign(
-        gap=indices.max(axis=1) - indices.min(axis=1), spread=indices.var(axis=1, ddof=0).round(9)
-    )
-    ranked = ranked[ranked["gap"] > 0].sort_values(["gap", "spread"], ascending=False, kind="stable")
-    entries = {entry.slide_id: entry for entry in inventory.cohort.entries}
-    pictures = []
-    for _, lesion in ranked.head(MOST_SHOWN).iterrows():
-        grades = ", ".join(f"{reader}: {grade}" for reader, grade in lesion[readers].dropna().items())
-        picture = _outlined(inventory.case(entries[lesion["slide_id"]]), lesion["geometry"])
-        pictures.append((f"{lesion['slide_id']}, lesion {lesion['object_id']}. {grades}", picture))
-    text = (
-        f"Grades differ on {len(ranked)} of {len(lesions)} lesions, and on {(ranked['gap'] > 1).sum()} by two "
-        "or more. Each picture is scaled to its lesion."
-    )
-    table = ranked[["patient_id", "slide_id", "object_id", *readers, "area_um2"]].assign(
-        gap=ranked["gap"].astype(int)
-    )
-    return Section("The worst disagreements", text, {"disagreements": table}, pictures=pictures)
-
-
-def _outlined(case: Case, outline: Geometry) -> np.ndarray:
-    box = Box.around(outline.bounds)
-    side = round(max(box.width, box.height) * (1 + 2 * MARGIN))
-    square = Box(box.x + (box.width - side) // 2, box.y + (box.height - side) // 2, side, side)
-    picture, window = case.slide.thumbnail(SIDE, square)
-    inside = (PolygonPainter(np.array([outline])).paint(window) > 0).view(np.uint8)
-    picture[cv2.morphologyEx(inside, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) > 0] = colour_of(0)
-    return picture
-
-
-# `analysis=grading`.
+MOST_PICTURES, PICTURE_SIDE, PICTURE_MARGIN = 12, 512, 0.2
 
 
 def run(settings: GradingSettings) -> Findings:
+    """Compare the observers' grades with each other and with the model's."""
     order = list(settings.order)
     if not 2 <= len(order) == len(set(map(label_key, order))):
         raise UserError(f"order=[{listed(order)}] needs two or more grades, each once, from the lowest.")
@@ -99,7 +60,7 @@ def run(settings: GradingSettings) -> Findings:
 
     lesions = wide["lesion"].merge(lesions, on=CASE)
     if levels["lesion"].duplicated(CASE).any():
-        findings.sections.append(disagreements(lesions, readers, order, cohort.inventory))
+        findings.sections.append(_disagreements(lesions, readers, order, cohort.inventory))
     listing = lesions.drop(columns=["geometry"] if lesions["iou"].notna().any() else ["geometry", "iou"])
     findings.sections.append(Section("Lesions", tables={"lesions": listing}))
     patients = wide["patient"].drop(columns=CASE[1:])
@@ -112,14 +73,14 @@ def run(settings: GradingSettings) -> Findings:
     return findings
 
 
-def _stacked(graded: list[tuple[Entry, Graded]], part: str) -> pd.DataFrame:
+def _stacked(graded: list[tuple[Entry, SlideGrades]], part: str) -> pd.DataFrame:
     tables = (
         getattr(slide, part).assign(patient_id=e.patient_id, slide_id=e.slide_id) for e, slide in graded
     )
     return pd.concat(tables, ignore_index=True)
 
 
-def _percentiles(graded: list[tuple[Entry, Graded]]) -> pd.Series:
+def _percentiles(graded: list[tuple[Entry, SlideGrades]]) -> pd.Series:
     by_patient = pd.Series(
         [slide.percentile for _, slide in graded], [e.patient_id for e, _ in graded]
     ).groupby(level=0)
@@ -160,3 +121,41 @@ def _headline(found: Agreement) -> str:
         "; ".join(f"{what} {kappa.text}" for what, kappa in defined.items() if kappa.value is not None)
         or "undefined"
     )
+
+
+def _disagreements(
+    lesions: pd.DataFrame, readers: list[str], order: list[str], inventory: Inventory
+) -> Section:
+    """A section on the lesions whose grades differ most.
+
+    They are ranked by the gap between the highest and the lowest grade, and then by how evenly the readers divide.
+    """
+    indices = lesions[readers].fillna("").apply(label_indices, labels=order).astype(float)
+    ranked = lesions.assign(
+        gap=indices.max(axis=1) - indices.min(axis=1), spread=indices.var(axis=1, ddof=0).round(9)
+    )
+    ranked = ranked[ranked["gap"] > 0].sort_values(["gap", "spread"], ascending=False, kind="stable")
+    entries = {entry.slide_id: entry for entry in inventory.cohort.entries}
+    pictures = []
+    for _, lesion in ranked.head(MOST_PICTURES).iterrows():
+        grades = ", ".join(f"{reader}: {grade}" for reader, grade in lesion[readers].dropna().items())
+        picture = _lesion_picture(inventory.case(entries[lesion["slide_id"]]), lesion["geometry"])
+        pictures.append((f"{lesion['slide_id']}, lesion {lesion['object_id']}. {grades}", picture))
+    text = (
+        f"Grades differ on {len(ranked)} of {len(lesions)} lesions, and on {(ranked['gap'] > 1).sum()} by two "
+        "or more. Each picture is scaled to its lesion."
+    )
+    table = ranked[["patient_id", "slide_id", "object_id", *readers, "area_um2"]].assign(
+        gap=ranked["gap"].astype(int)
+    )
+    return Section("The worst disagreements", text, {"disagreements": table}, pictures=pictures)
+
+
+def _lesion_picture(case: Case, outline: Geometry) -> np.ndarray:
+    box = Box.around(outline.bounds)
+    side = round(max(box.width, box.height) * (1 + 2 * PICTURE_MARGIN))
+    square = Box(box.x + (box.width - side) // 2, box.y + (box.height - side) // 2, side, side)
+    picture, window = case.slide.thumbnail(PICTURE_SIDE, square)
+    inside = (PolygonPainter(np.array([outline])).paint(window) > 0).view(np.uint8)
+    picture[cv2.morphologyEx(inside, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) > 0] = colour_of(0)
+    return picture

@@ -7,7 +7,7 @@ from lobule.settings import AnalyseSettings, FileName
 
 @dataclass(kw_only=True)
 class Design:
-    """How groups are compared, here and in the analyses that end in such a comparison."""
+    """The settings of a comparison between groups, shared with the analyses that end in one."""
 
     order: list[FileName] = field(default_factory=list)
     strata: list[FileName] = field(default_factory=list)
@@ -18,6 +18,8 @@ class Design:
 
 @dataclass(kw_only=True)
 class GroupsSettings(Design, AnalyseSettings):
+    """The settings of `analysis=groups`. docs/groups.md describes them."""
+
     table: FileName
     value: list[FileName]
     group: FileName

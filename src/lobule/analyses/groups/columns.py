@@ -1,4 +1,4 @@
-"""The columns that a user names, from their table or else from the clinical one."""
+"""Reading the values, groups, strata and covariates that a user names, from their table or the clinical one."""
 
 from dataclasses import dataclass
 
@@ -13,20 +13,24 @@ from lobule.errors import UserError, listed
 from lobule.tables import Table, column_name
 
 PATIENT = "patient_id"
-BATCHES = ("site", "scanner", "centre", "center", "hospital", "institution", "lab", "batch")
+BATCH_COLUMNS = ("site", "scanner", "centre", "center", "hospital", "institution", "lab", "batch")
 MOST_LEVELS, MOST_RESAMPLES = 20, 10_000
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Every column comes back with a cell per row of `table`, under the name that its file gives it."""
+    """Looks up columns by name, first in `table` and then in the clinical table.
+
+    Every column is returned with a cell per row of `table`, under the name that its own file gives it. In each
+    method, `spelling` is the name as the user typed it, and `setting` is the setting that error messages name.
+    """
 
     table: Table
     patients: pd.Series
     clinical: pd.DataFrame | None
 
     def typed(self, spelling: str, setting: str) -> pd.Series:
-        """Floats if it holds only numbers, and otherwise text. NaN is missing."""
+        """A column as floats if it holds only numbers, and otherwise as text. Missing cells are NaN."""
         wanted, headers = column_name(spelling), self.table.headers
         if self._in_table(wanted):
             name = self.table.column(spelling)
@@ -40,6 +44,7 @@ class Columns:
         )
 
     def numbers(self, spelling: str, setting: str) -> pd.Series:
+        """A column that must hold numbers."""
         cells = self.typed(spelling, setting)
         if self._in_table(column_name(spelling)):
             return pd.Series(self.table.numbers(spelling), cells.index, name=cells.name)
@@ -51,6 +56,7 @@ class Columns:
         return cells
 
     def levels(self, spelling: str, setting: str) -> pd.Series:
+        """A column of a few categories, as text."""
         cells = _as_text(self.typed(spelling, setting))
         if cells.nunique() > MOST_LEVELS:
             raise UserError(
@@ -60,6 +66,7 @@ class Columns:
         return cells
 
     def covariate(self, spelling: str) -> pd.Series:
+        """A column of numbers or of categories."""
         cells = self.typed(spelling, "covariates")
         if pd.api.types.is_numeric_dtype(cells):
             return cells
@@ -67,12 +74,14 @@ class Columns:
         return self.levels(spelling, "covariates")
 
     def batches(self) -> list[pd.Series]:
+        """Every column whose name suggests a site, a scanner or another batch."""
         clinical = [] if self.clinical is None else list(self.clinical.columns)
         names = dict.fromkeys([*self.table.headers, *clinical])
         return [
             _as_text(self.typed(name, name))
             for name in names
-            if name.removesuffix("_id").removesuffix("_name").removesuffix("_model").split("_")[-1] in BATCHES
+            if name.removesuffix("_id").removesuffix("_name").removesuffix("_model").split("_")[-1]
+            in BATCH_COLUMNS
         ]
 
     def _refuse_text_among_numbers(self, cells: pd.Series, setting: str) -> None:
@@ -89,7 +98,7 @@ class Columns:
 
 @dataclass(frozen=True)
 class Grouping:
-    """`groups` has a cell per row of the table; the other frames have a row per patient."""
+    """The group of each row of a table, and each patient's strata, covariates and batches."""
 
     patients: pd.Series
     groups: pd.Series
@@ -104,6 +113,14 @@ class Grouping:
 
 
 def read_grouping(columns: Columns, slides: pd.Series, group: str, design: Design) -> Grouping:
+    """Read the groups, strata and covariates, and list the rows and patients that lack them.
+
+    Args:
+        columns: The tables to read from.
+        slides: A name for each row, to use when it is listed as left out.
+        group: The column of groups.
+        design: The settings of the comparison.
+    """
     if not 1 <= design.resamples <= MOST_RESAMPLES or design.seed < 0:
         raise UserError(f"Give resamples from 1 to {MOST_RESAMPLES:,}, and a seed of 0 or more.")
     given = columns.levels(group, "group")
@@ -142,7 +159,7 @@ def _as_text(cells: pd.Series) -> pd.Series:
 
 
 def _per_patient(traits: list[pd.Series], patients: pd.Series) -> pd.DataFrame:
-    """Numbers are averaged. A patient whose rows differ in a category gets a level of their own, "A + B"."""
+    """Reduce columns to a row per patient. Numbers are averaged, and differing categories become "A + B"."""
     table = pd.DataFrame(index=pd.Index(sorted(patients.unique()), name=PATIENT))
     for cells in traits:
         by_patient = cells.dropna().groupby(patients)

@@ -8,71 +8,11 @@ import pandas as pd
 from lobule.analyses.groups import Design
 from lobule.analyses.groups.columns import PATIENT, Grouping
 from lobule.analyses.statistics import compare_groups, estimate_of, false_discovery, group_figure, group_names
-from lobule.analyses.statistics.adjustment import logistic_model, stratified_rank_test, tracks
-from lobule.analyses.statistics.comparison import LEVEL, Sample, resampled_p
+from lobule.analyses.statistics.comparison import Sample, resampled_p
+from lobule.analyses.statistics.significance import ALPHA, is_confounded, logistic_model, stratified_rank_test
 from lobule.cohort.identifiers import file_stem
 from lobule.evaluation import Estimate
 from lobule.report.document import Section
-
-# Allowing for what else differs between the groups. `means` and `groups` have a row per patient.
-
-STRATA = ["stratum", "level", "value", "patients", "higher", "cohens_d", "cohens_d_patient", "p_patient"]
-
-
-def batch_warnings(groups: pd.Series, batches: pd.DataFrame) -> tuple[list[str], pd.DataFrame]:
-    """A warning for each column that tracks the groups, and its patients' counts."""
-    warnings, rows = [], []
-    for name in batches:
-        counts = pd.crosstab(batches[name].reindex(groups.index), groups.astype("str"))
-        if tracks(counts):
-            rows += [(name, level, group, count) for (level, group), count in counts.stack().items()]
-            warnings.append(
-                f"Warning: {name} tracks the groups, so a difference may come from staining or scanning and "
-                f"not from the tissue. Compare within it, by strata={name}."
-            )
-    return warnings, pd.DataFrame(rows, columns=["column", "level", "group", "patients"])
-
-
-def strata_table(
-    rows: pd.DataFrame, means: pd.DataFrame, groups: pd.Series, strata: pd.DataFrame
-) -> pd.DataFrame:
-    names, found = group_names(groups), []
-    for column in strata:
-        levels = strata[column].reindex(means.index)
-        for level in group_names(levels):
-            within = rows[rows[PATIENT].map(levels) == level]
-            tests = compare_groups(within, list(means.columns), str(groups.name), PATIENT)
-            found += tests.assign(stratum=column, level=level).to_dict("records")
-        if len(names) == 2:
-            found += [
-                {
-                    "stratum": column,
-                    "level": "all",
-                    "value": value,
-                    "patients": (means[value].notna() & levels.notna()).sum(),
-                    "p_patient": stratified_rank_test(means[value], groups == names[1], levels),
-                }
-                for value in means
-            ]
-    table = pd.DataFrame(found, columns=STRATA)
-    return table.assign(q_patient=false_discovery(table["p_patient"]))
-
-
-def logistic_table(means: pd.DataFrame, groups: pd.Series, covariates: pd.DataFrame) -> pd.DataFrame:
-    """Each later group against the first, with one value at a time."""
-    (reference, *others), models = groups.cat.categories, []
-    for value in means:
-        predictors = means[[value]].join(covariates.drop(columns=value, errors="ignore"))
-        for name in others:
-            model = logistic_model(groups == name, predictors[groups.isin([reference, name])])
-            models.append(pd.DataFrame({"value": value, "group": name, **model}))
-    table = pd.concat(models, ignore_index=True)
-    tested = table["p_likelihood_ratio"].where(table["term"] == table["value"])
-    table.insert(len(table.columns) - 1, "q", false_discovery(tested))
-    return table
-
-
-# The comparison of independent groups, as metrics and sections of a report.
 
 # Figures, resamplings and summary lines are for the first values only, so that hundreds stay quick to test.
 MOST_DETAILED = 8
@@ -80,16 +20,31 @@ METRICS = (
     *("p_patient", "q_patient", "p_slide", "cohens_d", "cohens_d_patient", "patients", "slides"),
     *("one_slide_significant", "one_slide_median_p", "size_matched_significant", "size_matched_median_p"),
 )
+STRATA_COLUMNS = [
+    "stratum",
+    "level",
+    "value",
+    "patients",
+    "higher",
+    "cohens_d",
+    "cohens_d_patient",
+    "p_patient",
+]
 
 
 @dataclass
-class Contrast:
+class GroupComparison:
+    """What a comparison of groups adds to the findings: lines of the summary, metrics and sections."""
+
     lines: list[str] = field(default_factory=list)
     metrics: dict[str, Estimate] = field(default_factory=dict)
     sections: list[Section] = field(default_factory=list)
 
     def record(self, table: pd.DataFrame, names: tuple[str, ...]) -> None:
-        """From a row per value. The first value's metrics also go under the bare names."""
+        """Add the columns `names` of a table with a row per value to the metrics, as NAME/VALUE.
+
+        The first value's metrics are also added under the bare names.
+        """
         for position, row in enumerate(table.to_dict("records")):
             for name in (name for name in names if name in row):
                 found = estimate_of(
@@ -100,8 +55,8 @@ class Contrast:
                     self.metrics[name] = found
 
 
-def contrast_groups(measured: pd.DataFrame, grouping: Grouping, design: Design) -> Contrast:
-    """`measured` has a column per value, and some or all of the rows of `grouping`."""
+def contrast_groups(measured: pd.DataFrame, grouping: Grouping, design: Design) -> GroupComparison:
+    """Compare the groups on each column of `measured`, which has some or all of the rows of `grouping`."""
     values, group, names = list(measured.columns), str(grouping.groups.name), grouping.names
     rows = pd.concat(
         [measured, grouping.groups, grouping.patients.rename(PATIENT)], axis="columns", join="inner"
@@ -112,12 +67,12 @@ def contrast_groups(measured: pd.DataFrame, grouping: Grouping, design: Design) 
         pd.DataFrame([_resampled(Sample.of(rows, value, group, PATIENT), design) for value in detailed])
     )
 
-    found = Contrast([_sentence(row) for row in tests.head(MOST_DETAILED).to_dict("records")])
+    found = GroupComparison([_sentence(row) for row in tests.head(MOST_DETAILED).to_dict("records")])
     found.record(tests, METRICS)
     if len(values) > 1:
-        passed = (tests["q_patient"] < LEVEL).sum()
+        passed = (tests["q_patient"] < ALPHA).sum()
         found.lines.append(
-            f"{passed} of {len(values)} values differ at a false-discovery rate of {LEVEL:.0%}."
+            f"{passed} of {len(values)} values differ at a false-discovery rate of {ALPHA:.0%}."
         )
     method = "Kruskal-Wallis test. Tests of each pair of groups follow."
     if len(names) == 2:
@@ -128,7 +83,7 @@ def contrast_groups(measured: pd.DataFrame, grouping: Grouping, design: Design) 
             f"p_patient compares patient means by the {method} p_slide treats a patient's slides as independent, "
             "which they are not, and is given only for comparison with published figures.\n\n"
             f"one_slide_significant is the share of {design.resamples} draws of one slide per patient with "
-            f"p < {LEVEL}. size_matched_significant is the same for groups cut to the size of the smallest.",
+            f"p < {ALPHA}. size_matched_significant is the same for groups cut to the size of the smallest.",
             {"comparisons": tests}
             | ({"pairs": _pairs(rows, values, group, names)} if len(names) > 2 else {}),
             {f"groups_{file_stem(value)}": group_figure(rows, value, group, PATIENT) for value in detailed},
@@ -138,23 +93,24 @@ def contrast_groups(measured: pd.DataFrame, grouping: Grouping, design: Design) 
     return found
 
 
-def _adjust(found: Contrast, rows: pd.DataFrame, values: list[str], grouping: Grouping) -> None:
+def _adjust(found: GroupComparison, rows: pd.DataFrame, values: list[str], grouping: Grouping) -> None:
+    """Add the warnings about batches, the stratified tests and the logistic models."""
     group = str(grouping.groups.name)
     patients = rows.dropna(subset=group).dropna(subset=values, how="all").groupby(PATIENT)
     means, groups = patients[values].mean(), patients[group].first()
-    warnings, counts = batch_warnings(groups, grouping.batches)
+    warnings, counts = _batch_warnings(groups, grouping.batches)
     if warnings:
         found.lines += warnings
         found.sections.append(Section("Sites and scanners", "\n\n".join(warnings), {"batches": counts}))
     if len(grouping.strata.columns):
-        table = strata_table(rows, means, groups, grouping.strata)
+        table = _strata_table(rows, means, groups, grouping.strata)
         text = "The level 'all' is van Elteren's test, which ranks patients only within their stratum."
         found.sections.append(Section("Strata", text, {"strata": table}))
         for column, part in table[table["level"] == "all"].groupby("stratum"):
             name = f"p_stratified/{column}"
             found.record(part.rename(columns={"p_patient": name}), (name,))
     if len(grouping.covariates.columns):
-        table = logistic_table(means, groups, grouping.covariates)
+        table = _logistic_table(means, groups, grouping.covariates)
         text = (
             f"A model for each value, with a row per patient. Odds are those of the group named against "
             f"{grouping.names[0]}, per standard deviation of a number."
@@ -170,7 +126,7 @@ def _adjust(found: Contrast, rows: pd.DataFrame, values: list[str], grouping: Gr
 def _resampled(sample: Sample, design: Design) -> dict[str, float]:
     summary = {}
     for name, p in resampled_p(sample, design.resamples, design.seed).items():
-        summary[f"{name}_significant"] = (p.dropna() < LEVEL).mean()
+        summary[f"{name}_significant"] = (p.dropna() < ALPHA).mean()
         summary[f"{name}_median_p"] = p.dropna().median()
     return summary
 
@@ -195,3 +151,57 @@ def _sentence(row: dict) -> str:
         f"{row['value']}: p = {row['p_patient']:.3g} over {row['patients']} patients "
         f"(over {row['slides']} slides, p = {row['p_slide']:.3g}{effect}){higher}."
     )
+
+
+def _batch_warnings(groups: pd.Series, batches: pd.DataFrame) -> tuple[list[str], pd.DataFrame]:
+    """A warning for each batch column that is confounded with the groups, and its counts of patients."""
+    warnings, rows = [], []
+    for name in batches:
+        counts = pd.crosstab(batches[name].reindex(groups.index), groups.astype("str"))
+        if is_confounded(counts):
+            rows += [(name, level, group, count) for (level, group), count in counts.stack().items()]
+            warnings.append(
+                f"Warning: {name} tracks the groups, so a difference may come from staining or scanning and "
+                f"not from the tissue. Compare within it, by strata={name}."
+            )
+    return warnings, pd.DataFrame(rows, columns=["column", "level", "group", "patients"])
+
+
+def _strata_table(
+    rows: pd.DataFrame, means: pd.DataFrame, groups: pd.Series, strata: pd.DataFrame
+) -> pd.DataFrame:
+    """The tests within each level of each stratum, and over all levels. Only `rows` has a row per slide."""
+    names, found = group_names(groups), []
+    for column in strata:
+        levels = strata[column].reindex(means.index)
+        for level in group_names(levels):
+            within = rows[rows[PATIENT].map(levels) == level]
+            tests = compare_groups(within, list(means.columns), str(groups.name), PATIENT)
+            found += tests.assign(stratum=column, level=level).to_dict("records")
+        if len(names) == 2:
+            found += [
+                {
+                    "stratum": column,
+                    "level": "all",
+                    "value": value,
+                    "patients": (means[value].notna() & levels.notna()).sum(),
+                    "p_patient": stratified_rank_test(means[value], groups == names[1], levels),
+                }
+                for value in means
+            ]
+    table = pd.DataFrame(found, columns=STRATA_COLUMNS)
+    return table.assign(q_patient=false_discovery(table["p_patient"]))
+
+
+def _logistic_table(means: pd.DataFrame, groups: pd.Series, covariates: pd.DataFrame) -> pd.DataFrame:
+    """A logistic model for each value and each group but the first, which is the reference."""
+    (reference, *others), models = groups.cat.categories, []
+    for value in means:
+        predictors = means[[value]].join(covariates.drop(columns=value, errors="ignore"))
+        for name in others:
+            model = logistic_model(groups == name, predictors[groups.isin([reference, name])])
+            models.append(pd.DataFrame({"value": value, "group": name, **model}))
+    table = pd.concat(models, ignore_index=True)
+    tested = table["p_likelihood_ratio"].where(table["term"] == table["value"])
+    table.insert(len(table.columns) - 1, "q", false_discovery(tested))
+    return table

@@ -1,17 +1,17 @@
-"""`analysis=groups`."""
+"""Running `analysis=groups`: comparing groups of patients on the columns of one table."""
 
 import pandas as pd
 
 from lobule.analyses.findings import Excluded, Findings
 from lobule.analyses.groups import GroupsSettings
 from lobule.analyses.groups.columns import PATIENT, Columns, Grouping, read_grouping
-from lobule.analyses.groups.contrast import MOST_DETAILED, Contrast, contrast_groups
+from lobule.analyses.groups.contrast import MOST_DETAILED, GroupComparison, contrast_groups
 from lobule.analyses.statistics import (
-    compare_within,
+    compare_paired,
+    means_by_condition,
     paired_figure,
     patient_means,
     refuse_mixed_patients,
-    side_by_side,
 )
 from lobule.cohort.identifiers import file_stem, one_spelling, read_patient_rows
 from lobule.cohort.patients import read_patients
@@ -20,6 +20,7 @@ from lobule.report.document import Section
 
 
 def run(settings: GroupsSettings) -> Findings:
+    """Read the table, and compare its groups between patients or, with `paired`, within them."""
     if settings.patient_column and not settings.patients:
         raise UserError(
             "patient_column names a column of the clinical table, so give that as patients=FILE. "
@@ -70,7 +71,7 @@ def run(settings: GroupsSettings) -> Findings:
 
 def _paired(
     rows: pd.DataFrame, values: list[str], grouping: Grouping, settings: GroupsSettings
-) -> tuple[Contrast, pd.DataFrame, list[Excluded]]:
+) -> tuple[GroupComparison, pd.DataFrame, list[Excluded]]:
     group, names = str(grouping.groups.name), grouping.names
     if len(names) != 2 or settings.strata or settings.covariates:
         raise UserError(
@@ -81,9 +82,9 @@ def _paired(
         raise UserError(
             f"{settings.table}: under two patients have rows in both groups. Leave out paired=true."
         )
-    tests = compare_within(rows, values, group, PATIENT)
-    wide = {value: side_by_side(rows, value, group, PATIENT) for value in values}
-    found = Contrast(
+    tests = compare_paired(rows, values, group, PATIENT)
+    wide = {value: means_by_condition(rows, value, group, PATIENT) for value in values}
+    found = GroupComparison(
         [
             f"{row.value}: p = {row.p_patient:.3g} within {row.patients} patients; the mean is "
             f"{row.mean_first:.3g} in {row.first} and {row.mean_second:.3g} in {row.second}."

@@ -14,6 +14,8 @@ CLUSTER_COUNTS = (2, 3, 4, 5)
 
 @dataclass(kw_only=True)
 class InertiaSettings(SlideAnalysisSettings):
+    """The settings of `analysis=inertia`. docs/studies/inertia.md describes them."""
+
     group: str = "label"
     positive: list[str] | None = None
     clusters: int = 5
@@ -25,6 +27,7 @@ class InertiaSettings(SlideAnalysisSettings):
     min_area_um2: float = 5000.0
 
     def check(self) -> None:
+        """Raise `UserError` for a setting that is out of range."""
         for key, valid, wanted in (
             ("clusters", self.clusters in CLUSTER_COUNTS, "from 2 to 5"),
             ("majority", self.majority in range(1, 16, 2), "odd, from 1 to 15"),

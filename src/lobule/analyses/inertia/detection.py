@@ -1,4 +1,7 @@
-"""Detecting cancer from the two inertias, by a rule that is fitted on training patients and scored on the rest."""
+"""Detecting cancer from the two inertias, by a rule that is fitted on training patients and scored on the rest.
+
+The rule has a threshold on each inertia. One quadrant of their plane is called normal, and the rest cancer.
+"""
 
 from dataclasses import dataclass
 from itertools import product
@@ -17,22 +20,71 @@ from lobule.evaluation import Counts, Estimate, Scorer, Tallies, estimate
 from lobule.evaluation.metrics import auc, ratio
 from lobule.tables import is_missing
 
-# The two-threshold rule: one quadrant of the plane is called normal, and the rest cancer.
-
+USUAL_POSITIVES, DEMO_POSITIVE = ("cancer", "malignant"), "adjacent"
 MOST_THRESHOLDS = 48
 # Among equally good ways to widen the quadrant, the one that leans most on a single threshold wins.
 TIE_BREAK = 1e-6
 
 
+def diagnoses(cohort: OpenCohort, settings: InertiaSettings) -> pd.Series:
+    """Each patient's diagnosis, indexed by patient.
+
+    If any patient has one, those with none or with several are added to `cohort.excluded`.
+    """
+    given = _column(cohort, settings.group)
+    given = one_spelling(given[~is_missing(given)])
+    found = given.groupby(level=0).unique()
+    for patient in dict.fromkeys(entry.patient_id for entry in cohort.entries) if len(found) else ():
+        if len(names := found.get(patient, ())) != 1:
+            problem = (
+                f"slides differ in {settings.group} ({listed(names)})"
+                if len(names)
+                else f"no {settings.group}"
+            )
+            cohort.excluded.append(Excluded(patient, "", f"measured, but not compared: {problem}"))
+    return given[given.groupby(level=0).transform("nunique") == 1].groupby(level=0).first()
+
+
+def cancer_diagnoses(groups: pd.Series, settings: InertiaSettings, synthetic: bool) -> list[str]:
+    """The diagnoses that count as cancer, spelt as in the cohort."""
+    known = {match_key(name): name for name in sorted(groups.unique())}
+    if unknown := [name for name in settings.positive or () if match_key(name) not in known]:
+        raise UserError(
+            f"positive: no patient's {settings.group} is {listed(unknown)}. "
+            f"Choose from: {listed(known.values()) or 'nothing, so set group=COLUMN'}."
+        )
+    wanted = settings.positive or ([*USUAL_POSITIVES, DEMO_POSITIVE] if synthetic else USUAL_POSITIVES)
+    return [name for key, name in known.items() if key in map(match_key, wanted)]
+
+
+def _column(cohort: OpenCohort, name: str) -> pd.Series:
+    patients = [entry.patient_id for entry in cohort.entries]
+    rows = [{"label": entry.label, "site": entry.site, **entry.extra} for entry in cohort.entries]
+    manifest = pd.DataFrame(rows, patients, columns=None if rows else ["label"])
+    tables = [manifest] if cohort.clinical is None else [cohort.clinical.reindex(patients), manifest]
+    columns = {column: table[column] for table in reversed(tables) for column in table}
+    key = "_".join(match_key(name).split())
+    if key not in columns:
+        raise UserError(
+            f"group: neither the manifest nor the patients' table has a column '{name}'. "
+            f"Choose from: {listed(columns)}."
+        )
+    cells = columns[key].dropna()
+    return cells.map(lambda cell: f"{cell:g}" if isinstance(cell, float) else cell).astype("str")
+
+
 @dataclass(frozen=True)
 class Quadrants:
-    """Nested quadrants, each a point of the ROC curve. Quadrant s holds what is `signs * values <= limits[s]`."""
+    """A series of growing quadrants, each of which is a point of the ROC curve.
+
+    Quadrant s holds the patients for whom `signs * values <= limits[s]`.
+    """
 
     signs: np.ndarray
     limits: np.ndarray
 
     def scores(self, values: np.ndarray) -> np.ndarray:
-        """The first quadrant that holds each row. The higher, the more like cancer."""
+        """The index of the first quadrant that holds each patient. A higher score is more like cancer."""
         return (values[:, None] * self.signs <= self.limits).all(axis=2).argmax(axis=1)
 
     def best(self, values: np.ndarray, cancer: np.ndarray) -> int:
@@ -44,18 +96,19 @@ class Quadrants:
 
 
 def fit_quadrants(values: np.ndarray, cancer: np.ndarray) -> Quadrants:
-    """The corner, and the order of moving the thresholds, that give these patients the highest AUC."""
-    fits = [_widened(values, cancer, np.array(signs)) for signs in product((1, -1), repeat=2)]
+    """Find the corner, and the order of moving the thresholds, that give these patients the highest AUC."""
+    fits = [_best_path(values, cancer, np.array(signs)) for signs in product((1, -1), repeat=2)]
     return max(fits, key=lambda fit: fit[0])[1]
 
 
-def _widened(values: np.ndarray, cancer: np.ndarray, signs: np.ndarray) -> tuple[float, Quadrants]:
-    """Dynamic programming over pairs of thresholds.
+def _best_path(values: np.ndarray, cancer: np.ndarray, signs: np.ndarray) -> tuple[float, Quadrants]:
+    """The best series of quadrants from one corner, by dynamic programming over pairs of thresholds.
 
-    A step gains the normal patients that it takes in times the cancers still outside, which sums to Mann-Whitney's U.
+    Each step gains the normal patients that it takes in, times the cancers that are still outside. The gains sum to
+    the Mann-Whitney U, which is returned too.
     """
     signed = (values * signs).T
-    cuts = [_cuts(column) for column in signed]
+    cuts = [_candidate_thresholds(column) for column in signed]
     across, up = (column <= cut[:, None] for column, cut in zip(signed, cuts, strict=True))
     normals, cancers = (across[:, rows].astype(float) @ up[:, rows].T for rows in (~cancer, cancer))
 
@@ -75,7 +128,7 @@ def _widened(values: np.ndarray, cancer: np.ndarray, signs: np.ndarray) -> tuple
     return best[path[0]][0], Quadrants(signs, limits)
 
 
-def _cuts(column: np.ndarray) -> np.ndarray:
+def _candidate_thresholds(column: np.ndarray) -> np.ndarray:
     """Halfway between neighbouring values, from a threshold that none passes to one that all do."""
     distinct = np.unique(column)
     middles = (distinct[1:] + distinct[:-1]) / 2
@@ -84,11 +137,10 @@ def _cuts(column: np.ndarray) -> np.ndarray:
     return np.array([-np.inf, *middles, np.inf])
 
 
-# The two-threshold rule, fitted on training patients and scored on the rest.
-
-
 @dataclass(frozen=True)
 class Detection:
+    """The cross-validated results of the rule. `thresholds` has each fold's fitted rule."""
+
     metrics: dict[str, Estimate]
     scored: pd.DataFrame
     """The held-out patients, with `score` (comparable within a fold) and `called_cancer`."""
@@ -96,7 +148,13 @@ class Detection:
 
 
 def detect(patients: pd.DataFrame, columns: list[str], test_only: bool = False) -> Detection | None:
-    """`patients` have `patient_id`, `fold`, `cancer` and the two `columns`. None if no fold can be fitted."""
+    """Cross-validate the two-threshold rule. Returns None if no fold can be fitted.
+
+    Args:
+        patients: A row per patient, with `patient_id`, `fold`, `cancer` and the two inertias.
+        columns: The names of the inertias of epithelium and of stroma.
+        test_only: Whether to score only the sealed test patients.
+    """
     values, cancer, folds = patients[columns].to_numpy(), patients["cancer"].to_numpy(bool), patients["fold"]
     scored, rules = [], []
     for fold in in_order(set(folds) & {TEST} if test_only else set(folds)):
@@ -126,7 +184,7 @@ def detect(patients: pd.DataFrame, columns: list[str], test_only: bool = False) 
 
 
 def _by_class(cancer: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """A one for each patient, in (patient, not cancer or cancer, score)."""
+    """One-hot counts of shape (patient, not cancer or cancer, score)."""
     counts = np.zeros((len(cancer), 2, max(scores.max(), 1) + 1))
     counts[np.arange(len(cancer)), cancer.astype(int), scores] = 1
     return counts
@@ -136,52 +194,3 @@ def _rates(counts: Counts) -> dict[str, np.ndarray]:
     calls = counts["called_cancer"]
     right = ratio(np.diagonal(calls, axis1=1, axis2=2), calls.sum(axis=2))
     return {"sensitivity": right[:, 1], "specificity": right[:, 0]}
-
-
-# Each patient's diagnosis, and which diagnoses are cancer.
-
-USUAL_POSITIVES, DEMO_POSITIVE = ("cancer", "malignant"), "adjacent"
-
-
-def diagnoses(cohort: OpenCohort, settings: InertiaSettings) -> pd.Series:
-    """Indexed by patient. Where others have a diagnosis, a patient with none or two is listed as left out."""
-    given = _column(cohort, settings.group)
-    given = one_spelling(given[~is_missing(given)])
-    found = given.groupby(level=0).unique()
-    for patient in dict.fromkeys(entry.patient_id for entry in cohort.entries) if len(found) else ():
-        if len(names := found.get(patient, ())) != 1:
-            problem = (
-                f"slides differ in {settings.group} ({listed(names)})"
-                if len(names)
-                else f"no {settings.group}"
-            )
-            cohort.excluded.append(Excluded(patient, "", f"measured, but not compared: {problem}"))
-    return given[given.groupby(level=0).transform("nunique") == 1].groupby(level=0).first()
-
-
-def positives(groups: pd.Series, settings: InertiaSettings, synthetic: bool) -> list[str]:
-    """As the cohort spells them."""
-    known = {match_key(name): name for name in sorted(groups.unique())}
-    if unknown := [name for name in settings.positive or () if match_key(name) not in known]:
-        raise UserError(
-            f"positive: no patient's {settings.group} is {listed(unknown)}. "
-            f"Choose from: {listed(known.values()) or 'nothing, so set group=COLUMN'}."
-        )
-    wanted = settings.positive or [*USUAL_POSITIVES, *[DEMO_POSITIVE] * synthetic]
-    return [name for key, name in known.items() if key in map(match_key, wanted)]
-
-
-def _column(cohort: OpenCohort, name: str) -> pd.Series:
-    patients = [entry.patient_id for entry in cohort.entries]
-    rows = [{"label": entry.label, "site": entry.site, **entry.extra} for entry in cohort.entries]
-    manifest = pd.DataFrame(rows, patients, columns=None if rows else ["label"])
-    tables = [manifest] if cohort.clinical is None else [cohort.clinical.reindex(patients), manifest]
-    columns = {column: table[column] for table in reversed(tables) for column in table}
-    key = "_".join(match_key(name).split())
-    if key not in columns:
-        raise UserError(
-            f"group: neither the manifest nor the patients' table has a column '{name}'. "
-            f"Choose from: {listed(columns)}."
-        )
-    cells = columns[key].dropna()
-    return cells.map(lambda cell: f"{cell:g}" if isinstance(cell, float) else cell).astype("str")

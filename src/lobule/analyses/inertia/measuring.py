@@ -1,4 +1,8 @@
-"""A slide's inertia: the spread of colours in its epithelium and in its stroma."""
+"""Measuring a slide's inertia: the spread of colours in its epithelium and in its stroma.
+
+The slide's outlines become a map of tiles, which is smoothed and cleaned. The colours under each compartment's
+tiles are then counted block by block, and clustered by k-means.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -22,11 +26,19 @@ from lobule.errors import UserError, listed
 from lobule.frame import Window
 from lobule.slides import Tissue
 
-# K-means on colours. Pixels of one colour always share a cluster, so each colour is kept once, with its count.
-
-STARTS, ITERATIONS = 10, 300
-# The starts compete on a histogram of at most this many bins, and only the winner sees every colour.
+KMEANS_STARTS, KMEANS_ITERATIONS = 10, 300
+# K-means starts run on a histogram of at most this many bins. Only the best is then refined on every colour.
 MOST_BINS, POLISHING_STEPS = 1500, 2
+CLASSES = ("epithelium", "stroma", "other")
+COMPARTMENTS = {"epithelium": 1, "stroma": 2}
+OTHER = 3
+# A tile whose mean colour is tinted less than this against the glass holds next to no tissue.
+FAINTEST_TILE = 9
+# A stray tile is this many times nearer in colour to another tissue than to its own. At 1, the clean-up would
+# remove up to half of a correctly labelled stroma: whatever is dense or rich in cells.
+STRAY_DISTANCE_RATIO = 4
+MOST_TILES = 16_000_000
+BLOCK = 2048
 
 
 def _packed(rgb: np.ndarray) -> np.ndarray:
@@ -34,31 +46,36 @@ def _packed(rgb: np.ndarray) -> np.ndarray:
     return red << 16 | green << 8 | blue
 
 
-def nearest(rgb: np.ndarray, centres: np.ndarray) -> np.ndarray:
+def nearest_centre(rgb: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """The index of the cluster centre that is nearest to each colour."""
     return vq(np.asarray(rgb, float), centres, check_finite=False)[0]
 
 
 @dataclass(frozen=True)
-class Clusters:
-    """From the darkest to the lightest. `inertia` is every pixel's squared distance to its centre, summed."""
+class ColourClusters:
+    """K-means centres, from the darkest to the lightest. `inertia` sums every pixel's squared distance to its own."""
 
     centres: np.ndarray
     inertia: float
 
 
 @dataclass(frozen=True)
-class Colours:
-    """The number of pixels of each colour, indexed by 0xRRGGBB. Those of a slide's blocks add up."""
+class ColourCounts:
+    """The number of pixels of each colour, indexed by 0xRRGGBB. The counts of a slide's blocks can be added.
+
+    Pixels of one colour always share a cluster, so k-means needs each colour only once, weighted by its count.
+    """
 
     counts: pd.Series
 
     @classmethod
-    def of(cls, rgb: np.ndarray, mask: np.ndarray | slice = slice(None)) -> "Colours":
+    def of(cls, rgb: np.ndarray, mask: np.ndarray | slice = slice(None)) -> "ColourCounts":
+        """Count the colours of an image, or of the pixels that `mask` selects."""
         colours, counts = np.unique(_packed(rgb)[mask], return_counts=True)
         return cls(pd.Series(counts, colours, dtype=float))
 
-    def __add__(self, other: "Colours") -> "Colours":
-        return Colours(self.counts.add(other.counts, fill_value=0))
+    def __add__(self, other: "ColourCounts") -> "ColourCounts":
+        return ColourCounts(self.counts.add(other.counts, fill_value=0))
 
     @property
     def pixels(self) -> int:
@@ -68,16 +85,17 @@ class Colours:
     def rgb(self) -> np.ndarray:
         return (self.counts.index.to_numpy()[:, None] >> [16, 8, 0] & 255).astype(float)
 
-    def cluster(self, k: int) -> Clusters:
+    def cluster(self, k: int) -> ColourClusters:
+        """Run k-means with `k` clusters."""
         centres, weights = self.rgb, self.counts.to_numpy()
         if len(centres) > k:
             means, sizes = self._histogram
-            search = KMeans(k, n_init=STARTS, max_iter=ITERATIONS, random_state=0)
+            search = KMeans(k, n_init=KMEANS_STARTS, max_iter=KMEANS_ITERATIONS, random_state=0)
             centres = search.fit(means, sample_weight=sizes).cluster_centers_
             for _ in range(POLISHING_STEPS):
-                centres, _ = self._means(nearest(self.rgb, centres))
+                centres, _ = self._means(nearest_centre(self.rgb, centres))
         centres = centres[np.argsort(centres.sum(axis=1))]
-        return Clusters(centres, float(weights @ vq(self.rgb, centres, check_finite=False)[1] ** 2))
+        return ColourClusters(centres, float(weights @ vq(self.rgb, centres, check_finite=False)[1] ** 2))
 
     @cached_property
     def _histogram(self) -> tuple[np.ndarray, np.ndarray]:
@@ -96,21 +114,12 @@ class Colours:
         return sums[sizes > 0] / sizes[sizes > 0, None], sizes[sizes > 0]
 
 
-# A slide as a grid of tiles, each of one class.
-
-CLASSES = ("epithelium", "stroma", "other")
-COMPARTMENTS = {"epithelium": 1, "stroma": 2}
-OTHER = 3
-# A tile whose mean colour is tinted less than this against the glass holds next to no tissue.
-FAINTEST_TILE = 9
-# At 1, the clean-up would take up to half of a correctly labelled stroma: whatever is dense or rich in cells.
-NEARER = 4
-MOST_TILES = 16_000_000
-
-
 @dataclass(frozen=True)
 class TileMap:
-    """`classes` has a position in CLASSES + 1 for each pixel of `grid`, and 0 where nothing is labelled."""
+    """A slide as a grid of tiles, each of one class.
+
+    `classes` has a value for each pixel of `grid`: 1 plus its position in CLASSES, or 0 where nothing is labelled.
+    """
 
     classes: np.ndarray
     grid: Window
@@ -142,7 +151,10 @@ class TileMap:
         return cls(classes, grid)
 
     def by_majority(self, side: int) -> "TileMap":
-        """A tie keeps the tile's own class. Unlabelled tiles neither vote nor change."""
+        """Apply a majority filter of `side` tiles.
+
+        A tie keeps the tile's own class. Unlabelled tiles neither vote nor change.
+        """
         members = [(self.classes == index).view(np.uint8) for index in range(1, len(CLASSES) + 1)]
         votes = [
             cv2.boxFilter(member, cv2.CV_16U, (side, side), normalize=False, borderType=cv2.BORDER_CONSTANT)
@@ -158,7 +170,7 @@ class TileMap:
         Any compartment splits in two, so a tile of the smaller cluster becomes `other` only if it looks much
         more like the other compartment, or like glass, than like the larger cluster.
         """
-        # First, since there may be more of it than of the tissue that it was taken for.
+        # Glass goes first, since there may be more of it than of the tissue that it was mistaken for.
         glass, on_tissue = tissue.glass, TileMap(tissue.mask, tissue.window).under(self.grid)
         # The tissue mask includes lumens and fat, which have no colours to measure.
         is_bare = ~on_tissue | ~(glass.tinted(rgb, FAINTEST_TILE) | glass.shaded(rgb))
@@ -166,15 +178,17 @@ class TileMap:
         masks = [classes == index for index in COMPARTMENTS.values()]
         if not all(mask.any() for mask in masks):
             return replace(self, classes=classes)
-        halves = [Colours.of(rgb, mask).cluster(2).centres for mask in masks]
-        members = [nearest(rgb[mask], centres) for mask, centres in zip(masks, halves, strict=True)]
+        halves = [ColourCounts.of(rgb, mask).cluster(2).centres for mask in masks]
+        members = [nearest_centre(rgb[mask], centres) for mask, centres in zip(masks, halves, strict=True)]
         larger = [np.bincount(member).argmax() for member in members]
         typical = np.array(
             [*(centres[half] for centres, half in zip(halves, larger, strict=True)), glass.colour]
         )
         for own, mask in enumerate(masks):
             distances = cdist(rgb[mask], typical)
-            stray = (members[own] != larger[own]) & (distances.min(axis=1) * NEARER < distances[:, own])
+            stray = (members[own] != larger[own]) & (
+                distances.min(axis=1) * STRAY_DISTANCE_RATIO < distances[:, own]
+            )
             classes[mask] = np.where(stray, OTHER, classes[mask])
         return replace(self, classes=classes)
 
@@ -191,28 +205,30 @@ class TileMap:
         return band.take(columns, axis=1, mode="clip")
 
 
-# One slide's inertia, read block by block.
-
-BLOCK = 2048
-
-
 @dataclass(frozen=True)
-class Compartment:
-    """`pixels` are those left by the clean-up. `halves` are its two centres, if it removed the lighter."""
+class CompartmentInertia:
+    """One compartment's clusters, for each number of clusters.
+
+    `pixels` are those that the clean-up left, and `removed` is the share that it took. With cleanup=lighter,
+    `halves` has the centres of the darker and the lighter half.
+    """
 
     pixels: int
     removed: float
     halves: np.ndarray | None
-    clusters: dict[int, Clusters]
+    clusters: dict[int, ColourClusters]
 
 
 @dataclass(frozen=True)
-class Measured:
+class SlideInertia:
+    """The inertia of a slide's epithelium and stroma. `pixels` is the size of the whole image."""
+
     mpp: float
     pixels: int
-    compartments: dict[str, Compartment]
+    compartments: dict[str, CompartmentInertia]
 
     def row(self, k: int, pixel_um: float) -> dict[str, Any]:
+        """The slide's row of inertia.csv for `k` clusters."""
         row: dict[str, Any] = {"clusters": k, "mpp": self.mpp}
         for name, part in self.compartments.items():
             inertia = part.clusters[k].inertia
@@ -227,7 +243,7 @@ class Measured:
 
 
 def tile_maps(case: Case, settings: InertiaSettings) -> tuple[TileMap, TileMap]:
-    """The map after the majority filter, and after the clean-up of tiles."""
+    """A slide's tile map after the majority filter, and the same map after the clean-up of tiles."""
     areas = labelled(case, settings, "areas", *CLASSES, "ignore", "ignore*")
     areas = areas[shapely.intersects(areas["geometry"].to_numpy(), shapely.box(*case.extent.corners))]
     if absent := [name for name in COMPARTMENTS if name not in set(areas["label"])]:
@@ -241,13 +257,17 @@ def tile_maps(case: Case, settings: InertiaSettings) -> tuple[TileMap, TileMap]:
 
 
 def pixel_grid(case: Case, settings: InertiaSettings) -> Window:
-    """Raw inertia grows with the number of pixels, and finer pixels vary more, so all slides share a scale."""
+    """The slide at the scale `pixel_um`.
+
+    All slides share one scale, since raw inertia grows with the number of pixels, and finer pixels vary more.
+    """
     return case.extent.window(settings.pixel_um / case.slide.require_mpp())
 
 
-def measure(case: Case, settings: InertiaSettings) -> Measured:
+def measure_inertia(case: Case, settings: InertiaSettings) -> SlideInertia:
+    """Count and cluster the colours of a slide's epithelium and stroma, reading it block by block."""
     grid, (filtered, cleaned) = pixel_grid(case, settings), tile_maps(case, settings)
-    found = dict.fromkeys(COMPARTMENTS, Colours.of(np.empty((0, 3), np.uint8)))
+    found = dict.fromkeys(COMPARTMENTS, ColourCounts.of(np.empty((0, 3), np.uint8)))
     before = dict.fromkeys(COMPARTMENTS, 0)
     for _, _, block in grid.blocks(BLOCK):
         uncleaned = filtered.under(block)
@@ -255,19 +275,19 @@ def measure(case: Case, settings: InertiaSettings) -> Measured:
         if any(counts.values()):
             classes, rgb = cleaned.under(block), case.slide.read_window(block)
             for name, index in COMPARTMENTS.items():
-                found[name] += Colours.of(rgb, classes == index)
+                found[name] += ColourCounts.of(rgb, classes == index)
                 before[name] += counts[name]
     for name, colours in found.items():
         if (area := colours.pixels * settings.pixel_um**2) < settings.min_area_um2 or not area:
             raise Exclude(f"too little {name}: {area:,.0f} µm², with min_area_um2={settings.min_area_um2:g}")
     parts = {name: _clustered(found[name], before[name], settings.cleanup) for name in COMPARTMENTS}
-    return Measured(case.slide.require_mpp(), grid.width * grid.height, parts)
+    return SlideInertia(case.slide.require_mpp(), grid.width * grid.height, parts)
 
 
-def _clustered(colours: Colours, before: int, cleanup: Cleanup) -> Compartment:
+def _clustered(colours: ColourCounts, before: int, cleanup: Cleanup) -> CompartmentInertia:
     halves = None
     if cleanup == Cleanup.lighter:
         halves = colours.cluster(2).centres
-        colours = Colours(colours.counts[nearest(colours.rgb, halves) == 0])
+        colours = ColourCounts(colours.counts[nearest_centre(colours.rgb, halves) == 0])
     clusters = {k: colours.cluster(k) for k in CLUSTER_COUNTS}
-    return Compartment(colours.pixels, 1 - colours.pixels / before, halves, clusters)
+    return CompartmentInertia(colours.pixels, 1 - colours.pixels / before, halves, clusters)

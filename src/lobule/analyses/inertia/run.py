@@ -1,4 +1,4 @@
-"""`analysis=inertia`."""
+"""Running `analysis=inertia`: measuring the slides, comparing diagnoses, and drawing the report's figures."""
 
 from dataclasses import replace
 
@@ -10,19 +10,19 @@ from sklearn.metrics import roc_curve
 
 from lobule.analyses.findings import Excluded, Findings
 from lobule.analyses.inertia import CLUSTER_COUNTS, InertiaSettings
-from lobule.analyses.inertia.detection import Detection, detect, diagnoses, positives
+from lobule.analyses.inertia.detection import Detection, cancer_diagnoses, detect, diagnoses
 from lobule.analyses.inertia.measuring import (
     COMPARTMENTS,
-    Measured,
+    SlideInertia,
     TileMap,
-    measure,
-    nearest,
+    measure_inertia,
+    nearest_centre,
     pixel_grid,
     tile_maps,
 )
 from lobule.analyses.slides import OpenCohort, open_cohort
 from lobule.analyses.statistics import compare_groups, group_figure, mean_estimate, patient_means
-from lobule.analyses.statistics.adjustment import tracks
+from lobule.analyses.statistics.significance import is_confounded
 from lobule.cohort.cases import Case
 from lobule.cohort.own_split import TEST
 from lobule.errors import UserError, listed
@@ -32,92 +32,19 @@ from lobule.palette import PALETTE
 from lobule.report.document import Section, new_figure
 from lobule.settings.training import Sides
 
-# The plane of the two inertias with its ROC curves, and clusters laid over the tissue.
-
-SIDE, MOST_FOLDS_DRAWN = 640, 10
-LEGEND = (
+VALUES = [f"{name}_{value}" for name in COMPARTMENTS for value in ("inertia", "per_image", "per_compartment")]
+MOST_SLIDES_SHOWN = 6
+# A slide scanned this much more coarsely than it is read has lost detail that the others have.
+COARSE = 1.25
+PICTURE_SIDE, MOST_FOLDS_DRAWN = 640, 10
+OVERLAY_LEGEND = (
     "In the tile maps, epithelium is green, stroma yellow and other tissue blue; the box is the field beside "
     "it. Clusters run from the darkest to the lightest: green, yellow, light blue, orange, dark blue."
 )
 
 
-def detection_figure(patients: pd.DataFrame, columns: list[str], detection: Detection) -> Figure:
-    figure, (plane, curves) = new_figure(columns=2)
-    for group, rows in patients.groupby("group"):
-        marker = "^" if rows["cancer"].any() else "o"
-        plane.scatter(rows[columns[1]], rows[columns[0]], s=18, marker=marker, label=group)
-    plane.set(xlabel=columns[1], ylabel=columns[0], title="Patients, and each fold's thresholds")
-    plane.legend(frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
-    for position, rule in enumerate(detection.thresholds.head(MOST_FOLDS_DRAWN).itertuples()):
-        colour = f"C{(position + patients['group'].nunique()) % 10}"
-        for line, limit in ((plane.axhline, rule.epithelium), (plane.axvline, rule.stroma)):
-            if np.isfinite(limit):
-                line(limit, linestyle=":", color=colour)
-        if np.isfinite(rule.auc_held_out):
-            rows = detection.scored[detection.scored["fold"] == rule.fold]
-            false, true, _ = roc_curve(rows["cancer"], rows["score"])
-            curves.plot(
-                false, true, color=colour, alpha=0.8, label=f"fold {rule.fold}: {rule.auc_held_out:.2f}"
-            )
-    curves.plot([0, 1], [0, 1], color="grey", linewidth=0.6, label="chance")
-    curves.set(xlabel="1 - specificity", ylabel="sensitivity", title="Held-out patients")
-    curves.legend(frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
-    figure.set_figwidth(11)
-    return figure
-
-
-def overlays(case: Case, measured: Measured, settings: InertiaSettings) -> list[tuple[str, np.ndarray]]:
-    """The tile map of the slide, and each compartment's clusters in one field at the scale of the analysis."""
-    _, tiles = tile_maps(case, settings)
-    field = _field(tiles, pixel_grid(case, settings))
-    whole, window = case.slide.thumbnail(SIDE, case.extent)
-    classes = tiles.under(window)
-    whole = _tinted(whole, classes > 0, classes[classes > 0] - 1)
-    corners = (np.reshape(field.corners, (2, 2)) - window[:2]) / window.downsample
-    top_left, bottom_right = corners.round().astype(int).tolist()
-    cv2.rectangle(whole, top_left, bottom_right, (0, 0, 0), 2)
-    pictures = [("tile map", whole)]
-
-    rgb, classes = case.slide.read_window(field), tiles.under(field)
-    for name, index in COMPARTMENTS.items():
-        part, inside = measured.compartments[name], classes == index
-        if part.halves is not None:
-            inside[inside] = nearest(rgb[inside], part.halves) == 0
-        clusters = nearest(rgb[inside], part.clusters[settings.clusters].centres)
-        pictures.append((f"clusters of {name}", _tinted(rgb, inside, clusters)))
-    return pictures
-
-
-def _tinted(rgb: np.ndarray, inside: np.ndarray, tints: np.ndarray) -> np.ndarray:
-    picture = cv2.cvtColor(cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
-    picture[inside] = (picture[inside] + np.array(PALETTE)[tints]) // 2
-    return picture
-
-
-def _field(tiles: TileMap, pixels: Window) -> Window:
-    """Where there is most of the compartment that there is less of."""
-    scale = tiles.grid.downsample / pixels.downsample
-    side = max(1, round(SIDE / scale))
-    epithelium, stroma = (
-        cv2.blur((tiles.classes == index).astype(np.float32), (side, side), borderType=cv2.BORDER_CONSTANT)
-        for index in COMPARTMENTS.values()
-    )
-    row, column = divmod(int(np.minimum(epithelium, stroma).argmax()), tiles.grid.width)
-    width, height = min(SIDE, pixels.width), min(SIDE, pixels.height)
-    left = min(max(0, round(column * scale - width / 2)), pixels.width - width)
-    top = min(max(0, round(row * scale - height / 2)), pixels.height - height)
-    return pixels.part(left, top, width, height)
-
-
-# `analysis=inertia`.
-
-VALUES = [f"{name}_{value}" for name in COMPARTMENTS for value in ("inertia", "per_image", "per_compartment")]
-MOST_SLIDES_SHOWN = 6
-# A slide scanned this much more coarsely than it is read has lost detail that the others have.
-COARSE = 1.25
-
-
 def run(settings: InertiaSettings) -> Findings:
+    """Measure each slide's inertia, compare it between diagnoses, and cross-validate the detection of cancer."""
     settings.check()
     test_only = settings.split == Sides.test
     # Test patients are scored with thresholds from all the others, who must be measured too.
@@ -127,8 +54,8 @@ def run(settings: InertiaSettings) -> Findings:
             f"split=test: {cohort.inventory.cohort.path} has no test patients. Leave `split` out."
         )
     groups = diagnoses(cohort, settings)
-    positive = positives(groups, settings, cohort.synthetic)
-    measured = cohort.measure(lambda case: measure(case, settings))
+    positive = cancer_diagnoses(groups, settings, cohort.synthetic)
+    measured = cohort.measure(lambda case: measure_inertia(case, settings))
     every = pd.DataFrame(
         {"patient_id": entry.patient_id, "slide_id": entry.slide_id, "group": groups.get(entry.patient_id)}
         | result.row(k, settings.pixel_um)
@@ -145,7 +72,7 @@ def run(settings: InertiaSettings) -> Findings:
     if slides["group"].nunique() > 1:
         _add_groups(findings, slides, columns)
         sites = patients["patient_id"].map({entry.patient_id: entry.site for entry, _ in measured})
-        if tracks(pd.crosstab(sites, patients["group"])):
+        if is_confounded(pd.crosstab(sites, patients["group"])):
             findings.summary += (
                 "\n\nWarning: site tracks the diagnoses, so staining alone may tell them apart."
             )
@@ -163,10 +90,10 @@ def run(settings: InertiaSettings) -> Findings:
     in_turns = slides.groupby("group", dropna=False).cumcount().sort_values(kind="stable")
     for entry, result in (measured[row] for row in in_turns.index[:MOST_SLIDES_SHOWN]):
         name = listed(filter(None, [entry.slide_id, groups.get(entry.patient_id)]))
-        drawn = overlays(cohort.inventory.case(entry), result, settings)
+        drawn = _overlays(cohort.inventory.case(entry), result, settings)
         pictures += [(f"{name}: {caption}", picture) for caption, picture in drawn]
     findings.sections += [
-        Section("Clusters", LEGEND, pictures=pictures),
+        Section("Clusters", OVERLAY_LEGEND, pictures=pictures),
         Section("Slides", tables={"slides": slides}),
     ]
     return findings
@@ -230,9 +157,78 @@ def _add_detection(
     )
     text = (
         "One quadrant is called normal. Its corner and thresholds are fitted on each fold's training patients, so "
-        "auc_training flatters; the AUC above is the mean of auc_held_out. Intervals are 95%, over patients."
+        "auc_training is optimistic; the AUC above is the mean of auc_held_out. Intervals are 95%, over patients."
     )
-    figure = detection_figure(known, columns, detection)
+    figure = _detection_figure(known, columns, detection)
     findings.sections.insert(
         0, Section("Cancer detection", text, {"thresholds": detection.thresholds}, {"roc": figure})
     )
+
+
+def _detection_figure(patients: pd.DataFrame, columns: list[str], detection: Detection) -> Figure:
+    """The patients in the plane of the two inertias, with each fold's thresholds and ROC curve."""
+    figure, (plane, curves) = new_figure(columns=2)
+    for group, rows in patients.groupby("group"):
+        marker = "^" if rows["cancer"].any() else "o"
+        plane.scatter(rows[columns[1]], rows[columns[0]], s=18, marker=marker, label=group)
+    plane.set(xlabel=columns[1], ylabel=columns[0], title="Patients, and each fold's thresholds")
+    plane.legend(frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
+    for position, rule in enumerate(detection.thresholds.head(MOST_FOLDS_DRAWN).itertuples()):
+        colour = f"C{(position + patients['group'].nunique()) % 10}"
+        for line, limit in ((plane.axhline, rule.epithelium), (plane.axvline, rule.stroma)):
+            if np.isfinite(limit):
+                line(limit, linestyle=":", color=colour)
+        if np.isfinite(rule.auc_held_out):
+            rows = detection.scored[detection.scored["fold"] == rule.fold]
+            false, true, _ = roc_curve(rows["cancer"], rows["score"])
+            curves.plot(
+                false, true, color=colour, alpha=0.8, label=f"fold {rule.fold}: {rule.auc_held_out:.2f}"
+            )
+    curves.plot([0, 1], [0, 1], color="grey", linewidth=0.6, label="chance")
+    curves.set(xlabel="1 - specificity", ylabel="sensitivity", title="Held-out patients")
+    curves.legend(frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
+    figure.set_figwidth(11)
+    return figure
+
+
+def _overlays(case: Case, measured: SlideInertia, settings: InertiaSettings) -> list[tuple[str, np.ndarray]]:
+    """The tile map of the slide, and each compartment's clusters in one field at the scale of the analysis."""
+    _, tiles = tile_maps(case, settings)
+    field = _field_to_show(tiles, pixel_grid(case, settings))
+    whole, window = case.slide.thumbnail(PICTURE_SIDE, case.extent)
+    classes = tiles.under(window)
+    whole = _tinted(whole, classes > 0, classes[classes > 0] - 1)
+    corners = (np.reshape(field.corners, (2, 2)) - window[:2]) / window.downsample
+    top_left, bottom_right = corners.round().astype(int).tolist()
+    cv2.rectangle(whole, top_left, bottom_right, (0, 0, 0), 2)
+    pictures = [("tile map", whole)]
+
+    rgb, classes = case.slide.read_window(field), tiles.under(field)
+    for name, index in COMPARTMENTS.items():
+        part, inside = measured.compartments[name], classes == index
+        if part.halves is not None:
+            inside[inside] = nearest_centre(rgb[inside], part.halves) == 0
+        clusters = nearest_centre(rgb[inside], part.clusters[settings.clusters].centres)
+        pictures.append((f"clusters of {name}", _tinted(rgb, inside, clusters)))
+    return pictures
+
+
+def _tinted(rgb: np.ndarray, inside: np.ndarray, tints: np.ndarray) -> np.ndarray:
+    picture = cv2.cvtColor(cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
+    picture[inside] = (picture[inside] + np.array(PALETTE)[tints]) // 2
+    return picture
+
+
+def _field_to_show(tiles: TileMap, pixels: Window) -> Window:
+    """A field of view that holds as much as possible of both epithelium and stroma."""
+    scale = tiles.grid.downsample / pixels.downsample
+    side = max(1, round(PICTURE_SIDE / scale))
+    epithelium, stroma = (
+        cv2.blur((tiles.classes == index).astype(np.float32), (side, side), borderType=cv2.BORDER_CONSTANT)
+        for index in COMPARTMENTS.values()
+    )
+    row, column = divmod(int(np.minimum(epithelium, stroma).argmax()), tiles.grid.width)
+    width, height = min(PICTURE_SIDE, pixels.width), min(PICTURE_SIDE, pixels.height)
+    left = min(max(0, round(column * scale - width / 2)), pixels.width - width)
+    top = min(max(0, round(row * scale - height / 2)), pixels.height - height)
+    return pixels.part(left, top, width, height)

@@ -7,6 +7,8 @@ from lobule.settings import FileName, SlideAnalysisSettings
 
 @dataclass(kw_only=True)
 class InvolutionSettings(SlideAnalysisSettings):
+    """The settings of `analysis=involution`. docs/studies/involution.md describes them."""
+
     regions: FileName | None = None
     find: bool = False
     readers: FileName | None = None

@@ -1,4 +1,7 @@
-"""A lobule's tissues and outline, and the nine measures of de Bel et al. Everything here is in microns."""
+"""The nine measures of de Bel et al., and the tissue classes and lobule outlines that they are taken from.
+
+Everything here is in microns.
+"""
 
 import math
 from typing import NamedTuple
@@ -10,32 +13,40 @@ from shapely import Geometry
 
 from lobule.annotations.geometry import moved, polygon_parts
 
-# A slide's tissue classes, and what shows of each where they overlap. Everything here is in microns.
-
 EPITHELIUM, LUMEN, STROMA, FAT, VESSEL = "epithelium", "lumen", "intralobular stroma", "fat", "vessel"
-OUTSIDE, BORDER = "extralobular stroma", "border"
-CLASSES = (EPITHELIUM, LUMEN, STROMA, OUTSIDE, FAT, VESSEL)
-# A hole lies just under a shape that fills it exactly, which may say that it is not a lumen.
+EXTRALOBULAR, BORDER = "extralobular stroma", "border"
+CLASSES = (EPITHELIUM, LUMEN, STROMA, EXTRALOBULAR, FAT, VESSEL)
+# The measures that are unknown if no slide of the cohort has this label.
+MEASURES_NEEDING = {
+    VESSEL: ["vessel_count", "vessel_area_um2"],
+    FAT: ["fat_area_um2"],
+    LUMEN: ["large_lumen_count"],
+}
+# A hole in epithelium counts as lumen. It is ranked as slightly larger, so a shape that fills it exactly wins.
 HOLE_HANDICAP = 1 + 1e-6
+# Outlines traced from pixels are staircases, whose every step would be buffered.
+TOLERANCE_UM = 0.5
+# Narrower than any acinus. What is thinner is a duct's cuff, or a strand between two lobules.
+THINNEST_UM = 12.0
 
 
-def filled(polygons: np.ndarray) -> np.ndarray:
+def _without_holes(polygons: np.ndarray) -> np.ndarray:
     return shapely.polygons(shapely.get_exterior_ring(polygons))
 
 
-def holes(polygons: np.ndarray) -> np.ndarray:
+def _holes(polygons: np.ndarray) -> np.ndarray:
     rings, owners = shapely.get_rings(polygons, return_index=True)
     return shapely.polygons(rings[1:][owners[1:] == owners[:-1]])
 
 
 class Tissues:
-    """Polygons and their labels, the topmost first: as in training, the smaller of two shapes wins."""
+    """A slide's labelled polygons, the topmost first. As in training, the smaller of two shapes lies on top."""
 
     def __init__(self, shapes: pd.DataFrame, mpp: float) -> None:
         whole = moved(shapes["geometry"].to_numpy(), 0, mpp)
         polygons, sources = polygon_parts(whole)
         labels = shapes["label"].replace(BORDER, STROMA).to_numpy(object)[sources]
-        lumens = holes(polygons[labels == EPITHELIUM])
+        lumens = _holes(polygons[labels == EPITHELIUM])
         sizes = np.append(shapely.area(whole)[sources], shapely.area(lumens) * HOLE_HANDICAP)
         order = np.argsort(sizes, kind="stable")
         self.polygons = np.append(polygons, lumens)[order]
@@ -43,20 +54,21 @@ class Tissues:
         self._tree = shapely.STRtree(self.polygons)
 
     def of(self, label: str) -> np.ndarray:
+        """The polygons that have this label."""
         return self.polygons[self.labels == label]
 
     def near(self, region: shapely.Geometry) -> np.ndarray:
-        """The rows whose boxes meet the region's, the topmost first."""
+        """The indices of the polygons whose bounding boxes meet the region's, the topmost first."""
         return np.sort(self._tree.query(region))
 
     def showing(self, region: shapely.Geometry) -> dict[str, np.ndarray]:
-        """The uncovered pieces of each class round a region, with the whole of any acinus that reaches into it."""
+        """The visible pieces of each class around a region, with the whole of any acinus that reaches into it."""
         near = self.near(region)
         acini = self.polygons[near[self.labels[near] == EPITHELIUM]]
         frame = shapely.box(*shapely.total_bounds([region, *acini[shapely.intersects(region, acini)]]))
         near = self.near(frame)
         # Stroma that lies under everything else covers nothing, and may be as large as the slide.
-        near = near[near <= near[self.labels[near] != OUTSIDE].max(initial=-1)]
+        near = near[near <= near[self.labels[near] != EXTRALOBULAR].max(initial=-1)]
         clipped = self.polygons[near]
         crossing = ~shapely.covers(frame, shapely.envelope(clipped))
         clipped[crossing] = shapely.intersection(clipped[crossing], frame)
@@ -68,35 +80,30 @@ class Tissues:
             shown[row] = clipped[row] - shapely.union_all(covering)
         pieces, owners = polygon_parts(shown)
         labels = self.labels[near][sources][owners]
-        return {label: pieces[labels == label] for label in CLASSES if label != OUTSIDE}
-
-
-# Where a slide's lobular tissue lies. Everything here is in microns.
-
-# Outlines traced from pixels are staircases, whose every step would be buffered.
-TOLERANCE_UM = 0.5
-# Narrower than any acinus. What is thinner is a duct's cuff, or a strand between two lobules.
-THINNEST_UM = 12.0
+        return {label: pieces[labels == label] for label in CLASSES if label != EXTRALOBULAR}
 
 
 def circle_area(diameter: float) -> float:
+    """The area of a circle of this diameter."""
     return math.pi / 4 * diameter**2
 
 
 def lobular_outlines(tissues: Tissues, widest_acinus_um: float, gap_um: float) -> np.ndarray:
-    """Intralobular stroma and the acini at it, with gaps closed and holes filled.
+    """Outline the lobular tissue: intralobular stroma and the acini beside it, with gaps closed and holes filled.
 
-    A duct stays out unless such tissue surrounds it, so one that runs past a lobule doesn't join it.
+    A duct is included only if such tissue surrounds it, so one that runs past a lobule is not joined to it.
     """
     largest = circle_area(widest_acinus_um)
     stroma = _simplified(tissues.of(STROMA))
-    acini = _simplified(filled(tissues.of(EPITHELIUM)))
+    acini = _simplified(_without_holes(tissues.of(EPITHELIUM)))
     acini = acini[shapely.area(acini) <= largest]
     acini = acini[np.unique(shapely.STRtree(acini).query(stroma, "dwithin", gap_um)[1])]
     pieces = np.append(_small_holes_filled(stroma, largest), acini)
     joined, _ = polygon_parts(shapely.disjoint_subset_union_all(_grown(pieces, gap_um / 2)))
     cores = _grown(_small_holes_filled(joined, largest), -(gap_um + THINNEST_UM) / 2)
-    outlines, _ = polygon_parts(_grown(filled(polygon_parts(cores)[0]), THINNEST_UM / 2 + 2 * TOLERANCE_UM))
+    outlines, _ = polygon_parts(
+        _grown(_without_holes(polygon_parts(cores)[0]), THINNEST_UM / 2 + 2 * TOLERANCE_UM)
+    )
     # An island in a hole that was filled is part of the lobule round it.
     outer, inner = shapely.STRtree(outlines).query(outlines, "covers")
     return np.delete(outlines, inner[outer != inner])
@@ -112,18 +119,17 @@ def _grown(polygons: np.ndarray, distance: float) -> np.ndarray:
 
 
 def _small_holes_filled(polygons: np.ndarray, largest: float) -> np.ndarray:
-    result = filled(polygons)
+    result = _without_holes(polygons)
     for row in np.flatnonzero(shapely.get_num_interior_rings(polygons)):
-        inside = holes(polygons[row : row + 1])
+        inside = _holes(polygons[row : row + 1])
         kept = shapely.get_exterior_ring(inside[shapely.area(inside) > largest])
         result[row] = shapely.Polygon(result[row].exterior, list(kept))
     return result
 
 
-# The nine measures of de Bel et al. for one lobule. Everything here is in microns.
+class LobuleMeasures(NamedTuple):
+    """The nine measures of one lobule. docs/studies/involution.md defines them."""
 
-
-class Measures(NamedTuple):
     tdlu_area_um2: float
     acini_count: int
     epithelial_area_um2: float
@@ -135,8 +141,10 @@ class Measures(NamedTuple):
     large_lumen_count: int
 
 
-MEASURES = list(Measures._fields)
-TITLES = dict(
+MEASURES = list(LobuleMeasures._fields)
+
+
+MEASURE_TITLES = dict(
     zip(
         MEASURES,
         (
@@ -153,14 +161,20 @@ TITLES = dict(
         strict=True,
     )
 )
-# What can't be told from a cohort in which nothing has this label.
-NEEDS = {VESSEL: ["vessel_count", "vessel_area_um2"], FAT: ["fat_area_um2"], LUMEN: ["large_lumen_count"]}
 
 
 def measure_lobule(
     tissues: Tissues, region: Geometry, body: Geometry, smallest_acinus: float, large_lumen: float
-) -> Measures:
-    """`region` may be a box. Fat and vessels count only in `body`, the lobule's own outline within it."""
+) -> LobuleMeasures:
+    """Take the nine measures of one lobule.
+
+    Args:
+        tissues: The slide's tissue classes.
+        region: The lobule's outline, or a box around it.
+        body: The lobular tissue within `region`. Fat and vessels count only there.
+        smallest_acinus: The area of epithelium that an acinus must exceed.
+        large_lumen: The area that a large lumen must exceed.
+    """
     shapely.prepare([region, body])
     shown = tissues.showing(region)
     epithelium, lumen, stroma = (_areas_in(region, shown[name]) for name in (EPITHELIUM, LUMEN, STROMA))
@@ -168,7 +182,7 @@ def measure_lobule(
     walls = shapely.area(shown[EPITHELIUM])
     counted = (walls > smallest_acinus) & (epithelium > walls / 2)
     lumens = _lumen_areas(shown[EPITHELIUM], shown[LUMEN])[counted]
-    return Measures(
+    return LobuleMeasures(
         tdlu_area_um2=epithelium.sum() + lumen.sum() + stroma.sum(),
         acini_count=int(counted.sum()),
         epithelial_area_um2=epithelium.sum(),
@@ -188,7 +202,10 @@ def _areas_in(region: Geometry, pieces: np.ndarray) -> np.ndarray:
 
 
 def _lumen_areas(walls: np.ndarray, lumens: np.ndarray) -> np.ndarray:
-    """For each wall. Hulls rather than holes, since a thin wall is often segmented with a break in it."""
+    """The area of lumen within each piece of epithelium.
+
+    It uses convex hulls rather than holes, since a thin wall is often segmented with a break in it.
+    """
     hulls = shapely.convex_hull(walls)
     lumen, wall = shapely.STRtree(hulls).query(shapely.point_on_surface(lumens), "within")
     innermost_first = np.argsort(shapely.area(hulls)[wall], kind="stable")

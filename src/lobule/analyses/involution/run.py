@@ -1,4 +1,4 @@
-"""`lobule analyse analysis=involution`."""
+"""Running `analysis=involution`: measuring lobules, grading them, and relating them to clinical variables."""
 
 from dataclasses import replace
 
@@ -7,24 +7,13 @@ import pandas as pd
 from lobule.analyses.agreement.readers import Agreement, agreement_of
 from lobule.analyses.findings import Findings
 from lobule.analyses.involution import InvolutionSettings
-from lobule.analyses.involution.lobules import (
-    IDS,
-    LEVELS,
-    forest_levels,
-    survey_lobules,
-    with_demo_files,
-    with_levels,
-)
+from lobule.analyses.involution.associations import clinical_associations, van_der_waerden
+from lobule.analyses.involution.levels import LEVELS, forest_levels, with_levels
+from lobule.analyses.involution.lobules import IDS, measure_lobules, with_demo_files
 from lobule.analyses.involution.measures import MEASURES
-from lobule.analyses.involution.report import (
-    clinical_associations,
-    correlations,
-    gallery,
-    measures_against,
-    van_der_waerden,
-)
+from lobule.analyses.involution.report import correlations_section, gallery_section, measures_against
 from lobule.analyses.slides import OpenCohort, open_cohort
-from lobule.analyses.statistics.comparison import LEVEL
+from lobule.analyses.statistics.significance import ALPHA
 from lobule.evaluation import Estimate
 from lobule.report.document import Section
 from lobule.settings import Consensus
@@ -35,6 +24,7 @@ DEMO, FOREST = "truth_tdlu", "forest"
 
 
 def run(settings: InvolutionSettings) -> Findings:
+    """Measure every lobule, compare the readers' levels with the forest's, and test the clinical variables."""
     cohort = open_cohort(settings, DEMO)
     settings = with_demo_files(settings, cohort)
     lobules, reads = _measured(cohort, settings)
@@ -49,12 +39,12 @@ def run(settings: InvolutionSettings) -> Findings:
         metrics={"lobules": Estimate(len(lobules), None, None)},
         patients=by_patient[MEASURES].mean(),
         excluded=cohort.excluded,
-        sections=[gallery(lobules, cohort, settings)],
+        sections=[gallery_section(lobules, cohort, settings)],
         files={"lobules": lobules.drop(columns="outline")},
     )
     if reads is not None:
         _add_levels(findings, lobules, reads, _forest(lobules, measures, cohort, settings), measures)
-    findings.sections.append(correlations(scores))
+    findings.sections.append(correlations_section(scores))
     if section := clinical_associations(findings.patients, scores, cohort, settings):
         findings.sections.append(section)
         _add_associations(findings, section, column_name(settings.age))
@@ -64,13 +54,13 @@ def run(settings: InvolutionSettings) -> Findings:
 
 
 def lobule_table(settings: InvolutionSettings) -> pd.DataFrame:
-    """lobules.csv alone, without the forest, the statistics or the figures."""
+    """The table lobules.csv alone, without the forest, the statistics or the figures."""
     cohort = open_cohort(settings, DEMO)
     return _measured(cohort, with_demo_files(settings, cohort))[0].drop(columns="outline")
 
 
 def _measured(cohort: OpenCohort, settings: InvolutionSettings) -> tuple[pd.DataFrame, pd.DataFrame | None]:
-    lobules = survey_lobules(cohort, settings)
+    lobules = measure_lobules(cohort, settings)
     return with_levels(lobules, settings.readers, cohort) if settings.readers else (lobules, None)
 
 
@@ -133,6 +123,6 @@ def _add_associations(findings: Findings, section: Section, age: str) -> None:
         if "q_adjusted" in table
         else table["q"]
     )
-    found = table.loc[q < LEVEL, "variable"].value_counts(sort=False)
+    found = table.loc[q < ALPHA, "variable"].value_counts(sort=False)
     said = ", ".join(f"{variable} ({count} of the measures)" for variable, count in found.items())
-    findings.summary += f" Associated at q < {LEVEL}: {said or 'no clinical variable'}."
+    findings.summary += f" Associated at q < {ALPHA}: {said or 'no clinical variable'}."

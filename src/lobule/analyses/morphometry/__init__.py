@@ -10,6 +10,8 @@ Distance = StrEnum("Distance", ["euclidean", "pearson"])
 
 @dataclass(kw_only=True)
 class MorphometrySettings(SlideAnalysisSettings):
+    """The settings of `analysis=morphometry`. docs/studies/morphometry.md describes them."""
+
     regions: str | None = "duct"
     nuclei: list[str] | None = None
     smallest_um2: float = 4.0

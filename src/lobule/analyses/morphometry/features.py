@@ -1,14 +1,11 @@
-"""The 241 features of each patient, and pictures of what they measure."""
+"""The 241 features of each patient. Each slide's nuclei are measured, and then pooled and summarised by patient."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import cv2
 import numpy as np
 import pandas as pd
-import shapely
-from matplotlib import colormaps
 
 from lobule.analyses.findings import Excluded
 from lobule.analyses.morphometry import MorphometrySettings
@@ -19,8 +16,7 @@ from lobule.analyses.morphometry.appearance import (
     texture_features,
 )
 from lobule.analyses.morphometry.graphs import (
-    Clusters,
-    Tessellation,
+    ClusterGraph,
     cluster_features,
     graph_features,
     measure_clusters,
@@ -28,22 +24,20 @@ from lobule.analyses.morphometry.graphs import (
     measure_orientation,
     orientation_features,
 )
-from lobule.analyses.morphometry.nuclei import Features, Nuclei, Samples, find_nuclei
+from lobule.analyses.morphometry.nuclei import Nuclei, find_nuclei
+from lobule.analyses.morphometry.summaries import Features, Samples
 from lobule.analyses.slides import OpenCohort
 from lobule.cohort.cases import Case
-from lobule.frame import Window
-from lobule.palette import colour_of
 from lobule.slides import Slide
-
-# The 241 features: measurements of each slide, pooled and then summarised for the patient.
 
 FAMILIES = (graph_features, shape_features, cluster_features, orientation_features, texture_features)
 FEATURES = tuple(name for family in FAMILIES for name in family(defaultdict(lambda: np.empty(0))))
 
 
 def measure_nuclei(nuclei: Nuclei, slide: Slide, settings: MorphometrySettings) -> Samples:
+    """The measurements of all five families on one slide, before they are summarised."""
     shapes, axes = measure_shapes(nuclei, settings.smoothing_um)
-    clusters = Clusters.of(nuclei, settings.link_um)
+    clusters = ClusterGraph.of(nuclei, settings.link_um)
     return {
         **measure_graph(nuclei),
         **shapes,
@@ -54,19 +48,20 @@ def measure_nuclei(nuclei: Nuclei, slide: Slide, settings: MorphometrySettings) 
 
 
 def pooled_features(slides: Sequence[Samples]) -> Features:
+    """One patient's features, from the measurements of all their slides together."""
     samples = {name: np.concatenate([slide[name] for slide in slides]) for name in slides[0]}
     return {name: value for family in FAMILIES for name, value in family(samples).items()}
 
 
 def family_of(feature: str) -> str:
+    """The family that a feature belongs to, such as `shape`."""
     return feature.partition("_")[0]
 
 
-# A cohort's features, a row per patient.
-
-
 @dataclass(frozen=True)
-class Survey:
+class CohortFeatures:
+    """A cohort's features, and a table of how many nuclei each slide gave."""
+
     features: pd.DataFrame
     """Indexed by `patient_id`. A patient with too few nuclei has a row of NaN."""
     slides: pd.DataFrame
@@ -76,7 +71,8 @@ class Survey:
         return self.features.dropna(how="all")
 
 
-def survey(cohort: OpenCohort, settings: MorphometrySettings) -> Survey:
+def survey(cohort: OpenCohort, settings: MorphometrySettings) -> CohortFeatures:
+    """Measure every slide of a cohort, and compute each patient's features."""
     rows: dict[str, Features] = {}
     # A patient's slides come together, so only one patient's nuclei are held at a time.
     waiting: dict[str, list[Samples]] = {}
@@ -110,60 +106,4 @@ def survey(cohort: OpenCohort, settings: MorphometrySettings) -> Survey:
         Excluded(patient, "", f"{count:.0f} nuclei, and fewest_nuclei is {settings.fewest_nuclei}")
         for patient, count in features.loc[few, "graph_nuclei"].items()
     ]
-    return Survey(features.mask(few, axis="index"), pd.DataFrame(slides))
-
-
-# What each family measures, drawn on a patch of a slide.
-
-SIDE_UM, SIDE = 140, 560
-SUBPIXEL_BITS = 4
-AXIS_UM = 4
-ENTROPY_SHOWN = (2.0, 5.0)
-
-
-def feature_maps(case: Case, settings: MorphometrySettings, title: str) -> list[tuple[str, np.ndarray]]:
-    """Of the most crowded patch."""
-    every = find_nuclei(case, settings)[0]
-    some = every.tree.data[:: len(every) // 1000 + 1]
-    middle = some[every.tree.query_ball_point(some, SIDE_UM / 2, return_length=True).argmax(), :2] / every.mpp
-    side = min(SIDE_UM / every.mpp, case.extent.width, case.extent.height)
-    corner = np.clip(middle - side / 2, case.extent.corners[:2], np.subtract(case.extent.corners[2:], side))
-    window = Window(corner[0], corner[1], SIDE, SIDE, side / SIDE)
-    near = shapely.box(*window.padded(SIDE // 2).corners)
-    nuclei = Nuclei.within(every.outlines, every.area & near, shapely.box(*case.extent.corners), every.mpp)
-    patch = case.slide.read_window(window)
-
-    def pixels(points_um: np.ndarray) -> np.ndarray:
-        places = np.stack([points_um.real, points_um.imag], axis=-1) / nuclei.mpp
-        return np.rint(((places - corner) / window.downsample - 0.5) * 2**SUBPIXEL_BITS).astype(np.int32)
-
-    def lines(*layers: tuple[Iterable[np.ndarray], int]) -> np.ndarray:
-        picture = patch.copy()
-        for paths, colour in layers:
-            cv2.polylines(
-                picture, list(map(pixels, paths)), True, colour_of(colour), 2, cv2.LINE_AA, SUBPIXEL_BITS
-            )
-        return picture
-
-    points, parts = nuclei.centres_um @ [1, 1j], Tessellation.of(nuclei)
-    outlines = [shapely.get_coordinates(each.exterior) @ [1, 1j] * nuclei.mpp for each in nuclei.outlines]
-    axes = measure_shapes(nuclei, settings.smoothing_um)[1]
-    strokes = (points[:, None] + np.exp(1j * axes)[:, None] * [-AXIS_UM, AXIS_UM])[np.isfinite(axes)]
-    entropy, textured = (
-        measure_texture(nuclei, case.slide, settings.texture_mpp)["texture_entropy"],
-        patch.copy(),
-    )
-    colours = colormaps["viridis"](np.interp(entropy, ENTROPY_SHOWN, (0, 1)), bytes=True)[:, :3].tolist()
-    for index in np.flatnonzero(np.isfinite(entropy)):
-        cv2.fillPoly(textured, [pixels(outlines[index])], colours[index], cv2.LINE_AA, SUBPIXEL_BITS)
-    maps = {
-        "Voronoi cells": lines((np.column_stack([parts.corners, parts.following]), 0)),
-        "Delaunay triangles": lines((points[parts.triangles], 2)),
-        "spanning tree": lines((points[parts.tree], 1)),
-        "outlines and long axes": lines((outlines, 0), (strokes, 1)),
-        "cluster graph": lines((points[Clusters.of(nuclei, settings.link_um).edges], 3)),
-        "texture entropy, from {:g} (purple) to {:g} (yellow)".format(*ENTROPY_SHOWN): textured,
-    }
-    return [
-        (f"{title}: {name}. {side * nuclei.mpp:.0f} µm across.", picture) for name, picture in maps.items()
-    ]
+    return CohortFeatures(features.mask(few, axis="index"), pd.DataFrame(slides))

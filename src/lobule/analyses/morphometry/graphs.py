@@ -1,4 +1,8 @@
-"""The arrangement of nuclei: the global graph, cell cluster graph and orientation families."""
+"""The families of features that describe how nuclei are arranged.
+
+The global graph family measures how evenly nuclei are spread. The cell cluster graph family (CCG) joins nuclei that
+are near each other. The orientation family (CORE) measures how the long axes of joined nuclei differ.
+"""
 
 from dataclasses import dataclass
 
@@ -8,38 +12,58 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components, dijkstra, minimum_spanning_tree
 from scipy.spatial import Delaunay, QhullError
 
-from lobule.analyses.morphometry.appearance import NAMES, fan_areas, pair_statistics
-from lobule.analyses.morphometry.nuclei import (
-    REGIONS_APART_UM,
-    SPREAD,
-    TIE_UM,
+from lobule.analyses.morphometry.appearance import fan_areas
+from lobule.analyses.morphometry.nuclei import REGIONS_APART_UM, TIE_UM, Nuclei
+from lobule.analyses.morphometry.summaries import (
+    HARALICK_NAMES,
+    SPREAD_STATISTICS,
     Features,
-    Nuclei,
     Samples,
     first_largest,
+    haralick_statistics,
     quotient,
     statistic,
-    summarised,
+    summarise,
 )
 
-# Delaunay triangles, Voronoi cells and the spanning tree of nuclei, kept within their regions.
+TESSELLATED = tuple(
+    f"graph_{name}"
+    for name in (
+        "voronoi_area",
+        "voronoi_edge",
+        "voronoi_chord",
+        "delaunay_side",
+        "delaunay_area",
+        "tree_edge",
+    )
+)
+NEAREST = {f"graph_nearest_{count}": count for count in (3, 5, 7)}
+WITHIN = {f"graph_within_{um}um": um for um in (5, 10, 15, 20, 25)}
+LANDMARKS = 128
+PATHS_AT_ONCE = 4096
+ORIENTATION_QUANTITIES = tuple(f"orientation_{name}" for name in HARALICK_NAMES)
+ORIENTATION_BINS = 18
 
 
 @dataclass(frozen=True)
 class Tessellation:
-    """Points are complex numbers, in microns."""
+    """The Delaunay triangles, Voronoi cells and spanning tree of a slide's nuclei, kept within their regions.
+
+    Points are complex numbers, in microns.
+    """
 
     triangles: np.ndarray
-    """Of nuclei in one region, with the centre of their circle inside a region too."""
+    """Triples of nuclei of one region, whose circumcentre also lies inside a region."""
     tree: np.ndarray
-    """Pairs of nuclei; a tree for each region."""
+    """The edges of each region's minimum spanning tree, as pairs of nuclei."""
     cell: np.ndarray
-    """The nucleus that each corner belongs to. A cell's corners are together, and in turn."""
+    """The nucleus whose Voronoi cell each corner belongs to. A cell's corners are consecutive, and in order."""
     corners: np.ndarray
     following: np.ndarray
 
     @classmethod
     def of(cls, nuclei: Nuclei) -> "Tessellation":
+        """Tessellate a slide's nuclei."""
         points = nuclei.centres_um @ [1, 1j]
         triangles, hull = _triangulated(nuclei.centres_um)
         centres = _circumcentres(points[triangles])
@@ -55,7 +79,9 @@ class Tessellation:
         # Four nuclei on one circle, as in a square lattice, give two triangles the same centre.
         distinct = np.abs(corners[_next_in_cell(cell)] - corners) > TIE_UM
         cell, corners = cell[distinct], corners[distinct]
-        return cls(triangles[inside], _tree(nuclei, triangles), cell, corners, corners[_next_in_cell(cell)])
+        return cls(
+            triangles[inside], _spanning_tree(nuclei, triangles), cell, corners, corners[_next_in_cell(cell)]
+        )
 
 
 def _triangulated(centres: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -79,7 +105,7 @@ def _next_in_cell(cell: np.ndarray) -> np.ndarray:
     return np.where(last, np.searchsorted(cell, cell), np.arange(len(cell)) + 1)
 
 
-def _tree(nuclei: Nuclei, triangles: np.ndarray) -> np.ndarray:
+def _spanning_tree(nuclei: Nuclei, triangles: np.ndarray) -> np.ndarray:
     sides = np.sort(triangles[:, [0, 1, 1, 2, 2, 0]].reshape(-1, 2), axis=1)
     sides = sides[nuclei.region[sides[:, 0]] == nuclei.region[sides[:, 1]]]
     graph = sparse.csr_array((np.ones(len(sides)), sides.T), shape=(len(nuclei),) * 2).tocoo()
@@ -87,24 +113,8 @@ def _tree(nuclei: Nuclei, triangles: np.ndarray) -> np.ndarray:
     return np.column_stack(minimum_spanning_tree(graph).nonzero())
 
 
-# The global graph family: how evenly nuclei are spread.
-
-TESSELLATED = tuple(
-    f"graph_{name}"
-    for name in (
-        "voronoi_area",
-        "voronoi_edge",
-        "voronoi_chord",
-        "delaunay_side",
-        "delaunay_area",
-        "tree_edge",
-    )
-)
-NEAREST = {f"graph_nearest_{count}": count for count in (3, 5, 7)}
-WITHIN = {f"graph_within_{um}um": um for um in (5, 10, 15, 20, 25)}
-
-
 def measure_graph(nuclei: Nuclei) -> Samples:
+    """The sizes of a slide's Voronoi cells, triangles and tree edges, and each nucleus's neighbourhood."""
     parts, points = Tessellation.of(nuclei), nuclei.centres_um @ [1, 1j]
     fan = fan_areas(parts.corners - points[parts.cell], parts.following - points[parts.cell])
     triangles = points[parts.triangles]
@@ -130,13 +140,14 @@ def measure_graph(nuclei: Nuclei) -> Samples:
 
 
 def graph_features(samples: Samples) -> Features:
+    """The 51 features of the global graph family."""
     areas = samples["graph_voronoi_area"]
     return {
-        **summarised(samples, TESSELLATED, SPREAD),
+        **summarise(samples, TESSELLATED, SPREAD_STATISTICS),
         "graph_total_area": float(areas.sum()) if len(areas) else np.nan,
         "graph_nuclei": len(samples["graph_nearest_3"]),
         "graph_density": 1e6 / statistic("mean", areas),
-        **summarised(samples, [*NEAREST, *WITHIN], ("mean", "sd", "disorder")),
+        **summarise(samples, [*NEAREST, *WITHIN], ("mean", "sd", "disorder")),
     }
 
 
@@ -149,18 +160,80 @@ def _chords(parts: Tessellation) -> np.ndarray:
     return np.concatenate(chords)
 
 
-# Shortest paths within clusters, in time that grows in step with the number of nuclei.
-#
-# All pairs of a sheet of 100,000 nuclei would be 10^10 paths. So each cluster has landmarks, each as far as
-# can be from those before it, and a landmark stands for the nuclei nearest to it. In a cluster of up to
-# LANDMARKS nuclei every nucleus is one, and the result is exact.
+@dataclass(frozen=True)
+class ClusterGraph:
+    """The graph that joins nuclei which are near each other. `of_nucleus` has each nucleus's cluster."""
 
-LANDMARKS = 128
-BATCH = 4096
+    edges: np.ndarray
+    lengths: np.ndarray
+    graph: sparse.csr_array
+    of_nucleus: np.ndarray
+    sizes: np.ndarray
+    """A nucleus that is alone has a cluster of size 1."""
+
+    @classmethod
+    def of(cls, nuclei: Nuclei, link_um: float) -> "ClusterGraph":
+        """Join the nuclei that are less than `link_um` apart."""
+        edges = nuclei.tree.query_pairs(link_um - TIE_UM, output_type="ndarray").astype(np.int32)
+        lengths = nuclei.lengths(edges)
+        one_way = sparse.csr_array((lengths, edges.T), shape=(len(nuclei),) * 2)
+        of_nucleus = connected_components(one_way, directed=False)[1]
+        return cls(edges, lengths, one_way + one_way.T, of_nucleus, np.bincount(of_nucleus))
 
 
-def path_lengths(graph: sparse.csr_array, cluster: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    """Rows of each nucleus's longest path, the longest of its shortest 90%, and their sum; 0 if it is alone."""
+def measure_clusters(nuclei: Nuclei, clusters: ClusterGraph) -> Samples:
+    """The sizes, edges and path lengths of a slide's clusters."""
+    longest, longest_90, total = _path_lengths(clusters.graph, clusters.of_nucleus, nuclei.centres_um)
+    return {
+        "cluster_edge_length": clusters.lengths,
+        "cluster_size": clusters.sizes,
+        "cluster_edges": np.bincount(
+            clusters.of_nucleus[clusters.edges[:, 0]], minlength=len(clusters.sizes)
+        ),
+        "degree": np.bincount(clusters.edges.ravel(), minlength=len(nuclei)),
+        "eccentricity": longest,
+        "eccentricity_90": longest_90,
+        "path_total": total,
+    }
+
+
+def cluster_features(samples: Samples) -> Features:
+    """The 25 features of the cell cluster graph family."""
+    degree, sizes, edges = samples["degree"], samples["cluster_size"].astype(float), samples["cluster_edges"]
+    count, joined, several = len(degree), degree > 0, sizes > 1
+    found = {"edges": edges.sum(), "degree_mean": statistic("mean", degree)}
+    for suffix in ("", "_90"):
+        eccentricity = samples[f"eccentricity{suffix}"]
+        found[f"eccentricity{suffix}_mean"] = statistic("mean", eccentricity)
+        found[f"diameter{suffix}"] = statistic("max", eccentricity[joined])
+        found[f"radius{suffix}"] = statistic("min", eccentricity[joined])
+    # Summed over a cluster's nuclei, the share of its possible edges that it has.
+    filled = (2 * edges[several] / (sizes[several] - 1)).sum()
+    found |= {
+        "path_length_mean": quotient(samples["path_total"].sum(), (sizes * (sizes - 1)).sum()),
+        "clustering_c": quotient(filled, count),
+        "clustering_d": quotient((2 * (sizes + edges) / (sizes + 1)).sum(), count),
+        "clustering_e": quotient(filled, joined.sum()),
+        "count": several.sum(),
+        "giant_ratio": quotient(statistic("max", sizes), count),
+        "size_mean": statistic("mean", sizes[several]),
+    }
+    central = joined & (samples["eccentricity"] <= found["radius"] + TIE_UM)
+    for name, members in {"isolated": ~joined, "end": degree == 1, "central": central}.items():
+        found |= {f"{name}_nuclei": members.sum(), f"{name}_share": statistic("mean", members)}
+    lengths = summarise(samples, ["cluster_edge_length"], ("mean", "sd", "skewness", "kurtosis"))
+    return {f"cluster_{name}": float(value) for name, value in found.items()} | lengths
+
+
+def _path_lengths(graph: sparse.csr_array, cluster: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """Three rows with a value per nucleus: its longest shortest path, the same of its nearest 90%, and their sum.
+
+    All three are 0 for a nucleus that is alone.
+
+    A sheet of 100,000 nuclei has 10^10 paths. To keep time linear, each cluster gets landmarks, each as far as
+    possible from those before it, and a landmark stands for the nuclei nearest to it. In a cluster of up to
+    LANDMARKS nuclei every nucleus is a landmark, and the result is exact.
+    """
     found, sizes = np.zeros((3, len(cluster))), np.bincount(cluster)
     # Clusters of like size go together, or the many small ones would pay for the landmarks of the largest.
     band = np.ceil(np.log2(np.minimum(sizes, LANDMARKS)))[cluster]
@@ -188,8 +261,8 @@ def _from_landmarks(graph: sparse.csr_array, cluster: np.ndarray, centres: np.nd
         remoteness = gap = np.minimum(gap, reach)
 
     stands_for = np.bincount(cluster * rounds + nearest, minlength=len(sizes) * rounds).reshape(-1, rounds)
-    for start in range(0, len(cluster), BATCH):
-        batch = slice(start, start + BATCH)
+    for start in range(0, len(cluster), PATHS_AT_ONCE):
+        batch = slice(start, start + PATHS_AT_ONCE)
         lengths, weights = np.ascontiguousarray(distances[:, batch].T), stands_for[cluster[batch]]
         rows = np.arange(len(lengths))
         weights[rows, nearest[batch]] -= 1
@@ -200,91 +273,25 @@ def _from_landmarks(graph: sparse.csr_array, cluster: np.ndarray, centres: np.nd
     return found
 
 
-# The cell cluster graph family (CCG): nuclei are joined when they are near.
-
-
-@dataclass(frozen=True)
-class Clusters:
-    edges: np.ndarray
-    lengths: np.ndarray
-    graph: sparse.csr_array
-    of_nucleus: np.ndarray
-    sizes: np.ndarray
-    """A nucleus that is alone has a cluster of size 1."""
-
-    @classmethod
-    def of(cls, nuclei: Nuclei, link_um: float) -> "Clusters":
-        edges = nuclei.tree.query_pairs(link_um - TIE_UM, output_type="ndarray").astype(np.int32)
-        lengths = nuclei.lengths(edges)
-        one_way = sparse.csr_array((lengths, edges.T), shape=(len(nuclei),) * 2)
-        of_nucleus = connected_components(one_way, directed=False)[1]
-        return cls(edges, lengths, one_way + one_way.T, of_nucleus, np.bincount(of_nucleus))
-
-
-def measure_clusters(nuclei: Nuclei, clusters: Clusters) -> Samples:
-    longest, longest_90, total = path_lengths(clusters.graph, clusters.of_nucleus, nuclei.centres_um)
-    return {
-        "cluster_edge_length": clusters.lengths,
-        "cluster_size": clusters.sizes,
-        "cluster_edges": np.bincount(
-            clusters.of_nucleus[clusters.edges[:, 0]], minlength=len(clusters.sizes)
-        ),
-        "degree": np.bincount(clusters.edges.ravel(), minlength=len(nuclei)),
-        "eccentricity": longest,
-        "eccentricity_90": longest_90,
-        "path_total": total,
-    }
-
-
-def cluster_features(samples: Samples) -> Features:
-    degree, sizes, edges = samples["degree"], samples["cluster_size"].astype(float), samples["cluster_edges"]
-    count, joined, several = len(degree), degree > 0, sizes > 1
-    found = {"edges": edges.sum(), "degree_mean": statistic("mean", degree)}
-    for suffix in ("", "_90"):
-        eccentricity = samples[f"eccentricity{suffix}"]
-        found[f"eccentricity{suffix}_mean"] = statistic("mean", eccentricity)
-        found[f"diameter{suffix}"] = statistic("max", eccentricity[joined])
-        found[f"radius{suffix}"] = statistic("min", eccentricity[joined])
-    # Summed over a cluster's nuclei, the share of its possible edges that it has.
-    filled = (2 * edges[several] / (sizes[several] - 1)).sum()
-    found |= {
-        "path_length_mean": quotient(samples["path_total"].sum(), (sizes * (sizes - 1)).sum()),
-        "clustering_c": quotient(filled, count),
-        "clustering_d": quotient((2 * (sizes + edges) / (sizes + 1)).sum(), count),
-        "clustering_e": quotient(filled, joined.sum()),
-        "count": several.sum(),
-        "giant_ratio": quotient(statistic("max", sizes), count),
-        "size_mean": statistic("mean", sizes[several]),
-    }
-    central = joined & (samples["eccentricity"] <= found["radius"] + TIE_UM)
-    for name, members in {"isolated": ~joined, "end": degree == 1, "central": central}.items():
-        found |= {f"{name}_nuclei": members.sum(), f"{name}_share": statistic("mean", members)}
-    lengths = summarised(samples, ["cluster_edge_length"], ("mean", "sd", "skewness", "kurtosis"))
-    return {f"cluster_{name}": float(value) for name, value in found.items()} | lengths
-
-
-# The orientation family (CORE): how the long axes of joined nuclei differ, cluster by cluster.
-
-ORIENTATION_QUANTITIES = tuple(f"orientation_{name}" for name in NAMES)
-BINS = 18
-
-
-def measure_orientation(clusters: Clusters, axes: np.ndarray) -> Samples:
-    """For each nucleus, its cluster's statistics."""
-    bins = _bins(clusters.of_nucleus, axes)
+def measure_orientation(clusters: ClusterGraph, axes: np.ndarray) -> Samples:
+    """For each nucleus, Haralick's statistics of the long axes of the joined pairs in its cluster."""
+    bins = _orientation_bins(clusters.of_nucleus, axes)
     first, second = clusters.edges[np.isfinite(axes[clusters.edges]).all(axis=1)].T
     joined, owner = np.unique(clusters.of_nucleus[first], return_inverse=True)
-    values = np.full((len(NAMES), len(clusters.sizes)), np.nan)
-    values[:, joined] = pair_statistics(owner, bins[first], bins[second], len(joined), BINS, circular=True)
+    values = np.full((len(HARALICK_NAMES), len(clusters.sizes)), np.nan)
+    values[:, joined] = haralick_statistics(
+        owner, bins[first], bins[second], len(joined), ORIENTATION_BINS, circular=True
+    )
     return dict(zip(ORIENTATION_QUANTITIES, values[:, clusters.of_nucleus], strict=True))
 
 
 def orientation_features(samples: Samples) -> Features:
-    return summarised(samples, ORIENTATION_QUANTITIES, ("mean", "sd", "range"))
+    """The 39 features of the orientation family."""
+    return summarise(samples, ORIENTATION_QUANTITIES, ("mean", "sd", "range"))
 
 
-def _bins(cluster: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    """The middle bin is on the cluster's mean axis, so how the section lay on the glass plays no part."""
+def _orientation_bins(cluster: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    """Bin each long axis relative to its cluster's mean axis, so that turning the slide changes nothing."""
     # Doubled, an axis and its opposite are one direction.
     doubled = np.nan_to_num(np.exp(2j * axes))
     mean = np.bincount(cluster, doubled.real) + 1j * np.bincount(cluster, doubled.imag)
@@ -292,4 +299,6 @@ def _bins(cluster: np.ndarray, axes: np.ndarray) -> np.ndarray:
     member = np.zeros(len(mean), complex)
     member[cluster[doubled != 0]] = doubled[doubled != 0]
     turned = np.angle(doubled * np.where(np.abs(mean) > 1e-6, mean, member)[cluster].conj())
-    return (np.rint((turned * BINS / (2 * np.pi)).round(6)).astype(int) + BINS // 2) % BINS
+    return (
+        np.rint((turned * ORIENTATION_BINS / (2 * np.pi)).round(6)).astype(int) + ORIENTATION_BINS // 2
+    ) % ORIENTATION_BINS

@@ -1,6 +1,5 @@
-"""Which of a slide's nuclei are measured, and how their measurements are summarised."""
+"""Choosing the nuclei to measure on a slide: those of plausible size in the reviewed parts of its DCIS."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,68 +10,14 @@ from scipy.spatial import KDTree
 
 from lobule.analyses.findings import Exclude
 from lobule.analyses.morphometry import MorphometrySettings
-from lobule.analyses.slides import labelled, renaming
+from lobule.analyses.slides import class_map_for, labelled
 from lobule.annotations.classes import FOREGROUND, is_region, label_key, region_scope
 from lobule.annotations.geometry import polygon_parts
 from lobule.annotations.table import of_kind
 from lobule.cohort.cases import Case
 from lobule.errors import UserError
 
-# Statistics of measurements. What is undefined is NaN, and is left out of the next statistic.
-
-# Measurements by name. Those of a patient's slides are joined end to end before any is summarised.
-Samples = dict[str, np.ndarray]
-Features = dict[str, float]
-SPREAD = ("mean", "sd", "min_max", "disorder")
-
-
-def quotient(numerator: float, denominator: float) -> float:
-    return numerator / denominator if denominator > 0 else np.nan
-
-
-def _sd(values: np.ndarray) -> float:
-    if len(values) < 2:
-        return np.nan
-    # Scaled, a spread that is only rounding would pass for a feature, and could be ranked first.
-    return values.std(ddof=1) if np.ptp(values) > 1e-9 * np.abs(values).max() else 0.0
-
-
-def _moment(values: np.ndarray, order: int) -> float:
-    return np.mean(((values - values.mean()) / values.std()) ** order) if _sd(values) > 0 else np.nan
-
-
-STATISTICS: dict[str, Callable] = {
-    "mean": np.mean,
-    "sd": _sd,
-    "median": np.median,
-    "min": np.min,
-    "max": np.max,
-    "range": np.ptp,
-    "min_max": lambda values: quotient(np.abs(values).min(), np.abs(values).max()),
-    "disorder": lambda values: quotient(_sd(values), _sd(values) + values.mean()),
-    "skewness": lambda values: _moment(values, 3),
-    "kurtosis": lambda values: _moment(values, 4),
-}
-
-
-def statistic(name: str, values: np.ndarray) -> float:
-    values = values[np.isfinite(values)].astype(float)
-    return float(STATISTICS[name](values)) if len(values) else np.nan
-
-
-def summarised(samples: Samples, quantities: Sequence[str], statistics: Sequence[str]) -> Features:
-    return {f"{each}_{name}": statistic(name, samples[each]) for each in quantities for name in statistics}
-
-
-def first_largest(values: np.ndarray, group: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """The position of the largest value in each run of a sorted `group`; of near ties, the first."""
-    largest = np.flatnonzero(values >= np.maximum.reduceat(values, starts)[group] - 1e-6)
-    return largest[np.searchsorted(largest, starts)]
-
-
-# Which of a slide's nuclei are measured, and where they lie.
-
-LABELS = ("nucleus", FOREGROUND)
+DEFAULT_LABELS = ("nucleus", FOREGROUND)
 MOST_NUCLEI = 2_000_000
 LONGEST_UM = 100
 # Further than any two nuclei of a slide are.
@@ -83,13 +28,16 @@ TIE_UM = 1e-6
 
 @dataclass(frozen=True)
 class Nuclei:
-    """Outlines and `area` are in level-0 pixels. A region is one connected part of `area`."""
+    """The nuclei that are measured on one slide.
+
+    `outlines` and `area` are in level-0 pixels. `region` says which connected part of `area` each nucleus lies in.
+    """
 
     outlines: np.ndarray
     centres_um: np.ndarray
     region: np.ndarray
     cut: np.ndarray
-    """By the image's edge, so that the outline is not the nucleus's own."""
+    """Which nuclei the image's edge cuts, so that their outlines are incomplete."""
     area: shapely.Geometry
     mpp: float
 
@@ -97,7 +45,7 @@ class Nuclei:
     def within(
         cls, outlines: np.ndarray, area: shapely.Geometry, image: shapely.Geometry, mpp: float
     ) -> "Nuclei":
-        """Those whose centres lie in the area. One that was drawn twice counts once."""
+        """Keep the nuclei whose centroids lie in the area. A nucleus that was drawn twice counts once."""
         regions, _ = polygon_parts(area & image)
         points = shapely.centroid(outlines)
         centres = shapely.get_coordinates(points)
@@ -113,10 +61,11 @@ class Nuclei:
 
     @cached_property
     def tree(self) -> KDTree:
-        """A third axis holds the regions apart, so that a nucleus has neighbours only in its own."""
+        """A search tree of the centres. A third axis keeps regions apart, so neighbours share a region."""
         return KDTree(np.column_stack([self.centres_um, self.region * REGIONS_APART_UM]))
 
     def lengths(self, pairs: np.ndarray) -> np.ndarray:
+        """The distance in microns between each pair of nuclei."""
         return np.linalg.norm(self.centres_um[pairs[:, 0]] - self.centres_um[pairs[:, 1]], axis=1)
 
 
@@ -144,7 +93,7 @@ def find_nuclei(case: Case, settings: MorphometrySettings) -> tuple[Nuclei, int]
 
 
 def _nucleus_shapes(case: Case, settings: MorphometrySettings) -> pd.DataFrame:
-    shapes = labelled(case, settings, "areas", *(settings.nuclei or LABELS))
+    shapes = labelled(case, settings, "areas", *(settings.nuclei or DEFAULT_LABELS))
     if "nucleus" in shapes:
         cells = shapes if settings.nuclei else case.annotations.shapes
         cells = cells[cells["nucleus"].notna()]
@@ -166,9 +115,9 @@ def _regions(case: Case, settings: MorphometrySettings, image: shapely.Geometry)
 def _searched(
     case: Case, settings: MorphometrySettings, nuclei: pd.DataFrame, image: shapely.Geometry
 ) -> shapely.Geometry:
-    """Beyond the regions of interest nobody outlined nuclei, and their absence would pass for empty space."""
-    shapes, files, class_map = case.annotations.shapes, set(nuclei["file"].unique()), renaming(settings)
-    own = {label_key(label) for label in settings.nuclei or LABELS}
+    """The area in which nuclei were outlined. Elsewhere, their absence would be mistaken for empty space."""
+    shapes, files, class_map = case.annotations.shapes, set(nuclei["file"].unique()), class_map_for(settings)
+    own = {label_key(label) for label in settings.nuclei or DEFAULT_LABELS}
     regions = [label for label in shapes["label"].unique() if is_region(class_map.target(label))]
     is_marking = shapes["label"].isin(regions)
     marked = of_kind(shapes[is_marking], "areas")

@@ -1,111 +1,38 @@
-"""The figures and sections of a morphometry report."""
+"""The sections and figures of a morphometry report: contrasts, chosen features, and maps of what was measured."""
 
+from collections.abc import Iterable
+
+import cv2
 import numpy as np
 import pandas as pd
-from matplotlib.colors import to_rgba_array
+import shapely
+from matplotlib import colormaps
 from matplotlib.figure import Figure
-from scipy.stats import fisher_exact
 
-from lobule.analyses.findings import Excluded, Findings
 from lobule.analyses.morphometry import MorphometrySettings
-from lobule.analyses.morphometry.features import family_of, survey
-from lobule.analyses.morphometry.signature import (
-    CONTRASTS,
-    Consensus,
-    Contrast,
-    SecondCohort,
-    can_cluster,
-    consensus_clusters,
-    high_risk_scores,
-    higher_risk,
-    outcome_auc,
-    training_size,
-)
-from lobule.analyses.statistics import compare_groups, correlation, false_discovery, group_figure, rank_test
-from lobule.evaluation import Estimate
+from lobule.analyses.morphometry.appearance import measure_shapes, measure_texture
+from lobule.analyses.morphometry.contrasts import CONTRASTS, ContrastResult, higher_risk, training_size
+from lobule.analyses.morphometry.features import family_of
+from lobule.analyses.morphometry.graphs import ClusterGraph, Tessellation
+from lobule.analyses.morphometry.nuclei import Nuclei, find_nuclei
+from lobule.analyses.statistics import correlation, false_discovery, group_figure, rank_test
+from lobule.cohort.cases import Case
+from lobule.frame import Window
+from lobule.palette import colour_of
 from lobule.report.document import Section, new_figure
 
-# The study's charts.
-
-FEATURES_SHOWN = 8
-GROUP_COLOURS = {"low": "C0", "intermediate": "C1", "high": "C3", "no": "C0", "yes": "C3"}
-
-
-def auc_figure(contrasts: dict[str, Contrast]) -> Figure:
-    figure, axes = new_figure(columns=2)
-    for row, contrast in enumerate(contrasts.values()):
-        aucs, nested = contrast.pairs["auc"], contrast.nested
-        marks = [
-            axes[0].scatter(aucs, np.full(len(aucs), row - 0.2), s=14, color="0.6"),
-            axes[0].scatter(aucs.max(), row - 0.2, s=50, facecolors="none", edgecolors="C3"),
-            axes[0].scatter(nested.value, row + 0.1, color="C0"),
-        ]
-        if nested.low is not None:
-            axes[0].plot([nested.low, nested.high], [row + 0.1] * 2, color="C0")
-    distances = [
-        each.splits.drop_duplicates(["split", "ranker"])["bhattacharyya"].dropna()
-        for each in contrasts.values()
-    ]
-    axes[1].boxplot(distances, positions=range(len(contrasts)), orientation="horizontal", showfliers=False)
-    for each, names in zip(axes, (map(spoken, contrasts), [""] * len(contrasts)), strict=True):
-        each.set_yticks(range(len(contrasts)), list(names))
-        each.set_ylim(len(contrasts) - 0.5, -0.5)
-    axes[0].axvline(0.5, color="0.6", linestyle=":")
-    axes[0].set(xlim=(-0.02, 1.02), xlabel="AUC")
-    axes[1].set_xlabel("Bhattacharyya distance in the test patients")
-    names = ["each of the twelve", "their best (optimistic)", "nested, with 95% interval"]
-    figure.legend(marks, names, loc="outside upper center", ncols=3, frameon=False)
-    return figure
-
-
-def chosen_figure(name: str, contrast: Contrast) -> Figure:
-    figure, axes = new_figure()
-    figure.set_figwidth(6.4)
-    shown = contrast.chosen.loc[contrast.favourites.index[:FEATURES_SHOWN]]
-    left = np.zeros(len(shown))
-    for ranker, shares in (shown / shown.shape[1]).items():
-        axes.barh(shown.index, shares, left=left, label=ranker)
-        left += shares.to_numpy()
-    axes.invert_yaxis()
-    axes.set(xlabel="Share of rankings that kept it", title=spoken(name))
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
-    return figure
-
-
-def consensus_figure(title: str, found: Consensus, groups: pd.Series) -> Figure:
-    """`groups` is categorical, and has the patients whose group is known."""
-    figure, (plane, matrix) = new_figure(columns=2)
-    known = groups.astype(object).reindex(found.cluster.index).fillna("unknown")
-    points = np.pad(found.components, ((0, 0), (0, 1)))
-    for group in [*groups.cat.categories, "unknown"]:
-        for cluster, marker in ((1, "o"), (2, "^")):
-            if (members := ((known == group) & (found.cluster == cluster)).to_numpy()).any():
-                colour, label = GROUP_COLOURS.get(group, "0.6"), f"{group}, cluster {cluster}"
-                plane.scatter(*points[members, :2].T, color=colour, marker=marker, label=label)
-    plane.set(xlabel="Component 1", ylabel="Component 2", title=title)
-    figure.legend(loc="outside left center", fontsize="small", frameon=False)
-    shown = matrix.imshow(found.matrix[np.ix_(found.order, found.order)], vmin=0, vmax=1, cmap="Blues")
-    colours = [GROUP_COLOURS.get(group, "0.6") for group in known.iloc[found.order]]
-    end, top = len(known) - 0.5, -0.5 - 0.05 * len(known)
-    matrix.imshow(to_rgba_array(colours)[None], extent=(-0.5, end, -0.5, top), interpolation="nearest")
-    matrix.set(xticks=[], yticks=[], xlabel="Patients", ylim=(end, top))
-    figure.colorbar(shown, label="Share of runs together")
-    return figure
-
-
-def spoken(contrast: str) -> str:
-    return contrast.replace("_", " ")
-
-
-# The report's sections on the first cohort.
-
-CLUSTERED = ("high_vs_low", "high_vs_intermediate", "intermediate_vs_low")
 FAVOURITES_SHOWN = 5
+FEATURES_SHOWN = 8
+MAP_SIDE_UM, MAP_SIDE = 140, 560
+SUBPIXEL_BITS = 4
+AXIS_UM = 4
+ENTROPY_SHOWN = (2.0, 5.0)
 
 
 def contrast_section(
-    contrasts: dict[str, Contrast], skipped: dict[str, str], settings: MorphometrySettings
+    contrasts: dict[str, ContrastResult], skipped: dict[str, str], settings: MorphometrySettings
 ) -> Section:
+    """The section on each contrast's AUC. `skipped` has the reason for each contrast that wasn't run."""
     rows = {name: _contrast_row(contrast) for name, contrast in contrasts.items()}
     rows |= {name: {"not_run": reason} for name, reason in skipped.items()}
     table = pd.DataFrame([{"contrast": name, **rows[name]} for name in CONTRASTS]).convert_dtypes()
@@ -118,7 +45,7 @@ def contrast_section(
         {"contrasts": table},
     )
     if contrasts:
-        pairs = stacked({name: contrast.pairs for name, contrast in contrasts.items()})
+        pairs = stack_contrasts({name: contrast.pairs for name, contrast in contrasts.items()})
         cells = pairs.assign(
             text=[f"{mean:.2f} ± {sd:.2f}" for mean, sd in pairs[["auc", "auc_sd"]].to_numpy()]
         )
@@ -130,13 +57,16 @@ def contrast_section(
             .rename(columns={"std": "sd"})
             for name, contrast in contrasts.items()
         }
-        section.tables |= {"classifiers": pairs, "bhattacharyya": stacked(distances)}
+        section.tables |= {"classifiers": pairs, "bhattacharyya": stack_contrasts(distances)}
         section.shown = {"classifiers": wide.reset_index()}
-        section.figures = {"auc": auc_figure(contrasts)}
+        section.figures = {"auc": _auc_figure(contrasts)}
     return section
 
 
-def chosen_section(contrasts: dict[str, Contrast], signature: list[str], patients: pd.DataFrame) -> Section:
+def chosen_section(
+    contrasts: dict[str, ContrastResult], signature: list[str], patients: pd.DataFrame
+) -> Section:
+    """The section on how often each feature was kept, with box plots of the signature."""
     ordered = {
         name: each.chosen.assign(share=each.favourites)
         .loc[each.favourites.index]
@@ -144,9 +74,9 @@ def chosen_section(contrasts: dict[str, Contrast], signature: list[str], patient
         .rename_axis("feature")
         for name, each in contrasts.items()
     }
-    figures = {f"chosen_{name}": chosen_figure(name, contrast) for name, contrast in contrasts.items()}
+    figures = {f"chosen_{name}": _chosen_figure(name, contrast) for name, contrast in contrasts.items()}
     figures |= {feature: group_figure(patients, feature, "risk", "patient_id") for feature in signature}
-    table = stacked(ordered)
+    table = stack_contrasts(ordered)
     return Section(
         "The features that were kept",
         f"The signature is: {', '.join(signature) or 'empty'}. The box plots' p-values take no account of how "
@@ -158,7 +88,7 @@ def chosen_section(contrasts: dict[str, Contrast], signature: list[str], patient
 
 
 def feature_tests(features: pd.DataFrame, risks: pd.DataFrame) -> pd.DataFrame:
-    """Each feature against the score, and across each contrast. Each column of p has its own q."""
+    """Test each feature against the score, and across each contrast. Each column of p is corrected on its own."""
     rho, p = zip(*(correlation(values, risks["score"]) for _, values in features.items()), strict=True)
     table = pd.DataFrame(
         {"feature": features.columns, "family": features.columns.map(family_of), "rho": rho, "p": p}
@@ -175,6 +105,7 @@ def feature_tests(features: pd.DataFrame, risks: pd.DataFrame) -> pd.DataFrame:
 
 
 def tests_section(tests: pd.DataFrame) -> Section:
+    """The section that shows the best of `feature_tests` in each family."""
     columns = ["feature", "rho", "q", *(f"q_{name}" for name in CONTRASTS)]
     return Section(
         "Each feature on its own",
@@ -185,42 +116,12 @@ def tests_section(tests: pd.DataFrame) -> Section:
     )
 
 
-def cluster_section(features: pd.DataFrame, risks: pd.DataFrame, settings: MorphometrySettings) -> Section:
-    groups = {"all": risks.index} | {name: higher_risk(risks["risk"], name).index for name in CLUSTERED}
-    section = Section(
-        "Clusters, without the labels",
-        f"Consensus clustering in two, on the first {settings.components} principal components of all the features. "
-        "p is the rank-sum test of the score between the clusters.",
-    )
-    counts, members = {}, {}
-    for name, patients in groups.items():
-        known = risks.loc[patients]
-        if can_cluster(features.loc[patients]) and (name == "all" or known["risk"].nunique() == 2):
-            found = consensus_clusters(
-                features.loc[patients], settings.components, settings.distance, settings.seed
-            )
-            p = rank_test([scores.to_numpy() for _, scores in known["score"].groupby(found.cluster)])
-            counts[name] = (
-                pd.crosstab(found.cluster, known["risk"], dropna=False).rename(columns=str).assign(p=p)
-            )
-            members[name] = found.cluster
-            section.figures[f"clusters_{name}"] = consensus_figure(spoken(name), found, known["risk"])
-    if counts:
-        section.tables = {
-            "cluster_counts": stacked(counts),
-            "clusters": pd.DataFrame(members, dtype="Int64").reset_index(),
-        }
-        section.shown = {"clusters": pd.DataFrame()}
-    else:
-        section.text = "Clustering needs 6 to 2,000 patients whose features differ."
-    return section
-
-
-def stacked(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
+def stack_contrasts(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
+    """Join a table per contrast into one, with a column `contrast`."""
     return pd.concat(tables, names=["contrast"]).reset_index()
 
 
-def _contrast_row(contrast: Contrast) -> dict[str, object]:
+def _contrast_row(contrast: ContrastResult) -> dict[str, object]:
     aucs, nested = contrast.pairs["auc"], contrast.nested
     return {
         "higher": contrast.sizes[1],
@@ -234,56 +135,99 @@ def _contrast_row(contrast: Contrast) -> dict[str, object]:
     }
 
 
-# The report's section on the second cohort.
+def _auc_figure(contrasts: dict[str, ContrastResult]) -> Figure:
+    """Each contrast's AUCs and Bhattacharyya distances."""
+    figure, axes = new_figure(columns=2)
+    for row, contrast in enumerate(contrasts.values()):
+        aucs, nested = contrast.pairs["auc"], contrast.nested
+        marks = [
+            axes[0].scatter(aucs, np.full(len(aucs), row - 0.2), s=14, color="0.6"),
+            axes[0].scatter(aucs.max(), row - 0.2, s=50, facecolors="none", edgecolors="C3"),
+            axes[0].scatter(nested.value, row + 0.1, color="C0"),
+        ]
+        if nested.low is not None:
+            axes[0].plot([nested.low, nested.high], [row + 0.1] * 2, color="C0")
+    distances = [
+        each.splits.drop_duplicates(["split", "ranker"])["bhattacharyya"].dropna()
+        for each in contrasts.values()
+    ]
+    axes[1].boxplot(distances, positions=range(len(contrasts)), orientation="horizontal", showfliers=False)
+    for each, names in zip(axes, (map(contrast_title, contrasts), [""] * len(contrasts)), strict=True):
+        each.set_yticks(range(len(contrasts)), list(names))
+        each.set_ylim(len(contrasts) - 0.5, -0.5)
+    axes[0].axvline(0.5, color="0.6", linestyle=":")
+    axes[0].set(xlim=(-0.02, 1.02), xlabel="AUC")
+    axes[1].set_xlabel("Bhattacharyya distance in the test patients")
+    names = ["each of the twelve", "their best (optimistic)", "nested, with 95% interval"]
+    figure.legend(marks, names, loc="outside upper center", ncols=3, frameon=False)
+    return figure
 
 
-def add_second_cohort(
-    findings: Findings,
-    second: SecondCohort,
-    first: pd.DataFrame,
-    risks: pd.Series,
-    settings: MorphometrySettings,
-) -> None:
-    """`first` has the signature's columns, for the first cohort's patients in `risks`."""
-    found, signature = survey(second.cohort, settings), list(first.columns)
-    findings.excluded += second.excluded
-    unknown = found.measured.index.difference(second.events.index)
-    findings.excluded += [Excluded(patient, "", "second cohort: no outcome") for patient in unknown]
-    findings.synthetic |= second.cohort.synthetic
-    events = pd.Series(pd.Categorical.from_codes(second.events, ["no", "yes"]), second.events.index)
-    table = found.features.assign(event=events.reindex(found.features.index))
-    section = Section("The second cohort", "There is no signature to apply, so only its features are given.")
-    findings.sections.append(section)
-    if signature:
-        values = found.measured[signature]
-        scores = high_risk_scores(first, risks, values)
-        table = table.assign(high_risk_score=scores)
-        findings.metrics["auc/second_cohort"] = auc = outcome_auc(scores, second.events)
-        verdict = f"In the second cohort the signature's AUC for {second.event_name} is {auc.text}."
-        findings.summary += f" {verdict}"
-        section.text = (
-            f"{verdict} The signature and its weights come from the first cohort alone. "
-            f"The event is {second.event_name}."
-        )
-        if can_cluster(values):
-            clusters = consensus_clusters(values, len(signature), settings.distance, settings.seed)
-            table = table.assign(cluster=clusters.cluster.astype("Int64"))
-            section.figures["second_clusters"] = consensus_figure("Event", clusters, events)
-        if table["event"].nunique() == 2:
-            _add_tests(findings, section, table.reset_index(), signature)
-    findings.files |= {"second_patients": table.reset_index(), "second_slides": found.slides}
+def _chosen_figure(name: str, contrast: ContrastResult) -> Figure:
+    """A bar chart of the features that were kept most often in one contrast."""
+    figure, axes = new_figure()
+    figure.set_figwidth(6.4)
+    shown = contrast.chosen.loc[contrast.favourites.index[:FEATURES_SHOWN]]
+    left = np.zeros(len(shown))
+    for ranker, shares in (shown / shown.shape[1]).items():
+        axes.barh(shown.index, shares, left=left, label=ranker)
+        left += shares.to_numpy()
+    axes.invert_yaxis()
+    axes.set(xlabel="Share of rankings that kept it", title=contrast_title(name))
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    return figure
 
 
-def _add_tests(findings: Findings, section: Section, table: pd.DataFrame, signature: list[str]) -> None:
-    tests = compare_groups(table, signature, "event", "patient_id")
-    section.tables["second_signature"] = tests[["value", "p_patient", "q_patient", "cohens_d_patient"]]
-    section.figures |= {
-        f"second_{name}": group_figure(table, name, "event", "patient_id") for name in signature
+def contrast_title(contrast: str) -> str:
+    """A contrast's name as words."""
+    return contrast.replace("_", " ")
+
+
+def feature_maps(case: Case, settings: MorphometrySettings, title: str) -> list[tuple[str, np.ndarray]]:
+    """Captioned pictures of what each family measures, drawn on the slide's most crowded patch."""
+    every = find_nuclei(case, settings)[0]
+    some = every.tree.data[:: len(every) // 1000 + 1]
+    middle = (
+        some[every.tree.query_ball_point(some, MAP_SIDE_UM / 2, return_length=True).argmax(), :2] / every.mpp
+    )
+    side = min(MAP_SIDE_UM / every.mpp, case.extent.width, case.extent.height)
+    corner = np.clip(middle - side / 2, case.extent.corners[:2], np.subtract(case.extent.corners[2:], side))
+    window = Window(corner[0], corner[1], MAP_SIDE, MAP_SIDE, side / MAP_SIDE)
+    near = shapely.box(*window.padded(MAP_SIDE // 2).corners)
+    nuclei = Nuclei.within(every.outlines, every.area & near, shapely.box(*case.extent.corners), every.mpp)
+    patch = case.slide.read_window(window)
+
+    def pixels(points_um: np.ndarray) -> np.ndarray:
+        places = np.stack([points_um.real, points_um.imag], axis=-1) / nuclei.mpp
+        return np.rint(((places - corner) / window.downsample - 0.5) * 2**SUBPIXEL_BITS).astype(np.int32)
+
+    def lines(*layers: tuple[Iterable[np.ndarray], int]) -> np.ndarray:
+        picture = patch.copy()
+        for paths, colour in layers:
+            cv2.polylines(
+                picture, list(map(pixels, paths)), True, colour_of(colour), 2, cv2.LINE_AA, SUBPIXEL_BITS
+            )
+        return picture
+
+    points, parts = nuclei.centres_um @ [1, 1j], Tessellation.of(nuclei)
+    outlines = [shapely.get_coordinates(each.exterior) @ [1, 1j] * nuclei.mpp for each in nuclei.outlines]
+    axes = measure_shapes(nuclei, settings.smoothing_um)[1]
+    strokes = (points[:, None] + np.exp(1j * axes)[:, None] * [-AXIS_UM, AXIS_UM])[np.isfinite(axes)]
+    entropy, textured = (
+        measure_texture(nuclei, case.slide, settings.texture_mpp)["texture_entropy"],
+        patch.copy(),
+    )
+    colours = colormaps["viridis"](np.interp(entropy, ENTROPY_SHOWN, (0, 1)), bytes=True)[:, :3].tolist()
+    for index in np.flatnonzero(np.isfinite(entropy)):
+        cv2.fillPoly(textured, [pixels(outlines[index])], colours[index], cv2.LINE_AA, SUBPIXEL_BITS)
+    maps = {
+        "Voronoi cells": lines((np.column_stack([parts.corners, parts.following]), 0)),
+        "Delaunay triangles": lines((points[parts.triangles], 2)),
+        "spanning tree": lines((points[parts.tree], 1)),
+        "outlines and long axes": lines((outlines, 0), (strokes, 1)),
+        "cluster graph": lines((points[ClusterGraph.of(nuclei, settings.link_um).edges], 3)),
+        "texture entropy, from {:g} (purple) to {:g} (yellow)".format(*ENTROPY_SHOWN): textured,
     }
-    if "cluster" in table:
-        counts = pd.crosstab(table["cluster"], table["event"]).rename(columns=str)
-        section.tables["second_clusters"] = counts.reset_index()
-        if counts.shape == (2, 2):
-            p = float(fisher_exact(counts).pvalue)
-            findings.metrics["p_clusters/second_cohort"] = Estimate(p, None, None)
-            section.text += f" Fisher's test of the two clusters against the event gives p = {p:.2g}."
+    return [
+        (f"{title}: {name}. {side * nuclei.mpp:.0f} µm across.", picture) for name, picture in maps.items()
+    ]

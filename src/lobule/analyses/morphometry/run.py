@@ -1,31 +1,30 @@
-"""`analysis=morphometry`."""
+"""Running `analysis=morphometry`: nuclear features, their relation to Oncotype DX risk, and a second cohort."""
 
 import numpy as np
 import pandas as pd
 
 from lobule.analyses.findings import Excluded, Findings, require_within
 from lobule.analyses.morphometry import Distance, MorphometrySettings
-from lobule.analyses.morphometry.features import FEATURES, Survey, feature_maps, survey
-from lobule.analyses.morphometry.report import (
-    add_second_cohort,
-    chosen_section,
-    cluster_section,
-    contrast_section,
-    feature_tests,
-    spoken,
-    stacked,
-    tests_section,
-)
-from lobule.analyses.morphometry.signature import (
+from lobule.analyses.morphometry.clustering import cluster_section
+from lobule.analyses.morphometry.contrasts import (
     CONTRASTS,
     FEWEST_IN_CLASS,
-    Contrast,
+    ContrastResult,
     higher_risk,
-    learnt_signature,
-    open_second,
     read_risks,
     run_contrast,
 )
+from lobule.analyses.morphometry.features import FEATURES, CohortFeatures, survey
+from lobule.analyses.morphometry.report import (
+    chosen_section,
+    contrast_section,
+    contrast_title,
+    feature_maps,
+    feature_tests,
+    stack_contrasts,
+    tests_section,
+)
+from lobule.analyses.morphometry.second_cohort import add_second_cohort, learnt_signature, open_second
 from lobule.analyses.slides import OpenCohort, open_cohort
 from lobule.console import tracked
 from lobule.errors import UserError, listed
@@ -48,6 +47,7 @@ RANGES = {
 
 
 def run(settings: MorphometrySettings) -> Findings:
+    """Compute each patient's features and, if they have scores, test whether the features predict their risk."""
     _check(settings)
     cohort = open_cohort(settings, demo="truth_nuclei")
     known = read_risks(cohort.clinical, settings.score, settings.patients)
@@ -91,8 +91,8 @@ def run(settings: MorphometrySettings) -> Findings:
 def _add_risk_study(
     findings: Findings, features: pd.DataFrame, risks: pd.DataFrame, settings: MorphometrySettings
 ) -> list[str]:
-    """Returns the signature."""
-    contrasts: dict[str, Contrast] = {}
+    """Add the contrasts, the tests of each feature and the clusters to `findings`, and return the signature."""
+    contrasts: dict[str, ContrastResult] = {}
     skipped: dict[str, str] = {}
     for name in tracked(list(CONTRASTS), "Classifying"):
         labels = higher_risk(risks["risk"], name)
@@ -110,17 +110,17 @@ def _add_risk_study(
     if contrasts:
         name = next(iter(contrasts))
         findings.summary += (
-            f" For {spoken(name)} risk the nested AUC is {findings.metrics[f'auc/{name}'].text}; the best of "
+            f" For {contrast_title(name)} risk the nested AUC is {findings.metrics[f'auc/{name}'].text}; the best of "
             f"twelve, which is optimistic, is {findings.metrics[f'auc_optimistic/{name}'].text}."
         )
     if skipped:
-        findings.summary += f" Too few patients for {listed(map(spoken, skipped))}."
+        findings.summary += f" Too few patients for {listed(map(contrast_title, skipped))}."
 
     signature = list(dict.fromkeys(settings.signature or learnt_signature(contrasts, settings.top)))
     findings.sections.append(contrast_section(contrasts, skipped, settings))
     if contrasts:
         findings.sections.append(chosen_section(contrasts, signature, findings.patients))
-        findings.files["rounds"] = stacked(
+        findings.files["rounds"] = stack_contrasts(
             {name: each.splits.set_index("split") for name, each in contrasts.items()}
         )
     findings.sections += [
@@ -132,7 +132,7 @@ def _add_risk_study(
 
 
 def _slides_section(
-    cohort: OpenCohort, found: Survey, risks: pd.DataFrame, settings: MorphometrySettings
+    cohort: OpenCohort, found: CohortFeatures, risks: pd.DataFrame, settings: MorphometrySettings
 ) -> Section:
     fullest = found.slides.sort_values("nuclei").groupby("patient_id")["slide_id"].last()
     shown = {fullest.index[0]: ""}

@@ -2,34 +2,31 @@
 
 from lobule.analyses.statistics.comparison import (
     compare_groups,
-    compare_within,
-    correlation,
+    compare_paired,
     estimate_of,
-    false_discovery,
     group_figure,
     group_names,
     mean_estimate,
+    means_by_condition,
     paired_figure,
     patient_means,
-    rank_test,
     refuse_mixed_patients,
-    side_by_side,
-    signed_rank_test,
 )
+from lobule.analyses.statistics.significance import correlation, false_discovery, rank_test, signed_rank_test
 
 __all__ = [
     "compare_groups",
-    "compare_within",
+    "compare_paired",
     "correlation",
     "estimate_of",
     "false_discovery",
     "group_figure",
     "group_names",
     "mean_estimate",
+    "means_by_condition",
     "paired_figure",
     "patient_means",
     "rank_test",
     "refuse_mixed_patients",
-    "side_by_side",
     "signed_rank_test",
 ]

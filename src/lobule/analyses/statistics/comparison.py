@@ -1,4 +1,4 @@
-"""Whether groups of patients differ, by how much, and box plots that show it."""
+"""Comparing a measurement between groups of patients, or within patients: tests, effect sizes and box plots."""
 
 import math
 import re
@@ -11,106 +11,31 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from numpy.typing import ArrayLike
-from scipy import stats
 from scipy.special import stdtrit
 
+from lobule.analyses.statistics.significance import false_discovery, rank_test, signed_rank_test
 from lobule.errors import UserError, listed
 from lobule.evaluation.estimates import CONFIDENCE, Estimate, interval
 from lobule.report.document import new_figure
 
-# Whether groups of patients differ, and by how much.
-
-# Numbers in the form that metrics.json holds.
-
-
-def estimate_of(value: float, low: float = math.nan, high: float = math.nan) -> Estimate:
-    return Estimate(*(float(number) if math.isfinite(number) else None for number in (value, low, high)))
-
-
-def mean_estimate(per_patient: pd.Series, highest: float = math.inf) -> Estimate:
-    """The mean of the defined values, with Student's interval cut to the range from 0 to `highest`."""
-    defined = per_patient.dropna().astype(float)
-    return interval(float(defined.mean()), defined.sem() ** 2, len(defined) - 1, (0.0, highest))
-
-
-# Rank tests that give NaN, not an error or a warning, where there is nothing to test.
-
-LEVEL = 0.05
-# The exact null distribution costs time that grows with the square of the larger group.
-EXACT_SMALLER, EXACT_LARGER = 8, 200
-EXACT_PAIRS = 50
-PERMUTATIONS = 9999
-FEWEST_FOR_T = 10
-
-
-def rank_test(samples: Sequence[np.ndarray]) -> float:
-    """Two-sided p of the rank-sum test, or of Kruskal and Wallis's for more than two samples."""
-    samples = [sample for sample in samples if len(sample)]
-    if len(samples) < 2:
-        return math.nan
-    distinct = len(np.unique(np.concatenate(samples)))
-    if distinct == 1:
-        return 1.0
-    if len(samples) > 2:
-        return float(stats.kruskal(*samples).pvalue)
-    smaller, larger = sorted(map(len, samples))
-    exact = smaller <= EXACT_SMALLER and larger <= EXACT_LARGER and distinct == smaller + larger
-    return float(stats.mannwhitneyu(*samples, method="exact" if exact else "asymptotic").pvalue)
-
-
-def signed_rank_test(differences: ArrayLike) -> float:
-    """Two-sided p of Wilcoxon's test, over the differences that are defined."""
-    defined = np.asarray(differences, float)
-    defined = defined[np.isfinite(defined)]
-    if len(defined) < 2:
-        return math.nan
-    changed = defined[defined != 0]
-    if len(changed) > EXACT_PAIRS:
-        return float(stats.wilcoxon(changed, method="asymptotic", correction=True).pvalue)
-    # SciPy's exact method is wrong for ties, and its permutations take seconds. Doubled ranks are whole.
-    ranks = (2 * stats.rankdata(np.abs(changed))).astype(int)
-    null = np.ones(1)
-    for rank in ranks:
-        null = (np.pad(null, (0, rank)) + np.pad(null, (rank, 0))) / 2
-    smaller = min(ranks[changed > 0].sum(), ranks[changed < 0].sum())
-    return float(min(1, 2 * null[: smaller + 1].sum()))
-
-
-def correlation(first: ArrayLike, second: ArrayLike) -> tuple[float, float]:
-    """Spearman's rho and its two-sided p, over the pairs that are defined."""
-    pairs = np.column_stack([first, second]).astype(float)
-    pairs = pairs[np.isfinite(pairs).all(axis=1)]
-    if len(pairs) < 3 or (np.ptp(pairs, axis=0) == 0).any():
-        return math.nan, math.nan
-    rho, p = stats.spearmanr(pairs)
-    if len(pairs) < FEWEST_FOR_T:  # the usual t approximation gives three patients in order a p of 0
-        x, y = stats.rankdata(pairs, axis=0).T
-        p = stats.permutation_test(
-            (x,),
-            lambda shuffled, axis: shuffled @ y,
-            permutation_type="pairings",
-            vectorized=True,
-            n_resamples=PERMUTATIONS,
-            rng=0,
-        ).pvalue
-    return float(rho), float(p)
-
-
-def false_discovery(p: ArrayLike) -> np.ndarray:
-    """Benjamini and Hochberg's q, in the shape of `p`. A test that wasn't made is NaN and doesn't count."""
-    q = np.array(p, float)
-    made = np.isfinite(q)
-    if made.any():
-        q[made] = stats.false_discovery_control(q[made])
-    return q
-
-
-# One measurement, with the patient and the group of each row.
+EFFECTS = [f"{name}{end}" for name in ("cohens_d", "cohens_d_patient") for end in ("", "_low", "_high")]
+COMPARISON_COLUMNS = ["value", "patients", "slides", "higher", "p_patient", "q_patient", "p_slide", *EFFECTS]
+PAIRED_COLUMNS = [
+    "value",
+    "first",
+    "second",
+    "patients",
+    "mean_first",
+    "mean_second",
+    "cohens_dz",
+    "p_patient",
+]
+MOST_LINES = 1000
+JITTER = 0.15
 
 
 def group_names(cells: pd.Series) -> list:
-    """The groups that occur: a categorical column's in its order, else sorted with 2 before 10."""
+    """The groups in a column: in its own order if it is categorical, and otherwise sorted, with 2 before 10."""
     if isinstance(cells.dtype, pd.CategoricalDtype):
         return list(cells.cat.remove_unused_categories().cat.categories)
     found = [name for name in cells.dropna().unique() if name != ""]
@@ -121,6 +46,7 @@ def group_names(cells: pd.Series) -> list:
 
 
 def refuse_mixed_patients(table: pd.DataFrame, group: str, patient: str, source: str = "group") -> None:
+    """Raise `UserError` if a patient has rows in more than one group. The message starts with `source`."""
     grouped = table[table[group].isin(group_names(table[group]))]
     counts = grouped.groupby(patient)[group].nunique()
     if mixed := list(counts.index[counts > 1]):
@@ -134,7 +60,10 @@ def refuse_mixed_patients(table: pd.DataFrame, group: str, patient: str, source:
 
 @dataclass(frozen=True)
 class Sample:
-    """Rows that have a value and a group. Patients and groups are numbered from 0."""
+    """The rows of a table that have both a value and a group, sorted by patient.
+
+    Patients and groups are numbered from 0, and `names` has the groups' names.
+    """
 
     values: np.ndarray
     patient_of_row: np.ndarray
@@ -143,6 +72,7 @@ class Sample:
 
     @classmethod
     def of(cls, table: pd.DataFrame, value: str, group: str, patient: str) -> "Sample":
+        """Take a sample from the named columns of a table."""
         names = group_names(table[group])
         groups = pd.Index(names, dtype=object).get_indexer(table[group].astype(object))
         values = table[value].to_numpy(float, na_value=np.nan)
@@ -172,33 +102,41 @@ class Sample:
         return self.group_of_row[self.first_rows]
 
     def rows_by_group(self) -> list[np.ndarray]:
+        """The values of each group's rows."""
         return [self.values[self.group_of_row == index] for index in range(len(self.names))]
 
     def by_group(self, per_patient: np.ndarray) -> list[np.ndarray]:
+        """Split an array with a value per patient into an array per group."""
         return [per_patient[self.group_of_patient == index] for index in range(len(self.names))]
 
 
-# Whether groups of patients differ, and by how much.
-
-EFFECTS = [f"{name}{end}" for name in ("cohens_d", "cohens_d_patient") for end in ("", "_low", "_high")]
-COLUMNS = ["value", "patients", "slides", "higher", "p_patient", "q_patient", "p_slide", *EFFECTS]
-
-
 def compare_groups(table: pd.DataFrame, values: Sequence[str], group: str, patient: str) -> pd.DataFrame:
-    """A row per value, with `COLUMNS` and `mean/GROUP`. Rows without the value or a group are left out of it.
+    """Test whether independent groups of patients differ, and return a row of results per value.
 
-    `cohens_d` is over rows and `cohens_d_patient` over patient means. Both are the second of `group_names`
-    less the first, and NaN unless there are two groups. `higher` is the group with the highest mean.
+    The result has `COMPARISON_COLUMNS` and `mean/GROUP`. `cohens_d` is over rows and `cohens_d_patient` over
+    patient means. Both are the second group minus the first, and NaN unless there are two groups. `higher` is the
+    group with the highest mean.
+
+    Args:
+        table: A row per slide or per patient. A row that lacks a value or a group is left out of that test.
+        values: The columns to compare.
+        group: The column that gives each row's group.
+        patient: The column that gives each row's patient.
     """
     refuse_mixed_patients(table, group, patient)
-    rows = [{"value": value, **_compared(Sample.of(table, value, group, patient))} for value in values]
+    rows = [{"value": value, **_compare(Sample.of(table, value, group, patient))} for value in values]
     found = pd.DataFrame(rows)
-    found = found.reindex(columns=[*COLUMNS, *(name for name in found if name not in COLUMNS)])
+    found = found.reindex(
+        columns=[*COMPARISON_COLUMNS, *(name for name in found if name not in COMPARISON_COLUMNS)]
+    )
     return found.assign(q_patient=false_discovery(found["p_patient"]))
 
 
 def patient_means(table: pd.DataFrame, values: Sequence[str], patient: str, *traits: str) -> pd.DataFrame:
-    """A row per patient: the first of each trait, the number of rows as `slides`, and each value's mean."""
+    """Reduce a table to a row per patient: the mean of each value, and the number of rows as `slides`.
+
+    `traits` are further columns that are constant within a patient, and are carried over.
+    """
     by_patient = table.groupby(patient)
     parts = [
         by_patient[list(traits)].first(),
@@ -209,7 +147,7 @@ def patient_means(table: pd.DataFrame, values: Sequence[str], patient: str, *tra
     return joined.loc[:, ~joined.columns.duplicated(keep="last")].reset_index()
 
 
-def _compared(sample: Sample) -> dict[str, object]:
+def _compare(sample: Sample) -> dict[str, object]:
     by_group = sample.by_group(sample.means)
     means = {name: part.mean() for name, part in zip(sample.names, by_group, strict=True) if len(part)}
     row: dict[str, object] = {
@@ -228,7 +166,7 @@ def _compared(sample: Sample) -> dict[str, object]:
 
 
 def _cohens_d(values: np.ndarray, patient_of_row: np.ndarray, group_of_patient: np.ndarray) -> list[float]:
-    """With the pooled standard deviation, and an interval from a jackknife over patients."""
+    """Cohen's d with the pooled standard deviation, and the ends of its jackknife interval over patients."""
     centred = values - values.mean()
     moments = np.stack([np.bincount(patient_of_row, centred**power) for power in range(3)])
     own = moments[:, None, :] * (group_of_patient == np.arange(2)[:, None])
@@ -244,31 +182,21 @@ def _cohens_d(values: np.ndarray, patient_of_row: np.ndarray, group_of_patient: 
     return [d[0], d[0] - margin, d[0] + margin]
 
 
-# Differences within patients.
-
-PAIRED_COLUMNS = [
-    "value",
-    "first",
-    "second",
-    "patients",
-    "mean_first",
-    "mean_second",
-    "cohens_dz",
-    "p_patient",
-]
-
-
-def side_by_side(table: pd.DataFrame, value: str, condition: str, patient: str) -> pd.DataFrame:
-    """Means, with a row per patient and a column per condition."""
+def means_by_condition(table: pd.DataFrame, value: str, condition: str, patient: str) -> pd.DataFrame:
+    """The means of one value, with a row per patient and a column per condition."""
     means = table.groupby([patient, condition], observed=True)[value].mean().unstack()
     return means.reindex(columns=group_names(table[condition]))
 
 
-def compare_within(table: pd.DataFrame, values: Sequence[str], condition: str, patient: str) -> pd.DataFrame:
-    """A row per value and pair of conditions, over the patients who have both. Effects are second less first."""
+def compare_paired(table: pd.DataFrame, values: Sequence[str], condition: str, patient: str) -> pd.DataFrame:
+    """Test whether values differ between conditions within patients, by the signed-rank test.
+
+    The result has a row per value and pair of conditions, over the patients who have both. Effects are the second
+    condition minus the first.
+    """
     rows = []
     for value in values:
-        wide = side_by_side(table, value, condition, patient)
+        wide = means_by_condition(table, value, condition, patient)
         for first, second in combinations(wide.columns, 2):
             both = wide[[first, second]].dropna()
             change = both[second] - both[first]
@@ -278,11 +206,12 @@ def compare_within(table: pd.DataFrame, values: Sequence[str], condition: str, p
     return found.assign(q_patient=false_discovery(found["p_patient"]))
 
 
-# Whether a difference survives when every patient, or every group, is given the same weight.
-
-
 def resampled_p(sample: Sample, draws: int, seed: int) -> pd.DataFrame:
-    """A row per draw. `one_slide` takes a row of each patient; `size_matched` cuts groups to the smallest."""
+    """The rank test's p on random subsamples, with a row per draw.
+
+    The column `one_slide` takes one row of each patient, and `size_matched` cuts every group to the size of the
+    smallest. They show whether a difference survives when patients, or groups, have equal weight.
+    """
     rng = np.random.default_rng(seed)
     means = [part for part in sample.by_group(sample.means) if len(part)]
     smallest = min(map(len, means), default=0)
@@ -297,14 +226,8 @@ def resampled_p(sample: Sample, draws: int, seed: int) -> pd.DataFrame:
     return pd.DataFrame({draw.__name__: [draw() for _ in range(draws)] for draw in (one_slide, size_matched)})
 
 
-# Box plots that show every patient.
-
-MOST_LINES = 1000
-JITTER = 0.15
-
-
 def group_figure(table: pd.DataFrame, value: str, group: str, patient: str) -> Figure:
-    """Patient means by group, and beside them the rows where a patient has several."""
+    """Box plots of patient means by group, with a second panel of slides if any patient has several."""
     sample = Sample.of(table, value, group, patient)
     panels = {"Patients": sample.by_group(sample.means)}
     if len(sample.values) > len(sample.means):
@@ -323,7 +246,12 @@ def group_figure(table: pd.DataFrame, value: str, group: str, patient: str) -> F
 
 
 def paired_figure(panels: dict[str, pd.DataFrame], measure: str) -> Figure:
-    """A panel for each table of a row per patient and a column per condition. Lines join a patient's values."""
+    """Box plots with a line that joins each patient's values.
+
+    Args:
+        panels: By title, a table with a row per patient and a column per condition.
+        measure: The label of the vertical axis.
+    """
     figure, _ = new_figure(columns=len(panels))
     for axes, (title, wide) in zip(figure.axes, panels.items(), strict=True):
         values = wide.to_numpy(float)
@@ -342,3 +270,14 @@ def _boxes(axes: Axes, parts: Sequence[np.ndarray], names: Sequence[object]) -> 
         )
     labels = [f"{name}\nn = {len(part)}" for name, part in zip(names, parts, strict=True)]
     axes.set_xticks(range(len(parts)), labels, rotation=90 if len(parts) > 6 else 0)
+
+
+def estimate_of(value: float, low: float = math.nan, high: float = math.nan) -> Estimate:
+    """A number and its interval as metrics.json holds them, with None for what isn't finite."""
+    return Estimate(*(float(number) if math.isfinite(number) else None for number in (value, low, high)))
+
+
+def mean_estimate(per_patient: pd.Series, highest: float = math.inf) -> Estimate:
+    """The mean over patients who have a value, with Student's interval clipped to 0 and `highest`."""
+    defined = per_patient.dropna().astype(float)
+    return interval(float(defined.mean()), defined.sem() ** 2, len(defined) - 1, (0.0, highest))
