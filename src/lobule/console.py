@@ -22,7 +22,7 @@ say = console.print
 
 
 def progress_bar() -> Progress:
-    """In a terminal it shows while work goes on; in a log it leaves nothing."""
+    """A bar that counts items. It shows in a terminal while work goes on, and leaves nothing in a log."""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
     return Progress(
         *columns, TimeRemainingColumn(), console=console, transient=True, disable=not console.is_terminal
@@ -31,7 +31,10 @@ def progress_bar() -> Progress:
 
 @contextmanager
 def timed_progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
-    """For long work: a bar in a terminal, and in a log a line every minute. Both give the time left."""
+    """Show the progress of long work and the time left: a bar in a terminal, and a line a minute in a log.
+
+    Yields a function to call with each amount of `total` that is done.
+    """
     start, done, lines = time.monotonic(), 0.0, 0
     columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -52,5 +55,6 @@ def timed_progress(description: str, total: float) -> Iterator[Callable[[float],
 
 
 def tracked(items: Sequence[Item], description: str) -> Iterator[Item]:
+    """Yield the items while a progress bar counts them."""
     with progress_bar() as bar:
         yield from bar.track(items, description=description)

@@ -10,7 +10,11 @@ class UserError(Exception):
 
 @contextmanager
 def explained_by(explain: Callable[[Exception], UserError]) -> Iterator[None]:
-    """For databases and servers, whose drivers each raise their own kinds. A cause could quote a password."""
+    """Replace any exception but a `UserError` by the one that `explain` makes of it.
+
+    This is for databases and servers, whose drivers each raise their own types. The original is not chained, since
+    its text could hold a password.
+    """
     try:
         yield
     except UserError:
@@ -27,5 +31,6 @@ def listed(items: Iterable[object], most: int = 12) -> str:
 
 
 def refuse_newer(source: object, stored_version: int, known_version: int) -> None:
+    """Refuse a stored file whose format version is newer than this Lobule knows."""
     if stored_version > known_version:
         raise UserError(f"{source} was written by a newer Lobule. Upgrade to read it.")

@@ -13,26 +13,21 @@ from typing import Any
 
 import xxhash
 
-# Fingerprints of content.
+PARTIAL = ".partial-"
 
 
 def digest(*parts: Any) -> str:
-    """Of anything that JSON can hold."""
+    """A hexadecimal fingerprint of any values that JSON can hold."""
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
 
 def digest_files(paths: Iterable[Path]) -> str:
-    """Of the files' bytes, whatever their names."""
+    """A hexadecimal fingerprint of the files' bytes, whatever their names."""
     each = []
     for path in paths:
         with path.open("rb") as file:
             each.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
     return digest(each)
-
-
-# Writing files so that nobody sees them half-written.
-
-PARTIAL = ".partial-"
 
 
 @contextmanager
@@ -51,11 +46,12 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 def is_disk_full(error: Exception) -> bool:
-    """Libraries wrap the system's error in their own, and keep only its words."""
+    """Whether an error says that a disk or quota is full. It goes by the words, since libraries wrap errors."""
     return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
 
 
 def remove(path: Path) -> None:
+    """Delete a file or a whole folder, if it exists."""
     if path.is_dir():
         shutil.rmtree(path)
     else:
@@ -63,9 +59,11 @@ def remove(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text atomically."""
     with atomic_write(path) as aside:
         aside.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, content: Any) -> None:
+    """Write indented JSON atomically. NaN is refused, since it isn't valid JSON."""
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")

@@ -15,6 +15,7 @@ class Box(NamedTuple):
 
     @classmethod
     def around(cls, corners: tuple[float, float, float, float]) -> "Box":
+        """The smallest box of whole pixels that holds (left, top, right, bottom)."""
         x, y = math.floor(corners[0]), math.floor(corners[1])
         return cls(x, y, math.ceil(corners[2]) - x, math.ceil(corners[3]) - y)
 
@@ -53,10 +54,14 @@ class Window(NamedTuple):
         return Window(self.x + column * step, self.y + row * step, width, height, step)
 
     def padded(self, margin: int) -> "Window":
+        """The window with `margin` more of its own pixels on every side."""
         return self.part(-margin, -margin, self.width + 2 * margin, self.height + 2 * margin)
 
     def surroundings(self, block: Box, margin: int) -> tuple["Window", tuple[slice, slice]]:
-        """A block of this window's pixels with as much margin as the window has, and where the block is in it."""
+        """Widen a block of this window's pixels by `margin`, as far as the window allows.
+
+        Returns the wider window, and the slices of its rows and columns that are the block.
+        """
         wide = Box(block.x - margin, block.y - margin, block.width + 2 * margin, block.height + 2 * margin)
         wide = wide.within(Box(0, 0, self.width, self.height))
         left, top = block.x - wide.x, block.y - wide.y

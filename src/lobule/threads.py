@@ -11,13 +11,13 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# While one lane reads or waits, the other computes. More would only multiply a network's working memory.
+# While one thread reads or waits, the other computes. More would only multiply a network's working memory.
 MOST_THREADS = 2
 _thread = threading.local()
 
 
 def usable_cores() -> int:
-    """Within the CPU affinity, a container's quota and OMP_NUM_THREADS."""
+    """How many physical cores this process may use, within its affinity, quota and OMP_NUM_THREADS."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(_cores(), int(asked))) if asked.isdecimal() else _cores()
 
@@ -30,11 +30,14 @@ def _cores() -> int:
 
 
 def thread_map(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map`, a little ahead of its reader. Within a lane it is plain `map`."""
-    if usable_cores() == 1 or getattr(_thread, "is_lane", False):
+    """Like `map`, but threads work a few items ahead of the consumer.
+
+    Called from one of those threads, it is plain `map`, so that nested calls don't multiply the threads.
+    """
+    if usable_cores() == 1 or getattr(_thread, "is_worker", False):
         yield from map(function, items)
         return
-    pool = ThreadPoolExecutor(MOST_THREADS, initializer=setattr, initargs=(_thread, "is_lane", True))
+    pool = ThreadPoolExecutor(MOST_THREADS, initializer=setattr, initargs=(_thread, "is_worker", True))
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:

@@ -5,8 +5,7 @@ import pandas as pd
 import pytest
 import shapely
 
-from lobule.annotations import read_annotations, shape_table, source, write_geojson, write_shapes
-from lobule.annotations import source as json_stream
+from lobule.annotations import json_stream, read_annotations, shape_table, source, write_geojson, write_shapes
 from lobule.errors import UserError
 from tests.annotations.samples import feature, saved
 

@@ -5,8 +5,7 @@ import tifffile
 from PIL import Image
 from scipy import ndimage
 
-from lobule.annotations import IGNORE, ClassMap, LabelledAreas, read_annotations
-from lobule.annotations import mask_values as picture
+from lobule.annotations import IGNORE, ClassMap, LabelledAreas, mask_values, read_annotations
 from lobule.errors import UserError
 from lobule.frame import Box, Window
 from lobule.slides import open_slide
@@ -39,7 +38,7 @@ def squares(count, dtype):
 
 
 def test_an_index_mask_is_exact_block_by_block(tmp_path, monkeypatch, index):
-    monkeypatch.setattr(picture, "BLOCK_SIDE", 48)
+    monkeypatch.setattr(mask_values, "BLOCK_SIDE", 48)
     tifffile.imwrite(tmp_path / "a.tif", index, tile=(32, 32), compression="zlib")
     assert np.array_equal(rendered(tmp_path / "a.tif"), index)
     assert len(read_annotations(tmp_path / "a.tif")) == sum(ndimage.label(index == n)[1] for n in (1, 2, 3))
@@ -230,7 +229,7 @@ def test_masks_per_class_need_names_throughout_a_cohort(tmp_path, nuclei):
     [lambda a: a.astype(">i8"), lambda a: a[None].astype(float), np.asfortranarray, lambda a: a[..., None]],
 )
 def test_numpy_masks(tmp_path, monkeypatch, index, store):
-    monkeypatch.setattr(picture, "BLOCK_SIDE", 128)
+    monkeypatch.setattr(mask_values, "BLOCK_SIDE", 128)
     assert np.array_equal(rendered(saved(tmp_path / "a.npy", store(index))), index)
     assert np.array_equal(rendered(saved(tmp_path / "b.npy", store(index) == 2), ["foreground"]), index == 2)
 

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from lobule.annotations import IGNORE, AreaRaster, ClassMap, ObjectStitcher, shape_table
-from lobule.annotations import geometry as scanline
 from lobule.frame import Window
 from tests.annotations.samples import centres_inside, drawn
 
@@ -24,7 +23,7 @@ def test_pixels_are_those_whose_centres_lie_inside(seed, downsample, whole_numbe
 
 
 def test_long_outlines_are_cut_up_without_a_trace(monkeypatch):
-    monkeypatch.setattr(scanline, "MOST_VERTICES", 20)
+    monkeypatch.setattr("lobule.annotations.geometry.MOST_VERTICES", 20)
     ring = shapely.Point(50, 50).buffer(45, quad_segs=64) - shapely.Point(45, 50).buffer(20)
     window = Window(1, 1, 50, 50, 2)
     _, objects = AreaRaster(drawn([("duct", ring)]).shapes, CLASSES).render(window)

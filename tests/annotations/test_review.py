@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from lobule.annotations import IGNORE, ClassMap, LabelledAreas
-from lobule.annotations import areas as review
 from lobule.errors import UserError
 from lobule.frame import Box, Window
 from lobule.slides import open_slide, write_pyramid
@@ -51,7 +50,7 @@ def test_a_whole_slide_without_regions_needs_unmarked(monkeypatch):
         labelled(shapes, unmarked="negative")
     assert row(shapes, unmarked="unknown") == ".11.....0..."
     tissue = SimpleNamespace(mask=np.array([[False, True, True, False, False]]), window=Window(0, 0, 5, 1, 2))
-    monkeypatch.setattr(review, "find_tissue", lambda slide, region: tissue)
+    monkeypatch.setattr("lobule.annotations.areas.find_tissue", lambda slide, region: tissue)
     assert row(shapes, unmarked="background") == ".11000..0..."
 
 

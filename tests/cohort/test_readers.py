@@ -83,3 +83,19 @@ def test_a_consensus_is_known_by_its_labels_under_any_name(read):
         read("slide_id,Ann,Bob,Cy,Endbefund", *rows)
     assert read("slide_id,Ann,Bob,Cy,Reader Di", *rows)["reader"].nunique() == 4
     assert read("slide_id,Ann,Bob,Cy", *(row[:-2] for row in rows))["reader"].nunique() == 3
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["slide_id,A,B,Set", "s1,1,2,train", "s2,1,1,test"],
+        ["slide_id,reader,label,split", "s1,A,1,", "s2,A,2,Hold-out"],
+        ["slide_id,A,B,is_test", "s1,1,2,0", "s2,1,1,1"],
+        ["slide_id,A,B,fold", "s1,1,2,0", "s2,1,1,test"],
+    ],
+)
+def test_a_test_set_is_refused_since_it_would_seal_nobody(read, tmp_path, lines):
+    with pytest.raises(UserError, match=r"row 3: the column \w+ marks a test set"):
+        read(*lines)
+    # Agreement between readers trains nothing, so there the column is only left out.
+    assert set(read_readers(tmp_path / "readers.csv", by_row=True)["reader"]) <= {"A", "B"}

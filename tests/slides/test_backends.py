@@ -9,13 +9,12 @@ from PIL import Image
 
 from lobule.errors import UserError
 from lobule.frame import Window
-from lobule.slides import SLIDE_SUFFIXES, find_tissue, open_slide
-from lobule.slides import formats as cache
+from lobule.slides import SLIDE_SUFFIXES, find_tissue, formats, open_slide
 from lobule.slides.backends import DirectSource, source_of
 from lobule.slides.formats import identify
 from lobule.slides.openslide_source import OpenSlideSource
 from lobule.slides.picture import Picture
-from lobule.slides.slide import read_window
+from lobule.slides.slide import _read_window
 from tests.slides.synthetic import shrunk, texture, write_bounded_slide, write_dicom, write_mirax, write_svs
 
 
@@ -41,7 +40,7 @@ def test_direct_decoding_gives_openslides_pixels(tmp_path, options):
     assert isinstance(direct, DirectSource)
     assert direct.facts.scanner == "aperio SS1"
     for window in (Window(-9, 5, 320, 200), Window(3.3, 7.7, 90, 60, 2.2), Window(8, 4, 70, 50, 4)):
-        assert np.array_equal(read_window(direct, window), read_window(reference, window))
+        assert np.array_equal(_read_window(direct, window), _read_window(reference, window))
 
 
 def test_real_files(public_data):
@@ -133,11 +132,11 @@ def test_a_mirax_preview_is_not_the_slide(tmp_path):
 def test_open_files_are_bounded(tmp_path):
     write_bounded_slide(tmp_path / "a.scn", texture(50, 50))
     slides = []
-    for number in range(3 * cache.MOST_OPEN):
+    for number in range(3 * formats.MOST_OPEN):
         (tmp_path / f"{number}.scn").write_bytes((tmp_path / "a.scn").read_bytes())
         slides.append(open_slide(tmp_path / f"{number}.scn"))
     assert all(np.array_equal(slide.read(*slide.bounds), texture(50, 50)) for slide in slides)
-    assert sum(str(tmp_path) in one.path for one in psutil.Process().open_files()) <= cache.MOST_OPEN
+    assert sum(str(tmp_path) in one.path for one in psutil.Process().open_files()) <= formats.MOST_OPEN
 
 
 def test_a_plain_image_is_decoded_once_and_never_served_stale(tmp_path, monkeypatch):
@@ -154,7 +153,7 @@ def test_a_plain_image_is_decoded_once_and_never_served_stale(tmp_path, monkeypa
 
 
 def test_the_cache_drops_the_least_recently_used():
-    made, kept = [], cache.Cache(3, lambda _: 1)
+    made, kept = [], formats.Cache(3, lambda _: 1)
     for key in "abcadab":
         kept.get(key, lambda key=key: made.append(key))
     assert "".join(made) == "abcdb"

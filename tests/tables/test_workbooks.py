@@ -4,8 +4,7 @@ import pytest
 from openpyxl import Workbook
 
 from lobule.errors import UserError
-from lobule.tables import read_table
-from lobule.tables import sheets as workbook
+from lobule.tables import read_table, workbook
 
 
 def book(*rows):

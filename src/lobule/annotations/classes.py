@@ -12,49 +12,20 @@ import pandas as pd
 
 from lobule.errors import UserError, listed
 
-# What a label's text means before any class map is applied.
+IGNORE = 255  # the class index of pixels and objects that are neither trained on nor scored
+SKIP = -1  # the class index of shapes that are treated as if they had not been drawn
+FORMAT_VERSION = 1
+_RESERVED = {"background": 0, "ignore": IGNORE, "ignore*": IGNORE, "skip": SKIP}
 
-UNLABELLED = "unlabelled"
-FOREGROUND = "foreground"
+UNLABELLED = "unlabelled"  # the label of a shape whose file gives none
+FOREGROUND = "foreground"  # the label of the objects in a binary or instance mask
 
 # Characters that look like a line feed, a carriage return and a colon, and that QuPath accepts in a class.
 _STAND_INS = {"\n": "\u240a", "\r": "\u240d", ":": "\ua789"}
 _ORIGINALS = {ord(stand_in): original for original, stand_in in _STAND_INS.items()}
 _REGION = re.compile(r"(?:roi|region\*?|regionofinterest)[_#-]?\d*(?::(.*))?")
 
-
-def label_key(label: object) -> str:
-    """The same for all spellings that differ only by case or spaces."""
-    return "".join(unicodedata.normalize("NFC", str(label)).casefold().split())
-
-
-def qupath_class(label: str) -> str:
-    """The label as a class that QuPath can import. `label_of_class` undoes it.
-
-    QuPath refuses a whole file over a class with a line break, or with nothing between two colons.
-    """
-    # Colons between names are QuPath's own way to write a subclass, and stay.
-    kept = ":" if all(part.strip() for part in label.split(":")) else ""
-    return "".join(letter if letter == kept else _STAND_INS.get(letter, letter) for letter in label)
-
-
-def label_of_class(name: str) -> str:
-    """The label that `qupath_class` wrote as this class."""
-    return name if name.isascii() else name.translate(_ORIGINALS)
-
-
-def is_region(label: str) -> bool:
-    return _REGION.fullmatch(label_key(label)) is not None
-
-
-def region_scope(label: str) -> list[str]:
-    """The labels that a region of interest was searched for: 'ROI: duct, fat'. None for a bare one."""
-    return [name.strip() for name in re.split("[,;]", label.partition(":")[2]) if name.strip()]
-
-
-# Names for the colours of masks. A name depends on the colour alone, so it holds across a cohort.
-
-NAMED = {
+NAMED_COLOURS = {
     "black": 0x000000,
     "white": 0xFFFFFF,
     "grey": 0x808080,
@@ -72,52 +43,28 @@ NAMED = {
     "brown": 0x8B4513,
     "pink": 0xFFC0CB,
 }
-_NAME_OF = {colour: name for name, colour in NAMED.items()}
-
-
-def packed(rgb: np.ndarray) -> np.ndarray:
-    """(..., 3) bytes to 0xRRGGBB."""
-    wide = rgb.astype(np.int32)
-    return wide[..., 0] << 16 | wide[..., 1] << 8 | wide[..., 2]
-
-
-def unpacked(colours: np.ndarray | int) -> np.ndarray:
-    return np.asarray(colours)[..., None] >> np.array([16, 8, 0]) & 255
-
-
-def exact_name(colour: int) -> str:
-    return _NAME_OF.get(colour, f"#{colour:06x}")
-
-
-def nearest_name(colour: int) -> str:
-    """For lossy files, in which one colour's exact value differs from file to file."""
-    # Dark green would otherwise be as near to black, teal and olive as to green.
-    anchors = [*NAMED.items(), ("green", 0x008000)]
-    return min(anchors, key=lambda anchor: np.linalg.norm(unpacked(anchor[1]) - unpacked(colour)))[0]
-
-
-def is_colour_name(label: str) -> bool:
-    return label in NAMED or re.fullmatch("#[0-9a-f]{6}", label) is not None
-
-
-# From the labels in files to the classes of a model.
-
-IGNORE = 255
-SKIP = -1
-FORMAT_VERSION = 1
-_RESERVED = {"background": 0, "ignore": IGNORE, "ignore*": IGNORE, "skip": SKIP}
+_NAME_OF = {colour: name for name, colour in NAMED_COLOURS.items()}
 
 
 @dataclass(frozen=True)
 class ClassMap:
-    """`names[i]` has index i + 1, and background has 0. `targets` maps other labels, by their keys."""
+    """The mapping from labels in annotation files to a model's class indices.
+
+    Background has index 0, and `names[i]` has index i + 1. `targets` maps the `label_key` of any other label to a
+    class name, background, ignore or skip.
+    """
 
     names: tuple[str, ...]
     targets: Mapping[str, str]
 
     @classmethod
     def build(cls, spec: Mapping[Any, Any] | Iterable[Any] | None, found: Iterable[str] = ()) -> "ClassMap":
-        """`spec` is a list of classes, a dict from label to target, or None for a class per found label."""
+        """Make a class map from the setting `classes`.
+
+        Args:
+            spec: A list of classes, a dict from label to target, or None for a class per label in `found`.
+            found: The labels that occur in the cohort.
+        """
         targets: dict[str, str] = {}
         if spec is None:
             wanted = sorted(set(found), key=reading_order)
@@ -150,7 +97,7 @@ class ClassMap:
 
     @property
     def spec(self) -> dict[str, str]:
-        """What `build` makes this map from."""
+        """The value of `classes` from which `build` makes this map again."""
         return {name: name for name in self.names} | dict(self.targets)
 
     def target(self, label: str) -> str:
@@ -167,6 +114,7 @@ class ClassMap:
         return self.index(label) not in (0, IGNORE, SKIP)
 
     def unknown(self, labels: Iterable[str]) -> list[str]:
+        """Those of these labels that the map doesn't cover, sorted."""
         return sorted(label for label in set(labels) if self.index(label) is None)
 
     def indices(self, labels: Iterable[str], where: str = "The annotations") -> np.ndarray:
@@ -183,11 +131,13 @@ class ClassMap:
         return np.array([self.index(label) for label in found], np.int16)[codes]
 
     def to_json(self) -> dict[str, Any]:
+        """The map as a saved model stores it."""
         targets = dict(sorted(self.targets.items()))
         return {"version": FORMAT_VERSION, "names": list(self.names), "targets": targets}
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "ClassMap":
+        """Read what `to_json` gave."""
         if content.get("version") != FORMAT_VERSION:
             raise UserError(
                 f"This class map has format version {content.get('version')}, and this Lobule reads "
@@ -218,14 +168,14 @@ def _targets(spec: Mapping[Any, Any]) -> dict[str, str]:
 
 
 def reading_order(label: str) -> tuple[str, str]:
-    """Puts 2 before 10, and picks the same spelling whatever order the files came in."""
+    """A sort key for labels that puts 2 before 10, and doesn't depend on the order of the files."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(12), label_key(label)), label.strip()
 
 
 def _mask_kind(label: str) -> str | None:
     if label == FOREGROUND:
         return "binary or instance"
-    return "index" if label.isdecimal() else "colour" if is_colour_name(label) else None
+    return "index" if label.isdecimal() else "colour" if _is_colour_name(label) else None
 
 
 def _require_one_kind_of_mask(labels: list[str]) -> None:
@@ -245,3 +195,66 @@ def _require_one_kind_of_mask(labels: list[str]) -> None:
             "mask does. If each mask's name says its class, set masks=per_class. Otherwise say what each label means "
             "with classes=."
         )
+
+
+# What a label's text means before any class map is applied.
+
+
+def label_key(label: object) -> str:
+    """A label without case or spaces, by which labels are compared."""
+    return "".join(unicodedata.normalize("NFC", str(label)).casefold().split())
+
+
+def qupath_class(label: str) -> str:
+    """The label as a class that QuPath can import. `label_of_class` undoes it.
+
+    QuPath refuses a whole file over a class with a line break, or with nothing between two colons.
+    """
+    # Colons between names are QuPath's own way to write a subclass, and stay.
+    kept = ":" if all(part.strip() for part in label.split(":")) else ""
+    return "".join(letter if letter == kept else _STAND_INS.get(letter, letter) for letter in label)
+
+
+def label_of_class(name: str) -> str:
+    """The label that `qupath_class` wrote as this class."""
+    return name if name.isascii() else name.translate(_ORIGINALS)
+
+
+def is_region(label: str) -> bool:
+    """Whether a label marks a region of interest, as `ROI`, `Region*` and `ROI 2: duct` do."""
+    return _REGION.fullmatch(label_key(label)) is not None
+
+
+def region_scope(label: str) -> list[str]:
+    """The labels that a region was searched for: duct and fat for `ROI: duct, fat`, and none for `ROI`."""
+    return [name.strip() for name in re.split("[,;]", label.partition(":")[2]) if name.strip()]
+
+
+# The labels of colour masks. A name depends on the colour alone, so it is the same in every file of a cohort.
+
+
+def packed(rgb: np.ndarray) -> np.ndarray:
+    """Turn (..., 3) RGB bytes into integers 0xRRGGBB."""
+    wide = rgb.astype(np.int32)
+    return wide[..., 0] << 16 | wide[..., 1] << 8 | wide[..., 2]
+
+
+def unpacked(colours: np.ndarray | int) -> np.ndarray:
+    """Turn integers 0xRRGGBB into (..., 3) RGB values."""
+    return np.asarray(colours)[..., None] >> np.array([16, 8, 0]) & 255
+
+
+def exact_name(colour: int) -> str:
+    """A colour's name if it is exactly one of `NAMED_COLOURS`, and otherwise `#rrggbb`."""
+    return _NAME_OF.get(colour, f"#{colour:06x}")
+
+
+def nearest_name(colour: int) -> str:
+    """The name of the nearest named colour, for JPEG masks, whose exact values differ from file to file."""
+    # Dark green would otherwise be as near to black, teal and olive as to green.
+    anchors = [*NAMED_COLOURS.items(), ("green", 0x008000)]
+    return min(anchors, key=lambda anchor: np.linalg.norm(unpacked(anchor[1]) - unpacked(colour)))[0]
+
+
+def _is_colour_name(label: str) -> bool:
+    return label in NAMED_COLOURS or re.fullmatch("#[0-9a-f]{6}", label) is not None

@@ -10,12 +10,12 @@ from shapely import Geometry
 
 from lobule.frame import Window
 
-# Turning what drawing tools store into shapely geometry.
-
 # What building a shape from a file's values raises when they have the wrong form.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, shapely.errors.ShapelyError)
 CURVE_TOLERANCE = 0.1  # level-0 pixels between a curve and the polygon that stands for it
 SPLINE_STEPS = (4, 256)  # the fewest and the most vertices between two control points
+
+MOST_VERTICES = 2000  # in one piece of an outline that is painted
 
 
 def vertex_array(vertices: Any) -> np.ndarray:
@@ -29,24 +29,26 @@ def vertex_array(vertices: Any) -> np.ndarray:
 
 
 def polygon(outline: np.ndarray, holes: Sequence[np.ndarray] = ()) -> Geometry:
-    """Empty where a stray click left too few vertices."""
+    """A polygon with holes. It is empty if a stray click left fewer than three vertices."""
     if len(outline) < 3:
         return shapely.Polygon()
     return shapely.Polygon(outline, [hole for hole in holes if len(hole) >= 3])
 
 
 def line(vertices: np.ndarray) -> Geometry:
+    """A line through the vertices. It is empty if there are fewer than two."""
     return shapely.LineString(vertices if len(vertices) >= 2 else None)
 
 
 def rectangle(vertices: np.ndarray) -> Geometry:
-    """Two vertices are opposite corners. More are an outline, whatever the tool calls it."""
+    """A rectangle from two opposite corners. More vertices are read as an outline, whatever the tool says."""
     if len(vertices) == 2:
         return shapely.box(*vertices.min(axis=0), *vertices.max(axis=0))
     return polygon(vertices)
 
 
 def ellipse(centre: np.ndarray, radii: np.ndarray) -> Geometry:
+    """An upright ellipse as a polygon, within `CURVE_TOLERANCE` of the curve."""
     quarter = np.pi / 2 * np.sqrt(np.abs(radii).max() / (8 * CURVE_TOLERANCE))
     angles = np.linspace(0, 2 * np.pi, 4 * int(np.clip(np.ceil(quarter), 16, 512)), endpoint=False)
     return polygon(centre + radii * np.column_stack([np.cos(angles), np.sin(angles)]))
@@ -76,7 +78,7 @@ def spline(controls: np.ndarray) -> Geometry:
 
 
 def polygons_in_bulk(polygons: Sequence[Sequence[Sequence[Any]]]) -> np.ndarray:
-    """From GeoJSON-style lists of rings of [x, y], several times faster than one by one."""
+    """Build polygons from GeoJSON's lists of rings of [x, y], several times faster than one by one."""
     if not polygons:
         return np.empty(0, object)
     rings = list(chain.from_iterable(polygons))
@@ -91,35 +93,34 @@ def polygons_in_bulk(polygons: Sequence[Sequence[Sequence[Any]]]) -> np.ndarray:
 
 
 def repaired(geometries: Any) -> Any:
-    """Valid, keeping all that an outline encloses: both lobes of a bow tie, and no hole in a loop."""
+    """Make geometries valid, keeping all that they enclose: both lobes of a bow tie, and the inside of a loop."""
     return shapely.make_valid(geometries, method="structure", keep_collapsed=False)
 
 
 def moved(geometries: Any, offset: Any, scale: Any = 1.0) -> Any:
-    """Scale, then shift."""
+    """Multiply the geometries' coordinates by `scale`, and then add `offset`."""
     if not np.any(offset) and np.all(np.equal(scale, 1)):
         return geometries
     return shapely.transform(geometries, lambda vertices: vertices * scale + offset)
 
 
 def polygon_parts(geometries: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The polygons in results of clipping, which can hold stray lines, and the position of each's source."""
+    """Split geometries into single polygons, and give the position of the geometry that each came from.
+
+    The stray lines and points that clipping leaves are dropped.
+    """
     parts, sources = shapely.get_parts(geometries, return_index=True)
     areas = shapely.area(parts) > 0
     return parts[areas], sources[areas]
 
 
-# Painting polygons into windows by the pixel-centre rule.
-#
-# A centre on a left or top edge is inside, and one on a right or bottom edge is outside, so neighbours never
-# share a pixel or leave a gap. Such ties are the norm when a mask's outlines are drawn at half resolution,
-# and neither OpenCV nor GDAL breaks them this way.
-
-MOST_VERTICES = 2000
-
-
 class PolygonPainter:
-    """Paints position + 1 of each geometry. Later geometries cover earlier ones."""
+    """Paints polygons into any window of a slide. Later geometries cover earlier ones.
+
+    A pixel belongs to a polygon if its centre does. A centre on a left or top edge is inside, and one on a right or
+    bottom edge is outside, so neighbours never share a pixel or leave a gap. Such ties are the norm when a mask's
+    outlines are drawn at half resolution, and neither OpenCV nor GDAL breaks them this way.
+    """
 
     def __init__(self, geometries: np.ndarray) -> None:
         self._pieces, self._owners = _small_pieces(geometries)
@@ -139,6 +140,7 @@ class PolygonPainter:
         return np.union1d(covered, self._owners[rest[ours[sharing]]])
 
     def paint(self, window: Window) -> np.ndarray:
+        """An int32 image of the window, in which a pixel holds its geometry's position + 1, or 0."""
         canvas = np.zeros(window.height * window.width, np.int32)
         near = np.sort(self._tree.query(shapely.box(*window.corners)))
         if near.size:

@@ -57,7 +57,7 @@ def _class_in(title: str, image_stem: str) -> str:
 
 
 def refuse_black_on_white(shapes: pd.DataFrame, source: Source) -> None:
-    """White is read as the objects. A white sheet with black islands could mean either, so the user must say."""
+    """Refuse a white mask with black islands, in which either colour could be the objects."""
     if source.cover is None or source.masks != "auto" or not source.black_and_white or shapes.empty:
         return
     geometries, extent = shapes["geometry"].to_numpy(), source.cover.extent

@@ -1,4 +1,8 @@
-"""Deciding what the values of a label image mean."""
+"""Deciding whether a mask is binary, or holds class indices, colours or instances.
+
+A label follows from the pixel's value wherever it can, so that it is the same in every file of a cohort: 1 is "1"
+whether or not this file also holds a 2. What the values leave open is refused.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -15,14 +19,27 @@ from lobule.frame import Window
 from lobule.slides import open_raster
 from lobule.slides.picture import exif_orientation, is_one_bit
 
-# A mask file as one number per pixel, whatever its channels.
-
 BLOCK_SIDE = 2048
-GREY = 0x010101
+GREY = 0x010101  # times a grey level, it gives that grey as 0xRRGGBB
+
+JPEG_RIPPLE = 12  # grey levels by which JPEG makes a flat colour vary
+NOT_A_MASK = (
+    "it looks like a photograph or a probability map, not a mask. "
+    "Check that the image and annotation columns aren't swapped, or save the labels as whole numbers."
+)
+
+REACH = 3  # pixels from a blend to the colours that it may be made of
+MARGIN = REACH + 2
+FEWEST_SOLID = 8  # solid pixels that make a colour a class
+MOST_COLOURS = 32
+
+MASK_KINDS = ("auto", "binary", "index", "colour", "instance", "inverted", "per_class")
+SURELY_OBJECTS, PERHAPS_OBJECTS = 12, 6  # so many values of one piece each suggest instances
+FAINT = 32  # grey levels below this are invisible, so they are indices and not shading
 
 
 class _ArrayRaster:
-    """A NumPy file, as much of a `Raster` as a mask needs. It is mapped, not loaded, and never unpickled."""
+    """A .npy file with the part of `Raster`'s interface that masks need. It is mapped, and never unpickled."""
 
     lossy, palette = False, None
 
@@ -54,7 +71,10 @@ class _ArrayRaster:
 
 
 class MaskPicture:
-    """Values are 0xRRGGBB where `coloured`, and otherwise the file's own. Transparent pixels are 0."""
+    """A mask file, read as one number per pixel whatever its channels.
+
+    The numbers are 0xRRGGBB if `coloured`, and otherwise the file's own. Transparent pixels are 0.
+    """
 
     def __init__(self, source: Source) -> None:
         is_array = source.path.suffix.lower() == ".npy"
@@ -77,10 +97,11 @@ class MaskPicture:
         self.clear_seen = False
 
     def blocks(self) -> Iterator[Window]:
+        """The squares in which the mask is read, so that a large one is never in memory whole."""
         return (block for _, _, block in self.grid.blocks(BLOCK_SIDE))
 
     def read(self, window: Window) -> np.ndarray:
-        """Beyond the picture, its edge is repeated."""
+        """The window's values. Beyond the picture, its edge is repeated."""
         x, y, right, bottom = map(int, window.corners)
         left, top = max(x, 0), max(y, 0)
         width, height = min(right, self.grid.width) - left, min(bottom, self.grid.height) - top
@@ -95,16 +116,146 @@ class MaskPicture:
         return np.pad(values, ((top - y, bottom - top - height), (left - x, right - left - width)), "edge")
 
 
+class Meaning(NamedTuple):
+    """How to read a mask: its `kind`, the code for each pixel value, and the label for each code."""
+
+    kind: str
+    codes: Callable[[np.ndarray], np.ndarray]  # from pixel values; 0 is blank
+    label: Callable[[int], str] = lambda _: FOREGROUND
+    palette: tuple[tuple[int, str], ...] = ()  # as in `MaskCover`
+
+
+def meaning_of(picture: MaskPicture, source: Source) -> Meaning:
+    """Decide how to read this mask, from its values and the setting `masks`."""
+    if source.masks not in ("inverted", "per_class"):
+        return _meaning(picture, source)
+    # Both are binary masks. The copy shares the notes.
+    as_binary = _meaning(picture, replace(source, masks="binary"))
+    if source.masks == "per_class" or picture.alpha_only:
+        return as_binary
+    return Meaning("binary", lambda values: ~as_binary.codes(values))
+
+
+def _meaning(picture: MaskPicture, source: Source) -> Meaning:
+    kind = source.masks
+    if picture.lossy and kind in ("index", "instance"):
+        raise source.error(
+            f"JPEG compression changes the numbers in an {kind} mask. Export it as PNG or TIFF."
+        )
+    counts = _survey(picture, source)
+    if picture.palette is not None and kind != "index" and (kind == "colour" or not picture.inverting_lut):
+        # Image optimisers order the palette anew in each file, which shows when black isn't first.
+        black = counts.index[picture.palette[counts.index] == 0]
+        if kind == "colour" or (black.to_numpy().any() and picture.palette[0] != 0):
+            picture.coloured = True
+            counts = _survey(picture, source)
+    if picture.clear_seen and not counts.index.to_numpy().any():
+        picture.alpha_only = True
+        return Meaning("binary", lambda values: values)
+    if picture.lossy:
+        return _lossy(counts, source)
+    colours = counts.index.to_numpy()
+    if picture.coloured and (kind == "colour" or (colours != (colours & 255) * GREY).any()):
+        return _coloured(counts, source)
+    return _numbered(counts, GREY if picture.coloured else 1, picture, source)
+
+
+def _numbered(counts: pd.DataFrame, step: int, picture: MaskPicture, source: Source) -> Meaning:
+    """The meaning of a grey or paletted mask. `step` is the value of level 1, which is `GREY` in an RGB file."""
+    kind, marked = source.masks, counts.drop(index=0, errors="ignore")
+    levels, solid = marked.index.to_numpy() // step, marked["solid"].to_numpy() > 0
+    shades = (levels >= FAINT) & (levels <= 255 - FAINT)
+    smoothed = (
+        picture.palette is None and shades.sum() >= 3 and not solid[shades].any() and levels.max() <= 255
+    )
+    if kind == "colour":
+        return Meaning(kind, lambda values: values, lambda level: exact_name(level * GREY))
+    if kind in ("auto", "binary") and smoothed and (kind == "binary" or levels.max() > 255 - FAINT):
+        source.note("cut its soft edges at half intensity")
+        return Meaning("binary", lambda values: values > (levels.max() // 2) * step)
+    palette: tuple[tuple[int, str], ...] = ()
+    if kind == "auto":
+        white = levels.tolist() in ([], [255], [65535])
+        kind = "binary" if white else _classes_or_objects(marked, "index", picture.dtype.itemsize > 1, source)
+        if picture.palette is not None and not picture.coloured and not picture.inverting_lut:
+            # Where the other values are all one class, only the background's colour matters.
+            in_use = [level for level in counts.index.tolist() if kind == "index" or level == 0]
+            palette = tuple((level, exact_name(picture.palette[level])) for level in in_use)
+        if kind == "index" and palette:
+            legend = listed(f"{level} is {colour}" for level, colour in palette)
+            source.note(f"read by palette index ({legend}); set masks=colour to go by colour")
+    if kind == "binary":
+        return Meaning(kind, lambda values: values != 0, palette=palette)
+    return Meaning(
+        kind, lambda values: values // step, str if kind == "index" else lambda _: FOREGROUND, palette
+    )
+
+
+def _coloured(counts: pd.DataFrame, source: Source) -> Meaning:
+    kind, marked = source.masks, counts.drop(index=0, errors="ignore")
+    if kind == "index":
+        raise source.error("an index mask has one number per pixel, but this has colours. Set masks=colour.")
+    thin = (marked["solid"] == 0).sum()
+    if kind != "instance" and thin >= 3 and thin > len(marked) - thin > 0:
+        source.note(f"took {thin} colours that fill no area for blends of their neighbours")
+        return _blended(_main_colours(counts, 16), exact_name, source)
+    if kind == "auto":
+        kind = _classes_or_objects(marked, "colour", False, source)
+    if kind == "binary":
+        return Meaning(kind, lambda values: values != 0)
+    return Meaning(kind, lambda values: values, exact_name if kind == "colour" else lambda _: FOREGROUND)
+
+
+def _classes_or_objects(marked: pd.DataFrame, classes: str, wide: bool, source: Source) -> str:
+    """Tell instances, which have one piece each, from classes, which have few values and usually 8 bits."""
+    count, one_piece_each = len(marked), (marked["pieces"] == 1).mean() >= 0.75
+    if one_piece_each and count >= SURELY_OBJECTS:
+        return "instance"
+    if count > MOST_COLOURS or (one_piece_each and count >= (2 if wide else PERHAPS_OBJECTS)):
+        raise source.error(
+            f"its {count} values could be classes or single objects. Set masks={classes} or masks=instance "
+            "(or masks=binary if they all mean the same)."
+        )
+    if one_piece_each and count > 1:
+        source.note(f"read its {count} values as classes; set masks=instance if they are single objects")
+    return classes
+
+
+def _lossy(counts: pd.DataFrame, source: Source) -> Meaning:
+    """The meaning of a mask that was saved as JPEG."""
+    rgb, pixels = unpacked(counts.index.to_numpy()), counts["pixels"].to_numpy()
+    if 0 < rgb.max() < FAINT:
+        raise source.error(
+            "JPEG compression has changed this mask's small numbers. Export it as PNG or TIFF."
+        )
+    # Away from edges JPEG repeats a flat colour exactly, which a photograph doesn't.
+    colours = _main_colours(counts, 64) if pixels.max() > pixels.sum() / 10 else None
+    black_and_white = colours is not None and {*map(nearest_name, colours)} <= {"black", "white"}
+    tinted = pixels[np.ptp(rgb, axis=1) > 64].sum()
+    if black_and_white and not tinted and source.masks != "colour":
+        return Meaning("binary", lambda values: values >> 8 & 255 > 127)
+    if black_and_white and tinted:
+        raise source.error("JPEG compression has blurred the colours of its small shapes. Export it as PNG.")
+    return _blended(colours, nearest_name, source)
+
+
+def _blended(colours: list[int] | None, name: Callable[[int], str], source: Source) -> Meaning:
+    if not colours:
+        raise source.error(NOT_A_MASK)
+    names = [name(colour) for colour in colours]
+    if len(set(names)) < len(names):
+        shades = listed(f"#{colour:06x}" for colour in colours if names.count(name(colour)) > 1)
+        raise source.error(f"JPEG can't keep {shades} apart. If this is a mask, export it as PNG.")
+    code_of = np.array([0 if label == "black" else code for code, label in enumerate(names, 1)], np.uint8)
+    if source.masks == "binary":
+        return Meaning("binary", lambda values: code_of[_snapped(values, colours)] != 0)
+    return Meaning("colour", lambda values: code_of[_snapped(values, colours)], lambda code: names[code - 1])
+
+
 # A first pass over a mask, to learn how its values are used.
 
-JPEG_RIPPLE = 12
-NOT_A_MASK = (
-    "it looks like a photograph or a probability map, not a mask. "
-    "Check that the image and annotation columns aren't swapped, or save the labels as whole numbers."
-)
 
-
-def survey(picture: MaskPicture, source: Source) -> pd.DataFrame:
+def _survey(picture: MaskPicture, source: Source) -> pd.DataFrame:
     """Per value: its `pixels`, how many are `solid` (like all their neighbours), and its `pieces`."""
     count = _count_lossy if picture.lossy else _count_exact
     tables = []
@@ -163,13 +314,8 @@ def _tally(values: np.ndarray, solid: np.ndarray) -> pd.DataFrame:
 
 # Colour masks whose edges JPEG or anti-aliasing has blended.
 
-REACH = 3  # pixels from a blend to the colours that it may be made of
-MARGIN = REACH + 2
-FEWEST_SOLID = 8
-MOST_COLOURS = 32
 
-
-def main_colours(counts: pd.DataFrame, radius: float) -> list[int] | None:
+def _main_colours(counts: pd.DataFrame, radius: float) -> list[int] | None:
     """The colours that fill areas, each standing for all within `radius`. None if they form a continuum."""
     solid = counts["solid"][counts["solid"] > 0].sort_values(ascending=False, kind="stable")
     rgb, weights = unpacked(solid.index.to_numpy()), solid.to_numpy()
@@ -188,7 +334,7 @@ def main_colours(counts: pd.DataFrame, radius: float) -> list[int] | None:
     return None
 
 
-def snapped(values: np.ndarray, colours: list[int]) -> np.ndarray:
+def _snapped(values: np.ndarray, colours: list[int]) -> np.ndarray:
     """Each pixel's position in `colours`: the nearest of those that really occur around it.
 
     Taking the nearest of all would draw, say, a grey line wherever black meets white.
@@ -209,137 +355,3 @@ def snapped(values: np.ndarray, colours: list[int]) -> np.ndarray:
         choice[cost < best] = position
         np.minimum(best, cost, out=best)
     return choice
-
-
-# Deciding what a mask's values mean.
-#
-# A label follows from the pixel's value wherever it can, so that it is the same in every file of a cohort:
-# 1 is "1" whether or not this file also holds a 2. What the values leave open is refused.
-
-MASK_KINDS = ("auto", "binary", "index", "colour", "instance", "inverted", "per_class")
-SURELY_OBJECTS, PERHAPS_OBJECTS = 12, 6  # values that are one piece each
-FAINT = 32  # grey levels below this are invisible, so they are indices and not shading
-
-
-class Meaning(NamedTuple):
-    kind: str
-    codes: Callable[[np.ndarray], np.ndarray]  # from pixel values; 0 is blank
-    label: Callable[[int], str] = lambda _: FOREGROUND
-
-
-def meaning_of(picture: MaskPicture, source: Source) -> Meaning:
-    """How to turn this mask's pixels into labelled shapes."""
-    if source.masks not in ("inverted", "per_class"):
-        return _meaning(picture, source)
-    # Both are binary masks. The copy shares the notes.
-    as_binary = _meaning(picture, replace(source, masks="binary"))
-    if source.masks == "per_class" or picture.alpha_only:
-        return as_binary
-    return Meaning("binary", lambda values: ~as_binary.codes(values))
-
-
-def _meaning(picture: MaskPicture, source: Source) -> Meaning:
-    kind = source.masks
-    if picture.lossy and kind in ("index", "instance"):
-        raise source.error(
-            f"JPEG compression changes the numbers in an {kind} mask. Export it as PNG or TIFF."
-        )
-    counts = survey(picture, source)
-    if picture.palette is not None and kind != "index" and (kind == "colour" or not picture.inverting_lut):
-        # Image optimisers order the palette anew in each file, which shows when black isn't first.
-        black = counts.index[picture.palette[counts.index] == 0]
-        if kind == "colour" or (black.to_numpy().any() and picture.palette[0] != 0):
-            picture.coloured = True
-            counts = survey(picture, source)
-    if picture.clear_seen and not counts.index.to_numpy().any():
-        picture.alpha_only = True
-        return Meaning("binary", lambda values: values)
-    if picture.lossy:
-        return _lossy(counts, source)
-    colours = counts.index.to_numpy()
-    if picture.coloured and (kind == "colour" or (colours != (colours & 255) * GREY).any()):
-        return _coloured(counts, source)
-    return _numbered(counts, GREY if picture.coloured else 1, picture, source)
-
-
-def _numbered(counts: pd.DataFrame, step: int, picture: MaskPicture, source: Source) -> Meaning:
-    kind, marked = source.masks, counts.drop(index=0, errors="ignore")
-    levels, solid = marked.index.to_numpy() // step, marked["solid"].to_numpy() > 0
-    shades = (levels >= FAINT) & (levels <= 255 - FAINT)
-    smoothed = (
-        picture.palette is None and shades.sum() >= 3 and not solid[shades].any() and levels.max() <= 255
-    )
-    if kind == "colour":
-        return Meaning(kind, lambda values: values, lambda level: exact_name(level * GREY))
-    if kind in ("auto", "binary") and smoothed and (kind == "binary" or levels.max() > 255 - FAINT):
-        source.note("cut its soft edges at half intensity")
-        return Meaning("binary", lambda values: values > (levels.max() // 2) * step)
-    if kind == "auto":
-        white = levels.tolist() in ([], [255], [65535])
-        kind = "binary" if white else _classes_or_objects(marked, "index", picture.dtype.itemsize > 1, source)
-        if kind == "index" and picture.palette is not None and not picture.coloured:
-            legend = listed(f"{level} is {exact_name(picture.palette[level])}" for level in counts.index)
-            source.note(f"read by palette index ({legend}); set masks=colour to go by colour")
-    if kind == "binary":
-        return Meaning(kind, lambda values: values != 0)
-    return Meaning(kind, lambda values: values // step, str if kind == "index" else lambda _: FOREGROUND)
-
-
-def _coloured(counts: pd.DataFrame, source: Source) -> Meaning:
-    kind, marked = source.masks, counts.drop(index=0, errors="ignore")
-    if kind == "index":
-        raise source.error("an index mask has one number per pixel, but this has colours. Set masks=colour.")
-    thin = (marked["solid"] == 0).sum()
-    if kind != "instance" and thin >= 3 and thin > len(marked) - thin > 0:
-        source.note(f"took {thin} colours that fill no area for blends of their neighbours")
-        return _blended(main_colours(counts, 16), exact_name, source)
-    if kind == "auto":
-        kind = _classes_or_objects(marked, "colour", False, source)
-    if kind == "binary":
-        return Meaning(kind, lambda values: values != 0)
-    return Meaning(kind, lambda values: values, exact_name if kind == "colour" else lambda _: FOREGROUND)
-
-
-def _classes_or_objects(marked: pd.DataFrame, classes: str, wide: bool, source: Source) -> str:
-    """Objects have one piece each. Classes have few values, and usually 8 bits."""
-    count, one_piece_each = len(marked), (marked["pieces"] == 1).mean() >= 0.75
-    if one_piece_each and count >= SURELY_OBJECTS:
-        return "instance"
-    if count > MOST_COLOURS or (one_piece_each and count >= (2 if wide else PERHAPS_OBJECTS)):
-        raise source.error(
-            f"its {count} values could be classes or single objects. Set masks={classes} or masks=instance "
-            "(or masks=binary if they all mean the same)."
-        )
-    if one_piece_each and count > 1:
-        source.note(f"read its {count} values as classes; set masks=instance if they are single objects")
-    return classes
-
-
-def _lossy(counts: pd.DataFrame, source: Source) -> Meaning:
-    rgb, pixels = unpacked(counts.index.to_numpy()), counts["pixels"].to_numpy()
-    if 0 < rgb.max() < FAINT:
-        raise source.error(
-            "JPEG compression has changed this mask's small numbers. Export it as PNG or TIFF."
-        )
-    # Away from edges JPEG repeats a flat colour exactly, which a photograph doesn't.
-    colours = main_colours(counts, 64) if pixels.max() > pixels.sum() / 10 else None
-    black_and_white = colours is not None and {*map(nearest_name, colours)} <= {"black", "white"}
-    tinted = pixels[np.ptp(rgb, axis=1) > 64].sum()
-    if black_and_white and not tinted and source.masks != "colour":
-        return Meaning("binary", lambda values: values >> 8 & 255 > 127)
-    if black_and_white and tinted:
-        raise source.error("JPEG compression has blurred the colours of its small shapes. Export it as PNG.")
-    return _blended(colours, nearest_name, source)
-
-
-def _blended(colours: list[int] | None, name: Callable[[int], str], source: Source) -> Meaning:
-    if not colours:
-        raise source.error(NOT_A_MASK)
-    names = [name(colour) for colour in colours]
-    if len(set(names)) < len(names):
-        shades = listed(f"#{colour:06x}" for colour in colours if names.count(name(colour)) > 1)
-        raise source.error(f"JPEG can't keep {shades} apart. If this is a mask, export it as PNG.")
-    code_of = np.array([0 if label == "black" else code for code, label in enumerate(names, 1)], np.uint8)
-    if source.masks == "binary":
-        return Meaning("binary", lambda values: code_of[snapped(values, colours)] != 0)
-    return Meaning("colour", lambda values: code_of[snapped(values, colours)], lambda code: names[code - 1])

@@ -58,7 +58,7 @@ class Placement(NamedTuple):
 
 
 def placed(shapes: pd.DataFrame, source: Source) -> pd.DataFrame:
-    """A reader's valid shapes in level-0 pixels, by what it noted in `source` of the picture they were drawn on."""
+    """Move a file's valid shapes into level-0 pixels, by what `source` says of the picture they were drawn on."""
     slide = source.slide
     if slide is None:
         return shapes
@@ -90,7 +90,7 @@ def placed(shapes: pd.DataFrame, source: Source) -> pd.DataFrame:
 
 
 def _fitted(turn: np.ndarray, slide: Slide, source: Source) -> Placement | None:
-    """The picture over the image, or over its scanned bounds as in QuPath's exports. None if it fits neither."""
+    """Stretch the picture over the image, or its scanned bounds as QuPath does. None if it fits neither."""
     image = Box(0, 0, slide.width, slide.height)
     if source.canvas is None:
         width, height = np.abs(turn) @ image[2:]

@@ -29,7 +29,7 @@ COPIED_REGION_PREFIX = "region-"  # `predict within=` copies the regions that it
 
 
 def stamps(geometries: np.ndarray, labels: Sequence[str], counts: Mapping[str, int]) -> list[str]:
-    """For each shape: how many predictions have its label, a checksum of the label, its centre and its area."""
+    """Each shape's stamp: how many predictions have its label, the label's checksum, its centre and its area."""
     return [
         f"{counts.get(label, 0)} {_checksum(label)} {x:.1f} {y:.1f} {area:.1f}"
         for label, (x, y, area) in zip(labels, _measures(geometries).tolist(), strict=True)
@@ -44,7 +44,7 @@ class StampCheck:
         self._found: Counter[tuple[int, int]] = Counter()
 
     def add(self, found: Sequence[object], geometries: np.ndarray, labels: Sequence[object]) -> None:
-        """`found` holds each shape's stamp or None. Raises ValueError if a stamp is malformed."""
+        """Compare a batch. `found` holds each shape's stamp or None. Raises ValueError if one is malformed."""
         self._changed |= ACCEPTED in found
         rows = [row for row, stamp in enumerate(found) if stamp]
         if self._changed or not rows:

@@ -41,7 +41,13 @@ def read_annotations(
     *,
     masks: str = "auto",
 ) -> Annotations:
-    """Read one slide's files into level-0 pixels. `slide` places masks, NDPA and QuPath's cropped frame."""
+    """Read one slide's annotation files, of any formats, into one table of shapes in level-0 pixels.
+
+    Args:
+        paths: A file, or several that belong to the same slide.
+        slide: The image that they were drawn on. It places masks, NDPA files and QuPath's cropped frame.
+        masks: What the values of masks mean, as one of `MASK_KINDS`. By default each mask's values decide.
+    """
     masks = "colour" if masks == "color" else masks
     if masks not in MASK_KINDS:
         raise UserError(f"masks={masks} is not a choice. Use one of {listed(MASK_KINDS)}.")
@@ -102,8 +108,10 @@ def _label_masks(tables: list[pd.DataFrame], sources: list[Source]) -> None:
     slide, kind = sources[0].slide, sources[0].masks
     if (len(masks) > 1 or kind == "per_class") and all(has_one_class(table) for table, _ in masks):
         names = class_names([source.path for _, source in masks], slide.path if slide else None)
-        for (table, _), name in zip(masks, names, strict=True):
+        for (table, source), name in zip(masks, names, strict=True):
             table["label"] = name
+            # The file's name gives the class, so its colour is free to differ from the other masks'.
+            source.cover = source.cover and source.cover._replace(palette=())
         return
     first_with: dict[str, Path] = {}
     for table, source in masks:
@@ -117,6 +125,7 @@ def _label_masks(tables: list[pd.DataFrame], sources: list[Source]) -> None:
 
 
 def _valid(shapes: pd.DataFrame, source: Source) -> pd.DataFrame:
+    """Repair self-crossing outlines, drop empty shapes, and refuse absurd coordinates."""
     for column in shapes.columns.intersection(GEOMETRY_COLUMNS):
         geometries = geometry_array(shapes[column].where(shapes[column].notna(), None))
         if (far := (np.abs(shapely.bounds(geometries)) > FARTHEST).any(axis=1)).any():
@@ -134,7 +143,7 @@ def _valid(shapes: pd.DataFrame, source: Source) -> pd.DataFrame:
 
 
 def _single_points(shapes: pd.DataFrame) -> pd.DataFrame:
-    """Counting tools keep all of a class's points in one object, but each point is a cell."""
+    """Split sets of points into a row each. Counting tools keep all of a class's cells in one object."""
     sets = shapely.get_type_id(shapes["geometry"].to_numpy()) == shapely.GeometryType.MULTIPOINT
     if not sets.any():
         return shapes

@@ -1,17 +1,15 @@
-"""What a reader is given: one file, its slide, and ways to go through JSON and to find an image by name."""
+"""What a reader is given: one annotation file, its slide, and helpers that several formats need."""
 
-import codecs
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal
+from typing import Literal, TypeVar
 from xml.etree.ElementTree import Element, ParseError
 
 import numpy as np
-import orjson
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import iterparse
 
@@ -21,11 +19,13 @@ from lobule.annotations.table import MaskCover
 from lobule.errors import UserError, listed
 from lobule.slides import Slide
 
-# What a reader is given: one file, its slide, and a place to say what it left out.
+Parsed = TypeVar("Parsed")
 
 MOST_SHAPES = 5_000_000
 MOST_NESTING = 64
 MOST_XML_BYTES = 256 * 2**20
+
+_SERIES = re.compile(r"(\.[a-z][a-z0-9]{1,7}) - .*", re.IGNORECASE)  # QuPath's "x.ome.tif - Image0"
 
 
 @dataclass
@@ -50,10 +50,11 @@ class Source:
     _notes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
     def error(self, problem: str) -> UserError:
+        """An error that names this file, for the reader to raise."""
         return UserError(f"{self.path}: {problem}")
 
     def note(self, what: str, *ids: object) -> None:
-        """Notes with the same words are merged into one that counts and lists their shapes."""
+        """Tell the user what was repaired or left out. Notes with the same words are merged, and list their ids."""
         self._notes[what].extend(map(str, ids))
 
     @property
@@ -64,10 +65,12 @@ class Source:
         ]
 
     def limit_shapes(self, count: int) -> None:
+        """Refuse a file with more than `MOST_SHAPES` shapes."""
         if count > MOST_SHAPES:
             raise self.error(f"more than {MOST_SHAPES:,} shapes, which is the limit. Export fewer.")
 
     def limit_nesting(self, depth: int) -> None:
+        """Refuse a file that is nested deeper than `MOST_NESTING`."""
         if depth > MOST_NESTING:
             raise self.error(f"nested more than {MOST_NESTING} deep, which no annotation tool writes.")
 
@@ -101,116 +104,26 @@ class Source:
             raise self.error(f"{where} has a bad coordinate ({problem}). Correct or redraw it.") from None
 
 
-# JSON files: the features of a GeoJSON file of any size, a batch at a time, and other formats whole.
-#
-# Streaming parsers are several times slower than orjson, and refuse the bare NaN that QuPath writes for a
-# missing measurement. So the file is cut between features, and orjson parses each cut.
+def cached_until_changed(parse: Callable[[Path], Parsed]) -> Callable[[Path], Parsed]:
+    """Remember what `parse` made of the last two files, since one large file may serve every image of a cohort."""
 
-CHUNK_BYTES = 2**20
-MOST_FEATURE_BYTES = 128 * 2**20
-MOST_OBJECT_BYTES = 512 * 2**20
-_GEOJSON_KEY = re.compile(rb'"(?:features|geometry|geometries|coordinates)"\s*:')
-_LIST_START = re.compile(rb'\A\s*\[|"features"\s*:\s*\[')
-_NOT_FINITE = re.compile(rb'":\s*(?:NaN|-?Infinity)')
-_IS_MARK = bytes(byte in b'"[]{}' for byte in range(256))
+    @lru_cache(2)
+    def parse_version(path: Path, _size: int, _modified: int) -> Parsed:
+        return parse(path)
 
+    def parse_if_changed(path: Path) -> Parsed:
+        status = path.stat()
+        return parse_version(path, status.st_size, status.st_mtime_ns)
 
-def feature_batches(source: Source) -> Iterator[list[Any]]:
-    """The top level may be a FeatureCollection, an array, a Feature or a bare geometry."""
-    count = 0
-    with source.path.open("rb") as stream:
-        text = stream.read(CHUNK_BYTES).removeprefix(codecs.BOM_UTF8)
-        while True:
-            places, depths = _brackets(text)
-            source.limit_nesting(depths.max(initial=0))
-            if not (more := stream.read(max(CHUNK_BYTES, len(text) // 2))):
-                break
-            if cut := _whole_features(text, places, depths):
-                batch = _parse(b"[" + text[cut] + b"]", source, count)
-                yield [feature for feature in batch if feature is not None]
-                count += len(batch) - bool(count)
-                text = text[: cut.start] + b"null" + text[cut.stop :]  # still the start of a valid file
-            if len(text) > MOST_FEATURE_BYTES:
-                raise source.error(
-                    f"one object is over the limit of {MOST_FEATURE_BYTES >> 20} MB. Split it."
-                )
-            text += more
-    rest = _parse(text, source, count)
-    rest = rest.get("features", rest) if isinstance(rest, dict) else rest
-    yield [feature for feature in rest if feature is not None] if isinstance(rest, list) else [rest]
-
-
-def json_object(source: Source) -> dict[str, Any]:
-    """The whole of a file that is one JSON object and isn't GeoJSON, or else nothing. Don't modify it."""
-    status = source.path.stat()
-    return _json_object(source.path, status.st_size, status.st_mtime_ns)
-
-
-@lru_cache(2)
-def _json_object(path: Path, size: int, _modified: int) -> dict[str, Any]:
-    """Cached, since several readers look at a file, and one COCO file serves a whole cohort."""
-    source = Source(path)
-    with path.open("rb") as stream:
-        text = stream.read(CHUNK_BYTES).removeprefix(codecs.BOM_UTF8)
-        if not text.lstrip().startswith(b"{"):
-            return {}
-        places, depths = _brackets(text)
-        keys = [key.start() for key in _GEOJSON_KEY.finditer(text)]
-        if (depths[np.searchsorted(places, keys) - 1] == 1).any():
-            return {}
-        if size > MOST_OBJECT_BYTES:
-            raise source.error(
-                f"over the limit of {MOST_OBJECT_BYTES >> 20} MB for COCO and LabelMe. Split it."
-            )
-        text += stream.read()
-    source.limit_nesting(_brackets(text)[1].max(initial=0))
-    return _parse(text, source, 0)
-
-
-def _parse(text: bytes, source: Source, count: int) -> Any:
-    if b"NaN" in text or b"Infinity" in text:
-        text = _NOT_FINITE.sub(b'":null', text)
-    try:
-        return orjson.loads(text)
-    except orjson.JSONDecodeError as problem:
-        where = f"after object {count:,}" if count else f"at line {problem.lineno}"
-        raise source.error(f"broken JSON {where} ({problem.msg}). Copy or export it again.") from None
-
-
-def _brackets(text: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """Where the brackets outside strings are, and the depth after each."""
-    if b"\\" in text:
-        text = text.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-    places = np.flatnonzero(np.frombuffer(text.translate(_IS_MARK), bool))
-    marks = np.frombuffer(text, np.uint8)[places]
-    quotes = marks == ord('"')
-    outside = ~(quotes | np.logical_xor.accumulate(quotes))
-    marks = marks[outside]
-    return places[outside], np.cumsum(np.where((marks == ord("[")) | (marks == ord("{")), 1, -1))
-
-
-def _whole_features(text: bytes, places: np.ndarray, depths: np.ndarray) -> slice | None:
-    """The part of the feature list that has been read in full."""
-    if not (opening := _LIST_START.search(text)):
-        return None
-    first = np.searchsorted(places, opening.end() - 1)
-    if first == len(places):
-        return None
-    inside = np.minimum.accumulate(depths[first:]) >= depths[first]
-    ends = places[first:][inside & (depths[first:] == depths[first])]
-    return slice(opening.end(), ends[-1] + 1) if len(ends) > 1 else None
-
-
-# Finding an image among the names in a file that annotates many images.
-
-_SERIES = re.compile(r"(\.[a-z][a-z0-9]{1,7}) - .*", re.IGNORECASE)  # QuPath's "x.ome.tif - Image0"
+    return parse_if_changed
 
 
 def named_image(names: Sequence[str], image: Path) -> int | None:
-    """The position of the one name that means this image, or None if none or several do.
+    """Find an image among the names in a file that annotates many. Gives its position, or None.
 
-    Names were written on another computer, so the one that shares the longest end with the image's path wins. If none
-    has the image's file name, the ending may differ, as after a conversion from JPEG to PNG.
+    The names were written on another computer, so the one that shares the longest end with the image's path wins,
+    and a tie gives None. If none has the image's file name, the suffix may differ, as after a conversion from JPEG
+    to PNG.
     """
     wanted = [label_key(part) for part in reversed(image.parts)]
     scores = {}
@@ -237,7 +150,10 @@ def _by_stem(names: tuple[str, ...]) -> dict[str, list[tuple[int, list[str]]]]:
 
 
 def _names_a_neighbour(parts: list[str], image: Path) -> bool:
-    """P1/he.png doesn't mean P2/he.png while there is a P1/he.png, though a folder may have been renamed."""
+    """Whether the name is that of a file in a sibling folder, as P1/he.png is when the image is P2/he.png.
+
+    If there is no such file, the image's folder may simply have been renamed.
+    """
     if len(parts) < 2 or parts[-2] in ("", ".", ".."):
         return False
     other = image.parent.parent / parts[-2] / parts[-1]

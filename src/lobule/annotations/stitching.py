@@ -14,9 +14,6 @@ from lobule.frame import Window
 # rasterio silences this itself, but in a way that fails when several threads trace outlines at once.
 warnings.filterwarnings("ignore", "Dataset has no geotransform", module="rasterio")
 
-# rasterio silences this itself, but in a way that fails when several threads trace outlines at once.
-warnings.filterwarnings("ignore", "Dataset has no geotransform", module="rasterio")
-
 PIECES_HELD = 10_000
 MOVED_AT_ONCE = 10_000
 
@@ -35,7 +32,7 @@ def outline_pixels(objects: np.ndarray, window: Window) -> tuple[np.ndarray, np.
 
 
 def united(pieces: np.ndarray, owners: np.ndarray) -> np.ndarray:
-    """One geometry per distinct owner, in their sorted order."""
+    """Merge the pieces that have the same owner. Gives a geometry per owner, in the owners' sorted order."""
     pieces = pieces[np.argsort(owners, kind="stable")]
     counts = np.unique(owners, return_counts=True)[1]
     starts = np.cumsum(counts) - counts
@@ -47,7 +44,11 @@ def united(pieces: np.ndarray, owners: np.ndarray) -> np.ndarray:
 
 
 class ObjectStitcher:
-    """Joins the objects of the blocks that `grid.blocks` cuts. It keeps a row of seams, and untaken outlines."""
+    """Traces the objects of a label image that arrives in blocks, and joins those that cross a seam.
+
+    Blocks must come in the order of `grid.blocks`. Only a row of seams, and the outlines that `take` has not yet
+    returned, are held in memory.
+    """
 
     def __init__(self, grid: Window) -> None:
         self._grid = grid
@@ -60,7 +61,14 @@ class ObjectStitcher:
         self._seams: dict[tuple[int, int], list[tuple[Any, np.ndarray]]] = defaultdict(list)
 
     def add(self, column: int, row: int, objects: np.ndarray, classes: np.ndarray) -> None:
-        """Take the next block. `objects` has one more row and column than `classes`, beyond the seams."""
+        """Add the next block.
+
+        Args:
+            column, row: The block's corner, in the grid's pixels.
+            objects: An object number per pixel, or 0. It has one more row and column than `classes`, which overlap
+                the next blocks and say which of their objects continue these.
+            classes: A class per pixel.
+        """
         height, width = classes.shape
         if objects.shape != (height + 1, width + 1):
             raise ValueError(f"objects must have shape {(height + 1, width + 1)}, not {objects.shape}")

@@ -14,17 +14,21 @@ from lobule.annotations.classes import is_region
 from lobule.errors import listed
 from lobule.frame import Box
 
-# The one table of shapes that readers, models and writers share.
-
 Kind = Literal["areas", "points"]
 DIMENSIONS: dict[Kind, int] = {"areas": 2, "points": 0}
 ORIGINS = ("drawn", "predicted")
 GEOMETRY_COLUMNS = ("geometry", "nucleus")
-NUMBERED = "numbered"  # in `attrs`: the ids merely count the rows, so a reader's are replaced by lasting ones
+NUMBERED = "numbered"  # a key of `attrs`: the ids only count the rows, so `read_annotations` replaces them
 OWN_COLUMNS = ("id", "label", "origin", "file", "name", "class_index", *GEOMETRY_COLUMNS)
+
+# Consonants only: no id is a word, or something that a spreadsheet turns into a number or a date.
+LETTERS = "bcdfghjklmnpqrstvwxz"
+LENGTH = 7
+GENERATED = f"[{LETTERS}]{{{LENGTH}}}"
 
 
 def geometry_array(geometries: Iterable[Any]) -> np.ndarray:
+    """A one-dimensional object array of the geometries, as shapely's vectorised functions take."""
     if isinstance(geometries, np.ndarray | pd.Series):
         return np.array(geometries, dtype=object)
     return np.fromiter(geometries, dtype=object)
@@ -38,7 +42,15 @@ def shape_table(
     ids: Iterable[Any] | None = None,
     **columns: Any,
 ) -> pd.DataFrame:
-    """Build a shape table. `labels` and `origin` may be one text for all; ids default to 1, 2, ..."""
+    """Build a shape table: a row per shape, with the columns `id`, `label`, `geometry`, `origin` and `file`.
+
+    Args:
+        geometries: Shapely geometries in level-0 pixels.
+        labels: A label per shape, or one for all.
+        origin: "drawn" or "predicted", per shape or for all.
+        ids: An id per shape. By default they are 1, 2, ...
+        columns: Any further columns, such as `score`.
+    """
     geometry = geometry_array(geometries)
 
     def text(values: str | Iterable[Any]) -> pd.Series:
@@ -59,7 +71,7 @@ def shape_table(
 
 
 def of_kind(shapes: pd.DataFrame, kind: Kind) -> pd.DataFrame:
-    """The areas or the points. Lines are neither."""
+    """The rows of a shape table that are areas, or those that are points. Lines are neither."""
     return shapes[shapely.get_dimensions(shapes["geometry"].to_numpy()) == DIMENSIONS[kind]]
 
 
@@ -68,6 +80,8 @@ class MaskCover(NamedTuple):
 
     kind: str
     extent: Box
+    palette: tuple[tuple[int, str], ...] = ()
+    """Each index in use and its colour, if Lobule chose to read a paletted mask by index."""
 
 
 @dataclass(eq=False)
@@ -103,16 +117,9 @@ class Annotations:
         return sorted(label for label in of_kind(self.shapes, kind)["label"].unique() if not is_region(label))
 
 
-# Giving every shape an id that doesn't depend on its position in the file.
-#
 # Readers' grades are joined to shapes by id. If ids counted the shapes, deleting the first outline would hand every
-# later outline its neighbour's grades. So a shape without an id of its own gets one from its place and size: the id
+# later outline its neighbour's grades. So a shape without an id of its own gets one from its place and size: that id
 # survives edits to other shapes, and if the shape itself is redrawn its old id is refused as unknown.
-
-# Consonants only: no id is a word, or something that a spreadsheet turns into a number or a date.
-LETTERS = "bcdfghjklmnpqrstvwxz"
-LENGTH = 7
-GENERATED = f"[{LETTERS}]{{{LENGTH}}}"
 
 
 def content_ids(geometries: pd.Series) -> pd.Series:
@@ -135,7 +142,7 @@ def distinct_ids(own: pd.Series, geometries: pd.Series) -> pd.Series:
 
 
 def numbered_repeats(ids: pd.Series) -> pd.Series:
-    """The last resort, for shapes that are alike in both id and outline: `~2`, `~3` and so on."""
+    """Add `~2`, `~3` and so on to ids that repeat, as they do for shapes with the same id and outline."""
     while (repeated := ids.duplicated()).any():
         ids = ids.mask(repeated, ids + "~" + (ids.groupby(ids).cumcount() + 1).astype("str"))
     return ids
@@ -154,7 +161,7 @@ def apart_from(earlier: pd.Series, ids: pd.Series, stem: str) -> pd.Series:
 
 
 def unknown_id_advice(unknown: Iterable[str], known: Iterable[str]) -> str:
-    """A sentence for a table that names shapes by their position, or nothing if that isn't the trouble."""
+    """A sentence to add to the error for unknown ids, if they look like positions in a file without ids."""
     numbered = any(name.replace(".", "").isdecimal() for name in unknown)
     if not numbered or not pd.Series(list(known), dtype="str").str.contains(f"(?:^|[:~.]){GENERATED}$").any():
         return ""

@@ -24,14 +24,17 @@ from lobule.annotations.table import GEOMETRY_COLUMNS, OWN_COLUMNS, Annotations,
 from lobule.files import atomic_write, digest_files
 from lobule.slides import Slide
 
-# More shapes than memory should hold, kept as Arrow batches.
-
 BATCH_ROWS = 20_000
 BYTES_IN_MEMORY = 8 << 20
 
+PARQUET_VERSION_KEY, PARQUET_VERSION = b"lobule_shapes", b"1"
+COPY_KEY = b"lobule_copy_of"
+ACCEPTED_KEY = b"lobule_accepted"
+MOST_EDITABLE = 5000  # QuPath can edit only annotations, but slows down with many of them
 
-def arrow_table(shapes: pd.DataFrame) -> pa.Table:
-    """With geometry as WKB."""
+
+def _arrow_table(shapes: pd.DataFrame) -> pa.Table:
+    """A shape table as Arrow, with its geometries as WKB."""
     table = pa.Table.from_pandas(
         shapes.drop(columns=list(GEOMETRY_COLUMNS), errors="ignore"), preserve_index=False
     )
@@ -44,7 +47,10 @@ def arrow_table(shapes: pd.DataFrame) -> pa.Table:
 
 
 class ShapeSpool:
-    """Batches may differ in their columns. Past a few megabytes they wait in a nameless file in `folder`."""
+    """Collects more shapes than memory should hold, for `write_geojson` and `write_shapes`.
+
+    Past a few megabytes they wait in a temporary file in `folder`. Batches may differ in their columns.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._file = SpooledTemporaryFile(BYTES_IN_MEMORY, dir=str(folder))  # noqa: SIM115
@@ -54,12 +60,13 @@ class ShapeSpool:
         self.predicted_counts: Counter[str] = Counter()
 
     def add(self, shapes: pd.DataFrame) -> None:
+        """Add a shape table to the end."""
         self.counts.update(shapes["label"].value_counts().to_dict())
         self.predicted_counts.update(
             shapes["label"][shapes["origin"] == "predicted"].value_counts().to_dict()
         )
         for start in range(0, len(shapes), BATCH_ROWS):
-            table, sink = arrow_table(shapes.iloc[start : start + BATCH_ROWS]), pa.BufferOutputStream()
+            table, sink = _arrow_table(shapes.iloc[start : start + BATCH_ROWS]), pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, table.schema) as writer:
                 writer.write_table(table)
             self._places.append((self._file.seek(0, 2), self._file.write(sink.getvalue())))
@@ -69,11 +76,11 @@ class ShapeSpool:
     @property
     def schema(self) -> pa.Schema:
         return pa.unify_schemas(
-            self._schemas or [arrow_table(shape_table([], [], origin="predicted")).schema]
+            self._schemas or [_arrow_table(shape_table([], [], origin="predicted")).schema]
         )
 
     def tables(self) -> Iterator[pa.Table]:
-        """Each with every column."""
+        """Yield the shapes in batches of Arrow, each with all the columns of `schema`."""
         columns = self.schema.empty_table()
         for start, length in self._places:
             self._file.seek(start)
@@ -81,29 +88,26 @@ class ShapeSpool:
             yield pa.concat_tables([columns, table], promote_options="default")
 
     def frames(self) -> Iterator[pd.DataFrame]:
+        """Yield the same batches as shape tables."""
         return map(shape_frame, self.tables())
 
 
 def shape_frame(table: pa.Table) -> pd.DataFrame:
+    """Turn an Arrow table with geometries as WKB back into a shape table."""
     shapes = table.to_pandas()
     for column in shapes.columns.intersection(GEOMETRY_COLUMNS):
         shapes[column] = shapely.from_wkb(shapes[column].to_numpy(object, copy=True))
     return shapes
 
 
-# Writing shapes, a batch at a time: GeoJSON for QuPath, and Parquet for speed.
-
-PARQUET_VERSION_KEY, PARQUET_VERSION = b"lobule_shapes", b"1"
-COPY_KEY = b"lobule_copy_of"
-ACCEPTED_KEY = b"lobule_accepted"
-MOST_EDITABLE = 5000  # QuPath can edit only annotations, but slows down with many of them
-
-
 Shapes: TypeAlias = Annotations | pd.DataFrame | ShapeSpool
 
 
 def write_geojson(path: str | os.PathLike[str], shapes: Shapes, slide: Slide | None = None) -> None:
-    """Numeric columns become measurements. `slide` moves shapes to QuPath's origin, the scanned bounds."""
+    """Write shapes as GeoJSON that QuPath imports. Numeric columns become measurements.
+
+    With `slide`, coordinates count from the corner of its scanned bounds, as QuPath's do.
+    """
     offset = (-slide.bounds.x, -slide.bounds.y) if slide else (0, 0)
     if isinstance(shapes, ShapeSpool):
         counts, batches = dict(shapes.predicted_counts), shapes.frames()
@@ -123,13 +127,16 @@ def write_geojson(path: str | os.PathLike[str], shapes: Shapes, slide: Slide | N
 
 
 def write_shapes(path: str | os.PathLike[str], shapes: Shapes, copy_of: Path | None = None) -> None:
-    """Every column, with geometry as WKB in level-0 pixels. It is read in place of `copy_of` until that is edited."""
+    """Write shapes as Parquet, with every column, and geometries as WKB in level-0 pixels.
+
+    `copy_of` is a GeoJSON file of the same shapes. Until that is edited, this faster file is read in its place.
+    """
     import pyarrow.parquet
 
     if isinstance(shapes, ShapeSpool):
         schema, tables = shapes.schema, shapes.tables()
     else:
-        whole = arrow_table(_table(shapes))
+        whole = _arrow_table(_table(shapes))
         schema, tables = whole.schema, iter([whole])
     original = {COPY_KEY: digest_files([copy_of])} if copy_of else {}
     accepted = {ACCEPTED_KEY: b"true"} if _accepted(shapes) else {}
@@ -157,7 +164,7 @@ def _accepted(shapes: Shapes) -> bool:
 
 
 def _editable_labels(counts: dict[str, int]) -> set[str]:
-    """The rarest labels first, so that ducts can be corrected among a million cells."""
+    """The labels to write as annotations: the rarest, so that ducts can be corrected among a million cells."""
     rarest = sorted(counts, key=lambda label: counts[label])
     totals = accumulate(counts[label] for label in rarest)
     return {label for label, total in zip(rarest, totals, strict=True) if total <= MOST_EDITABLE}
@@ -166,7 +173,7 @@ def _editable_labels(counts: dict[str, int]) -> set[str]:
 def _features(
     batch: pd.DataFrame, offset: tuple[int, int], editable: set[str], counts: dict[str, int] | None
 ) -> Iterator[dict[str, Any]]:
-    """`counts` has the number of predictions of each label in the whole file, or is None if they were accepted."""
+    """Yield GeoJSON features. `counts` has the whole file's predictions per label, or None if accepted."""
     absent = [None] * len(batch)
     geometries = moved(geometry_array(batch["geometry"]), offset)
     outlines = shapely.to_geojson(geometries)

@@ -23,6 +23,7 @@ from lobule.annotations.classes import label_key
 from lobule.annotations.geometry import PolygonPainter
 from lobule.cohort.cases import Case
 from lobule.frame import Box, Window
+from lobule.slides.tissue import TYPICAL_MPP
 
 # The image is read in square blocks of this many working pixels, of which the richest few are compared.
 BLOCK, MOST_BLOCKS = 256, 3
@@ -32,7 +33,6 @@ EDGE_KERNEL = 15
 LOOSENESS = 4  # how much coarser large regions are compared as well
 STRONG_EDGE = 6.0  # in grey levels
 NUCLEUS_RADIUS_UM, LARGEST_CELL_RADIUS_UM = 4.0, 15.0
-USUAL_MPP = 0.5  # Only sizes a nucleus in an image that states no pixel size.
 MOST_LABELS, MOST_SHAPES_SAMPLED, MOST_ANCHORS = 3, 500, 2000
 # A mistake is considered only if undoing it leaves this share of the shapes on the image.
 LEAST_ON_IMAGE = 0.75
@@ -82,10 +82,11 @@ class Alignment(NamedTuple):
 
     @property
     def view(self) -> View:
-        """What is alike in records that can be compared between files."""
+        """The key under which records from different files can be compared."""
         return self.label, self.cue, self.loose
 
     def to_json(self) -> list[Any]:
+        """The record as the inventory's cache stores it."""
         undone = {mistake: list(fit) for mistake, fit in self.undone.items()}
         return [
             self.file,
@@ -100,12 +101,13 @@ class Alignment(NamedTuple):
 
     @classmethod
     def from_json(cls, stored: Sequence[Any]) -> "Alignment":
+        """Read what `to_json` gave."""
         file, label, cue, loose, cells, given, undone, surrounds = stored
         fits = {mistake: Fit(*fit) for mistake, fit in undone.items()}
         return cls(file, label, cue, loose, cells, Fit(*given), fits, surrounds)
 
 
-class Placement(NamedTuple):
+class Correction(NamedTuple):
     """A way to move shapes on their image: swap x and y, then scale, then mirror."""
 
     swap: bool = False
@@ -134,26 +136,26 @@ class Placement(NamedTuple):
         return picture[:: -1 if self.mirror_y else 1, :: -1 if self.mirror_x else 1]
 
 
-AS_GIVEN = Placement()
-# Each mistake, as a message describes it, and the placement that undoes it.
+AS_GIVEN = Correction()
+# Each mistake, as a message describes it, and the correction that undoes it.
 TURNS = {
-    "are flipped left to right": Placement(mirror_x=True),
-    "are flipped top to bottom": Placement(mirror_y=True),
-    "are turned by 180 degrees": Placement(mirror_x=True, mirror_y=True),
-    "have x and y swapped": Placement(swap=True),
-    "are turned by 90 degrees anticlockwise": Placement(swap=True, mirror_x=True),
-    "are turned by 90 degrees clockwise": Placement(swap=True, mirror_y=True),
-    "are turned by 90 degrees and flipped": Placement(swap=True, mirror_x=True, mirror_y=True),
+    "are flipped left to right": Correction(mirror_x=True),
+    "are flipped top to bottom": Correction(mirror_y=True),
+    "are turned by 180 degrees": Correction(mirror_x=True, mirror_y=True),
+    "have x and y swapped": Correction(swap=True),
+    "are turned by 90 degrees anticlockwise": Correction(swap=True, mirror_x=True),
+    "are turned by 90 degrees clockwise": Correction(swap=True, mirror_y=True),
+    "are turned by 90 degrees and flipped": Correction(swap=True, mirror_x=True, mirror_y=True),
 }
 SCALES = {
-    **{f"are at 1/{n} of the image's scale": Placement(scale=n) for n in (2, 4, 8, 16, 32, 64)},
-    **{f"are at {n} times the image's scale": Placement(scale=1 / n) for n in (2, 4)},
+    **{f"are at 1/{n} of the image's scale": Correction(scale=n) for n in (2, 4, 8, 16, 32, 64)},
+    **{f"are at {n} times the image's scale": Correction(scale=1 / n) for n in (2, 4)},
 }
 IN_MICRONS = "are in microns, not pixels"
 
 
 def measure_alignment(case: Case) -> list[Alignment]:
-    """How the main labels of each of a row's annotation files follow its image."""
+    """Measure how well the main labels in each of a row's annotation files follow its image."""
     image, records = _Image(case), []
     for file, shapes in case.annotations.shapes.groupby("file"):
         given, good = {}, False
@@ -166,7 +168,7 @@ def measure_alignment(case: Case) -> list[Alignment]:
         surrounds = is_plain_mask and _covers_border(shapes["geometry"].to_numpy(), image.frame)
         for layer, fits in given.items():
             mistakes = {} if good else _possible_mistakes(layer, case)
-            undone = {name: _fits(layer, placement, image) for name, placement in mistakes.items()}
+            undone = {name: _fits(layer, correction, image) for name, correction in mistakes.items()}
             for number, cue in enumerate(CUES):
                 of_cue = {name: each[number] for name, each in undone.items()}
                 records.append(
@@ -247,7 +249,7 @@ def _layers(shapes: pd.DataFrame, case: Case) -> Iterator[_Points | _Areas]:
         own = case.reaches(geometries)
         geometries, labels = geometries[own], labels[own]
     dimensions, lengths = shapely.get_dimensions(geometries), shapely.length(geometries)
-    mpp = case.slide.mpp or USUAL_MPP
+    mpp = case.slide.mpp or TYPICAL_MPP
     drawn = {
         label: (dimensions == 2) & (labels == label)
         for label in sorted(set(labels[dimensions == 2]))
@@ -262,18 +264,18 @@ def _layers(shapes: pd.DataFrame, case: Case) -> Iterator[_Points | _Areas]:
         yield _Points(geometries[dimensions == 0], mpp)
 
 
-def _possible_mistakes(layer: _Points | _Areas, case: Case) -> dict[str, Placement]:
+def _possible_mistakes(layer: _Points | _Areas, case: Case) -> dict[str, Correction]:
     frame, mpp, mistakes = case.slide.bounds, case.slide.mpp, TURNS | SCALES
     # At 0.25 or 0.5 µm per pixel, microns are one of the scales already.
-    if mpp and all(abs(placement.scale * mpp - 1) > 1e-4 for placement in mistakes.values()):
-        mistakes[IN_MICRONS] = Placement(scale=1 / mpp)
+    if mpp and all(abs(correction.scale * mpp - 1) > 1e-4 for correction in mistakes.values()):
+        mistakes[IN_MICRONS] = Correction(scale=1 / mpp)
     # Shapes at too large a scale spill off the image. Trying that for all would mean reading finer levels.
     spills = not _within(layer.anchors, frame).all()
     return {
-        name: placement
-        for name, placement in mistakes.items()
-        if (spills or placement.scale >= 1 or name == IN_MICRONS)
-        and _within(placement.apply(layer.anchors, frame), frame).mean() >= LEAST_ON_IMAGE
+        name: correction
+        for name, correction in mistakes.items()
+        if (spills or correction.scale >= 1 or name == IN_MICRONS)
+        and _within(correction.apply(layer.anchors, frame), frame).mean() >= LEAST_ON_IMAGE
     }
 
 
@@ -288,7 +290,7 @@ def _covers_border(geometries: np.ndarray, frame: Box) -> bool:
 
 
 class _Image:
-    """The edges of an image, in blocks that are read once however many placements are tried."""
+    """The edges of an image, in blocks that are read once however many corrections are tried."""
 
     def __init__(self, case: Case) -> None:
         self.slide, self.frame = case.slide, case.slide.bounds
@@ -322,18 +324,18 @@ class _Image:
         return self._edges[block]
 
 
-def _fits(layer: _Points | _Areas, placement: Placement, image: _Image) -> list[Fit]:
+def _fits(layer: _Points | _Areas, correction: Correction, image: _Image) -> list[Fit]:
     """A fit for each cue.
 
     Each small square votes with its part of the covariance. Misplaced shapes get as many votes against as for, so
     the root of the votes' sum of squares is the standard error, whatever the tissue looks like, and no single dark
     spot can pass for evidence.
     """
-    anchors = placement.apply(layer.anchors, image.frame)
+    anchors = correction.apply(layer.anchors, image.frame)
     covariance, variance, image_energy = np.zeros((3, len(CUES)))
     drawn_energy = 0.0
-    for block in image.blocks_at(anchors, layer.downsample(placement.scale)):
-        painted = placement.turn(layer.paint(placement.source(block, image.frame)))
+    for block in image.blocks_at(anchors, layer.downsample(correction.scale)):
+        painted = correction.turn(layer.paint(correction.source(block, image.frame)))
         drawn, seen = _edges(np.ascontiguousarray(painted)), image.edges(block)
         rows, columns = (np.arange(0, side, VOTE_SIDE) for side in drawn.shape)
         votes = np.add.reduceat(np.add.reduceat(drawn * seen, columns, axis=2), rows, axis=1)

@@ -21,14 +21,16 @@ from lobule.frame import Box, Window
 from lobule.settings import Settings
 from lobule.slides import Raster, Slide, Tissue, find_tissue, open_raster, open_slide
 
-# One manifest row, opened.
-
 Built = TypeVar("Built")
+
+FORMAT_VERSION = 2
+LEVELS = 256
+COLUMN = "probabilities"
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The settings that decide what a cohort's files mean."""
+    """The settings that decide how a cohort's images and annotation files are read."""
 
     mpp: float | None = None
     icc: bool = False
@@ -38,13 +40,14 @@ class ReadOptions:
 
     @classmethod
     def of(cls, settings: Settings) -> "ReadOptions":
+        """Pick them out of a command's settings."""
         unmarked = settings.unmarked and settings.unmarked.value
         return cls(settings.mpp, settings.icc, settings.masks.value, unmarked, settings.check_copies)
 
 
 @dataclass(frozen=True)
 class Case:
-    """Opens each part of a row when it is first needed."""
+    """One row of a manifest, opened. Its slide, annotations and tissue mask are each read when first needed."""
 
     entry: Entry
     reading: ReadOptions
@@ -82,7 +85,7 @@ class Case:
         return find_tissue(self.slide, self.extent)
 
     def has_tissue(self, window: Window) -> bool:
-        """Only whole slides have enough glass to be worth skipping."""
+        """Whether there is tissue in or next to the window. Always true of a plain image, which has little glass."""
         return not self.slide.whole_slide or bool(self.tissue_within(np.array([window.corners]))[0])
 
     def tissue_within(self, corners: np.ndarray) -> np.ndarray:
@@ -102,14 +105,16 @@ class Case:
         return shapely.intersects(geometries, shapely.box(*self.extent.corners))
 
     def own(self, shapes: pd.DataFrame) -> pd.DataFrame:
-        """Those that lie in this row's part of the image."""
+        """The shapes that belong to this row, going by a point inside each."""
         return shapes[self.reaches(shapely.point_on_surface(shapes["geometry"].to_numpy()))]
 
     def shapes_off_image(self) -> list[str]:
+        """The ids of the shapes that lie wholly outside the image."""
         shapes, image = self.annotations.shapes, shapely.box(0, 0, self.slide.width, self.slide.height)
         return shapes["id"][~shapely.intersects(shapes["geometry"].to_numpy(), image)].tolist()
 
     def areas(self, class_map: ClassMap) -> LabelledAreas:
+        """This row's ground truth for segmentation, under these classes."""
         unmarked = self.reading.unmarked
         return self.once(
             ("areas", class_map.to_json()),
@@ -119,7 +124,10 @@ class Case:
         )
 
     def once(self, key: Any, build: Callable[[], Built]) -> Built:
-        """Predicting, scoring and drawing a slide each ask for its labels."""
+        """Call `build` the first time that `key` is asked for, and return the same result from then on.
+
+        Predicting, scoring and drawing a slide all need its labels, which are slow to build.
+        """
         if (name := digest(key)) not in self._built:
             self._built[name] = build()
         return self._built[name]
@@ -135,12 +143,9 @@ def _shared_annotations(
 
 # A prediction's probability map: a tiled TIFF with a byte per class, listed in the manifest beside its shapes.
 
-FORMAT_VERSION = 2
-LEVELS = 256
-COLUMN = "probabilities"
-
 
 def write_header(path: Path, grid: Window, classes: Sequence[str]) -> None:
+    """Write the JSON file beside a probability map that names its classes and places it on the slide."""
     write_json(
         path.with_suffix(".json"), {"version": FORMAT_VERSION, "classes": classes, "grid": grid._asdict()}
     )
@@ -148,12 +153,15 @@ def write_header(path: Path, grid: Window, classes: Sequence[str]) -> None:
 
 @dataclass(frozen=True)
 class ProbabilityMap:
+    """A stored probability map: `LEVELS` steps from 0 to 1 for each class, over `grid`."""
+
     raster: Raster
     grid: Window
     channels: list[int]
 
     @classmethod
     def of(cls, prediction: Case, classes: Sequence[str]) -> "ProbabilityMap | None":
+        """Open a predicted row's map for these classes. None if it has no map, or the map lacks one of them."""
         path = prediction.entry.extra.get(COLUMN)
         if not path:
             return None

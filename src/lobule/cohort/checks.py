@@ -20,15 +20,15 @@ from lobule.cohort.splits import Split
 from lobule.errors import UserError, listed
 from lobule.tables import column_name
 
-# The quick checks: everything that the inventory and the tables reveal, all at once.
-
 MOST_PROBLEMS_SHOWN = 40
 # A few stray shapes are common; more mean that the file belongs to another image, frame or scale.
 STRAY_SHARE = 0.25
 
+PREDICTED = "unreviewed predictions"
+
 
 class Problem(NamedTuple):
-    """An error stops training; a warning deserves a look."""
+    """Something wrong with a cohort. An "error" stops training, and a "warning" deserves a look."""
 
     kind: str
     message: str
@@ -37,6 +37,7 @@ class Problem(NamedTuple):
 
 
 def refuse_errors(problems: Iterable[Problem]) -> None:
+    """Raise one `UserError` that lists all the errors among the problems, if there are any."""
     errors = [problem.message for problem in problems if problem.severity == "error"]
     if len(errors) > 1:
         lines = "".join(f"\n  - {error}" for error in errors[:MOST_PROBLEMS_SHOWN])
@@ -47,13 +48,18 @@ def refuse_errors(problems: Iterable[Problem]) -> None:
 
 
 def at_row(inventory: Inventory, entry: Entry, kind: str, text: str, severity: str = "error") -> Problem:
+    """A problem whose message starts with the manifest's path and the entry's row."""
     return Problem(kind, f"{inventory.cohort.path}, row {entry.row}: {text}", entry.slide_id, severity)
 
 
+# Quick checks, which need only the inventory.
+
+
 def label_problems(inventory: Inventory, class_map: ClassMap, kind: str) -> Iterator[Problem]:
-    """What would make the labels of `kind` ("areas", "points" or "images") wrong."""
+    """Check the labels of `kind` ("areas", "points" or "images"): their place, meaning and review."""
     if kind != "images":
         yield from _misplaced_shapes(inventory)
+        yield from _palette_conflicts(inventory)
     yield from _unmapped_labels(inventory, class_map, kind)
     if kind != "images" and not inventory.reading.unmarked:
         yield from _unreviewed_slides(inventory, class_map)
@@ -76,6 +82,32 @@ def _misplaced_shapes(inventory: Inventory) -> Iterator[Problem]:
                 "If the file covers other cores, list it in their rows too."
             )
             yield at_row(inventory, entry, "outside region", text)
+
+
+def _palette_conflicts(inventory: Inventory) -> Iterator[Problem]:
+    """Paletted masks that pair indices and colours differently, so that their classes may be swapped.
+
+    Image optimisers renumber each file's palette on its own, and no single file shows that they did.
+    """
+    first_seen: dict[tuple[int, str], tuple[Entry, str]] = {}
+    for entry, facts in inventory.rows():
+        for name, index, colour in facts.palette:
+            first_seen.setdefault((index, colour), (entry, name))
+    by_index: dict[int, tuple[int, str]] = {}
+    by_colour: dict[str, tuple[int, str]] = {}
+    for pair, (entry, name) in first_seen.items():
+        for other in (by_index.setdefault(pair[0], pair), by_colour.setdefault(pair[1], pair)):
+            # One file may give two indices the same colour, and then only the indices tell its classes apart.
+            if first_seen[other] != (entry, name):
+                other_entry, other_name = first_seen[other]
+                text = (
+                    f"the masks' palettes disagree, so their classes may be swapped: index {pair[0]} is {pair[1]} in "
+                    f"{name}, but index {other[0]} is {other[1]} in {other_name} (row {other_entry.row}). Set "
+                    "masks=colour if the colours are the classes, as after an image optimiser, or masks=index if "
+                    "the numbers are."
+                )
+                yield at_row(inventory, entry, "palettes differ", text)
+                return
 
 
 def _unmapped_labels(inventory: Inventory, class_map: ClassMap, kind: str) -> Iterator[Problem]:
@@ -121,6 +153,7 @@ def _outside(inventory: Inventory, entry: Entry, facts: RowFacts) -> Problem:
 
 
 def fold_problems(inventory: Inventory, split: Split, class_map: ClassMap, kind: str) -> Iterator[Problem]:
+    """Check that every fold has patients to train on, and every class on both of its sides."""
     classes_of: dict[str, set[str]] = defaultdict(set)
     annotated = set()
     for entry, _ in inventory.rows():
@@ -139,10 +172,11 @@ def fold_problems(inventory: Inventory, split: Split, class_map: ClassMap, kind:
             )
 
 
-# The checks that open every slide or another table, which `lobule check` adds to the quick ones.
+# Checks that open every slide or another table, which `lobule check` adds to the quick ones.
 
 
 def shape_problems(inventory: Inventory, case: Case) -> Iterator[Problem]:
+    """Warn of shapes that were repaired or left out, and of shapes that lie off the tissue."""
     facts, shapes = inventory.facts[case.entry.slide_id], case.annotations.shapes
     for note in facts.notes:
         yield at_row(inventory, case.entry, "repaired or left out", note, "warning")
@@ -181,7 +215,10 @@ def patient_table_problems(path: Path, id_column: str | None, cohort: Cohort) ->
 
 
 def reader_table_problems(path: Path, object_ids: Mapping[str, set[str]]) -> Iterator[Problem]:
-    """`object_ids` holds every slide's ids, with both kinds of id folded by `match_key`."""
+    """Check that every read names a slide and a shape that exist.
+
+    `object_ids` maps each slide's id to its shapes' ids, all as `match_key`s.
+    """
     reads = read_readers(path).drop_duplicates("row")
     unmatched: dict[str, list[tuple[int, str]]] = defaultdict(list)
     for row, slide, name in zip(reads["row"], reads["slide_id"], reads["object_id"], strict=True):
@@ -196,11 +233,11 @@ def reader_table_problems(path: Path, object_ids: Mapping[str, set[str]]) -> Ite
         yield Problem("unmatched read", f"{path}, row {listed(rows, 5)}: {lack}.{advice}")
 
 
-# How many patients, images and objects a cohort has, overall and by group.
+# How many patients, images and objects a cohort has.
 
 
 def describe_slides(inventory: Inventory, class_map: ClassMap) -> list[dict[str, Any]]:
-    """Objects are counted under their class, or under their label if it has none."""
+    """A record per image for check.json. Objects are counted by class, or by label if they have none."""
     slides = []
     for entry, facts in inventory.rows():
         objects: Counter[str] = Counter()
@@ -226,6 +263,7 @@ def describe_slides(inventory: Inventory, class_map: ClassMap) -> list[dict[str,
 
 
 def count_groups(slides: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Total the records of `describe_slides` by class, label, site, scanner and patient."""
     groups: dict[str, dict[str, list]] = {
         by: defaultdict(list) for by in ("class", "label", "site", "scanner", "patient")
     }
@@ -246,9 +284,7 @@ def _totals(slides: list[dict[str, Any]]) -> dict[str, Any]:
     return {"patients": len(patients), "images": len(slides), "objects": dict(sorted(objects.items()))}
 
 
-# Which rows of a cohort hold predictions that nobody has reviewed. They may be trained on, but are not truth.
-
-PREDICTED = "unreviewed predictions"
+# Predictions that nobody has reviewed. They may be trained on, but are not truth.
 
 
 def predicted_rows(inventory: Inventory, kind: str) -> list[Entry]:
@@ -267,7 +303,7 @@ def predicted_rows(inventory: Inventory, kind: str) -> list[Entry]:
 
 
 def _has_probability(entry: Entry) -> bool:
-    """A classifier writes its probabilities beside the label, in columns p_CLASS."""
+    """Whether a classifier gave this label, which shows in its probabilities in the columns p_CLASS."""
     return bool(entry.label and entry.extra.get(column_name(f"p_{entry.label}")))
 
 
@@ -282,7 +318,7 @@ def all_accepted(inventory: Inventory) -> Inventory:
 
 
 def scorable_rows(inventory: Inventory, entries: Sequence[Entry], kind: str) -> list[Entry]:
-    """Those of these labelled rows that are truth. It is an error if all of them are predictions."""
+    """Leave out the entries whose labels are unreviewed predictions. Raises if that leaves none."""
     predicted = {entry.slide_id for entry in predicted_rows(inventory, kind)}
     kept = [entry for entry in entries if entry.slide_id not in predicted]
     if entries and not kept:

@@ -13,8 +13,6 @@ import pandas as pd
 from lobule.errors import UserError, listed
 from lobule.tables import Table, header_key, read_table
 
-# When two spellings mean one patient, and what their files are called.
-
 # Word processors turn hyphens into dashes, and pasted text carries characters of no width.
 _LOOKALIKES = dict.fromkeys([*range(0x2010, 0x2016), 0x2212], "-") | dict.fromkeys(
     [0x00AD, *range(0x200B, 0x2010), *range(0x202A, 0x202F), 0x2060, 0xFEFF], ""
@@ -24,9 +22,26 @@ _LETTERS_OR_DIGITS = re.compile(r"\d+|[^\W\d_]+")
 MOST_PARTS_OF_AN_ID = 16
 _RESERVED_BY_WINDOWS = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 
+PATIENT = "patient_id"
+
+# The headers of TCGA's barcode in its own files and in the GDC's.
+_BARCODES = ("bcr_patient_barcode", "cases.submitter_id", "case_submitter_id", "submitter_id")
+PATIENT_HEADERS = (
+    *(
+        f"{person}_{suffix}".rstrip("_")
+        for person in ("patient", "case", "subject", "participant", "donor")
+        for suffix in ("", "id", "identifier", "number", "no", "nr", "code", "barcode")
+    ),
+    *("study_id", "study_number", "study_no", "record_id", "person_id", "pat_id", "pt_id", "pid"),
+    *("mrn", "pseudonym", "usubjid", "subjid"),
+    *_BARCODES,
+)
+_HEADER_KEYS = frozenset(map(header_key, PATIENT_HEADERS))
+_BARCODE_KEYS = frozenset(map(header_key, _BARCODES))
+
 
 def match_key(text: str) -> str:
-    """Equal for spellings that differ only in case, spacing or Unicode form. `007` is still not `7`."""
+    """The key by which ids are compared. It ignores case, spacing and Unicode form, but `007` is not `7`."""
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text).translate(_LOOKALIKES)
     return " ".join(text.casefold().split())
@@ -81,7 +96,7 @@ def _parts(key: str, join_numbers: bool = False) -> tuple[str, ...]:
 
 
 def one_spelling(cells: pd.Series) -> pd.Series:
-    """Give cells with one `match_key` the spelling that sorts first, whatever their order."""
+    """Respell cells that have the same `match_key` alike, as the spelling that sorts first."""
     first: dict[str, str] = {}
     spellings = sorted(cells.unique().tolist())
     chosen = {text: first.setdefault(match_key(text), " ".join(text.split())) for text in spellings}
@@ -89,7 +104,7 @@ def one_spelling(cells: pd.Series) -> pd.Series:
 
 
 def file_stem(text: str) -> str:
-    """A file name that is safe on any system. Append a suffix to it: it may hold dots."""
+    """Turn an id into a file name that is safe on any system. It may hold dots, so append any suffix as text."""
     if _PLAIN.fullmatch(text) and not _RESERVED_BY_WINDOWS.fullmatch(text):
         return text
     unaccented = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
@@ -99,23 +114,6 @@ def file_stem(text: str) -> str:
 
 
 # Which column of a table names the patient.
-
-PATIENT = "patient_id"
-
-# The headers of TCGA's barcode in its own files and in the GDC's.
-_BARCODES = ("bcr_patient_barcode", "cases.submitter_id", "case_submitter_id", "submitter_id")
-PATIENT_HEADERS = (
-    *(
-        f"{person}_{suffix}".rstrip("_")
-        for person in ("patient", "case", "subject", "participant", "donor")
-        for suffix in ("", "id", "identifier", "number", "no", "nr", "code", "barcode")
-    ),
-    *("study_id", "study_number", "study_no", "record_id", "person_id", "pat_id", "pt_id", "pid"),
-    *("mrn", "pseudonym", "usubjid", "subjid"),
-    *_BARCODES,
-)
-_HEADER_KEYS = frozenset(map(header_key, PATIENT_HEADERS))
-_BARCODE_KEYS = frozenset(map(header_key, _BARCODES))
 
 
 def is_patient_header(spelling: str) -> bool:

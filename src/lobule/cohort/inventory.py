@@ -27,57 +27,28 @@ from lobule.frame import Window
 from lobule.jobs.running import process_map
 from lobule.slides import Slide, open_slide
 
-# Knowing an image again, whatever it is called.
-
+# An image up to the first side is digested whole, and a larger one by squares of the second.
 LARGEST_READ_WHOLE = 4096
 SAMPLED_SIDE = 512
-
-
-class ImageIdentity(NamedTuple):
-    of_files: str
-    of_pixels: str
-    """The same for an image that is saved again in another lossless format."""
-    blank: bool
-
-
-def identify_image(slide: Slide) -> ImageIdentity:
-    as_stored = open_slide(slide.path) if slide.icc else slide
-    of_files, hasher, blank = digest_files(slide.files), xxhash.xxh3_128(), True
-    for window in _samples(slide):
-        rgb = as_stored.read_window(window).ravel()
-        hasher.update(rgb.data)
-        blank = blank and bool((rgb[3:] == rgb[:-3]).all())  # Each pixel is like the one before.
-    if blank and slide.whole_slide:  # The samples missed its tissue.
-        return ImageIdentity(of_files, of_files, blank=False)
-    return ImageIdentity(of_files, digest(hasher.hexdigest(), slide.width, slide.height), blank)
-
-
-def _samples(slide: Slide) -> list[Window]:
-    """A large slide is known by a few squares of its pixels, which survive relabelling and anonymising."""
-    if max(slide.width, slide.height) <= LARGEST_READ_WHOLE:
-        return [Window(0, 0, slide.width, slide.height)]
-    x, y, width, height = slide.bounds
-    return [
-        Window(x + width * across // 4, y + height * down // 4, SAMPLED_SIDE, SAMPLED_SIDE)
-        for across in (1, 2, 3)
-        for down in (1, 2, 3)
-    ]
-
-
-# The little that checks, splits and plans need to know about one manifest row.
 
 DIAMETERS_KEPT = 50
 # A plain image up to this side, with nothing drawn on it, is a tile, and a set of tiles has blank ones.
 LARGEST_TILE = 1024
-GLANCE_SIDE = 256
+GLANCE_SIDE = 256  # of the thumbnail in which stain is looked for
+
+CACHE_VERSION = 3
+# Enough for the finest level of a signature, on a slide that is twice as long as it is wide.
+THUMBNAIL_SIDE = 1536
 
 
 @dataclass(frozen=True)
 class RowFacts:
+    """What checks, splits and plans need to know about one readable row, without opening its files again."""
+
     content: str
-    """Of the pixels, so that an image saved again in another lossless format is still known."""
+    """A digest of the pixels, which stays the same when an image is saved in another lossless format."""
     inputs: str
-    """Of the image's and annotations' bytes and the pixel size."""
+    """A digest of the image's bytes, the annotation files' bytes and the pixel size."""
     blank: bool
     extent: list[int]
     mpp: float | None
@@ -93,13 +64,73 @@ class RowFacts:
     """Ids of shapes that lie wholly off the image."""
     region_labels: list[str] = field(default_factory=list)
     masked: bool = False
+    palette: list[list[Any]] = field(default_factory=list)
+    """The file name, index and colour of each value in the paletted masks that were read by index."""
     notes: list[str] = field(default_factory=list)
     no_tissue: bool = False
-    """Never set for a tile."""
+    """Whether no tissue was found. It is never set for a tile, since sets of tiles have blank ones."""
     alignment: list[Any] = field(default_factory=list)
     """Records for `Alignment.from_json`."""
     unreviewed: dict[str, list[str]] = field(default_factory=dict)
     """Under "areas" and "points", the names of the files with such predictions that nobody has accepted."""
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """A cohort, with a summary of what each row's files hold. See `take_inventory`.
+
+    Every row is either in `facts`, or in `unreadable` with the reason. Both are keyed by slide id.
+    """
+
+    cohort: Cohort
+    reading: ReadOptions
+    facts: dict[str, RowFacts]
+    unreadable: dict[str, str]
+    signatures: dict[str, str] = field(default_factory=dict)
+    """By slide id, the signatures that find near copies. None for blank images, or with `check_copies=false`."""
+
+    @property
+    def synthetic(self) -> bool:
+        return any(str(entry.extra.get("synthetic", "")).lower() == "true" for entry in self.cohort.entries)
+
+    def rows(self) -> list[tuple[Entry, RowFacts]]:
+        """Each readable row with its facts."""
+        return [(e, self.facts[e.slide_id]) for e in self.cohort.entries if e.slide_id in self.facts]
+
+    def labels(self, entry: Entry, kind: str) -> dict[str, int]:
+        """How often each label of this kind occurs in a readable row."""
+        if kind == "images":
+            return {entry.label: 1} if entry.label else {}
+        return self.facts[entry.slide_id].labels.get(kind, {})
+
+    def classes(self, entry: Entry, class_map: ClassMap, kind: str) -> set[str]:
+        """The foreground classes that occur in a readable row."""
+        names = (class_name(class_map, label) for label, count in self.labels(entry, kind).items() if count)
+        return {name for name in names if name}
+
+    def of_rows(self, entries: Sequence[Entry]) -> "Inventory":
+        """The inventory of some readable rows, which is small enough to send to another process."""
+        facts = {entry.slide_id: self.facts[entry.slide_id] for entry in entries}
+        signatures = {slide: self.signatures[slide] for slide in facts if slide in self.signatures}
+        return Inventory(Cohort(self.cohort.path, tuple(entries)), self.reading, facts, {}, signatures)
+
+    def case(self, entry: Entry) -> Case:
+        """Open a row's files."""
+        return Case(entry, self.reading)
+
+    def fingerprint(self, entries: Iterable[Entry]) -> str:
+        """A digest that changes whenever anything read from these rows would."""
+        rows = [(e.patient_id, e.slide_id, e.label, e.region, self.facts[e.slide_id].inputs) for e in entries]
+        return digest(rows, self.reading.icc, self.reading.masks, self.reading.unmarked)
+
+
+class ImageIdentity(NamedTuple):
+    """Digests that recognise an image under any name, and whether it is all one colour."""
+
+    of_files: str
+    of_pixels: str
+    """The same for an image that is saved again in another lossless format."""
+    blank: bool
 
 
 def class_name(class_map: ClassMap, label: str) -> str | None:
@@ -108,7 +139,114 @@ def class_name(class_map: ClassMap, label: str) -> str | None:
     return class_map.names[index - 1] if 0 < index < IGNORE else None
 
 
-def gather_facts(case: Case, identity: ImageIdentity) -> RowFacts:
+def take_inventory(cohort: Cohort, reading: ReadOptions, root: Path) -> Inventory:
+    """Read every row of a cohort, in parallel. Rows whose files are unchanged come from the study's cache.
+
+    Args:
+        root: The study's folder, which holds the cache.
+    """
+    cache = _cache_file(cohort, root)
+    known = json.loads(cache.read_bytes()) if cache.exists() else {}
+    keys = [_key(entry, reading) for entry in cohort.entries]
+    rows = dict(zip(keys, cohort.entries, strict=True))
+    stale = {key: entry for key, entry in rows.items() if not _is_current(known.get(key))}
+    read = process_map(partial(_record, reading, {}), list(stale.values()), "Reading the cohort")
+    fresh = dict(zip(stale, read, strict=True))
+    records, facts, unreadable, signatures = {}, {}, {}, {}
+    for key, entry in zip(keys, cohort.entries, strict=True):
+        record = fresh[key] if key in fresh else known[key]
+        if isinstance(record, str):
+            unreadable[entry.slide_id] = record
+        else:
+            records[key], facts[entry.slide_id] = record, RowFacts(**record["facts"])
+            if record["signature"] and reading.check_copies:
+                signatures[entry.slide_id] = record["signature"]
+    if records != known:
+        # The cache only saves time, and the study may be read-only.
+        with suppress(OSError):
+            write_text(cache, json.dumps(records))
+    return Inventory(cohort, reading, facts, unreadable, signatures)
+
+
+def image_inventory(cohort: Cohort, reading: ReadOptions, root: Path) -> Inventory:
+    """Take an inventory of the images alone, without reading any annotation file."""
+    bare = (replace(entry, annotations=()) if entry.annotations else entry for entry in cohort.entries)
+    return replace(take_inventory(Cohort(cohort.path, tuple(bare)), reading, root), cohort=cohort)
+
+
+def _cache_file(cohort: Cohort, root: Path) -> Path:
+    """The cache for a manifest. Reading it with its own, no or predicted annotations gives a file each."""
+    annotations = next((entry.annotations for entry in cohort.entries if entry.annotations), ())
+    folders = sorted({str(path.parent) for path in annotations})
+    name = digest(str(cohort.path), folders, CACHE_VERSION, version("lobule"))
+    return root / ".lobule" / "inventory" / f"{name}.json"
+
+
+def _key(entry: Entry, reading: ReadOptions) -> str:
+    paths = [str(path) for path in (entry.image, *entry.annotations)]
+    return digest(paths, entry.mpp, entry.region, reading.mpp, reading.masks)
+
+
+def _is_current(record: dict | None) -> bool:
+    try:
+        return record is not None and _stamps(record["stamps"]) == record["stamps"]
+    except OSError:
+        return False
+
+
+def _record(reading: ReadOptions, identities: dict[Path, ImageIdentity], entry: Entry) -> dict | str:
+    """Read a row into a record for the cache, or else give the reason why it can't be read."""
+    case = Case(entry, reading)
+    try:
+        # Stamped before reading, so that a file edited meanwhile is read again next time.
+        stamps = _stamps(map(str, (*case.slide.files, *entry.annotations)))
+        # The cores of a tissue microarray share one slide.
+        if entry.image not in identities:
+            identities[entry.image] = identify_image(case.slide)
+        facts = _gather_facts(case, identities[entry.image])
+        signature = (
+            "" if facts.blank else image_signature(case.slide.thumbnail(THUMBNAIL_SIDE, case.extent)[0])
+        )
+        return {"stamps": stamps, "facts": vars(facts), "signature": signature}
+    except (UserError, OSError) as error:
+        return str(error)
+
+
+def _stamps(paths: Iterable[str]) -> dict[str, list[int]]:
+    """What shows that files have changed. The change time catches an edit that restores the size and date."""
+    stats = {path: os.stat(path) for path in paths}  # noqa: PTH116 (making a Path takes longer than the call)
+    return {path: [s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino] for path, s in stats.items()}
+
+
+# Reading one row.
+
+
+def identify_image(slide: Slide) -> ImageIdentity:
+    """Digest an image's files and its pixels."""
+    as_stored = open_slide(slide.path) if slide.icc else slide
+    of_files, hasher, blank = digest_files(slide.files), xxhash.xxh3_128(), True
+    for window in _samples(slide):
+        rgb = as_stored.read_window(window).ravel()
+        hasher.update(rgb.data)
+        blank = blank and bool((rgb[3:] == rgb[:-3]).all())  # Each pixel is like the one before.
+    if blank and slide.whole_slide:  # The samples missed its tissue.
+        return ImageIdentity(of_files, of_files, blank=False)
+    return ImageIdentity(of_files, digest(hasher.hexdigest(), slide.width, slide.height), blank)
+
+
+def _samples(slide: Slide) -> list[Window]:
+    """The windows to digest. A large slide gets a few squares, which survive relabelling and anonymising."""
+    if max(slide.width, slide.height) <= LARGEST_READ_WHOLE:
+        return [Window(0, 0, slide.width, slide.height)]
+    x, y, width, height = slide.bounds
+    return [
+        Window(x + width * across // 4, y + height * down // 4, SAMPLED_SIDE, SAMPLED_SIDE)
+        for across in (1, 2, 3)
+        for down in (1, 2, 3)
+    ]
+
+
+def _gather_facts(case: Case, identity: ImageIdentity) -> RowFacts:
     slide, entry = case.slide, case.entry
     if not case.extent.width or not case.extent.height:
         raise UserError(f"the region lies outside {entry.image}, which is {slide.width} x {slide.height} px.")
@@ -174,6 +312,11 @@ def _annotation_facts(case: Case) -> dict:
         "outside": case.shapes_off_image(),
         "region_labels": sorted(filter(is_region, set(names))),
         "masked": bool(annotations.masks),
+        "palette": [
+            [annotations.files[file].name, index, colour]
+            for file, cover in annotations.masks.items()
+            for index, colour in cover.palette
+        ],
         "notes": notes,
         "unreviewed": unreviewed,
     }
@@ -182,127 +325,3 @@ def _annotation_facts(case: Case) -> dict:
 def _diameters(outlines: np.ndarray) -> list[float]:
     kept = min(len(outlines), DIAMETERS_KEPT)
     return np.quantile(2 * np.sqrt(shapely.area(outlines) / np.pi), (np.arange(kept) + 0.5) / kept).tolist()
-
-
-# What each manifest row holds, remembered until its files change so that large slides are hashed once.
-
-CACHE_VERSION = 2
-# Enough for the finest level of a signature, on a slide that is twice as long as it is wide.
-THUMBNAIL_SIDE = 1536
-
-
-@dataclass(frozen=True)
-class Inventory:
-    """`facts` and `unreadable` are keyed by slide id; every row is in one of them."""
-
-    cohort: Cohort
-    reading: ReadOptions
-    facts: dict[str, RowFacts]
-    unreadable: dict[str, str]
-    signatures: dict[str, str] = field(default_factory=dict)
-    """By slide id, what a near copy is known by. Blank images have none, and none has with `check_copies=false`."""
-
-    @property
-    def synthetic(self) -> bool:
-        return any(str(entry.extra.get("synthetic", "")).lower() == "true" for entry in self.cohort.entries)
-
-    def rows(self) -> list[tuple[Entry, RowFacts]]:
-        return [(e, self.facts[e.slide_id]) for e in self.cohort.entries if e.slide_id in self.facts]
-
-    def labels(self, entry: Entry, kind: str) -> dict[str, int]:
-        """How often each label of this kind occurs in a readable row."""
-        if kind == "images":
-            return {entry.label: 1} if entry.label else {}
-        return self.facts[entry.slide_id].labels.get(kind, {})
-
-    def classes(self, entry: Entry, class_map: ClassMap, kind: str) -> set[str]:
-        names = (class_name(class_map, label) for label, count in self.labels(entry, kind).items() if count)
-        return {name for name in names if name}
-
-    def of_rows(self, entries: Sequence[Entry]) -> "Inventory":
-        """Small enough to send to another process. The rows must be readable."""
-        facts = {entry.slide_id: self.facts[entry.slide_id] for entry in entries}
-        signatures = {slide: self.signatures[slide] for slide in facts if slide in self.signatures}
-        return Inventory(Cohort(self.cohort.path, tuple(entries)), self.reading, facts, {}, signatures)
-
-    def case(self, entry: Entry) -> Case:
-        return Case(entry, self.reading)
-
-    def fingerprint(self, entries: Iterable[Entry]) -> str:
-        """Changes when anything read from these rows would."""
-        rows = [(e.patient_id, e.slide_id, e.label, e.region, self.facts[e.slide_id].inputs) for e in entries]
-        return digest(rows, self.reading.icc, self.reading.masks, self.reading.unmarked)
-
-
-def image_inventory(cohort: Cohort, reading: ReadOptions, root: Path) -> Inventory:
-    """Its facts are of the images alone, so no annotation file is read for it."""
-    bare = (replace(entry, annotations=()) if entry.annotations else entry for entry in cohort.entries)
-    return replace(take_inventory(Cohort(cohort.path, tuple(bare)), reading, root), cohort=cohort)
-
-
-def take_inventory(cohort: Cohort, reading: ReadOptions, root: Path) -> Inventory:
-    cache = _cache_file(cohort, root)
-    known = json.loads(cache.read_bytes()) if cache.exists() else {}
-    keys = [_key(entry, reading) for entry in cohort.entries]
-    rows = dict(zip(keys, cohort.entries, strict=True))
-    stale = {key: entry for key, entry in rows.items() if not _is_current(known.get(key))}
-    read = process_map(partial(_record, reading, {}), list(stale.values()), "Reading the cohort")
-    fresh = dict(zip(stale, read, strict=True))
-    records, facts, unreadable, signatures = {}, {}, {}, {}
-    for key, entry in zip(keys, cohort.entries, strict=True):
-        record = fresh[key] if key in fresh else known[key]
-        if isinstance(record, str):
-            unreadable[entry.slide_id] = record
-        else:
-            records[key], facts[entry.slide_id] = record, RowFacts(**record["facts"])
-            if record["signature"] and reading.check_copies:
-                signatures[entry.slide_id] = record["signature"]
-    if records != known:
-        # The cache only saves time, and the study may be read-only.
-        with suppress(OSError):
-            write_text(cache, json.dumps(records))
-    return Inventory(cohort, reading, facts, unreadable, signatures)
-
-
-def _cache_file(cohort: Cohort, root: Path) -> Path:
-    """One manifest is read with its own annotations, with none and with predicted ones. Each keeps a file."""
-    annotations = next((entry.annotations for entry in cohort.entries if entry.annotations), ())
-    folders = sorted({str(path.parent) for path in annotations})
-    name = digest(str(cohort.path), folders, CACHE_VERSION, version("lobule"))
-    return root / ".lobule" / "inventory" / f"{name}.json"
-
-
-def _key(entry: Entry, reading: ReadOptions) -> str:
-    paths = [str(path) for path in (entry.image, *entry.annotations)]
-    return digest(paths, entry.mpp, entry.region, reading.mpp, reading.masks)
-
-
-def _is_current(record: dict | None) -> bool:
-    try:
-        return record is not None and _stamps(record["stamps"]) == record["stamps"]
-    except OSError:
-        return False
-
-
-def _record(reading: ReadOptions, identities: dict[Path, ImageIdentity], entry: Entry) -> dict | str:
-    """Or why the row can't be read."""
-    case = Case(entry, reading)
-    try:
-        # Stamped before reading, so that a file edited meanwhile is read again next time.
-        stamps = _stamps(map(str, (*case.slide.files, *entry.annotations)))
-        # The cores of a tissue microarray share one slide.
-        if entry.image not in identities:
-            identities[entry.image] = identify_image(case.slide)
-        facts = gather_facts(case, identities[entry.image])
-        signature = (
-            "" if facts.blank else image_signature(case.slide.thumbnail(THUMBNAIL_SIDE, case.extent)[0])
-        )
-        return {"stamps": stamps, "facts": vars(facts), "signature": signature}
-    except (UserError, OSError) as error:
-        return str(error)
-
-
-def _stamps(paths: Iterable[str]) -> dict[str, list[int]]:
-    """The change time catches an edit that keeps the size and restores the modification time."""
-    stats = {path: os.stat(path) for path in paths}  # noqa: PTH116 (making a Path takes longer than the call)
-    return {path: [s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino] for path, s in stats.items()}

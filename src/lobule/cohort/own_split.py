@@ -32,7 +32,11 @@ def with_marked_sides(
 
 
 def own_split(cohort: Cohort, path: str | None) -> list[dict[str, str]]:
-    """Every patient's fold for each repeat, or nothing if the user assigned none."""
+    """The folds that the user assigned: for each repeat, every patient's fold. Empty if they assigned none.
+
+    Args:
+        path: The `splits` table. Without one, the manifest's column `fold` is read.
+    """
     if path:
         table = _read_splits(path)
         marked = _with_sides(cohort, table, reads_folds=True)
@@ -88,7 +92,7 @@ def own_split(cohort: Cohort, path: str | None) -> list[dict[str, str]]:
 
 
 def in_order(names: Iterable[str]) -> list[str]:
-    """Names of folds or repeats, with 2 before 10."""
+    """Sort names of folds or repeats, with 2 before 10."""
     return sorted(names, key=lambda name: (name.zfill(9), name))
 
 

@@ -82,7 +82,7 @@ def _objection(mpp: float, is_typed: bool, longest_side: int) -> str | None:
 
 
 def tissue_problems(inventory: Inventory, kind: str) -> Iterator[Problem]:
-    """Slides with no tissue. One that has a class is an error, since a classifier looks only at tissue."""
+    """Report slides with no tissue. For a labelled whole slide it is an error: a classifier needs tissue."""
     for entry, facts in inventory.rows():
         if facts.no_tissue:
             where = f"this row's region of {entry.image.name}" if entry.region else entry.image.name
@@ -120,7 +120,7 @@ def alignment_problems(
 def misplacement_problems(
     manifest: Path, rows: Sequence[Measured], class_map: ClassMap, masks: str
 ) -> list[Problem]:
-    """The files for which a mistake can be named. This suits predictions too, which may simply be poor."""
+    """Report only the files whose mistake can be named. This suits predictions, which may simply be poor."""
     files = _files(rows)
     return [_problem(manifest, *found) for found in (*_inverted(files, class_map, masks), *_moved(files))]
 
@@ -169,7 +169,7 @@ def _inverted(files: list[_File], class_map: ClassMap, masks: str) -> Iterator[t
 
 
 class _Evidence(NamedTuple):
-    """For one mistake, from one label and cue in one or more files."""
+    """How much better one label follows one cue once a mistake is undone, in one or more files."""
 
     z: float
     undone: float

@@ -42,9 +42,13 @@ _READ = ["slide_id", "object_id", "reader"]
 
 
 def read_readers(path: Path | str, by_row: bool = False) -> pd.DataFrame:
-    """A row per read: the text `slide_id`, `object_id` ("" for a slide), `reader` and `label`, and `row`.
+    """Read a readers' table, long or wide, into a row per read.
 
-    `by_row` is for a table that stands alone. It needs no `slide_id`, and its reads also get a `patient_id`.
+    The columns are the text `slide_id`, `object_id` ("" for a whole slide), `reader` and `label`, and the `row`.
+
+    Args:
+        by_row: Whether the table stands alone, without a manifest. Then it needs no `slide_id`, and each read also
+            gets a `patient_id`.
     """
     reads, notes = scan_readers(path, by_row)
     for note in notes:
@@ -60,6 +64,8 @@ def scan_readers(
     The reader called `model` is kept, whatever its name and labels.
     """
     table = _self_contained(path) if by_row else read_table(path, ("slide_id",), _COLUMNS)
+    if not by_row:
+        _refuse_test_marks(table)
     reads = _from_long(table) if "reader" in table.frame else _from_wide(table)
     reads = reads[~is_missing(reads["label"])]
     if reads.empty:
@@ -91,6 +97,17 @@ def scan_readers(
         "reading, name it after them, as in Dr A."
     )
     return reads.reset_index(drop=True), [note] if agreed else []
+
+
+def _refuse_test_marks(table: Table) -> None:
+    """Refuse a column that marks test slides. The split never reads this table, so they would be trained on."""
+    marks = find_marks(table, skip=[*_COLUMNS, "label"])
+    if rows := sorted({*marks.sides.index[marks.sides == "test"], *marks.problems}):
+        raise UserError(
+            f"{table.path}, row {listed(rows, 5)}: the column {listed(table.headers[name] for name in marks.columns)} "
+            "marks a test set, but a readers' table can't seal patients. Mark them as test in a column split of "
+            "the manifest, and remove that column here."
+        )
 
 
 def _is_named_as_consensus(reader: str) -> bool:
@@ -126,7 +143,7 @@ def _refuse_unnamed_consensus(table: Table, reads: pd.DataFrame, keys: list[str]
 
 
 def _self_contained(path: Path | str) -> Table:
-    """Whichever of patient and slide isn't named is taken from the other, or from the object, or from the row."""
+    """Read a table that stands alone. A missing patient or slide is taken from the other, the object or the row."""
     table = read_table(path, (), _COLUMNS | {"object_id": (*_COLUMNS["object_id"], "id")}, headless=True)
     if patient_column := find_patient_column(table):
         table = with_patient_column(table, patient_column)
@@ -174,7 +191,7 @@ def _from_wide(table: Table) -> pd.DataFrame:
 
 
 def _one_notation(labels: pd.Series) -> pd.Series:
-    """pandas writes 2 as 2.0 in any column with a gap, such as that of a reader who skipped a case."""
+    """Turn 2.0 into 2. pandas writes the former in any column with a gap, as when a reader skips a case."""
     return labels.str.replace(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", regex=True)
 
 

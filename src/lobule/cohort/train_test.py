@@ -41,6 +41,8 @@ _DECLARED = "split"
 
 
 class Marks(NamedTuple):
+    """What a table's columns say about which rows are for training and which for testing."""
+
     sides: pd.Series
     """For each row: "train", "test" or ""."""
     problems: dict[int, str]
@@ -73,9 +75,11 @@ def roles_mentioned(text: str) -> set[Role]:
 
 
 def find_marks(table: Table, skip: Collection[str] = (), reads_folds: bool = False) -> Marks:
-    """Each row's side, by all the columns that give one. Validation patients are on the training side.
+    """Find each row's side from all the columns that give one. Validation patients are on the training side.
 
-    A caller that `reads_folds` deals with a column of folds itself, and with the fold `test` in it.
+    Args:
+        skip: Columns that are known to mean something else.
+        reads_folds: Whether the caller deals with a column of folds itself, and with the fold `test` in it.
     """
     frame = table.frame
     sides = pd.Series("", index=frame.index, dtype="str")

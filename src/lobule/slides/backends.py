@@ -1,4 +1,4 @@
-"""The back end that decodes tiles itself, and the choice between it and OpenSlide."""
+"""Choosing a back end for a file: direct decoding where it gives OpenSlide's pixels, and OpenSlide otherwise."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,10 +17,74 @@ from lobule.slides.plane import ChannelStack, Plane, check_showable, to_rgb, whi
 from lobule.slides.source import PixelSource, SlideFacts, from_tiff, levels_of, pixels_element, rgb_order
 from lobule.slides.tiff import TiffPlane, pyramid, stack_refused, whole_tiff
 
-# The back end that decodes tiles itself: TIFF, OME-TIFF, PNG, JPEG and BMP.
+# Not Aperio's YCbCr JPEG 2000, whose colour conversion OpenSlide rounds differently.
+SAME_AS_OPENSLIDE = {COMPRESSION.JPEG, COMPRESSION.APERIO_JP2000_RGB, COMPRESSION.NONE, COMPRESSION.LZW}
+
+
+def source_of(file: ImageFile) -> PixelSource:
+    """The open back end for a file, from this process's cache if it is there."""
+    return OPEN_FILES.get((file, "slide"), lambda: _open(file))
+
+
+def _open(file: ImageFile) -> PixelSource:
+    if file.kind not in ("tiff", None):
+        return _open_picture(file)
+    vendor = openslide.OpenSlide.detect_format(file.path)
+    if file.kind == "tiff" and vendor in (None, "generic-tiff"):
+        return _open_generic_tiff(file, vendor)
+    if vendor is None:
+        raise _unrecognised(file)
+    if file.kind != "tiff" or vendor == "hamamatsu":  # NDPI only resembles TIFF: its offsets wrap at 4 GB.
+        return OpenSlideSource(file)
+    with whole_tiff(file.path) as tiff:
+        reference = OpenSlideSource(file)
+        if vendor != "aperio" or not _decodes_alike(tiff):
+            return reference
+    direct = _open_tiff(file)
+    if direct.facts.levels != reference.facts.levels:
+        return reference
+    direct.facts = reference.facts
+    return direct
+
+
+def _open_generic_tiff(file: ImageFile, vendor: str | None) -> PixelSource:
+    source = _open_tiff(file)
+    if file.path.suffix.lower() in (".ndpi", ".scn", ".bif") and vendor is None:
+        raise _unrecognised(file)  # Their first page may be the macro photograph.
+    if vendor:
+        # OpenSlide lacks some of our codecs. Such a file just has no properties.
+        with suppress(openslide.OpenSlideError), openslide.OpenSlide(file.path) as handle:
+            source.facts = source.facts._replace(properties=dict(handle.properties))
+    return source
+
+
+def _decodes_alike(tiff: TiffFile) -> bool:
+    """Whether direct decoding of this Aperio file gives exactly OpenSlide's pixels."""
+    levels = [page for page in (page.aspage() for page in tiff.pages) if page.is_tiled]
+    one_focal_plane = len({page.shape for page in levels}) == len(levels) and levels[0].imagedepth == 1
+    # Where an Aperio tile is missing, OpenSlide redraws the smaller levels from the larger.
+    complete = all(all(page.databytecounts) for page in levels)
+    return one_focal_plane and complete and all(page.compression in SAME_AS_OPENSLIDE for page in levels)
+
+
+def _unrecognised(file: ImageFile) -> UserError:
+    path = file.path
+    if path.suffix.lower() == ".mrxs":
+        return UserError(
+            f"{path} is only a preview without its folder. Put {path.stem}/, with Slidedat.ini, beside it."
+        )
+    return UserError(
+        f"{path} is not a slide or image that Lobule reads, or it is truncated or corrupt. "
+        "Copy it again, or export it as a pyramidal TIFF, OME-TIFF, PNG or JPEG."
+    )
+
+
+# The direct back end.
 
 
 class DirectSource(PixelSource):
+    """The back end that decodes tiles itself: TIFF, OME-TIFF, PNG, JPEG and BMP."""
+
     def __init__(
         self, path: Path, planes: Sequence[Plane], facts: SlideFacts, stated_bits: int | None = None
     ) -> None:
@@ -43,7 +107,7 @@ class DirectSource(PixelSource):
         return (self._path,)
 
 
-def open_picture(file: ImageFile) -> DirectSource:
+def _open_picture(file: ImageFile) -> DirectSource:
     picture = Picture(file)
     size = picture.width, picture.height
     return DirectSource(
@@ -51,7 +115,7 @@ def open_picture(file: ImageFile) -> DirectSource:
     )
 
 
-def open_tiff(file: ImageFile) -> DirectSource:
+def _open_tiff(file: ImageFile) -> DirectSource:
     with whole_tiff(file.path) as tiff:
         levels = pyramid(tiff, file.path)
         base, channels = levels[0].pages[0], len(levels[0].pages)
@@ -79,65 +143,3 @@ def open_tiff(file: ImageFile) -> DirectSource:
             properties={},
         )
     return DirectSource(file.path, planes, facts, stated_bits)
-
-
-# Choosing a back end: direct decoding where it gives OpenSlide's pixels, and OpenSlide otherwise.
-
-# Not Aperio's YCbCr JPEG 2000, whose colour conversion OpenSlide rounds differently.
-SAME_AS_OPENSLIDE = {COMPRESSION.JPEG, COMPRESSION.APERIO_JP2000_RGB, COMPRESSION.NONE, COMPRESSION.LZW}
-
-
-def source_of(file: ImageFile) -> PixelSource:
-    return OPEN_FILES.get((file, "slide"), lambda: _open(file))
-
-
-def _open(file: ImageFile) -> PixelSource:
-    if file.kind not in ("tiff", None):
-        return open_picture(file)
-    vendor = openslide.OpenSlide.detect_format(file.path)
-    if file.kind == "tiff" and vendor in (None, "generic-tiff"):
-        return _open_generic_tiff(file, vendor)
-    if vendor is None:
-        raise _unrecognised(file)
-    if file.kind != "tiff" or vendor == "hamamatsu":  # NDPI only resembles TIFF: its offsets wrap at 4 GB.
-        return OpenSlideSource(file)
-    with whole_tiff(file.path) as tiff:
-        reference = OpenSlideSource(file)
-        if vendor != "aperio" or not _decodes_alike(tiff):
-            return reference
-    direct = open_tiff(file)
-    if direct.facts.levels != reference.facts.levels:
-        return reference
-    direct.facts = reference.facts
-    return direct
-
-
-def _open_generic_tiff(file: ImageFile, vendor: str | None) -> PixelSource:
-    source = open_tiff(file)
-    if file.path.suffix.lower() in (".ndpi", ".scn", ".bif") and vendor is None:
-        raise _unrecognised(file)  # Their first page may be the macro photograph.
-    if vendor:
-        # OpenSlide lacks some of our codecs. Such a file just has no properties.
-        with suppress(openslide.OpenSlideError), openslide.OpenSlide(file.path) as handle:
-            source.facts = source.facts._replace(properties=dict(handle.properties))
-    return source
-
-
-def _decodes_alike(tiff: TiffFile) -> bool:
-    levels = [page for page in (page.aspage() for page in tiff.pages) if page.is_tiled]
-    one_focal_plane = len({page.shape for page in levels}) == len(levels) and levels[0].imagedepth == 1
-    # Where an Aperio tile is missing, OpenSlide redraws the smaller levels from the larger.
-    complete = all(all(page.databytecounts) for page in levels)
-    return one_focal_plane and complete and all(page.compression in SAME_AS_OPENSLIDE for page in levels)
-
-
-def _unrecognised(file: ImageFile) -> UserError:
-    path = file.path
-    if path.suffix.lower() == ".mrxs":
-        return UserError(
-            f"{path} is only a preview without its folder. Put {path.stem}/, with Slidedat.ini, beside it."
-        )
-    return UserError(
-        f"{path} is not a slide or image that Lobule reads, or it is truncated or corrupt. "
-        "Copy it again, or export it as a pyramidal TIFF, OME-TIFF, PNG or JPEG."
-    )

@@ -11,8 +11,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from lobule.errors import UserError
 
-# Which file is meant, what kind it is, and what to say when it can't be read.
-
 SLIDE_SUFFIXES = frozenset(
     {".svs", ".ndpi", ".vms", ".vmu", ".mrxs", ".scn", ".bif", ".svslide", ".czi", ".dcm", ".avs"}
     | {".tif", ".tiff", ".btf", ".tf8", ".qptiff", ".png", ".jpg", ".jpeg", ".bmp"}
@@ -25,6 +23,10 @@ SIGNATURES = {
 }
 MOST_PIXELS = 16_384**2
 
+T = TypeVar("T")
+
+MOST_OPEN = 32  # files that one process keeps open
+
 
 class ImageFile(NamedTuple):
     """One version of a file. It keys the caches, so a rewritten file is never served stale."""
@@ -35,6 +37,7 @@ class ImageFile(NamedTuple):
 
 
 def identify(path: str | Path) -> ImageFile:
+    """Check that a file can be opened, and tell its kind from its first bytes."""
     path = Path(path).absolute()
     try:
         status = path.stat()
@@ -55,12 +58,13 @@ def identify(path: str | Path) -> ImageFile:
 
 
 def damaged(path: Path, reason: object) -> UserError:
+    """The error for a file that is truncated or corrupt."""
     return UserError(f"{path} is truncated or corrupt: {reason}. Copy or export it again.")
 
 
 @contextmanager
 def decoding(path: Path) -> Iterator[None]:
-    """Blame the file for what a parser or codec raises. On bad bytes they raise nearly every type."""
+    """Turn whatever a parser or codec raises into a `UserError`. On bad bytes they raise nearly every type."""
     try:
         yield
     except (UserError, MemoryError):
@@ -72,6 +76,7 @@ def decoding(path: Path) -> Iterator[None]:
 
 
 def check_piece_size(path: Path, width: int, height: int) -> None:
+    """Refuse an image or tile that would have to be decoded as more than `MOST_PIXELS` at once."""
     if width * height > MOST_PIXELS:
         raise UserError(
             f"{path} stores {width:,} x {height:,} pixels in one piece, and the limit is {MOST_PIXELS:,}. "
@@ -80,6 +85,7 @@ def check_piece_size(path: Path, width: int, height: int) -> None:
 
 
 def check_read_size(path: Path, width: int, height: int) -> None:
+    """Refuse a read of a negative size, or of more than `MOST_PIXELS`."""
     if min(width, height) < 0 or int(width) * int(height) > MOST_PIXELS:
         raise UserError(
             f"Can't read {width:,} x {height:,} pixels of {path} at once. "
@@ -87,13 +93,14 @@ def check_read_size(path: Path, width: int, height: int) -> None:
         )
 
 
-# Bounded caches, one set per process. Slides hold only keys into them, so they pickle and fork.
-
-T = TypeVar("T")
+# Bounded caches, one set per process. Slides hold only keys into them, so slides can be pickled and forked.
 
 
 class Cache:
-    """Drops what was least recently used, but keeps two entries of any size: an image and its mask."""
+    """A thread-safe cache that drops the least recently used entries once they weigh more than `budget`.
+
+    It always keeps two entries, whatever their weight, so that an image and its mask fit together.
+    """
 
     def __init__(self, budget: int, weigh: Callable[[Any], int]) -> None:
         self._budget, self._weigh = budget, weigh
@@ -109,6 +116,7 @@ class Cache:
         self._entries, self._weight, self._lock = OrderedDict(), 0, threading.Lock()
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The cached value, or else the result of `make`, which is then cached."""
         with self._lock:
             if key in self._entries:
                 self._entries.move_to_end(key)
@@ -124,12 +132,12 @@ class Cache:
         return value
 
     def discard(self, key: Hashable) -> None:
+        """Forget an entry, if it is there."""
         with self._lock:
             if key in self._entries:
                 self._weight -= self._weigh(self._entries.pop(key))
 
 
-MOST_OPEN = 32
 OPEN_FILES = Cache(MOST_OPEN, lambda _: 1)
 TILES = Cache(64 << 20, lambda pixels: pixels.nbytes)
 PICTURES = Cache(128 << 20, lambda pixels: pixels.nbytes + 1024)

@@ -32,7 +32,10 @@ def grain(channel: np.ndarray, side: int) -> np.ndarray:
 
 
 def parts_where(mask: np.ndarray, test: Callable[..., np.ndarray], *counted: np.ndarray) -> np.ndarray:
-    """The connected parts of a mask that pass a test. It is given their numbers of pixels in each of `counted`."""
+    """Keep the connected parts of a mask that pass `test`.
+
+    For each mask in `counted`, `test` is given an array that says how many of its pixels each part has.
+    """
     count, labels = cv2.connectedComponents(mask.view(np.uint8))
     parts, sizes = np.asarray(labels, np.int32), np.zeros((len(counted), count), int)
     for top in range(0, len(parts), STRIP):
@@ -42,7 +45,7 @@ def parts_where(mask: np.ndarray, test: Callable[..., np.ndarray], *counted: np.
 
 
 def filled(mask: np.ndarray, area: float, opening: float = 0) -> np.ndarray:
-    """The mask with its holes of under `area` filled. The image's edge may cut a hole open for `opening` pixels."""
+    """Fill the mask's holes that are smaller than `area`, even if up to `opening` pixels of them touch its edge."""
     _, labels, stats, _ = cv2.connectedComponentsWithStats((~mask).view(np.uint8), connectivity=4)
     gaps = np.asarray(labels, np.int32)
     on_edge = np.bincount(np.concatenate([gaps[0], gaps[-1], gaps[:, 0], gaps[:, -1]]), minlength=len(stats))
@@ -146,7 +149,7 @@ STAIN_SHARE = 0.1
 MOST_INK_SAMPLES = 5000
 
 
-class Patch(NamedTuple):
+class _Patch(NamedTuple):
     """A connected area of one colour: `pixels` is its mask within `place`, and sizes are in pixels."""
 
     place: tuple[slice, slice]
@@ -211,7 +214,7 @@ def _ink_colours(rgb: np.ndarray) -> np.ndarray:
     return np.bitwise_or.reduce([mask * np.uint8(bit) for bit, mask in found.items()])
 
 
-def _patches(colours: np.ndarray, colour: int, rgb: np.ndarray, microns: float) -> Iterator[Patch]:
+def _patches(colours: np.ndarray, colour: int, rgb: np.ndarray, microns: float) -> Iterator[_Patch]:
     """The areas of one colour that are as wide as a pen's nib could be."""
     coloured = colours & colour > 0
     if not morph(coloured, cv2.MORPH_ERODE, NARROWEST_MICRONS / microns).any():
@@ -237,7 +240,7 @@ def _patches(colours: np.ndarray, colour: int, rgb: np.ndarray, microns: float) 
         channel = around.max(axis=2) if colour == DARK else around.min(axis=2)
         usual = float(np.median(np.ptp(channel, axis=1)))
         highest = float(np.percentile(np.ptp(around, axis=1).max(axis=1), 99.5))
-        yield Patch(place, pixels, area, nib, is_stroke, usual, highest)
+        yield _Patch(place, pixels, area, nib, is_stroke, usual, highest)
 
 
 def _neighbourhoods(rgb: np.ndarray, positions: np.ndarray) -> np.ndarray:

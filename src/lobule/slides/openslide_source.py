@@ -28,6 +28,8 @@ DEVICE_PROPERTIES = (
 
 
 class OpenSlideSource(PixelSource):
+    """A slide that OpenSlide decodes."""
+
     def __init__(self, file: ImageFile) -> None:
         self._file = file
         with decoding(file.path):

@@ -76,7 +76,7 @@ class Picture(Plane):
 
 
 def decode_jpeg(data: bytes, channels: int) -> np.ndarray:
-    """Strictly: other decoders paint the damaged part of a JPEG grey and carry on."""
+    """Decode a JPEG, and raise if it is damaged. Other decoders paint the damaged part grey and carry on."""
     return simplejpeg.decode_jpeg(data, "RGB" if channels == 3 else "GRAY", strict=True)
 
 
@@ -103,7 +103,7 @@ def exif_orientation(path: Path) -> int:
 
 
 def _orientation_in(exif: bytes) -> object:
-    """Viewers show a picture with unreadable EXIF as it is stored."""
+    """The orientation tag, or None if the EXIF is unreadable, in which case viewers ignore it too."""
     tags = Image.Exif()
     with suppress(SyntaxError, ValueError, struct.error):
         tags.load(exif)

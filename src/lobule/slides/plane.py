@@ -12,12 +12,14 @@ from PIL import Image, ImageCms
 
 from lobule.errors import UserError
 
-# A grid of stored samples, cut into tiles. Strips are wide tiles, and a PNG is a single one.
-
 Place = tuple[slice, slice]
+
+SAMPLED_TILES = 64
 
 
 class Plane(ABC):
+    """One level of an image as its file stores it, cut into tiles. Strips are wide tiles, and a PNG is one tile."""
+
     width: int
     height: int
     tile_width: int
@@ -76,12 +78,11 @@ def spans(start: int, length: int, tile: int, limit: int) -> Iterator[tuple[int,
         position += count
 
 
-# Stored samples to 8-bit RGB on white, and scanner colours to sRGB.
-
-SAMPLED_TILES = 64
+# From stored samples to 8-bit RGB on white, and from a scanner's colours to sRGB.
 
 
 def check_showable(plane: Plane, path: Path) -> None:
+    """Refuse a plane that has no plain reading as RGB, such as one of floats or of many channels."""
     if plane.dtype.kind != "u" or plane.bits > 16:
         problem = f"holds {plane.dtype} samples, which have no fixed white"
     elif plane.model not in ("rgb", "grey", "inverted", "palette"):
@@ -115,7 +116,7 @@ def white_level(plane: Plane, path: Path, stated_bits: int | None = None) -> int
 
 
 def _highest_sample(plane: Plane) -> int:
-    """Over tiles spread across the plane, without the alpha channel."""
+    """The highest colour value in a sample of tiles from across the plane."""
     across, down = math.ceil(plane.width / plane.tile_width), math.ceil(plane.height / plane.tile_height)
     chosen = np.random.default_rng(0).choice(across * down, min(across * down, SAMPLED_TILES), replace=False)
     tiles = (plane.tile(index % across, index // across, shared=True) for index in chosen.tolist())
@@ -138,6 +139,7 @@ def to_rgb(samples: np.ndarray, plane: Plane, white: int) -> np.ndarray:
 
 
 def on_white(rgba: np.ndarray, *, premultiplied: bool = False) -> np.ndarray:
+    """Lay RGBA over a white background, giving RGB."""
     rgb, opacity = cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB), rgba[..., 3]
     if opacity.min() == 255:
         return rgb
@@ -148,7 +150,7 @@ def on_white(rgba: np.ndarray, *, premultiplied: bool = False) -> np.ndarray:
 
 
 def srgb_transform(profile: bytes | None, path: Path) -> ImageCms.ImageCmsTransform | None:
-    """None when there is no RGB profile to convert from."""
+    """The conversion from an ICC profile's colours to sRGB, or None if there is no RGB profile."""
     if not profile:
         return None
     try:
@@ -162,6 +164,7 @@ def srgb_transform(profile: bytes | None, path: Path) -> ImageCms.ImageCmsTransf
 
 
 def to_srgb(rgb: np.ndarray, transform: ImageCms.ImageCmsTransform) -> np.ndarray:
+    """Apply an `srgb_transform`. Pure white, which is what unscanned areas are, stays white."""
     converted = np.array(transform.apply(Image.fromarray(rgb)))
     converted[cv2.inRange(rgb, (255, 255, 255), (255, 255, 255)) > 0] = 255  # Unscanned stays white.
     return converted

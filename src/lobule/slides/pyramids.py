@@ -21,10 +21,13 @@ from lobule.slides.picture import Picture
 from lobule.slides.plane import ChannelStack, Plane
 from lobule.slides.tiff import TiffPlane, pyramid, stack_refused, whole_tiff
 
-# Writing RGB images as JPEG pyramids.
-
 CLASSIC_TIFF_BYTES = 2**31
 SOFTWARE = "Lobule"
+
+TILE, LEVEL_STEP, LARGEST_TOP = 256, 4, 1024
+
+# For a tile's corner, where it starts in the spool and its length.
+Tiles = dict[tuple[int, int], tuple[int, int]]
 
 
 def write_pyramid(
@@ -54,7 +57,7 @@ def write_pyramid(
                 metadata=None,
                 software=SOFTWARE,
                 maxworkers=1,
-                **resolution_tags(mpp and mpp * downsample),
+                **_resolution_tags(mpp and mpp * downsample),
             )
 
 
@@ -65,23 +68,20 @@ def _shrunk(rgb: np.ndarray, downsample: float) -> np.ndarray:
     return rgb if downsample == 1 else cv2.resize(rgb, (width, height), interpolation=cv2.INTER_AREA)
 
 
-def resolution_tags(mpp: float | None) -> dict[str, Any]:
+def _resolution_tags(mpp: float | None) -> dict[str, Any]:
     return {"resolution": (1e4 / mpp, 1e4 / mpp), "resolutionunit": "centimeter"} if mpp else {}
 
 
-# Label and probability maps as pyramidal OME-TIFF, written a block at a time.
-
-TILE, LEVEL_STEP, LARGEST_TOP = 256, 4, 1024
-
-# For a tile's corner, where it starts in the spool and its length.
-Tiles = dict[tuple[int, int], tuple[int, int]]
-
-
 class MapWriter:
-    """Compressed tiles wait on disk until `finish`, since a TIFF's levels follow one another.
+    """Writes a label or probability map as a pyramidal OME-TIFF, a block at a time.
 
-    Blocks are uint8, and start at multiples of `block`. What is never added is 0. Each channel gets a page of
-    its own: QuPath takes three or four channels in one page for RGB, and drops the fourth as alpha.
+    Compressed tiles wait on disk until `finish`, since a TIFF's levels follow one another. Each channel gets a page
+    of its own: QuPath takes three or four channels in one page for RGB, and drops the fourth as alpha.
+
+    Args:
+        grid: The part of the slide that the map covers, and its scale.
+        block: The side of the blocks that will be added. They start at multiples of it.
+        smooth: Whether smaller levels average their pixels, as suits probabilities, or pick one, as suits labels.
     """
 
     def __init__(self, path: Path, grid: Window, channels: int, block: int, *, smooth: bool) -> None:
@@ -94,13 +94,14 @@ class MapWriter:
         self._hasher = xxhash.xxh3_128(repr(grid).encode())
 
     def add(self, column: int, row: int, samples: np.ndarray) -> None:
+        """Add a uint8 block whose corner is at (column, row) in the map's pixels. What is never added is 0."""
         samples, side = np.atleast_3d(samples), self.tile
         for x, y, _ in Window(0, 0, samples.shape[1], samples.shape[0]).blocks(side):
             for channel, tiles in enumerate(self._tiles):
                 self._keep(tiles, (column + x, row + y), samples[y : y + side, x : x + side, channel])
 
     def finish(self, mpp: float | None, names: Sequence[str]) -> None:
-        """`mpp` is the slide's, and `names` say what the values or channels are."""
+        """Write the file. `mpp` is the slide's pixel size, and `names` say what the values or channels are."""
         levels = [(self._tiles, self.grid.width, self.grid.height)]
         while max(levels[-1][1:]) > LARGEST_TOP:
             channels, width, height = levels[-1]
@@ -139,7 +140,7 @@ class MapWriter:
                     compression="zlib",
                     software=SOFTWARE,
                     **place,
-                    **resolution_tags(mpp and mpp * self.grid.downsample * LEVEL_STEP**number),
+                    **_resolution_tags(mpp and mpp * self.grid.downsample * LEVEL_STEP**number),
                 )
 
     def _keep(self, tiles: Tiles, corner: tuple[int, int], samples: np.ndarray) -> None:
@@ -180,11 +181,11 @@ class MapWriter:
         return reduced
 
 
-# Label images and probability maps: the stored numbers, with no colour conversion.
-
-
 class Raster:
-    """Like a slide, it holds no open file. `palette` is uint8 RGB, a row per index, or None."""
+    """A label image or probability map, read as its stored numbers with no colour conversion.
+
+    Like a `Slide`, it holds no open file. `palette` is uint8 RGB with a row per index, or None.
+    """
 
     def __init__(self, file: ImageFile) -> None:
         self._file, self.path = file, file.path
@@ -207,6 +208,7 @@ class Raster:
 
 
 def open_raster(path: str | Path) -> Raster:
+    """Open a PNG, JPEG, BMP or TIFF file to read its stored numbers."""
     return Raster(identify(path))
 
 

@@ -16,11 +16,6 @@ from lobule.slides.formats import OPEN_FILES, ImageFile, check_read_size, identi
 from lobule.slides.plane import srgb_transform, to_srgb
 from lobule.slides.source import Level, PixelSource, objection
 
-# From a level's pixels to a window's.
-#
-# Each output pixel depends only on where it lies on the slide, never on where the read began, and all
-# arithmetic is exact. That is what keeps neighbouring reads free of seams.
-
 # A 0.504 µm level serves a request for 0.5, rather than decoding 4 to 16 times as much.
 COARSER_BY_AT_MOST = 1.02
 SOURCE_BLOCK = 2048
@@ -30,9 +25,106 @@ KERNEL_SUM = 64
 NUDGE = 1.234e-6
 
 
-def read_window(source: PixelSource, window: Window) -> np.ndarray:
+class Slide:
+    """A whole slide or plain image, from which any rectangle can be read at any scale. See `open_slide`.
+
+    It holds no open file, so slides can be kept by the thousand, pickled and shared between threads.
+
+    Attributes:
+        width, height: The size in level-0 pixels.
+        bounds: The part that was scanned.
+        mpp: Microns per level-0 pixel, or None if neither the user nor the file gave a believable size.
+        whole_slide: False for a plain image, such as a PNG.
+        properties: OpenSlide's properties, for the formats that have them.
+    """
+
+    def __init__(self, file: ImageFile, mpp: float | None, icc: bool) -> None:
+        self._file, self.path, self.icc = file, file.path, icc
+        facts = source_of(file).facts
+        self.width, self.height = facts.levels[0].width, facts.levels[0].height
+        self.bounds: Box = facts.bounds
+        self.scanner: str | None = facts.scanner
+        self.whole_slide: bool = facts.whole_slide
+        self.properties: Mapping[str, str] = facts.properties
+        self._stated = facts.pixel_size
+        self.mpp: float | None = None
+        if mpp is not None:
+            self.mpp = self._positive(mpp)
+        elif self._stated and not objection(self._stated):
+            self.mpp = sum(self._stated) / 2
+
+    def __repr__(self) -> str:
+        return f"Slide({self.path.name!r}, {self.width} x {self.height}, mpp={self.mpp})"
+
+    @cached_property
+    def files(self) -> tuple[Path, ...]:
+        """Every file that holds its pixels, in a fixed order."""
+        return source_of(self._file).files()
+
+    def require_mpp(self) -> float:
+        """The pixel size in microns. If it is unknown, raises an error that says why and how to give it."""
+        if self.mpp is None:
+            raise UserError(
+                f"{self.path} {objection(self._stated)}. "
+                "Give its microns per pixel as `mpp`, for example in the manifest's mpp column."
+            )
+        return self.mpp
+
+    def read(self, x: float, y: float, width: int, height: int, mpp: float | None = None) -> np.ndarray:
+        """Read uint8 RGB from the level-0 corner (x, y). The size is in output pixels, each `mpp` microns wide."""
+        downsample = 1.0 if mpp is None else self._positive(mpp) / self.require_mpp()
+        return self.read_window(Window(x, y, width, height, downsample))
+
+    def read_window(self, window: Window) -> np.ndarray:
+        """Read a window as a new uint8 RGB array, which is white wherever nothing was scanned."""
+        check_read_size(self.path, window.width, window.height)
+        if not (window.downsample > 0 and all(map(math.isfinite, window))):
+            raise UserError(
+                f"Can't read {window} from {self.path}. Give a finite corner and a positive scale."
+            )
+        if not (window.width and window.height):
+            return np.empty((window.height, window.width, 3), np.uint8)
+        rgb = _read_window(source_of(self._file), window)
+        transform = self._srgb_transform() if self.icc else None
+        return to_srgb(rgb, transform) if transform else rgb
+
+    def thumbnail(self, max_side: int, region: Box | None = None) -> tuple[np.ndarray, Window]:
+        """The region, by default the scanned bounds, shrunk to fit `max_side`, and its window."""
+        if max_side < 1:
+            raise UserError(f"A thumbnail of {self.path} needs a max_side of 1 or more, not {max_side}.")
+        region = region or self.bounds
+        window = region.window(max(1.0, max(region.width, region.height) / max_side))
+        return self.read_window(window), window
+
+    def _srgb_transform(self) -> ImageCmsTransform | None:
+        file = self._file
+        return OPEN_FILES.get((file, "icc"), lambda: srgb_transform(source_of(file).profile(), file.path))
+
+    def _positive(self, mpp: float) -> float:
+        if not 0 < mpp < math.inf:
+            raise UserError(
+                f"mpp={mpp} for {self.path} is not a pixel size. Give microns per pixel, such as 0.5."
+            )
+        return float(mpp)
+
+
+def open_slide(path: str | Path, mpp: float | None = None, *, icc: bool = False) -> Slide:
+    """Open a whole slide or a plain image.
+
+    Args:
+        mpp: Microns per level-0 pixel, in place of what the file says.
+        icc: Whether to convert colours to sRGB by the file's ICC profile.
+    """
+    return Slide(identify(path), mpp, icc)
+
+
+# Resampling. Each output pixel depends only on where it lies on the slide, never on where the read began, and all
+# arithmetic is exact. That is what keeps neighbouring reads free of seams.
+
+
+def _read_window(source: PixelSource, window: Window) -> np.ndarray:
     levels = source.facts.levels
-    number = best_level(levels, window.downsample)
+    number = _best_level(levels, window.downsample)
     left, right = _inside(window.x, window.width, window.downsample, levels[0].width)
     top, bottom = _inside(window.y, window.height, window.downsample, levels[0].height)
     inside = window.part(left, top, right - left, bottom - top)
@@ -46,7 +138,8 @@ def read_window(source: PixelSource, window: Window) -> np.ndarray:
     return rgb
 
 
-def best_level(levels: Sequence[Level], downsample: float) -> int:
+def _best_level(levels: Sequence[Level], downsample: float) -> int:
+    """The number of the smallest level that is still fine enough."""
     fine_enough = (
         n for n, level in enumerate(levels) if level.downsample_x <= downsample * COARSER_BY_AT_MOST
     )
@@ -136,83 +229,3 @@ def _nearest_inside(box: Box, level: Level) -> Box:
     left, top, right, bottom = box.corners
     left, top = min(max(left, 0), level.width - 1), min(max(top, 0), level.height - 1)
     return Box(left, top, max(min(right, level.width) - left, 1), max(min(bottom, level.height) - top, 1))
-
-
-# A slide or plain image, read at any scale.
-
-
-class Slide:
-    """Holds facts and no open file, so it can be kept by the thousand, pickled and shared by threads."""
-
-    def __init__(self, file: ImageFile, mpp: float | None, icc: bool) -> None:
-        self._file, self.path, self.icc = file, file.path, icc
-        facts = source_of(file).facts
-        self.width, self.height = facts.levels[0].width, facts.levels[0].height
-        self.bounds: Box = facts.bounds
-        self.scanner: str | None = facts.scanner
-        self.whole_slide: bool = facts.whole_slide
-        self.properties: Mapping[str, str] = facts.properties
-        self._stated = facts.pixel_size
-        self.mpp: float | None = None
-        if mpp is not None:
-            self.mpp = self._positive(mpp)
-        elif self._stated and not objection(self._stated):
-            self.mpp = sum(self._stated) / 2
-
-    def __repr__(self) -> str:
-        return f"Slide({self.path.name!r}, {self.width} x {self.height}, mpp={self.mpp})"
-
-    @cached_property
-    def files(self) -> tuple[Path, ...]:
-        """Every file that holds its pixels, in a fixed order."""
-        return source_of(self._file).files()
-
-    def require_mpp(self) -> float:
-        if self.mpp is None:
-            raise UserError(
-                f"{self.path} {objection(self._stated)}. "
-                "Give its microns per pixel as `mpp`, for example in the manifest's mpp column."
-            )
-        return self.mpp
-
-    def read(self, x: float, y: float, width: int, height: int, mpp: float | None = None) -> np.ndarray:
-        """uint8 RGB from level-0 corner (x, y). The size is in output pixels, each `mpp` microns wide."""
-        downsample = 1.0 if mpp is None else self._positive(mpp) / self.require_mpp()
-        return self.read_window(Window(x, y, width, height, downsample))
-
-    def read_window(self, window: Window) -> np.ndarray:
-        """A new uint8 RGB array, white wherever nothing was scanned."""
-        check_read_size(self.path, window.width, window.height)
-        if not (window.downsample > 0 and all(map(math.isfinite, window))):
-            raise UserError(
-                f"Can't read {window} from {self.path}. Give a finite corner and a positive scale."
-            )
-        if not (window.width and window.height):
-            return np.empty((window.height, window.width, 3), np.uint8)
-        rgb = read_window(source_of(self._file), window)
-        transform = self._srgb_transform() if self.icc else None
-        return to_srgb(rgb, transform) if transform else rgb
-
-    def thumbnail(self, max_side: int, region: Box | None = None) -> tuple[np.ndarray, Window]:
-        """The region, by default the scanned bounds, shrunk to fit `max_side`, and its window."""
-        if max_side < 1:
-            raise UserError(f"A thumbnail of {self.path} needs a max_side of 1 or more, not {max_side}.")
-        region = region or self.bounds
-        window = region.window(max(1.0, max(region.width, region.height) / max_side))
-        return self.read_window(window), window
-
-    def _srgb_transform(self) -> ImageCmsTransform | None:
-        file = self._file
-        return OPEN_FILES.get((file, "icc"), lambda: srgb_transform(source_of(file).profile(), file.path))
-
-    def _positive(self, mpp: float) -> float:
-        if not 0 < mpp < math.inf:
-            raise UserError(
-                f"mpp={mpp} for {self.path} is not a pixel size. Give microns per pixel, such as 0.5."
-            )
-        return float(mpp)
-
-
-def open_slide(path: str | Path, mpp: float | None = None, *, icc: bool = False) -> Slide:
-    """Open a slide or plain image. `mpp` overrides the file's; `icc` converts its profile to sRGB."""
-    return Slide(identify(path), mpp, icc)

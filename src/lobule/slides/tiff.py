@@ -21,14 +21,23 @@ from lobule.slides.picture import decode_jpeg
 from lobule.slides.plane import Plane
 from lobule.slides.source import fits_padded
 
-# Finding the image and its pyramid among a TIFF's pages, and seeing that all of it is there.
-
 MOST_PAGES = 1000
 DESCRIPTION_AND_PROFILE = (270, 34675)
 PHOTOGRAPH = re.compile(r"^(label|macro)\b|<ImageType>(Label|Overview)", re.IGNORECASE | re.MULTILINE)
 
 # What tifffile logs about a damaged file is raised here as one error, so keep it off the terminal.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
+
+MODELS: dict[int, str] = {
+    PHOTOMETRIC.RGB: "rgb",
+    PHOTOMETRIC.MINISBLACK: "grey",
+    PHOTOMETRIC.MINISWHITE: "inverted",
+    PHOTOMETRIC.PALETTE: "palette",
+}
+ALPHAS: dict[int, str] = {EXTRASAMPLE.ASSOCALPHA: "premultiplied", EXTRASAMPLE.UNASSALPHA: "straight"}
+LOSSY = ("JPEG", "JP2000", "WEBP")
+# Aperio's tiles are RGB, and only the TIFF says so. This Adobe segment tells the JPEG decoder.
+UNTRANSFORMED = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
 
 
 @contextmanager
@@ -163,21 +172,9 @@ def _metadata_end(tiff: TiffFile, page: TiffPage) -> int:
     return max(ends, default=0)
 
 
-# Decoding the tiles or strips of one TIFF page. No file stays open between reads.
-
-MODELS: dict[int, str] = {
-    PHOTOMETRIC.RGB: "rgb",
-    PHOTOMETRIC.MINISBLACK: "grey",
-    PHOTOMETRIC.MINISWHITE: "inverted",
-    PHOTOMETRIC.PALETTE: "palette",
-}
-ALPHAS: dict[int, str] = {EXTRASAMPLE.ASSOCALPHA: "premultiplied", EXTRASAMPLE.UNASSALPHA: "straight"}
-LOSSY = ("JPEG", "JP2000", "WEBP")
-# Aperio's tiles are RGB, and only the TIFF says so. This Adobe segment tells the JPEG decoder.
-UNTRANSFORMED = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
-
-
 class TiffPlane(Plane):
+    """One page of a TIFF, decoded a tile or strip at a time. No file stays open between reads."""
+
     def __init__(self, file: ImageFile, page: TiffPage) -> None:
         self._file, self._name = file, str(file.path)
         self._key = (self._name, file.version, page.offset)

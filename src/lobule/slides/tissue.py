@@ -23,7 +23,7 @@ from lobule.slides.slide import Slide
 CELL_MICRONS = 8
 LONGEST_SIDE, SHORTEST_SIDE = 3072, 32
 SIDE_FOR_GLASS = 160
-TYPICAL_MPP = 0.5  # Only sizes the smoothing when a file has none. Nothing is measured with it.
+TYPICAL_MPP = 0.5  # Only sizes filters for an image that states no pixel size. Nothing is measured with it.
 
 FAT_CELL_MICRONS, MEMBRANE_GAP_MICRONS, WIDEST_LINE_MICRONS = 150, 40, 60
 LARGEST_HOLE_MICRONS, SMALLEST_FRAGMENT_MICRONS = 700, 50  # sides of squares of that area
@@ -40,7 +40,10 @@ class Tissue(NamedTuple):
 
 
 def find_tissue(slide: Slide, region: Box | None = None) -> Tissue:
-    """A small mask of the tissue in a region, by default the scanned bounds. A blank slide's mask is empty."""
+    """Find the tissue in a region, by default the scanned bounds, without glass, dust or pen marks.
+
+    The mask's pixels are about `CELL_MICRONS` wide, or wider on a large slide. A blank slide's mask is empty.
+    """
     region = region or slide.bounds
     mpp = slide.mpp or TYPICAL_MPP
     side = round(max(region.width, region.height) * mpp / CELL_MICRONS)

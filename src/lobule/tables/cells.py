@@ -8,8 +8,6 @@ from numpy.typing import NDArray
 
 from lobule.files import atomic_write
 
-# Cells that hold no value.
-
 _NOT_KNOWN = ("available", "applicable", "evaluated", "reported", "recorded", "allowed to collect")
 _MISSING = (
     *("", "na", "n/a", "n.a.", "nan", "null", "#n/a", "<na>", "[unknown]"),
@@ -18,6 +16,16 @@ _MISSING = (
 # Among words these can be answers: a receptor status of "-", a treatment of "none".
 _MISSING_AMONG_NUMBERS = ("none", "unknown", "missing", "nd", "n.d.", "-", "--", "\u2013", "\u2014", "?", ".")
 _BRACKETED_NOTE = r"\[[a-z][a-z ]+\]"
+
+_EXPONENT = r"([eE][-+]?[0-9]+)?"
+PLAIN_NUMBER = rf"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+){_EXPONENT}"
+_LEADING_GROUP = r"[-+]?[1-9][0-9]{0,2}"
+_SPACED_THOUSANDS = _LEADING_GROUP + "([ \u00a0\u202f'\u2019][0-9]{3})+([.,][0-9]+)?"
+
+AMBIGUOUS = "has a mark that could be a decimal or a thousands separator"
+
+# Text that already starts with apostrophes gets one more, so that reading can always take one off.
+_FORMULA = r"'*\s*[-=+@][\s\S]"
 
 
 def is_missing(cells: pd.Series, *, among_numbers: bool = False) -> pd.Series:
@@ -42,13 +50,6 @@ def is_nameless(cells: pd.Series) -> pd.Series:
 
 
 # Numbers as people type them.
-
-_EXPONENT = r"([eE][-+]?[0-9]+)?"
-PLAIN_NUMBER = rf"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+){_EXPONENT}"
-_LEADING_GROUP = r"[-+]?[1-9][0-9]{0,2}"
-_SPACED_THOUSANDS = _LEADING_GROUP + "([ \u00a0\u202f'\u2019][0-9]{3})+([.,][0-9]+)?"
-
-AMBIGUOUS = "has a mark that could be a decimal or a thousands separator"
 
 
 def parse_numbers(
@@ -121,9 +122,6 @@ def _uses(cells: pd.Series, mark: str, other: str) -> tuple[pd.Series, pd.Series
 
 # CSV files in which nobody's text runs as a formula.
 
-# Text that already starts with apostrophes gets one more, so that reading can always take one off.
-_FORMULA = r"'*\s*[-=+@][\s\S]"
-
 
 def write_table(path: Path, frame: pd.DataFrame) -> None:
     """Write the columns, without the index, as UTF-8 CSV."""
@@ -132,7 +130,7 @@ def write_table(path: Path, frame: pd.DataFrame) -> None:
 
 
 def table_text(frame: pd.DataFrame) -> str:
-    """What `write_table` would write."""
+    """The CSV text that `write_table` writes. Cells that could run as formulas get an apostrophe in front."""
     safe = frame.copy(deep=False)
     for position, dtype in enumerate(frame.dtypes):
         if not pd.api.types.is_numeric_dtype(dtype):

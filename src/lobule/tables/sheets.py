@@ -1,13 +1,9 @@
-"""The rows of a CSV file or a workbook, and the header among them."""
+"""Finding a table's header below any title rows, naming its columns, and splitting text into rows."""
 
 import csv
-import datetime
 import io
 import re
 import unicodedata
-import warnings
-import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -15,16 +11,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import Any
 
 from bs4 import UnicodeDammit
-from openpyxl import load_workbook
-from openpyxl.utils import column_index_from_string
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from lobule.errors import UserError, listed
-
-# Finding the header below any title rows, and naming its columns.
 
 ROWS_SEARCHED = 100
 MOST_COLUMNS = 16_384
@@ -35,6 +25,10 @@ Row = Sequence[str]
 _SYMBOLS = str.maketrans({"+": " plus ", "%": " percent ", "<": " below ", ">": " above "})
 _NUMERIC = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*\s*")
 
+SEPARATORS = ",;\t|"
+_CHARACTERS_SEARCHED = 1_000_000
+_HOW_TO_SAVE = 'In Excel, choose Save As and then "CSV UTF-8" or "Excel Workbook (.xlsx)".'
+
 
 def column_name(spelling: str) -> str:
     """The lower_snake name that a header gets: `Patient ID` is `patient_id`."""
@@ -43,13 +37,13 @@ def column_name(spelling: str) -> str:
 
 
 def header_key(spelling: str) -> str:
-    """Equal for headers that differ only in case, spacing or punctuation, as `PatientID` and `patient_id` do."""
+    """A header without case, spacing or punctuation, so that `PatientID` equals `patient_id`."""
     return column_name(spelling).replace("_", "")
 
 
 @dataclass(frozen=True)
 class Expected:
-    """The columns that a caller knows, and how else people spell them."""
+    """The columns that a caller expects and their other spellings, by which the header row is found."""
 
     required: Sequence[str]
     aliases: Mapping[str, Sequence[str]]
@@ -67,6 +61,7 @@ class Expected:
         return set(map(header_key, self.one_of))
 
     def missing_from(self, row: Row) -> list[str]:
+        """The required columns that this row lacks."""
         present = {header_key(cell) for cell in row}
         return [
             name
@@ -89,7 +84,10 @@ class Expected:
         return start + _first_full_row(top[start:])
 
     def _heads(self, top: Sequence[Row], position: int) -> bool:
-        """A row of data can hold a header's word too, as `case` among cases and controls. Then the word recurs."""
+        """Whether this row is a header. A row of data may hold a header's word too, but then the word recurs.
+
+        An example is `case`, in a column of cases and controls.
+        """
         row = top[position]
         if len(row) > MOST_COLUMNS or not self.fits(row):
             return False
@@ -129,7 +127,7 @@ class Expected:
 
 
 def is_data(first: Row, below: Sequence[Row]) -> bool:
-    """Whether a table starts with numbers that recur below them. 1, 2, 3... may number the columns instead."""
+    """Whether a first row is data and not a header: it is numbers that recur below, and not just 1, 2, 3..."""
     filled, seen = [cell for cell in first if cell], {cell.strip() for row in below for cell in row}
     counting = filled == [str(number) for number in range(1, len(filled) + 1)]
     return all(map(_NUMERIC.fullmatch, filled)) and not counting and seen.issuperset(filled)
@@ -148,7 +146,7 @@ def extra_header_rows(below: Sequence[Row]) -> int:
 
 
 def _first_full_row(top: Sequence[Row]) -> int:
-    """Titles and notes are narrower than the table below them."""
+    """The position of the first row as wide as the table. Titles and notes above it are narrower."""
     widths = {position: width for position, row in enumerate(top) if (width := _width(row))}
     counts = Counter(widths.values())
     usual = max(counts, key=lambda width: (counts[width], width), default=0)
@@ -166,11 +164,7 @@ def _width(row: Row) -> int:
     return max((number for number, cell in enumerate(row, start=1) if cell.strip()), default=0)
 
 
-# Rows of a CSV or TSV file.
-
-SEPARATORS = ",;\t|"
-_CHARACTERS_SEARCHED = 1_000_000
-_HOW_TO_SAVE = 'In Excel, choose Save As and then "CSV UTF-8" or "Excel Workbook (.xlsx)".'
+# CSV and TSV files.
 
 
 def delimited_rows(path: Path, expected: Expected) -> tuple[Iterator[Row], str]:
@@ -218,123 +212,3 @@ def _fit(start: str, separator: str, expected: Expected) -> tuple[bool, int, int
     header = top[expected.header_position(top)]
     as_wide = sum(len(row) == len(header) for row in top) if len(header) > 1 else 0
     return expected.fits(header), as_wide, len(header)
-
-
-# Rows of an xlsx workbook, as text.
-
-MOST_UNPACKED_BYTES = 2**30
-MOST_SHEET_CELLS = 30_000_000
-
-_FILLED_CELL = re.compile(rb'<c r="([A-Z]{1,3})(\d+)"[^>/]*>')
-_DECLARED_END = re.compile(rb'<dimension ref="[A-Z]+\d+:([A-Z]{1,3})(\d+)"')
-_UNCALCULATED = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^>]*>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
-_PADDED_OR_ERROR = re.compile(rb'formatCode="[^".]*00| t="e"')
-_PADDED_FORMAT = re.compile(r'((?:"[^"]*"|\\.)*)(00+)')
-
-
-def workbook_rows(path: Path, expected: Expected) -> Iterator[Row]:
-    try:
-        has_styled_text = _inspect(path)
-        with CalamineWorkbook.from_path(path) as workbook:
-            sheet = _chosen_sheet(path, workbook, expected)
-        cells: list[list[Any]] = sheet.to_python(skip_empty_area=False)
-        if has_styled_text:
-            _show_as_styled(path, sheet.name, cells)
-    except (CalamineError, zipfile.BadZipFile, zlib.error, SyntaxError, KeyError, ValueError) as error:
-        raise UserError(
-            f"{path} is not a readable xlsx workbook ({error}). It may be damaged or have a password: "
-            'open it and save it again as xlsx or "CSV UTF-8".'
-        ) from None
-    # A patient's cell is often merged down the rows of their slides.
-    for (first, column), (last, _) in sheet.merged_cell_ranges or ():
-        for row in cells[first + 1 : last + 1]:
-            row[column : column + 1] = cells[first][column : column + 1]
-    return map(_texts, cells)
-
-
-def _inspect(path: Path) -> bool:
-    """Refuse what calamine would misread or run out of memory on. True if it would miss some text."""
-    has_styled_text = False
-    with zipfile.ZipFile(path) as archive:
-        if sum(part.file_size for part in archive.infolist()) > MOST_UNPACKED_BYTES:
-            raise UserError(f"{path} unpacks to over {MOST_UNPACKED_BYTES:,} bytes. Save the sheet as CSV.")
-        for name in archive.namelist():
-            if not name.startswith(("xl/worksheets/", "xl/styles")):
-                continue
-            xml = archive.read(name)
-            has_styled_text |= bool(_PADDED_OR_ERROR.search(xml))
-            if b"</f>" in xml and (cell := _UNCALCULATED.search(xml)):
-                raise UserError(
-                    f"{path}, cell {cell[1].decode()}: the formula has no stored result. "
-                    "Open the workbook in a spreadsheet program and save it."
-                )
-            declared = _DECLARED_END.findall(xml[:4096])
-            # The declared area includes cells that are only formatted, so look closer before refusing.
-            if _area(declared) > MOST_SHEET_CELLS and _area(_FILLED_CELL.findall(xml)) > MOST_SHEET_CELLS:
-                raise UserError(
-                    f"{path} has a sheet that spans over {MOST_SHEET_CELLS:,} cells. "
-                    "Delete stray cells far from the table, or save it as CSV."
-                )
-    return has_styled_text
-
-
-def _area(cells: list[tuple[bytes, bytes]]) -> int:
-    width = max((column_index_from_string(column.decode()) for column, _ in cells), default=0)
-    return width * max((int(row) for _, row in cells), default=0)
-
-
-def _chosen_sheet(path: Path, workbook: CalamineWorkbook, expected: Expected) -> CalamineSheet:
-    """The visible sheet with the required columns; failing that, the widest one that has content."""
-    sheets = [
-        workbook.get_sheet_by_name(sheet.name, load_merged_cells=True)
-        for sheet in workbook.sheets_metadata
-        if sheet.visible == SheetVisibleEnum.Visible and sheet.typ == SheetTypeEnum.WorkSheet
-    ]
-    sheets = [sheet for sheet in sheets if sheet.height]
-    if not sheets:
-        raise UserError(f"{path} is empty. It needs a header row, and a row per record below.")
-    fitting = [
-        sheet
-        for sheet in sheets
-        if sheet.width > 1 and any(expected.fits(_texts(row)) for row in sheet.to_python(nrows=ROWS_SEARCHED))
-    ]
-    if len(fitting) > 1:
-        raise UserError(
-            f"{path} has several sheets that could be the table: {listed(sheet.name for sheet in fitting)}. "
-            "Hide the others, or save the right one as a file of its own."
-        )
-    return fitting[0] if fitting else max(sheets, key=lambda sheet: sheet.width)
-
-
-def _show_as_styled(path: Path, sheet_name: str, cells: list[list[Any]]) -> None:
-    """Put in what only the slower openpyxl sees: errors such as #REF!, and 7 formatted as 007 or P007."""
-    with warnings.catch_warnings(), path.open("rb") as stream:
-        warnings.simplefilter("ignore")  # about drawings and validation rules, which are not read
-        sheet = load_workbook(stream, read_only=True, data_only=True)[sheet_name]
-        for values, row in zip(
-            cells, sheet.iter_rows(max_col=len(cells[0]), max_row=len(cells)), strict=False
-        ):
-            for column, cell in enumerate(row):
-                if cell.data_type == "e":
-                    values[column] = cell.value
-                elif cell.data_type == "n" and (digits := _text(cell.value)).isdecimal():
-                    values[column] = _padded(digits, cell.number_format)
-
-
-def _padded(digits: str, number_format: str) -> str:
-    padding = _PADDED_FORMAT.fullmatch(number_format)
-    return re.sub(r'["\\]', "", padding[1]) + digits.zfill(len(padding[2])) if padding else digits
-
-
-def _texts(row: list[Any]) -> list[str]:
-    return [value if type(value) is str else _text(value) for value in row]
-
-
-def _text(value: object) -> str:
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, float):
-        return str(int(value)) if value.is_integer() and abs(value) < 1e21 else repr(value)
-    if isinstance(value, datetime.datetime):
-        return str(value).removesuffix(" 00:00:00")
-    return str(value)

@@ -34,6 +34,8 @@ _BLANKS = " \t\r\n\v\f\u00a0\u2007\u2009\u200b\u200e\u200f\u202a\u202c\u202f\u30
 
 @dataclass(frozen=True, eq=False)
 class Table:
+    """A CSV file or sheet that has been read, with every cell as text. See `read_table`."""
+
     path: Path
     frame: pd.DataFrame
     """All text, with blanks as "". The index is the row number in a spreadsheet."""
@@ -53,7 +55,7 @@ class Table:
         )
 
     def identifiers(self, column: str, rows: pd.Index | None = None) -> pd.Series:
-        """A column, or some rows of it, in which every cell must name somebody or something."""
+        """A column of ids, or some `rows` of it. Blank cells and captions such as `Total` are refused."""
         name = self.column(column)
         cells = self.frame[name] if rows is None else self.frame[name].loc[rows]
         wrong = cells[is_nameless(cells)]
@@ -92,10 +94,14 @@ def read_table(
     headless: bool = False,
     one_of: Sequence[str] = (),
 ) -> Table:
-    """Read a CSV, TSV or xlsx file. A column spelt as one of a name's `aliases` gets that name.
+    """Read a CSV, TSV or xlsx file, as people save them. Headers become lower_snake names.
 
-    If `headless`, a table of nothing but numbers needs no header, and its columns are `column_1` and so on.
-    `one_of` helps to find the header and the sheet, for a caller that then chooses among such columns itself.
+    Args:
+        required: The columns that the table must have.
+        aliases: Other spellings of columns. A column that is spelt as one of a name's aliases gets that name.
+        headless: Whether a table of nothing but numbers may lack a header. Its columns are then `column_1` and so
+            on.
+        one_of: Headers of which any marks the header row and the sheet. The caller then chooses among them.
     """
     path, expected = Path(path), Expected(required, aliases or {}, one_of)
     try:
@@ -135,7 +141,7 @@ def _rows(path: Path, expected: Expected) -> tuple[Iterator[Row], str]:
     if suffix in (".xls", ".xlsb", ".ods", ".numbers"):
         raise UserError(f'{path}: {suffix} files are not read. Save it as xlsx or "CSV UTF-8".')
     if suffix in (".xlsx", ".xlsm"):
-        from lobule.tables.sheets import workbook_rows
+        from lobule.tables.workbook import workbook_rows
 
         return workbook_rows(path, expected), ","
     return delimited_rows(path, expected)

@@ -30,10 +30,12 @@ BUILDERS = {
 
 
 def recognises(source: Source) -> bool:
+    """Whether ASAP wrote this XML file."""
     return source.xml.tag == "ASAP_Annotations"
 
 
 def read(source: Source) -> pd.DataFrame:
+    """Read polygons, rectangles, splines and points. A shape's group is its label, and its name is its id."""
     geometries, labels, ids = [], [], []
     for position, annotation in enumerate(source.xml.findall("Annotations/Annotation"), 1):
         name, kind = annotation.get("Name") or str(position), annotation.get("Type", "Polygon").lower()

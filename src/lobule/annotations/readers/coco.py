@@ -1,7 +1,6 @@
 """COCO JSON: polygons, run-length masks and boxes, in one file for many images."""
 
 from collections import defaultdict
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +10,8 @@ import shapely
 from shapely import Geometry
 
 from lobule.annotations.geometry import MALFORMED, polygon, repaired, vertex_array
-from lobule.annotations.source import Source, json_object, named_image
+from lobule.annotations.json_stream import json_object
+from lobule.annotations.source import Source, cached_until_changed, named_image
 from lobule.annotations.stitching import outline_pixels
 from lobule.annotations.table import shape_table
 from lobule.errors import listed
@@ -31,17 +31,18 @@ class _Index(NamedTuple):
 
 
 def recognises(source: Source) -> bool:
-    return json_object(source).keys() >= {"images", "annotations"}
+    """Whether this JSON file has COCO's lists of images and annotations."""
+    return json_object(source.path).keys() >= {"images", "annotations"}
 
 
 def annotated_images(path: Path) -> list[str] | None:
     """The images that a COCO file lists, or None for a file of any other format."""
-    source = Source(path)
-    return _index(source).names if path.suffix.lower() in SUFFIXES and recognises(source) else None
+    return _index(path).names if path.suffix.lower() in SUFFIXES and recognises(Source(path)) else None
 
 
 def read(source: Source) -> pd.DataFrame:
-    index = _index(source)
+    """Read the annotations of the source's own image. Those with a score count as predicted."""
+    index = _index(source.path)
     image = index.images[_position(index.names, source)]
     if all(isinstance(image.get(side), int | float) and image[side] >= 1 for side in ("width", "height")):
         source.canvas = int(image["width"]), int(image["height"])
@@ -72,16 +73,10 @@ def read(source: Source) -> pd.DataFrame:
     )
 
 
-def _index(source: Source) -> _Index:
-    status = source.path.stat()
-    return _cached_index(source.path, status.st_size, status.st_mtime_ns)
-
-
-@lru_cache(2)
-def _cached_index(path: Path, _size: int, _modified: int) -> _Index:
-    """Built once, since every row of a cohort names the same file."""
+@cached_until_changed
+def _index(path: Path) -> _Index:
     source = Source(path)
-    content = json_object(source)
+    content = json_object(path)
     try:
         annotations = defaultdict(list)
         for item in content["annotations"]:

@@ -16,8 +16,9 @@ from shapely import Geometry
 
 from lobule.annotations.classes import UNLABELLED, label_of_class
 from lobule.annotations.geometry import MALFORMED, line, moved, polygon, polygons_in_bulk, vertex_array
+from lobule.annotations.json_stream import feature_batches
 from lobule.annotations.provenance import STAMP_KEY, StampCheck
-from lobule.annotations.source import Source, feature_batches
+from lobule.annotations.source import Source
 from lobule.annotations.table import ORIGINS, OWN_COLUMNS, shape_table
 
 FORMAT = "GeoJSON"
@@ -32,7 +33,7 @@ _TYPE_AS_ID = re.compile(r"(Path[A-Za-z]+|TMACore)Object")
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Parsed JSON has no cycles, and searching its millions of lists for some doubles the time."""
+    """Pause the garbage collector. Parsed JSON has no cycles, and searching it for them doubles the time."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -44,6 +45,7 @@ def _collector_paused() -> Iterator[None]:
 
 @_collector_paused()
 def read(source: Source) -> pd.DataFrame:
+    """Read every feature with its class, id and measurements, and note whether predictions were corrected."""
     tables: list[pd.DataFrame] = []
     count, columns, stamps = 0, set(), StampCheck()
     for batch in feature_batches(source):
@@ -60,7 +62,7 @@ def read(source: Source) -> pd.DataFrame:
 
 
 def _first_fault(batch: list[Any], count: int, source: Source) -> Exception:
-    """Halve the batch to find the object that spoils it."""
+    """The error that names the first malformed object in a batch, which is found by bisection."""
     while len(batch) > 1:
         half = len(batch) // 2
         try:
@@ -173,7 +175,7 @@ def _parsed_class(text: str) -> Any:
 
 
 def _nested(value: Any) -> Any:
-    """Measurements or metadata, which the same tools also save as JSON text."""
+    """Measurements or metadata, which GeoPandas and GDAL also save as JSON text."""
     return (orjson.loads(value) if value and isinstance(value, str) else value) or {}
 
 

@@ -32,10 +32,12 @@ class _Shape(NamedTuple):
 
 
 def recognises(source: Source) -> bool:
+    """Whether ImageScope or HALO wrote this XML file."""
     return source.xml.tag == "Annotations" and source.xml.find("Annotation/Coordinates") is None
 
 
 def read(source: Source) -> pd.DataFrame:
+    """Read the drawn layers, with negative regions cut out as holes. A layer's name is its shapes' label."""
     rows = []
     for position, layer in enumerate(source.xml.findall("Annotation"), 1):
         number = layer.get("Id") or str(position)
@@ -111,7 +113,7 @@ def _is_open_line(region: Element, vertices: np.ndarray) -> bool:
 
 
 def _description(element: Element) -> str:
-    """People name things in the attribute table too: in its value, or by renaming 'Description'."""
+    """The text in a layer's or region's attribute table: its value, or a name other than 'Description'."""
     attribute = element.find("Attributes/Attribute")
     if attribute is None:
         return ""

@@ -12,7 +12,8 @@ from PIL import Image
 from shapely import Geometry
 
 from lobule.annotations.geometry import MALFORMED, ellipse, line, polygon, rectangle, repaired, vertex_array
-from lobule.annotations.source import Source, json_object
+from lobule.annotations.json_stream import json_object
+from lobule.annotations.source import Source
 from lobule.annotations.stitching import outline_pixels
 from lobule.annotations.table import shape_table
 from lobule.frame import Window
@@ -41,11 +42,13 @@ BUILDERS = {
 
 
 def recognises(source: Source) -> bool:
-    return isinstance(json_object(source).get("shapes"), list)
+    """Whether this JSON file has LabelMe's list of shapes."""
+    return isinstance(json_object(source.path).get("shapes"), list)
 
 
 def read(source: Source) -> pd.DataFrame:
-    content = json_object(source)
+    """Read every shape. Areas with the same label and group become one object."""
+    content = json_object(source.path)
     source.limit_shapes(len(content["shapes"]))
     source.frame = "shown"  # LabelMe applies an image's EXIF orientation.
     width, height = content.get("imageWidth"), content.get("imageHeight")
@@ -75,7 +78,7 @@ def read(source: Source) -> pd.DataFrame:
 
 
 def _mask_shape(encoded: Any, corner: np.ndarray) -> Geometry:
-    """A PNG in base 64, which covers the shape's bounding box."""
+    """Outline a shape of the type `mask`: a PNG in base 64 that covers the shape's bounding box."""
     with Image.open(io.BytesIO(base64.b64decode(encoded)), formats=["PNG"]) as picture:
         inside = np.asarray(picture.convert("L")) > 0
     window = Window(int(corner[0]), int(corner[1]), inside.shape[1], inside.shape[0])

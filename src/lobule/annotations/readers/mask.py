@@ -17,6 +17,7 @@ SUFFIXES = (".png", ".tif", ".tiff", ".jpg", ".jpeg", ".bmp", ".npy")
 
 
 def read(source: Source) -> pd.DataFrame:
+    """Trace the mask a block at a time. In an instance mask, each object's number becomes its id."""
     picture = MaskPicture(source)
     meaning = meaning_of(picture, source)
     source.black_and_white = (meaning.kind == "binary" and not picture.alpha_only) or picture.one_bit
@@ -36,7 +37,7 @@ def read(source: Source) -> pd.DataFrame:
         geometries, found = united(geometries, found), np.unique(found)
         ids = found.tolist()
     source.canvas, source.orientation = (picture.grid.width, picture.grid.height), picture.orientation
-    source.cover = MaskCover(meaning.kind, Box(0, 0, *source.canvas))
+    source.cover = MaskCover(meaning.kind, Box(0, 0, *source.canvas), meaning.palette)
     labels = map(meaning.label, found.tolist())
     predicted = _is_predicted_map(source.path)
     source.frame = "stored" if predicted else None

@@ -17,10 +17,12 @@ OFFSETS = ("hamamatsu.XOffsetFromSlideCentre", "hamamatsu.YOffsetFromSlideCentre
 
 
 def recognises(source: Source) -> bool:
+    """Whether NDP.view wrote this XML file."""
     return source.xml.tag == "annotations"
 
 
 def read(source: Source) -> pd.DataFrame:
+    """Read freehand outlines, circles and pins, labelled by their titles. It needs the original .ndpi slide."""
     pixel_nm, origin = _frame(source)
 
     def pixels(elements: Iterable[Element], where: str) -> np.ndarray:

@@ -20,6 +20,7 @@ SUFFIXES = (".parquet",)
 
 
 def read(source: Source) -> pd.DataFrame:
+    """Read a shape table that Lobule wrote, with all its columns."""
     import pyarrow
     import pyarrow.parquet
 
@@ -41,7 +42,7 @@ def read(source: Source) -> pd.DataFrame:
 
 
 def faithful_copy(path: Path) -> Path | None:
-    """The table that was written beside a predicted GeoJSON file, if that is still as it was. It is read far faster."""
+    """The Parquet copy of a predicted GeoJSON file, which is far faster to read. None once that is edited."""
     import pyarrow.parquet
 
     copy = path.with_suffix(".parquet")

@@ -6,7 +6,7 @@ an outline before a box, and a box before a point. Where the columns allow two r
 
 import re
 from collections.abc import Sequence
-from functools import lru_cache
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +14,11 @@ import pandas as pd
 import shapely
 
 from lobule.annotations.geometry import moved, polygon, vertex_array
-from lobule.annotations.source import Source, named_image
+from lobule.annotations.source import Source, cached_until_changed, named_image
 from lobule.annotations.table import ORIGINS, geometry_array, shape_table
 from lobule.errors import listed
 from lobule.slides import open_slide
-from lobule.tables import Table, read_table, read_text
+from lobule.tables import Table, read_table
 
 FORMAT = "a table of points, boxes or outlines"
 SUFFIXES = (".csv", ".tsv", ".xlsx")
@@ -73,12 +73,14 @@ LABEL_TIERS = (
 KINDS_OF_SHAPE = r"(?i)poly(line|gon)|rect(angle)?|point|box|ellipse|oval|circle|freehand|"
 IMAGE_TITLE = r"(?i).*\.(tiff?|png|jpe?g|bmp)(:.*)?"  # what ImageJ puts under Label
 NO_CLASS_IN_NAME = r"(?i)Path[A-Z]\w+Object|annotation( \(.*\))?|detection|image|default"
-SMALLEST_KEPT_BYTES = 2**18
+SMALLEST_CACHED_BYTES = 2**18
 THOUSANDS = r"-?[1-9][0-9]{0,2}\.[0-9]{3}"
 
 
 def read(source: Source) -> pd.DataFrame:
-    table = _rows_of_image(_table(source.path), source)
+    """Read a shape per row. Rows count as predicted if the table has a score and states no origin."""
+    is_large = source.path.stat().st_size >= SMALLEST_CACHED_BYTES
+    table = _rows_of_image(_cached_table(source.path) if is_large else _table(source.path), source)
     frame = table.frame
     for column in frame.columns.intersection(["id", *LABEL_TIERS[0]]):
         # Refuses a spreadsheet's Total row, which would be one more point.
@@ -92,20 +94,15 @@ def read(source: Source) -> pd.DataFrame:
 
 
 def _table(path: Path) -> Table:
-    status = path.stat()
-    if status.st_size < SMALLEST_KEPT_BYTES:
-        return read_table(path, aliases=ALIASES)
-    return _kept_table(path, status.st_size, status.st_mtime_ns)
-
-
-@lru_cache(1)
-def _kept_table(path: Path, _size: int, _modified: int) -> Table:
-    """A large table may serve every image of a cohort, and is parsed once for all of them."""
     return read_table(path, aliases=ALIASES)
 
 
+# Only large tables are cached: a small one could be rewritten at the same size within one tick of the clock.
+_cached_table = cached_until_changed(_table)
+
+
 def _rows_of_image(table: Table, source: Source) -> Table:
-    """One table may cover many images, as QuPath's export for a project does."""
+    """Keep this image's rows, since one table may cover many images, as QuPath's export of a project does."""
     for column in table.frame.columns.intersection(IMAGE_COLUMNS):
         names = table.frame[column].unique().tolist()
         if len(names) < 2:
@@ -116,7 +113,7 @@ def _rows_of_image(table: Table, source: Source) -> Table:
                 f"column '{table.headers[column]}' names several images ({listed(names, 3)}), and doesn't single "
                 "out this one. Put its image's file name in every row, or give each image a file of its own."
             )
-        table = Table(table.path, table.frame[table.frame[column] == names[position]], table.headers)
+        table = replace(table, frame=table.frame[table.frame[column] == names[position]])
     return table
 
 
@@ -291,7 +288,7 @@ class _Coordinates:
                 )
 
     def _agreed(self, descriptions: Sequence[tuple[str, ...]]) -> np.ndarray:
-        """The numbers in sets of columns that all describe the same thing."""
+        """The numbers in the first of several sets of columns for the same thing. Sets that differ are refused."""
         first = self._numbers(*descriptions[0])
         for other in descriptions[1:]:
             if not np.allclose(self._numbers(*other), first, rtol=0, atol=1):
@@ -308,21 +305,17 @@ class _Coordinates:
         return values
 
     def _refuse_thousands(self, columns: tuple[str, ...]) -> None:
-        """Where commas don't separate the cells, a spreadsheet may have written 1250 as 1.250."""
-        cells = self.frame[list(columns)].stack()
-        dotted = cells[cells.str.contains(".", regex=False)]
-        if (
-            dotted.empty
-            or self.source.path.suffix.lower() == ".xlsx"
-            or not dotted.str.fullmatch(THOUSANDS).all()
-        ):
+        """Between tabs, 1.250 may be a spreadsheet's 1250 or ImageJ's three decimals.
+
+        It is a decimal if, as thousands, it would lie outside the image. `Table.numbers` judges other separators.
+        """
+        if self.table.separator != "\t":
             return
-        start, slide = read_text(self.source.path)[:4096], self.source.slide
-        beyond_image = slide is not None and 1000 * dotted.astype(float).max() > max(
-            slide.width, slide.height
-        )
-        # ImageJ writes three decimals between tabs, which as thousands would lie far outside the image.
-        if start.count(";") > start.count(",") or ("\t" in start and not beyond_image):
+        cells, slide = self.frame[list(columns)].stack(), self.source.slide
+        dotted = cells[cells.str.contains(".", regex=False)]
+        if dotted.empty or not dotted.str.fullmatch(THOUSANDS).all():
+            return
+        if slide is None or 1000 * dotted.astype(float).max() <= max(slide.width, slide.height):
             (row, column), cell = next(iter(dotted.items()))
             raise self.source.error(
                 f"row {row}, column {self.table.headers[column]}: '{cell}' is ambiguous, since its point could be a "

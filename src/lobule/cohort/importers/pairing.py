@@ -14,8 +14,6 @@ from lobule.annotations import annotated_images, named_image
 from lobule.cohort.identifiers import match_key
 from lobule.errors import UserError, listed
 
-# What a file's name and folders say about it.
-
 _MASK = r"masks?|gt|ground[ _-]?truths?|labels?|annotations?|anno|seg|segmentations?"
 # Only these words are dropped: P1_2.xml or P1_CK5.xml belongs to another slide than P1.svs.
 _ROLE = (
@@ -41,8 +39,14 @@ _VERSION = re.compile(
 
 PICTURES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
 
+_AMBIGUITIES_SHOWN = 12
 
-def could_name_class(text: str) -> bool:
+MOST_PIXELS = 50_000_000
+# A colour picture that is larger than this is not worth decoding: two colours would compress far better.
+_MOST_BYTES_PER_COLOUR_PIXEL = 0.25
+
+
+def _could_name_class(text: str) -> bool:
     """Whether part of a mask's path reads like `tumour`, and not like a number, a version or a reader."""
     text = _MASK_AT_ENDS.sub("", text)
     return len(text) <= 40 and bool(_CLASS.fullmatch(text)) and not _VERSION.fullmatch(text)
@@ -50,6 +54,8 @@ def could_name_class(text: str) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class NamedFile:
+    """A file, with what its name and folders say about it. `relative` is its path below the user's folder."""
+
     path: Path
     relative: PurePosixPath
 
@@ -58,14 +64,17 @@ class NamedFile:
 
     @cached_property
     def full_name(self) -> str:
+        """The file's name with its suffix, as a `match_key`."""
         return match_key(self.relative.name)
 
     @cached_property
     def stem(self) -> str:
+        """The file's name as it is spelt, without its suffix or `.ome`."""
         return re.sub(r"(?i)\.ome$", "", self.relative.stem)
 
     @cached_property
     def name(self) -> str:
+        """The stem, as a `match_key`."""
         return match_key(self.stem)
 
     @cached_property
@@ -103,7 +112,9 @@ class NamedFile:
         name = _MASK_AT_ENDS.sub("", self.name)
         halves = [(name[: gap.start()], name[gap.end() :]) for gap in re.finditer(f"{_GAP}+", name)]
         readings = [pair for first, last in halves for pair in ((first, last), (last, first))]
-        kept = [(image, _MASK_AT_ENDS.sub("", label)) for image, label in readings if could_name_class(label)]
+        kept = [
+            (image, _MASK_AT_ENDS.sub("", label)) for image, label in readings if _could_name_class(label)
+        ]
         return sorted(kept, key=lambda pair: -len(pair[0]))
 
     @property
@@ -111,6 +122,7 @@ class NamedFile:
         return self.has_suffix((*PICTURES, ".npy"))
 
     def has_suffix(self, suffixes: Iterable[str]) -> bool:
+        """Whether the name ends in one of these suffixes, in any case."""
         return self.full_name.endswith(tuple(suffixes))
 
     @property
@@ -123,11 +135,6 @@ class NamedFile:
         """The slide whose label or overview this would show, going by its name."""
         match = _PHOTOGRAPH.fullmatch(self.name)
         return match[1] if match else None
-
-
-# Which image each annotation file belongs to.
-
-_AMBIGUITIES_SHOWN = 12
 
 
 class Pairing:
@@ -259,11 +266,11 @@ class Pairing:
             if not file.could_be_mask or file.core in unwanted:
                 continue
             options = file.image_and_class()
-            if could_name_class(file.name) and file.place:
+            if _could_name_class(file.name) and file.place:
                 options.append((file.place[-1], file.name))
             if reading := next((option for option in options if option[0] in names), None):
                 readings[file] = reading
-            elif could_name_class(file.name) and in_place[file.place] == 1:
+            elif _could_name_class(file.name) and in_place[file.place] == 1:
                 readings[file] = ("/".join(("", *file.place)), file.name)
         # A lone P1_CK5_mask.png is rather the mask of a missing slide. A class recurs, or has others beside it.
         of_class = Counter(label for _, label in readings.values())
@@ -303,27 +310,23 @@ def _in_class_folders(files: Sequence[NamedFile]) -> bool:
     common = set.intersection(*(set(file.folders) for file in files))
     own = [" ".join(folder for folder in file.folders if folder not in common) for file in files]
     are_masks = all(file.could_be_mask for file in files)
-    return are_masks and len(set(own)) == len(own) and all(map(could_name_class, own))
-
-
-# Masks whose names don't say that they are masks, as `P1_tumour.png` beside `P1.png`.
-
-MOST_PIXELS = 50_000_000
-# A colour picture that is larger than this is not worth decoding: two colours would compress far better.
-_MOST_BYTES_PER_COLOUR_PIXEL = 0.25
+    return are_masks and len(set(own)) == len(own) and all(map(_could_name_class, own))
 
 
 def unmarked_masks(images: Sequence[NamedFile]) -> list[NamedFile]:
-    """The pictures that are named like a class of another image, and hold only black and one other value."""
+    """Find the masks whose names don't say that they are masks, such as `P1_tumour.png` beside `P1.png`.
+
+    They are named like a class of another image, and hold only black and one other value.
+    """
     names = Counter(name for image in images for name in {image.name, image.core})
     in_folder = Counter(image.place for image in images)
 
     def is_named_as_class(file: NamedFile) -> bool:
-        in_class_folder = names[file.name] > 1 and any(map(could_name_class, file.folders[-1:]))
+        in_class_folder = names[file.name] > 1 and any(map(_could_name_class, file.folders[-1:]))
         in_own_folder = bool(file.place) and (in_folder[file.place] > 1 or file.place[-1] in names)
         return (
             in_class_folder
-            or (in_own_folder and could_name_class(file.name))
+            or (in_own_folder and _could_name_class(file.name))
             or any(image in names for image, _ in file.image_and_class())
         )
 

@@ -12,7 +12,12 @@ from lobule.cohort.train_test import Role, role_of, roles_mentioned
 
 
 def apply_published_lists(found: Found, lists: Mapping[str, Collection[str]]) -> None:
-    """Record which lists name each image's file, report leaks, and seal every patient of the list `test`."""
+    """Record which published lists name each image, report leaks, and seal the patients of the list `test`.
+
+    Args:
+        found: The importer's result, which is changed in place.
+        lists: The images' file names under the name of each list, such as `train`, `val` and `test`.
+    """
     if not lists:
         return
     of_image: dict[str, set[str]] = defaultdict(set)

@@ -1,10 +1,9 @@
-"""What an importer is asked and what it answers, and the user's rule for finding the patient in a path."""
+"""What an importer is given, and what it returns."""
 
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import pandas as pd
 
@@ -16,7 +15,7 @@ from lobule.errors import UserError, listed
 
 @dataclass(frozen=True)
 class Request:
-    """All paths are absolute."""
+    """What the user asked to import: the settings of `lobule import`, with absolute paths."""
 
     path: Path
     out: Path
@@ -26,7 +25,7 @@ class Request:
 
 @dataclass
 class Found:
-    """A source writes nothing itself, so a refused import leaves nothing behind."""
+    """What an importer found. It writes nothing itself, so a refused import leaves nothing behind."""
 
     entries: list[Entry] = field(default_factory=list)
     """A blank `slide_id` gets the manifest's default."""
@@ -59,58 +58,3 @@ def files_under(folder: Path) -> list[Path]:
         except OSError as error:
             raise UserError(f"Cannot list {current}: {error.strerror}. Check its permissions.") from None
     return files
-
-
-# The user's rule for reading the patient out of an image's path.
-
-EXAMPLES = "pattern='{patient}_*' reads P01 from P01_left.svs, and pattern='{patient}/**' from P01/left.svs"
-FIELDS = ("patient", "site", "label")
-
-_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*?", "*": "[^/]*?", "?": "[^/]"}
-
-
-class PathPattern:
-    """A template with `{patient}` in it, or else a regular expression with a group."""
-
-    def __init__(self, text: str) -> None:
-        self._is_template = "{patient}" in text
-        template = text.replace("\\", "/").removeprefix("./")
-        self._name_only = "/" not in template
-        try:
-            self._regex = re.compile(_translated(template), re.I) if self._is_template else re.compile(text)
-        except re.error as error:
-            raise UserError(
-                f"The pattern {text} is not valid: {error.msg}. For example, {EXAMPLES}."
-            ) from None
-        if "patient" not in self._regex.groupindex and (self._regex.groups != 1 or self._regex.groupindex):
-            raise UserError(
-                f"The pattern {text} must mark the patient with {{patient}}, or be a regular expression with "
-                f"one group or a group (?P<patient>...). For example, {EXAMPLES}."
-            )
-
-    def fields(self, relative: PurePosixPath, name: str) -> dict[str, str]:
-        """The patient, and any site and label; nothing if there is no match. `name` has no extension."""
-        if self._is_template:
-            folder = PurePosixPath() if self._name_only else relative.parent
-            match = self._regex.fullmatch(str(folder / name)) or self._regex.fullmatch(
-                str(folder / relative.name)
-            )
-        else:
-            match = self._regex.search(str(relative))
-        groups = (match.groupdict() or {"patient": match[1]}) if match else {}
-        fields = {key: value.strip() for key, value in groups.items() if value}
-        return fields if fields.get("patient") else {}
-
-
-def _translated(template: str) -> str:
-    parts, named = [], set()
-    for piece in re.findall(r"\{\w+\}|\*\*/|\*\*|.", template):
-        name = piece[1:-1] if piece.startswith("{") else ""
-        if name in named:
-            parts.append(f"(?P={name})")
-        elif name in FIELDS:
-            parts.append(f"(?P<{name}>[^/]+?)")
-            named.add(name)
-        else:
-            parts.append(_WILDCARDS.get("*" if name else piece, re.escape(piece)))
-    return "".join(parts)

@@ -1,5 +1,8 @@
 """A manifest's rows in memory, with their paths and slide ids."""
 
+# ManifestFolder uses strings and os.path: pathlib would double the time for a large manifest, and cannot fold "..".
+# ruff: noqa: PTH100, PTH110, PTH111, PTH118, PTH208
+
 import os
 import re
 from collections import Counter, defaultdict
@@ -17,18 +20,68 @@ from lobule.errors import listed
 from lobule.frame import Box
 from lobule.study import study_around, study_root
 
-# Paths in a manifest's cells, which may have been typed on another system.
-
-# Strings and os.path: pathlib would double the time for a large manifest, and cannot fold "..".
-# ruff: noqa: PTH100, PTH110, PTH111, PTH118, PTH208
-
-
 _ON_WINDOWS = re.compile(r'"?([A-Za-z]:[\\/]|\\\\)')
-_DEEPEST = 64
+_DEEPEST = 64  # the most folders of a path that are searched
+
+Side = Literal["train", "test"]
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One row of a manifest: an image, or one region of it. `row` is its number in a spreadsheet."""
+
+    patient_id: str
+    slide_id: str
+    image: Path
+    annotations: tuple[Path, ...] = ()
+    label: str | None = None
+    site: str | None = None
+    mpp: float | None = None
+    split: Side | None = None
+    region: Box | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """Every other column. Text when read; paths and numbers may be given for writing."""
+    row: int = field(default=0, compare=False)
+
+    def has_labels(self, kind: str) -> bool:
+        """Whether the row has a `label`, for the kind "images", or annotation files, for "areas" and "points"."""
+        return bool(self.label if kind == "images" else self.annotations)
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """A manifest's path and its rows."""
+
+    path: Path
+    entries: tuple[Entry, ...]
+    """Sorted by patient, then slide, so that the order of rows never matters."""
+
+    def __post_init__(self) -> None:
+        ordered = sorted(self.entries, key=attrgetter("patient_id", "slide_id"))
+        object.__setattr__(self, "entries", tuple(ordered))
+
+    @cached_property
+    def patients(self) -> dict[str, tuple[Entry, ...]]:
+        return {name: tuple(entries) for name, entries in groupby(self.entries, attrgetter("patient_id"))}
+
+    def only(self, patient_ids: Iterable[str]) -> "Cohort":
+        """The cohort with only these patients' rows."""
+        wanted = set(map(match_key, patient_ids))
+        kept = (entries for name, entries in self.patients.items() if match_key(name) in wanted)
+        return Cohort(self.path, tuple(entry for entries in kept for entry in entries))
+
+    def resolve(self, text: str) -> Path:
+        """The path in a cell of one of the other columns, whether or not the file exists."""
+        folder = ManifestFolder(self.path)
+        found = folder.matches(text)
+        return found[0] if len(found) == 1 else Path(folder.literal(text))
 
 
 class ManifestFolder:
-    """Turns cells into absolute paths and back. Links are kept, since DVC's lead to files with no suffix."""
+    """Turns a manifest's cells, which may have been typed on another system, into absolute paths and back.
+
+    Links are not resolved, since DVC's lead to files with no suffix.
+    """
 
     def __init__(self, manifest: Path) -> None:
         self.folder = os.path.abspath(manifest.parent)
@@ -49,13 +102,14 @@ class ManifestFolder:
         return os.path.realpath(self.folder)
 
     def cell(self, path: Path) -> str:
+        """A file's path relative to the manifest, with forward slashes."""
         folder, name = os.path.split(os.path.abspath(path))
         if folder not in self._ways:
             self._ways[folder] = self._way_to(folder)
         return self._ways[folder] + name
 
     def lasting_cell(self, path: Path) -> str:
-        """A study may be moved, and the archive outside it that it reads stays where it is."""
+        """A cell that survives moving the study: relative for files inside it, and absolute for those outside."""
         whole = os.path.abspath(path)
         is_afar = self._in_study(self.folder) and not self._in_study(os.path.split(whole)[0])
         return whole.replace(os.sep, "/") if is_afar else self.cell(path)
@@ -71,6 +125,7 @@ class ManifestFolder:
         return "" if relative == "." else relative.replace(os.sep, "/") + "/"
 
     def literal(self, text: str) -> str:
+        """The absolute path that a cell spells, whether or not it exists."""
         text = text.strip('"').replace("\\", "/")  # Windows' "Copy as path" adds the quotes
         if text.startswith("~/"):
             text = os.path.expanduser(text)
@@ -121,64 +176,11 @@ class ManifestFolder:
         return self._listings[folder]
 
 
-# A manifest in memory.
-
-Side = Literal["train", "test"]
-
-
-@dataclass(frozen=True, slots=True)
-class Entry:
-    """One image, or one region of it."""
-
-    patient_id: str
-    slide_id: str
-    image: Path
-    annotations: tuple[Path, ...] = ()
-    label: str | None = None
-    site: str | None = None
-    mpp: float | None = None
-    split: Side | None = None
-    region: Box | None = None
-    extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    """Every other column. Text when read; paths and numbers may be given for writing."""
-    row: int = field(default=0, compare=False)
-
-    def has_labels(self, kind: str) -> bool:
-        """Labels of "images" are in the manifest; "areas" and "points" are in annotation files."""
-        return bool(self.label if kind == "images" else self.annotations)
-
-
-@dataclass(frozen=True)
-class Cohort:
-    path: Path
-    entries: tuple[Entry, ...]
-    """Sorted by patient, then slide, so that the order of rows never matters."""
-
-    def __post_init__(self) -> None:
-        ordered = sorted(self.entries, key=attrgetter("patient_id", "slide_id"))
-        object.__setattr__(self, "entries", tuple(ordered))
-
-    @cached_property
-    def patients(self) -> dict[str, tuple[Entry, ...]]:
-        return {name: tuple(entries) for name, entries in groupby(self.entries, attrgetter("patient_id"))}
-
-    def only(self, patient_ids: Iterable[str]) -> "Cohort":
-        wanted = set(map(match_key, patient_ids))
-        kept = (entries for name, entries in self.patients.items() if match_key(name) in wanted)
-        return Cohort(self.path, tuple(entry for entries in kept for entry in entries))
-
-    def resolve(self, text: str) -> Path:
-        """The path in a cell of one of the other columns, whether or not the file exists."""
-        folder = ManifestFolder(self.path)
-        found = folder.matches(text)
-        return found[0] if len(found) == 1 else Path(folder.literal(text))
-
-
-# Default slide ids: the file's stem, lengthened only where it repeats.
-
-
 def slide_ids(entries: Sequence[Entry], folder: ManifestFolder) -> list[str]:
-    """An id per entry, the same in any row order and wherever the study lies. Given ids are kept."""
+    """An id for each entry: the one given, or else its file's stem, lengthened only where that repeats.
+
+    The ids are the same in any row order, and wherever the study lies.
+    """
     ids = [entry.slide_id or entry.image.stem for entry in entries]
     for lengthened in (_with_patient, _with_place, _with_path):
         keys = list(map(match_key, ids))

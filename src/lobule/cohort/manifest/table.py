@@ -17,8 +17,6 @@ from lobule.errors import UserError, listed
 from lobule.frame import Box
 from lobule.tables import is_missing, is_nameless, parse_numbers, write_table
 
-# What each cell of a manifest means.
-
 COLUMNS = {
     "patient_id": (),
     "slide_id": (),
@@ -35,8 +33,87 @@ BETWEEN_FILES = re.compile(r"\s*[;|\n]\s*")
 _ANNOTATIONS_COLUMN = re.compile(r"annotations|annotations?_?\d+")
 _REGION = re.compile(r"[(\[]?\s*" + r"[\s,;]+".join([r"(\d{1,9})(?:\.0+)?"] * 4) + r"\s*[)\]]?")
 
+_PROBLEMS_SHOWN = 20
 
-class Rows:
+Clash = tuple[Sequence[Entry], str]
+
+_ALWAYS = ("patient_id", "image", "annotations")
+
+
+def read_manifest(path: Path | str) -> Cohort:
+    """Read a manifest from CSV or xlsx. If any row is wrong, raises an error that lists the problems."""
+    cohort, problems = scan_manifest(path)
+    if len(problems) > _PROBLEMS_SHOWN:
+        more = len(problems) - _PROBLEMS_SHOWN
+        problems[_PROBLEMS_SHOWN:] = [f"... and {more:,} more. `lobule check cohort={path}` lists them all."]
+    if problems:
+        raise UserError("\n".join(problems))
+    return cohort
+
+
+def scan_manifest(path: Path | str) -> tuple[Cohort, list[str]]:
+    """The rows that can be used, and every problem with the rest. Raises only if there is no such table."""
+    rows = _Rows(Path(path))
+    entries = list(rows.entries())
+    for entry, slide_id in zip(entries, slide_ids(entries, rows.folder), strict=True):
+        # Nobody holds these entries yet, and copying them all would add a third to the time.
+        object.__setattr__(entry, "slide_id", slide_id)
+    problems = [f"{path}, row {row}: {text}" for row in sorted(rows.problems) for text in rows.problems[row]]
+    unusable = set(rows.problems)
+    with_patient = [entry for entry in entries if entry.patient_id]
+    sound = [entry for entry in entries if entry.row not in unusable]
+    for clashing, text in (*_two_sides(with_patient), *_shared_images(sound), *_repeated_ids(sound)):
+        problems.append(f"{path}, rows {listed(entry.row for entry in clashing)}: {text}")
+        unusable.update(entry.row for entry in clashing)
+    if not entries:
+        problems.append(f"{path} lists no images. Add a row per image below the header.")
+    # One marked row speaks for the whole patient, or their other slides would be trained on.
+    sides = {entry.patient_id: entry.split for entry in entries if entry.split}
+    usable = (
+        entry if entry.split == sides.get(entry.patient_id) else replace(entry, split=sides[entry.patient_id])
+        for entry in entries
+        if entry.row not in unusable
+    )
+    return Cohort(Path(rows.folder.folder, Path(path).name), tuple(usable)), problems
+
+
+def write_manifest(path: Path, entries: Iterable[Entry]) -> None:
+    """Write entries as a CSV manifest, whose paths still hold when the study is moved."""
+    write_table(path, manifest_frame(path, entries))
+
+
+def manifest_frame(path: Path, entries: Iterable[Entry]) -> pd.DataFrame:
+    """The rows of a manifest at `path`, sorted, without optional columns that nobody uses."""
+    folder = ManifestFolder(path)
+    records = [_record(entry, folder) for entry in entries]
+    records.sort(key=lambda record: (record["patient_id"], record["slide_id"], record["image"]))
+    frame = pd.DataFrame(records or {name: [] for name in COLUMNS}, dtype=object)
+    unused = [name for name in COLUMNS if name not in _ALWAYS and all(not cell for cell in frame[name])]
+    return frame.drop(columns=unused)
+
+
+def _record(entry: Entry, folder: ManifestFolder) -> dict[str, Any]:
+    files = [folder.lasting_cell(path) for path in entry.annotations]
+    record = {
+        "patient_id": entry.patient_id,
+        "slide_id": entry.slide_id,
+        "image": folder.lasting_cell(entry.image),
+        "annotations": ";".join(files),
+        "label": entry.label,
+        "site": entry.site,
+        "mpp": entry.mpp,
+        "split": entry.split,
+        # With commas, a spreadsheet would read 100,200,300,400 as one number.
+        "region": " ".join(map(str, entry.region or ())),
+    }
+    if any(map(BETWEEN_FILES.search, files)):
+        record |= {"annotations": ""} | {f"annotations_{n}": file for n, file in enumerate(files, start=1)}
+    for name, value in entry.extra.items():
+        record.setdefault(name, folder.lasting_cell(value) if isinstance(value, Path) else value)
+    return record
+
+
+class _Rows:
     """Reads each row by itself, and notes what is wrong with it."""
 
     def __init__(self, path: Path) -> None:
@@ -134,47 +211,7 @@ class Rows:
         return None
 
 
-# Reading a manifest, and finding where its rows contradict each other.
-
-_PROBLEMS_SHOWN = 20
-
-Clash = tuple[Sequence[Entry], str]
-
-
-def read_manifest(path: Path | str) -> Cohort:
-    cohort, problems = scan_manifest(path)
-    if len(problems) > _PROBLEMS_SHOWN:
-        more = len(problems) - _PROBLEMS_SHOWN
-        problems[_PROBLEMS_SHOWN:] = [f"... and {more:,} more. `lobule check cohort={path}` lists them all."]
-    if problems:
-        raise UserError("\n".join(problems))
-    return cohort
-
-
-def scan_manifest(path: Path | str) -> tuple[Cohort, list[str]]:
-    """The rows that can be used, and every problem with the rest. Raises only if there is no such table."""
-    rows = Rows(Path(path))
-    entries = list(rows.entries())
-    for entry, slide_id in zip(entries, slide_ids(entries, rows.folder), strict=True):
-        # Nobody holds these entries yet, and copying them all would add a third to the time.
-        object.__setattr__(entry, "slide_id", slide_id)
-    problems = [f"{path}, row {row}: {text}" for row in sorted(rows.problems) for text in rows.problems[row]]
-    unusable = set(rows.problems)
-    with_patient = [entry for entry in entries if entry.patient_id]
-    sound = [entry for entry in entries if entry.row not in unusable]
-    for clashing, text in (*_two_sides(with_patient), *_shared_images(sound), *_repeated_ids(sound)):
-        problems.append(f"{path}, rows {listed(entry.row for entry in clashing)}: {text}")
-        unusable.update(entry.row for entry in clashing)
-    if not entries:
-        problems.append(f"{path} lists no images. Add a row per image below the header.")
-    # One marked row speaks for the whole patient, or their other slides would be trained on.
-    sides = {entry.patient_id: entry.split for entry in entries if entry.split}
-    usable = (
-        entry if entry.split == sides.get(entry.patient_id) else replace(entry, split=sides[entry.patient_id])
-        for entry in entries
-        if entry.row not in unusable
-    )
-    return Cohort(Path(rows.folder.folder, Path(path).name), tuple(usable)), problems
+# Rows that contradict each other.
 
 
 def _repeats(entries: Sequence[Entry], keys: Iterable[Hashable]) -> list[list[Entry]]:
@@ -210,43 +247,3 @@ def _repeated_ids(entries: Sequence[Entry]) -> Iterator[Clash]:
             yield group, f"{group[0].image.name} is listed more than once. {remedy}"
         else:
             yield group, f"the slide_id {group[0].slide_id} is used more than once. Make it unique or blank."
-
-
-# Writing a manifest that can move with its files.
-
-_ALWAYS = ("patient_id", "image", "annotations")
-
-
-def write_manifest(path: Path, entries: Iterable[Entry]) -> None:
-    write_table(path, manifest_frame(path, entries))
-
-
-def manifest_frame(path: Path, entries: Iterable[Entry]) -> pd.DataFrame:
-    """The rows of a manifest at `path`, sorted, without optional columns that nobody uses."""
-    folder = ManifestFolder(path)
-    records = [_record(entry, folder) for entry in entries]
-    records.sort(key=lambda record: (record["patient_id"], record["slide_id"], record["image"]))
-    frame = pd.DataFrame(records or {name: [] for name in COLUMNS}, dtype=object)
-    unused = [name for name in COLUMNS if name not in _ALWAYS and all(not cell for cell in frame[name])]
-    return frame.drop(columns=unused)
-
-
-def _record(entry: Entry, folder: ManifestFolder) -> dict[str, Any]:
-    files = [folder.lasting_cell(path) for path in entry.annotations]
-    record = {
-        "patient_id": entry.patient_id,
-        "slide_id": entry.slide_id,
-        "image": folder.lasting_cell(entry.image),
-        "annotations": ";".join(files),
-        "label": entry.label,
-        "site": entry.site,
-        "mpp": entry.mpp,
-        "split": entry.split,
-        # With commas, a spreadsheet would read 100,200,300,400 as one number.
-        "region": " ".join(map(str, entry.region or ())),
-    }
-    if any(map(BETWEEN_FILES.search, files)):
-        record |= {"annotations": ""} | {f"annotations_{n}": file for n, file in enumerate(files, start=1)}
-    for name, value in entry.extra.items():
-        record.setdefault(name, folder.lasting_cell(value) if isinstance(value, Path) else value)
-    return record

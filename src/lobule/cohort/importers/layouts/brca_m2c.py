@@ -20,6 +20,7 @@ _CELL = re.compile(r"\s*(\d+(?:\.\d+)?)\s+(\d+(?:\.\d+)?)\s+([123])\s*")
 
 
 def find(request: Request) -> Found:
+    """List the images, convert their labels to tables of points, and follow the published split."""
     found, lists = Found(), {}
     for file in files_under(request.path):
         if name := _LIST.fullmatch(file.name):

@@ -1,19 +1,26 @@
 """Any folder of images, with annotation files and masks that are named after them."""
 
+import re
 from collections import Counter, defaultdict
 from pathlib import Path, PurePosixPath
 
 from lobule.annotations import ANNOTATION_SUFFIXES
 from lobule.cohort.importers.pairing import PICTURES, NamedFile, Pairing, unmarked_masks
-from lobule.cohort.importers.source import EXAMPLES, Found, PathPattern, Request, files_under
+from lobule.cohort.importers.source import Found, Request, files_under
 from lobule.cohort.manifest import Entry
 from lobule.errors import UserError, listed
 from lobule.slides import SLIDE_SUFFIXES
 
 SETTINGS = ("pattern", "annotations")
 
+EXAMPLES = "pattern='{patient}_*' reads P01 from P01_left.svs, and pattern='{patient}/**' from P01/left.svs"
+FIELDS = ("patient", "site", "label")
+
+_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*?", "*": "[^/]*?", "?": "[^/]"}
+
 
 def find(request: Request) -> Found:
+    """List the images that the pattern fits, each with the annotation files that are named after it."""
     found = Found()
     images, files = _images_and_annotations(request, found)
     fields = _fields(request, images)
@@ -55,7 +62,7 @@ def _fields(request: Request, images: list[NamedFile]) -> dict[NamedFile, dict[s
     help_text = f"Its images are {listed(images, most=3)}. For example, {EXAMPLES}."
     if not request.pattern:
         raise UserError(f"Say where the patient is in the paths under {request.path}. {help_text}")
-    pattern = PathPattern(request.pattern)
+    pattern = _PathPattern(request.pattern)
     fields = {image: field for image in images if (field := pattern.fields(image.relative, image.stem))}
     if not fields:
         raise UserError(f"The pattern {request.pattern} fits no image under {request.path}. {help_text}")
@@ -111,3 +118,50 @@ def _named(folder: Path) -> list[NamedFile]:
 def _except(files: list[NamedFile], others: list[NamedFile]) -> list[NamedFile]:
     excluded = {file.path for file in others}
     return [file for file in files if file.path not in excluded]
+
+
+class _PathPattern:
+    """The user's rule for finding the patient in a path: a template with `{patient}`, or a regular expression."""
+
+    def __init__(self, text: str) -> None:
+        self._is_template = "{patient}" in text
+        template = text.replace("\\", "/").removeprefix("./")
+        self._name_only = "/" not in template
+        try:
+            self._regex = re.compile(_translated(template), re.I) if self._is_template else re.compile(text)
+        except re.error as error:
+            raise UserError(
+                f"The pattern {text} is not valid: {error.msg}. For example, {EXAMPLES}."
+            ) from None
+        if "patient" not in self._regex.groupindex and (self._regex.groups != 1 or self._regex.groupindex):
+            raise UserError(
+                f"The pattern {text} must mark the patient with {{patient}}, or be a regular expression with "
+                f"one group or a group (?P<patient>...). For example, {EXAMPLES}."
+            )
+
+    def fields(self, relative: PurePosixPath, name: str) -> dict[str, str]:
+        """The patient, and any site and label; nothing if there is no match. `name` has no extension."""
+        if self._is_template:
+            folder = PurePosixPath() if self._name_only else relative.parent
+            match = self._regex.fullmatch(str(folder / name)) or self._regex.fullmatch(
+                str(folder / relative.name)
+            )
+        else:
+            match = self._regex.search(str(relative))
+        groups = (match.groupdict() or {"patient": match[1]}) if match else {}
+        fields = {key: value.strip() for key, value in groups.items() if value}
+        return fields if fields.get("patient") else {}
+
+
+def _translated(template: str) -> str:
+    parts, named = [], set()
+    for piece in re.findall(r"\{\w+\}|\*\*/|\*\*|.", template):
+        name = piece[1:-1] if piece.startswith("{") else ""
+        if name in named:
+            parts.append(f"(?P={name})")
+        elif name in FIELDS:
+            parts.append(f"(?P<{name}>[^/]+?)")
+            named.add(name)
+        else:
+            parts.append(_WILDCARDS.get("*" if name else piece, re.escape(piece)))
+    return "".join(parts)

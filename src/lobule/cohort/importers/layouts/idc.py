@@ -6,6 +6,7 @@ from lobule.errors import UserError
 
 
 def find(request: Request) -> Found:
+    """List the tiles, each labelled 0 or 1 by its folder."""
     tiles: dict[tuple[str, ...], Entry] = {}
     repeats = []
     for file in files_under(request.path):

@@ -8,6 +8,7 @@ MPP = 0.5
 
 
 def find(request: Request) -> Found:
+    """List the cores with their masks, taking each core as one patient."""
     found = Found()
     pictures = [file for file in files_under(request.path) if file.suffix == ".jpg"]
     masks = {file.name: file for file in pictures if file.parent.name == "masks"}

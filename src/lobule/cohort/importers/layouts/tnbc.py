@@ -8,6 +8,7 @@ MPP = 0.25
 
 
 def find(request: Request) -> Found:
+    """List the images with their masks. The number of the folder is the patient."""
     found = Found()
     pictures = [file for file in files_under(request.path) if file.suffix == ".png"]
     masks = {file for file in pictures if file.parent.name.startswith("GT_")}
