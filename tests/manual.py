@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[1]
+RELEASED_STUDY = REPOSITORY / "tests" / "adoption" / "released" / "study-0.3.0.tar.xz"
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
 
@@ -23,9 +24,9 @@ def shell_lines(text):
 
 
 def write_files(text, folder):
-    """Saves each block whose first line is a comment with a file's name."""
+    """Saves each block that starts with a comment with a file's name, after Hydra's `# @package` line if it has one."""
     for body in blocks(text, "python", "yaml"):
-        path = folder / re.match(r"# (\S+)\n", body)[1]
+        path = folder / re.match(r"(?:# @package .*\n)?# (\S+)\n", body)[1]
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(body, encoding="utf-8")
 

@@ -2,12 +2,13 @@
 
 import re
 import sys
+import tarfile
 from pathlib import Path
 from urllib.parse import unquote
 
-import numpy as np
 import pytest
 import shapely
+import yaml
 
 import lobule.analyses
 from lobule import api, read_annotations
@@ -15,8 +16,17 @@ from lobule.annotations import readers
 from lobule.cli.main import main
 from lobule.cohort.importers import layouts
 from lobule.slides import write_pyramid
-from tests.cohorts import read_csv, write_cohort, write_outlines
-from tests.manual import FENCED, REPOSITORY, blocks, lobule_arguments, section, shell_lines, write_files
+from tests.cohorts import discs, read_csv, write_cohort, write_outlines
+from tests.manual import (
+    FENCED,
+    RELEASED_STUDY,
+    REPOSITORY,
+    blocks,
+    lobule_arguments,
+    section,
+    shell_lines,
+    write_files,
+)
 
 PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/**/*.md")])
 PLACEHOLDER = re.compile(r"\b(NAME|N)\b|\.\.\.|=( |$)")
@@ -41,8 +51,8 @@ def anchors(page):
 def test_every_command_is_accepted(study, capsys):
     found = {tuple(arguments): page for page in PAGES for arguments in commands(page)}
     assert len(found) > 60
-    Path("conf/model").mkdir(parents=True)
-    Path("conf/model/plain.yaml").write_text(*blocks(section("extending.md", "A network"), "yaml"))
+    write_files(section("extending.md", "A network"), study)
+    write_files(section("configuration.md", "Your study's own files"), study)
     refused = []
     for arguments, page in found.items():
         # A file that an earlier command would have written.
@@ -110,14 +120,33 @@ def test_an_analysis_is_added_as_the_manual_says(study, extend):
     assert patients["area_um2"].astype(float).tolist() == [50, 100]
 
 
-def test_the_python_example_runs_as_written(study):
+def test_an_experiment_is_saved_as_the_manual_says(study, capsys):
+    write_files(section("configuration.md", "Your study's own files"), study)
+    assert main(["train", "experiment=wide", "cohort=cohort.csv", "steps=7", "--cfg", "job"]) == 0
+    settings = yaml.safe_load(capsys.readouterr().out)
+    assert (settings["model"]["name"], settings["model"]["network"]["width"]) == ("unet", 32)
+    assert (settings["optimizer"], settings["steps"]) == ("muon", 7)
+
+
+def test_the_python_examples_run_as_written(study):
+    with tarfile.open(RELEASED_STUDY) as archive:
+        tabular = [each for each in archive if each.name.startswith(("runs/forest", "data/features.csv"))]
+        archive.extractall(study, tabular, filter="data")
     Path("conf").mkdir()
     Path("conf/config.yaml").write_text("{folds: 2, steps: 1, patch: 64, batch_size: 2, only_fold: 0}")
     write_cohort(study / "data" / "dcis", 2, annotations=lambda n: f"{n}.geojson")
     for n in range(2):
         write_outlines(study / f"data/dcis/{n}.geojson", [("duct", shapely.box(0, 0, 20, 20))])
-    write_pyramid(Path("new.svs"), np.full((64, 64, 3), 200, np.uint8), 0.5)
-    (code,), names = blocks(section("your-cohort.md", "From Python"), "python"), {}
-    exec(code, names)
+    write_pyramid(Path("new.svs"), discs(9, side=128)[0], 0.5)
+    names = {}
+    for code in blocks((REPOSITORY / "docs" / "python.md").read_text(encoding="utf-8"), "python"):
+        exec(code, names)
+    assert read_csv(names["predictions"])["annotations"].tolist() == ["new.geojson"]
+    assert names["patch"].shape == (512, 512, 3)
+    assert names["tissue"].mask.any()
+    assert names["annotations"].unreviewed_predictions == len(names["annotations"].shapes)
     assert names["scores"].shape == (512, 512, 2)
     assert names["model"].scores(names["pixels"][:50, :70]).shape == (50, 70, 2)
+    assert {"label", "geometry"} <= set(names["shapes"])
+    assert set(names["rows"]) == {"predicted", "p_high", "p_low"}
+    assert names["outcomes"] == {0: 0, 1: 1, 2: 4, 3: 9}

@@ -23,8 +23,8 @@ from lobule import UserError, api
 from lobule.data.store import PatientTiles
 from lobule.slides import open_raster
 from tests.cohorts import discs, read_csv
+from tests.manual import RELEASED_STUDY
 
-ARCHIVE = Path(__file__).parent / "released" / "study-0.3.0.tar.xz"
 COHORT = "data/cohort.csv"
 QUICK = ("model=nuclei_cnn", "model.network.width=4", "folds=2", "patch=64", "batch_size=2", "scale=0.5")
 FOREST = ("model=involution_forest", "model.network.n_estimators=3", "table=data/features.csv", "target=risk")
@@ -34,7 +34,7 @@ FOREST = ("model=involution_forest", "model.network.n_estimators=3", "table=data
 def released(tmp_path_factory):
     """The study as it was written, which no test changes."""
     folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(ARCHIVE) as archive:
+    with tarfile.open(RELEASED_STUDY) as archive:
         archive.extractall(folder, filter="data")
     return folder
 
