@@ -151,3 +151,13 @@ def test_the_runs_of_a_sweep_are_told_apart_and_fail_alone(capfd):
     with pytest.raises(UserError, match="Job 1: no"):
         run_together({1: refuse, 2: partial(print, "one\ntwo")})
     assert capfd.readouterr().out == "[2] one\n[2] two\n"
+
+
+def test_a_librarys_pool_would_lose_every_fold_with_the_one_that_is_killed():
+    """Why `run_locally` is our own. If this test ever fails, loky can take its place."""
+    from joblib.externals import loky
+
+    with loky.ProcessPoolExecutor(2) as pool:
+        healthy = pool.submit(time.sleep, 60)
+        pool.submit(os._exit, 9)
+        assert isinstance(healthy.exception(), loky.BrokenProcessPool)

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from lobule.training.optimizers import Muon
 
 from lobule import UserError
 from lobule.networks import build_network
 from lobule.report.methods import network_options
+from lobule.training.optimizers import Muon
 
 UNET = {"_target_": "lobule.networks.encoder_unet.EncoderUNet", "width": 8, "detail": True}
 MEMBERS = {"first": UNET | {"encoder": "test_resnet"}, "second": UNET | {"encoder": "test_convnext"}}

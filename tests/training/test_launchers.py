@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -267,3 +268,16 @@ def test_passwords_are_hidden(text, expected):
 
 def test_a_piece_of_a_password_quoted_as_a_host_is_hidden():
     assert redacted('no host "tail@db"', "postgresql://ann:head@Tail@db/x") == 'no host "***@db"'
+
+
+def test_lightnings_own_launcher_would_run_the_whole_command_again_in_each_rank(monkeypatch):
+    """Why `train_in_ranks` starts the ranks itself: one fold of a command is what they must share."""
+    from pytorch_lightning.plugins.environments import LightningEnvironment
+    from pytorch_lightning.strategies.launchers import subprocess_script
+
+    commands = []
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(sys, "argv", ["train.py", "folds=5"])
+    monkeypatch.setattr(subprocess_script.subprocess, "Popen", lambda command, **_: commands.append(command))
+    subprocess_script._SubprocessScriptLauncher(LightningEnvironment(), 2, 1)._call_children_scripts()
+    assert [command[-1] for command in commands] == ["folds=5"]

@@ -9,8 +9,8 @@ from pathlib import Path
 import pandas as pd
 
 from lobule.annotations import ClassMap
-from lobule.cohort import cases as probabilities
 from lobule.cohort.alignment import measure_alignment
+from lobule.cohort.cases import COLUMN as PROBABILITIES
 from lobule.cohort.cases import Case
 from lobule.cohort.checks import (
     STRAY_SHARE,
@@ -28,18 +28,13 @@ from lobule.cohort.patients import read_patients
 from lobule.cohort.plausibility import Measured, misplacement_problems
 from lobule.cohort.splits import sealed_patients
 from lobule.commands.evaluate_run import classes_for, predict_unseen, settings_for, shared_id_warnings
-from lobule.commands.evaluation_results import evaluation_folder, log_test_scoring
+from lobule.commands.evaluation_results import evaluation_folder, write_evaluation
 from lobule.commands.inputs import chosen_manifest
-from lobule.commands.metrics_table import print_metrics
-from lobule.console import say
 from lobule.errors import UserError, listed
-from lobule.evaluation import Counts, Tallies, estimate
-from lobule.evaluation.estimates import by_patient, write_metrics
+from lobule.evaluation import Counts, Tallies
 from lobule.inference.runs import open_run
 from lobule.jobs.running import process_map
-from lobule.outputs import writing_results
-from lobule.report.document import Section, write_document
-from lobule.report.scores import score_sections, score_sentence
+from lobule.report.results import Results
 from lobule.report.sections import MOST_LEVELS, groups_of, patient_variables
 from lobule.settings import EvaluateSettings, Side
 from lobule.study import study_root
@@ -48,56 +43,9 @@ from lobule.tasks.base import PatchTask, Scoring
 from lobule.tasks.labelling import find_classes
 from lobule.training.preparation import content_problems, labelled_for, survey
 
-# Which prediction belongs to which row of a cohort.
-
-
-def paired_rows(
-    eligible: list[Entry], cohort: Cohort, predictions: Cohort, kind: str, side: str
-) -> list[tuple[Entry, Entry]]:
-    """Each true row beside the same row with the predicted files. A patient is scored whole or not at all."""
-
-    def key(entry: Entry) -> tuple[str, str]:
-        return match_key(entry.patient_id), match_key(entry.slide_id)
-
-    known = set(map(key, cohort.entries))
-    if strangers := [entry.row for entry in predictions.entries if key(entry) not in known]:
-        raise UserError(
-            f"{predictions.path}, row {listed(strangers)}: {cohort.path} has no such patient_id and slide_id. "
-            "Make them agree."
-        )
-    rows = {key(entry): entry for entry in predictions.entries if entry.has_labels(kind)}
-    patients = {key(entry)[0] for entry in predictions.entries}
-    eligible = [entry for entry in eligible if key(entry)[0] in patients]
-    if missing := [entry.slide_id for entry in eligible if key(entry) not in rows]:
-        raise UserError(
-            f"{predictions.path} has no prediction for slide {listed(missing)}. "
-            "Where nothing was found, list a file with no shapes."
-        )
-    if not eligible:
-        raise UserError(
-            f"{predictions.path} has none of the annotated {side} patients of {cohort.path}. "
-            "Test patients need split=test."
-        )
-    with_maps = all(rows[key(entry)].extra.get(probabilities.COLUMN) for entry in eligible)
-    pairs = []
-    for entry in eligible:
-        row = rows[key(entry)]
-        scores = predictions.resolve(str(row.extra[probabilities.COLUMN])) if with_maps else ""
-        extra: dict = {
-            **row.extra,
-            "model": row.extra.get("model") or row.extra.get("fold", ""),
-            probabilities.COLUMN: scores,
-        }
-        pairs.append(
-            (entry, replace(entry, annotations=row.annotations, label=row.label, row=row.row, extra=extra))
-        )
-    return pairs
-
-
-# `lobule evaluate`: a run's or any tool's predictions, scored by the code that scores cross-validation.
-
 
 def run(settings: EvaluateSettings) -> Path:
+    """Score a run on unseen patients, or any tool's predictions, and return the folder of the results."""
     if bool(settings.run) == bool(settings.predictions):
         raise UserError("Give either run=DIR or predictions=FILE. --help shows an example.")
     if settings.run and any(Path(settings.run).glob("models/*/tabular.json")):
@@ -126,30 +74,17 @@ def run(settings: EvaluateSettings) -> Path:
         _require_subgroups(clinical, eligible, inventory, settings)
 
     manifest = predict_unseen(saved, inventory, eligible, settings, out / "predictions") if saved else source
-    pairs = paired_rows(eligible, inventory.cohort, read_manifest(manifest), kind, settings.split.value)
+    pairs = _paired_rows(eligible, inventory.cohort, read_manifest(manifest), kind, settings.split.value)
     tallies = _tallies(pairs, inventory, task, class_map, settings, manifest)
-    scorer, scored = task.scorer(class_map), len(set(tallies.patients))
-    metrics = estimate(tallies, scorer)
-    sections = score_sections(tallies, scorer, task, class_map.names, inventory.cohort, clinical)
-    sections.append(Section("Patients", tables={"patients": by_patient(tallies, scorer)}))
-    title = f"{scored} of {len({entry.patient_id for entry in eligible})} {settings.split.value} patients"
-    warnings = []
-    if settings.split == Side.test:
-        warnings = [log_test_scoring(inventory, source)]
-    elif saved:
-        title, warnings = f"{scored} external patients", shared_id_warnings(saved, eligible)
-    warnings += truth_warnings
-    for warning in warnings:
-        say(warning, style="yellow")
-    summary = (
-        f"{score_sentence(tallies, metrics, task.headline)} The truth is in {inventory.cohort.path.name}."
-    )
-    with writing_results(out, "evaluate") as staged:
-        write_document(staged, f"{source.name} on {title}", inventory.synthetic, summary, sections, warnings)
-        write_metrics(staged / "metrics.json", metrics)
-    print_metrics(title, inventory.synthetic, task.headline, class_map.names, metrics)
-    say(f"Results  {out} (open report.html)")
-    return out
+    results = Results(inventory, tallies, task.scorer(class_map), task.headline, class_map.names, clinical)
+    scored = set(tallies.patients.tolist())
+    who = f"{len(scored)} of {len({entry.patient_id for entry in eligible})} {settings.split.value} patients"
+    if saved and settings.split != Side.test:
+        who, truth_warnings = (
+            f"{len(scored)} external patients",
+            shared_id_warnings(saved, eligible) + truth_warnings,
+        )
+    return write_evaluation(settings, out, source, results, who, inventory.cohort.path, truth_warnings)
 
 
 def _eligible(inventory: Inventory, kind: str, settings: EvaluateSettings) -> list[Entry]:
@@ -238,3 +173,46 @@ def _tallies(
     rows = [row for _, measured in parts for row in measured]
     refuse_errors(misplacement_problems(source, rows, class_map, reading.masks))
     return Tallies.joined([tallies for tallies, _ in parts])
+
+
+def _paired_rows(
+    eligible: list[Entry], cohort: Cohort, predictions: Cohort, kind: str, side: str
+) -> list[tuple[Entry, Entry]]:
+    """Each true row beside the same row with the predicted files. A patient is scored whole or not at all."""
+
+    def key(entry: Entry) -> tuple[str, str]:
+        return match_key(entry.patient_id), match_key(entry.slide_id)
+
+    known = set(map(key, cohort.entries))
+    if strangers := [entry.row for entry in predictions.entries if key(entry) not in known]:
+        raise UserError(
+            f"{predictions.path}, row {listed(strangers)}: {cohort.path} has no such patient_id and slide_id. "
+            "Make them agree."
+        )
+    rows = {key(entry): entry for entry in predictions.entries if entry.has_labels(kind)}
+    patients = {key(entry)[0] for entry in predictions.entries}
+    eligible = [entry for entry in eligible if key(entry)[0] in patients]
+    if missing := [entry.slide_id for entry in eligible if key(entry) not in rows]:
+        raise UserError(
+            f"{predictions.path} has no prediction for slide {listed(missing)}. "
+            "Where nothing was found, list a file with no shapes."
+        )
+    if not eligible:
+        raise UserError(
+            f"{predictions.path} has none of the annotated {side} patients of {cohort.path}. "
+            "Test patients need split=test."
+        )
+    with_maps = all(rows[key(entry)].extra.get(PROBABILITIES) for entry in eligible)
+    pairs = []
+    for entry in eligible:
+        row = rows[key(entry)]
+        scores = predictions.resolve(str(row.extra[PROBABILITIES])) if with_maps else ""
+        extra: dict = {
+            **row.extra,
+            "model": row.extra.get("model") or row.extra.get("fold", ""),
+            PROBABILITIES: scores,
+        }
+        pairs.append(
+            (entry, replace(entry, annotations=row.annotations, label=row.label, row=row.row, extra=extra))
+        )
+    return pairs

@@ -29,6 +29,7 @@ OF_THE_COHORT = (
 
 
 def settings_for(run: SavedRun, settings: EvaluateSettings) -> EvaluateSettings:
+    """The settings with the run's task and, for its own test patients, the way that its cohort was read."""
     plan, trained = run.card.plan, _config(run)
     settings = replace(settings, task=plan.task, labels=LabelKind(run.card.task.label_kind), icc=run.card.icc)
     own = trained.get("cohort") and recorded_path(trained["cohort"])

@@ -10,19 +10,14 @@ from lobule.annotations import ClassMap
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.patients import read_patients
 from lobule.cohort.splits import sealed_patients
-from lobule.commands.evaluation_results import evaluation_folder, log_test_scoring
-from lobule.commands.metrics_table import print_metrics
+from lobule.commands.evaluation_results import evaluation_folder, write_evaluation
 from lobule.console import say
 from lobule.errors import UserError, listed
-from lobule.evaluation import estimate
-from lobule.evaluation.estimates import by_patient, write_metrics
 from lobule.inference.runs import FINAL, History, ask_if_same, find_exposure, read_held_out, training_side
-from lobule.outputs import writing_results
-from lobule.report.document import Section, write_document
-from lobule.report.scores import score_sections, score_sentence
+from lobule.report.results import Results
 from lobule.settings import EvaluateSettings, Side
 from lobule.study import recorded_path, study_root
-from lobule.tables import Table, write_table
+from lobule.tables import Table
 from lobule.tabular.model import CARD, TabularModel, load_tabular, predict_together
 from lobule.training.run_folder import CONFIG
 from lobule.training.tabular_data import (
@@ -36,6 +31,7 @@ from lobule.training.tabular_data import (
 
 
 def run(settings: EvaluateSettings) -> Path:
+    """Score a tabular run's models on a table of unseen patients, and return the folder of the results."""
     folder = Path(str(settings.run))
     saved = [card.parent for card in sorted(folder.glob(f"models/[!.]*/{CARD}"))]
     models = [load_tabular(path) for path in [path for path in saved if path.name == FINAL] or saved]
@@ -64,25 +60,11 @@ def run(settings: EvaluateSettings) -> Path:
         patient_id=patients
     )
     rows, tallies = scoring.score(FINAL, ids, true, predict_together(models, values))
-    metrics = estimate(tallies, scoring.scorer)
-
-    out = evaluation_folder(settings, "tabular", folder)
     clinical = read_patients(settings.patients, settings.patient_column) if settings.patients else None
-    sections = score_sections(tallies, scoring.scorer, scoring, card.classes, inventory.cohort, clinical)
-    sections.append(Section("Patients", tables={"patients": by_patient(tallies, scoring.scorer)}))
-    on_test = settings.split == Side.test
-    warnings = [log_test_scoring(inventory, folder)] if on_test else []
-    for warning in warnings:
-        say(warning, style="yellow")
-    title = f"{folder.name} on {'test' if on_test else 'external'} patients of {table.path.name}"
-    summary = score_sentence(tallies, metrics, scoring.headline)
-    with writing_results(out, "evaluate") as staged:
-        write_table(staged / "predictions.csv", rows)
-        write_document(staged, title, inventory.synthetic, summary, sections, warnings)
-        write_metrics(staged / "metrics.json", metrics)
-    print_metrics(title, inventory.synthetic, scoring.headline, card.classes, metrics)
-    say(f"Results  {out} (open report.html)")
-    return out
+    results = Results(inventory, tallies, scoring.scorer, scoring.headline, card.classes, clinical)
+    who = f"{'test' if settings.split == Side.test else 'external'} patients of {table.path.name}"
+    out = evaluation_folder(settings, "tabular", folder)
+    return write_evaluation(settings, out, folder, results, who, table.path, predictions=rows)
 
 
 def _with_runs_own(folder: Path, settings: EvaluateSettings) -> EvaluateSettings:

@@ -18,13 +18,13 @@ from lobule.evaluation.estimates import is_better_lower, values_by
 from lobule.evaluation.tallies import Scorer, Tallies, Truths
 from lobule.files import digest
 
-# Which runs are set against which, and on which patients.
-
 LONGEST_NAME = 40
 
 
 @dataclass(frozen=True)
 class ScoredRun:
+    """A finished run, as far as a comparison needs it."""
+
     name: str
     source: str
     """As the user gave it."""
@@ -113,10 +113,12 @@ def pairs_of(runs: Sequence[ScoredRun]) -> list[tuple[Contender, Contender]]:
 
 
 def recipe_of(run: ScoredRun) -> str:
+    """A fingerprint of a run's settings and data, without its seed."""
     return digest(run.settings | {"seed": None})
 
 
 def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The keys whose values are not the same in all these settings."""
     keys = dict.fromkeys(key for each in settings for key in each)
     return [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
 

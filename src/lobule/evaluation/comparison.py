@@ -19,8 +19,6 @@ from lobule.evaluation.estimates import (
 )
 from lobule.evaluation.tallies import Counts, Scorer, Tallies
 
-# Two-sided p-values from swapping patients between two models' results.
-
 # Up to 14 patients that is every way of swapping them, and the test is exact.
 SWAPS, SWAPS_AT_ONCE = 2**13, 2**9
 
@@ -28,6 +26,7 @@ SWAPS, SWAPS_AT_ONCE = 2**13, 2**9
 def permutation_p(
     first: Tallies, second: Tallies, scorer: Scorer, changes: Mapping[str, Jackknife]
 ) -> dict[str, float]:
+    """Each metric's two-sided p-value, from swapping patients between two models' results."""
     swapped = _pooled_changes(_by_patient(first), _by_patient(second), scorer)
     return {
         name: _share_as_large(swapped[name] if name in swapped else _flipped(changes[name]))
@@ -87,7 +86,7 @@ LEVEL = 0.05
 
 
 class Difference(NamedTuple):
-    """`change` is the second less the first. NaN marks what is undefined."""
+    """A metric for two models, and `change`, the second less the first. NaN marks what is undefined."""
 
     first: float
     second: float
@@ -96,7 +95,10 @@ class Difference(NamedTuple):
 
 
 def compare_models(first: Tallies, second: Tallies, scorer: Scorer) -> dict[str, Difference]:
-    """Of the same patients. This says whether the two would differ on new patients, not if trained again."""
+    """The differences between two fitted models on the same patients.
+
+    They say whether the two would differ on new patients, not whether they would if trained again.
+    """
     before, after = jackknife(first, scorer), jackknife(second, scorer)
     changes = {name: _less(after[name], before[name]) for name in before}
     p = permutation_p(first, second, scorer, changes)
@@ -114,7 +116,7 @@ def compare_models(first: Tallies, second: Tallies, scorer: Scorer) -> dict[str,
 def compare_recipes(
     first: Sequence[Tallies], second: Sequence[Tallies], scorer: Scorer
 ) -> dict[str, Difference]:
-    """Each side has one `Tallies` for each seed, all of the same patients."""
+    """The differences between two recipes. Each side has one `Tallies` for each seed, all of the same patients."""
     before, after = ([jackknife(tallies, scorer) for tallies in side] for side in (first, second))
     return {
         name: _between_recipes(name, [seed[name] for seed in before], [seed[name] for seed in after])
@@ -123,7 +125,7 @@ def compare_recipes(
 
 
 def holm(p: np.ndarray) -> np.ndarray:
-    """An undefined p-value stays so, and is not counted as a test."""
+    """Holm's correction for several tests. An undefined p-value stays so, and is not counted as a test."""
     order = np.argsort(p)[: np.isfinite(p).sum()]
     adjusted = np.full(len(p), np.nan)
     adjusted[order] = np.maximum.accumulate(p[order] * np.arange(len(order), 0, -1)).clip(max=1)

@@ -13,8 +13,6 @@ from lobule.evaluation.metrics import ratio
 from lobule.evaluation.tallies import Counts, Metrics, Scorer, Tallies
 from lobule.files import write_json
 
-# Pooled values, and 95% intervals from a jackknife over patients with Student's t.
-
 CONFIDENCE = 0.95
 # By the start of a metric's name. All others are shares.
 RANGES = {"kappa": (-1.0, 1.0), "count_error": (0.0, math.inf)}
@@ -24,7 +22,7 @@ ROUNDING = 1e-12
 
 
 class Estimate(NamedTuple):
-    """None marks what is undefined."""
+    """A metric's value with its 95% interval. None marks what is undefined."""
 
     value: float | None
     low: float | None
@@ -61,6 +59,7 @@ class Jackknife(NamedTuple):
 
 
 def estimate(tallies: Tallies, scorer: Scorer) -> dict[str, Estimate]:
+    """Each of a scorer's metrics over all the patients, with its 95% interval."""
     return {
         name: interval(each.value, each.variance, each.freedom, metric_range(name))
         for name, each in jackknife(tallies, scorer).items()
@@ -68,7 +67,7 @@ def estimate(tallies: Tallies, scorer: Scorer) -> dict[str, Estimate]:
 
 
 def jackknife(tallies: Tallies, scorer: Scorer) -> dict[str, Jackknife]:
-    """Patients are in the order of `np.unique`."""
+    """Each metric with every patient left out in turn, in the order of `np.unique`."""
     patients, patient_of_row = np.unique(tallies.patients, return_inverse=True)
     everyone = values_by(tallies, scorer, np.zeros(len(patient_of_row), int))
     without = _without_each_patient(tallies, scorer, patient_of_row, len(patients))
@@ -76,6 +75,7 @@ def jackknife(tallies: Tallies, scorer: Scorer) -> dict[str, Jackknife]:
 
 
 def interval(value: float, variance: float, freedom: float, bounds: tuple[float, float]) -> Estimate:
+    """A value with Student's interval round it, cut to `bounds`."""
     if math.isnan(value):
         return Estimate(None, None, None)
     if math.isnan(variance):
@@ -85,10 +85,12 @@ def interval(value: float, variance: float, freedom: float, bounds: tuple[float,
 
 
 def metric_range(name: str) -> tuple[float, float]:
+    """The lowest and the highest value that a metric can take."""
     return next((span for prefix, span in RANGES.items() if name.startswith(prefix)), (0.0, 1.0))
 
 
 def is_better_lower(name: str) -> bool:
+    """Whether a metric counts errors."""
     return name.startswith(LOWER_IS_BETTER)
 
 
@@ -125,6 +127,7 @@ def _without_each_patient(tallies: Tallies, scorer: Scorer, patient_of_row: np.n
 
 
 def summed(counts: Counts, group_of_row: np.ndarray) -> Counts:
+    """The counts of each group of rows, added up. Groups are numbered from 0."""
     rows = len(group_of_row)
     membership = sparse.csr_array((np.ones(rows), (group_of_row, np.arange(rows))))
     return {
@@ -134,6 +137,7 @@ def summed(counts: Counts, group_of_row: np.ndarray) -> Counts:
 
 
 def less(total: np.ndarray, part: np.ndarray) -> np.ndarray:
+    """`total - part`, with what is only rounding set to zero."""
     rest = total - part
     return np.where(rest > total * ROUNDING, rest, 0.0)
 
@@ -146,24 +150,24 @@ def _value_and_count(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def write_metrics(path: Path, metrics: dict[str, Estimate]) -> None:
+    """Write metrics.json."""
     write_json(path, {name: metric._asdict() for name, metric in metrics.items()})
 
 
 def fold_table(by_fold: dict[str, dict[str, Estimate]]) -> pd.DataFrame:
+    """A row for each fold and metric."""
     rows = [(fold, name, *metric) for fold, each in by_fold.items() for name, metric in each.items()]
     return pd.DataFrame(rows, columns=["fold", "metric", *Estimate._fields])
 
 
 def by_patient(tallies: Tallies, scorer: Scorer) -> pd.DataFrame:
+    """A row for each patient, with their fold and every metric."""
     table = pd.DataFrame(
         {"patient_id": np.unique(tallies.patients), **values_by(tallies, scorer, tallies.patients)}
     )
     folds = pd.Series(tallies.folds).groupby(tallies.patients).agg(" ".join)
     table.insert(1, "fold", table["patient_id"].map(folds))
     return table
-
-
-# Estimates as single numbers, for MLflow.
 
 
 def flat_metrics(metrics: dict[str, Estimate]) -> dict[str, float | None]:

@@ -18,6 +18,7 @@ from lobule.evaluation.tallies import Metrics
 
 
 def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+    """The quotient, which is undefined (NaN) where the denominator is zero."""
     shape = np.broadcast_shapes(np.shape(numerator), np.shape(denominator))
     return np.divide(numerator, denominator, out=np.full(shape, np.nan), where=denominator > 0)
 
@@ -188,6 +189,7 @@ def match_lesions(drawn: pd.DataFrame, predicted: pd.DataFrame) -> pd.DataFrame:
 
 
 def read_percentile(given: object) -> float:
+    """The percentile in a manifest's cell, or the preset if that is empty."""
     text = str(PRESET_PERCENTILE if given in (None, "") else given)
     percentile = float(pd.to_numeric(text.replace(",", "."), errors="coerce"))
     if not 0 <= percentile <= 100:

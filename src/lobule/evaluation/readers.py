@@ -14,6 +14,7 @@ WEIGHTINGS = {"kappa": 0, "kappa_linear": 1, "kappa_quadratic": 2}
 
 
 def votes(reads: np.ndarray, labels: int) -> np.ndarray:
+    """How many readers gave each label to each case."""
     return (reads[..., None] == np.arange(labels)).sum(axis=-2)
 
 

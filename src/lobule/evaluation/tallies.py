@@ -10,8 +10,6 @@ import numpy as np
 from lobule.errors import refuse_newer
 from lobule.files import atomic_write, write_json
 
-# Each patient, reduced to counts that add up.
-
 FORMAT_VERSION = 1
 
 Counts = dict[str, np.ndarray]
@@ -85,13 +83,13 @@ class Tallies:
         return cls(arrays.pop("patients"), arrays.pop("folds"), arrays)
 
 
-# What a run's patients were scored against, so that two runs are paired only where that is the same.
-
 TRUTH_FILE, TALLIES_FILE = "truth.json", "tallies.npz"
 
 
 @dataclass(frozen=True)
 class Truths:
+    """What a run's patients were scored against, so that two runs are paired only where that is the same."""
+
     patients: dict[str, str]
     """A fingerprint of each scored patient's annotations or labels."""
     tuned_on: int = 0

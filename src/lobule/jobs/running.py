@@ -16,12 +16,10 @@ from lobule.console import progress_bar
 from lobule.errors import UserError
 from lobule.jobs.shares import gpu_groups, limited_threads, settled
 from lobule.jobs.slurm import run_on_slurm
-from lobule.jobs.worker import JobLost, Worker, attempt
+from lobule.jobs.worker import JobLost, Worker, attempt, starts_quickly
 from lobule.settings import Device, Launcher
 from lobule.settings.training import LauncherName
 from lobule.threads import usable_cores
-
-# Calls in several processes on this machine.
 
 WAIT_SECONDS, CLEAN_UP_SECONDS = 1, 10
 
@@ -29,6 +27,11 @@ WAIT_SECONDS, CLEAN_UP_SECONDS = 1, 10
 def run_locally(
     calls: Sequence[Callable[[], Any]], launcher: Launcher, device: Device, on_wait: Callable[[], None]
 ) -> Generator[tuple[int, Any], None, None]:
+    """Make the calls in `launcher.jobs` worker processes, and yield each index with its outcome, as they end.
+
+    The pools of loky and concurrent.futures fail every call when one worker is killed, as for want of memory,
+    and can't give each worker a GPU of its own.
+    """
     gpus = gpu_groups(device, launcher.devices)
     waiting = deque(enumerate(calls))
     workers: dict[int, Worker] = {}
@@ -58,9 +61,6 @@ def run_locally(
             worker.ask_to_stop()
         for worker in workers.values():
             worker.stop(CLEAN_UP_SECONDS)
-
-
-# The one way in to every launcher.
 
 
 def run_calls(
@@ -102,6 +102,8 @@ Result = TypeVar("Result")
 
 # The first items pay for imports, and say little about the rest.
 TRIAL_SECONDS, WORTHWHILE_SECONDS, SHARE_SECONDS = 2, 6, 1
+# A forked worker has nothing to import, and pays for itself this many times sooner.
+FORKING_ADVANTAGE = 4
 # This may be a cluster's login node, and its disk is the next limit anyway.
 MOST_JOBS = 8
 
@@ -110,12 +112,13 @@ def process_map(function: Callable[[Item], Result], items: Sequence[Item], descr
     """`map`, with a progress bar. The function, items and results must pickle, and had better be small."""
     results: list[Result] = []
     start, has_cores = time.monotonic(), usable_cores() > 1
+    haste = FORKING_ADVANTAGE if starts_quickly() else 1
     with progress_bar() as bar:
         advance = partial(bar.advance, bar.add_task(description, total=len(items)))
         for done, item in enumerate(items, 1):
             results.append(function(item))
             advance()
-            spent, left = time.monotonic() - start, len(items) - done
+            spent, left = haste * (time.monotonic() - start), len(items) - done
             if has_cores and left > 1 and spent > TRIAL_SECONDS and left * spent / done > WORTHWHILE_SECONDS:
                 size = math.ceil(SHARE_SECONDS * done / spent)
                 shares = [items[first : first + size] for first in range(done, len(items), size)]
@@ -152,7 +155,7 @@ MOST_AT_ONCE = 8
 
 
 class Numbered(io.TextIOBase):
-    """Whole lines, marked with their job."""
+    """A stream that marks each line with the number of its job."""
 
     def __init__(self, number: int, stream: TextIO) -> None:
         self.number, self.stream, self.unfinished = number, stream, ""
@@ -164,7 +167,10 @@ class Numbered(io.TextIOBase):
 
 
 def run_together(runs: Mapping[int, Callable[[], Any]]) -> None:
-    """`runs` are keyed by their number in the sweep. One that fails leaves the others to finish."""
+    """Run a sweep's commands side by side, so that their jobs are in Slurm's queue together.
+
+    `runs` are keyed by their number in the sweep. One that fails leaves the others to finish.
+    """
     calls = [partial(_run_numbered, *item) for item in runs.items()]
     launcher = Launcher(jobs=min(len(calls), MOST_AT_ONCE), threads=1)
     ended = dict(run_locally(calls, launcher, Device.cpu, lambda: None))

@@ -22,7 +22,7 @@ CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memor
 
 
 def settled(launcher: Launcher, count: int, device: Device, job_bytes: float = USUAL_JOB_BYTES) -> Launcher:
-    """With `jobs` and `threads` chosen for `count` calls. The choice doesn't depend on the machine's load."""
+    """The launcher with `jobs` and `threads` chosen for `count` calls, whatever the machine's load."""
     if launcher.name != LauncherName.local:
         return launcher
     cores, gpus = usable_cores(), gpu_groups(device, launcher.devices)
@@ -50,7 +50,7 @@ def gpu_groups(device: Device, size: int) -> list[str]:
 
 @contextmanager
 def limited_threads(count: int | None) -> Iterator[None]:
-    """In the libraries loaded so far, and by OMP_NUM_THREADS in the others."""
+    """Limit the threads of the libraries loaded so far, and by OMP_NUM_THREADS those of the others."""
     with ExitStack() as restore:
         if count:
             restore.callback(_set_variable, os.environ.get("OMP_NUM_THREADS"))

@@ -53,6 +53,7 @@ def cancel_submitted(folder: Path) -> None:
 def outcomes(
     jobs: dict[int, submitit.Job], name: str, on_wait: Callable[[], None]
 ) -> Iterator[tuple[int, Any]]:
+    """Follow Slurm jobs, and yield each one's index with its result or its exception, as they end."""
     started = checked = time.monotonic()
     left_queue: dict[int, float] = {}
     while jobs:
@@ -116,6 +117,7 @@ def run_on_slurm(
     device: Device,
     on_wait: Callable[[], None],
 ) -> Iterator[tuple[int, Any]]:
+    """Submit the calls as job arrays, and yield their outcomes. Leaving early cancels the rest."""
     name = f"lobule-{uuid.uuid4().hex[:8]}"
     if not shutil.which("squeue") or queued_jobs(name) is None:
         raise UserError("launcher=slurm, but `squeue` doesn't work here. Start on a cluster's login node.")

@@ -23,14 +23,13 @@ from lobule.console import console
 from lobule.errors import UserError
 from lobule.jobs.shares import limited_threads
 
-# Calls, and what came of them, on their way between processes.
-
 
 class JobLost(UserError):
     """The process that was making a call ended without an answer."""
 
 
 def attempt(call: Callable[[], Any]) -> Any:
+    """The call's result, or the exception that it raised."""
     try:
         return call()
     except Exception as error:
@@ -53,12 +52,17 @@ def _pickled_error(error: Exception) -> bytes:
     return cloudpickle.dumps(error if type(rebuilt) is type(error) else RuntimeError(trace))
 
 
-# A process that makes one call after another, and dies with its parent.
-
 PARENT_CHECK_SECONDS = 0.2
 
 
 class Worker:
+    """A process that makes one call after another, and dies with its parent.
+
+    Args:
+        threads: How many cores its libraries may use.
+        gpus: Its CUDA_VISIBLE_DEVICES.
+    """
+
     def __init__(self, threads: int, gpus: str | None = None) -> None:
         self.connection, theirs = multiprocessing.Pipe()
         variables = {"OMP_NUM_THREADS": str(threads)} | ({"CUDA_VISIBLE_DEVICES": gpus} if gpus else {})
@@ -85,7 +89,7 @@ class Worker:
     def call(self, call: Callable[[], Any]) -> Any:
         """Make a call and wait for it. Its exception is raised here."""
         self.begin(call)
-        # Processes forked later hold this pipe open too, so the worker's death need not close it.
+        # The worker's own children hold its pipe open too, so its death need not close that.
         while not (self.connection.poll(PARENT_CHECK_SECONDS) or self.has_ended()):
             pass
         if isinstance(outcome := self.outcome(), Exception):
@@ -154,8 +158,6 @@ def _die_with(parent: int) -> None:
         time.sleep(PARENT_CHECK_SECONDS)
     os._exit(1)
 
-
-# Work that another process does, in order, while this one carries on training.
 
 Host = TypeVar("Host")
 Result = TypeVar("Result")

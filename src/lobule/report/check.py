@@ -22,6 +22,8 @@ OTHER_COLOUR = (0, 0, 0)
 
 @dataclass(frozen=True)
 class SlidePicture:
+    """A slide's thumbnail with its shapes drawn in, and the places of the ids that the page lays over it."""
+
     url: str
     width: int
     height: int
@@ -67,6 +69,7 @@ def _draw(picture: np.ndarray, geometries: np.ndarray, colour: tuple[int, ...]) 
 def write_check_report(
     path: Path, findings: dict[str, Any], class_map: ClassMap, pictures: Mapping[str, SlidePicture]
 ) -> None:
+    """Write the page that shows a cohort's problems, counts and pictures."""
     write_page(
         path,
         "check.html",

@@ -25,11 +25,11 @@ from lobule.report.document import Section
 from lobule.report.glossary import Glossary, optimism
 from lobule.report.plots import forest
 
-# Everything that a comparison found.
-
 
 @dataclass(frozen=True)
 class Comparison:
+    """Everything that a comparison found."""
+
     runs: list[ScoredRun]
     pairs: list[tuple[Contender, Contender]]
     table: pd.DataFrame
@@ -58,6 +58,7 @@ METHODS = {
 
 
 def comparison_warnings(comparison: Comparison) -> list[str]:
+    """A warning for each run whose settings were tuned on the patients that it scores."""
     return [
         optimism(run.name, run.truths.tuned_on)
         for run in comparison.runs
@@ -66,6 +67,7 @@ def comparison_warnings(comparison: Comparison) -> list[str]:
 
 
 def comparison_summary(comparison: Comparison) -> str:
+    """The page's opening: a verdict for each pair, and how far it holds."""
     rows, kinds = comparison.main.to_dict("records"), set(comparison.table["about"])
     paragraphs = [_sentence(row, comparison.words) for row in rows[:MOST_PAIRS_TOLD]]
     paired, unpaired = comparison.patients["patient_id"].nunique(), len(comparison.left_out)
@@ -90,6 +92,7 @@ def comparison_summary(comparison: Comparison) -> str:
 
 
 def comparison_methods(comparison: Comparison) -> str:
+    """How the runs were compared, as a paper would say it."""
     kinds = set(comparison.table["about"])
     sentences = [
         "Runs were compared on the out-of-fold predictions of the patients whom all had scored.",
@@ -123,6 +126,7 @@ MOST_PATIENTS_SHOWN, MOST_PATIENTS_PICTURED = 5, 4
 
 
 def comparison_sections(comparison: Comparison) -> list[Section]:
+    """The page's tables, figures and pictures."""
     sources = ",".join(run.source for run in comparison.runs)
     command = ["lobule", "compare", f"runs=[{sources}]", f"metric={comparison.main['metric'].iloc[0]}"]
     return [

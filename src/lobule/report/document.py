@@ -35,7 +35,7 @@ def new_figure(columns: int = 1, rows: int = 1) -> tuple[Figure, Any]:
 
 
 def figure_svg(figure: Figure) -> bytes:
-    """Text stays text, which can be edited, and which the viewer draws in any alphabet."""
+    """A figure as SVG. Text stays text, which can be edited, and which the viewer draws in any alphabet."""
     _take_text_literally(figure)
     _rasterise_crowds(figure)
     drawn = io.BytesIO()
@@ -75,8 +75,6 @@ def _take_text_literally(figure: Figure) -> None:
         text.set_parse_math(False)
 
 
-# A page of sections, whose tables and figures are also written as CSV and SVG.
-
 MOST_ROWS_SHOWN, MOST_COLUMNS_SHOWN = 200, 24
 SMALL_PICTURE = 200
 FIGURES, TABLES = "figures", "tables"
@@ -84,7 +82,10 @@ FIGURES, TABLES = "figures", "tables"
 
 @dataclass
 class Section:
-    """The keys of `tables` and `figures` are their files' stems. A blank line in `text` starts a paragraph."""
+    """A titled part of a page.
+
+    The keys of `tables` and `figures` are their files' stems. A blank line in `text` starts a paragraph.
+    """
 
     title: str
     text: str = ""
@@ -106,6 +107,7 @@ def write_document(
     sections: Sequence[Section],
     warnings: Sequence[str] = (),
 ) -> None:
+    """Write report.html into `out`, with each table beside it as CSV and each figure as SVG."""
     shown = [_written(out, section) for section in sections]
     write_page(
         out / "report.html",
@@ -147,6 +149,7 @@ def _excerpt(name: str, table: pd.DataFrame) -> dict[str, Any]:
 
 
 def cell_text(value: Any) -> str:
+    """A value as a page's table shows it."""
     if pd.isna(value):
         return ""
     if isinstance(value, float):

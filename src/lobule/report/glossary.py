@@ -44,6 +44,8 @@ OF_CLASSES: dict[str, Entry] = {
 
 
 class Glossary:
+    """The titles and meanings of the metrics, for a task whose tallies have these names."""
+
     def __init__(self, tally_names: Collection[str]) -> None:
         self.classifies = "confusion" in tally_names
         self.entries = EVERYWHERE | (OF_CLASSES if self.classifies else {})
@@ -62,15 +64,17 @@ class Glossary:
 
 
 def main_metric(headline: Sequence[str], metrics: dict[str, Estimate]) -> str:
-    """The first that is defined: folds of one patient have no AUC."""
+    """The first of the headline metrics that is defined. Folds of one patient, for one, have no AUC."""
     return next((name for name in headline if metrics[name].value is not None), headline[0])
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """A number with its noun, as in `1 patient` or `2,000 patients`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def optimism(run: str, patients: int) -> str:
+    """The warning on a run whose settings were tuned on the patients that it scores."""
     return (
         f"Optimistic: the settings of {run} were tuned on {counted(patients, 'patient')} whom it also scores. "
         "Nested cross-validation or the sealed test set gives an honest figure."

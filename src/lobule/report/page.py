@@ -13,6 +13,7 @@ from lobule.files import write_text
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
+    """Fill in one of the templates, and write it."""
     environment = Environment(
         loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
@@ -20,10 +21,12 @@ def write_page(path: Path, template: str, **values: Any) -> None:
 
 
 def data_url(content: bytes, kind: str) -> str:
+    """An image file's bytes, as a URL that a page can hold."""
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
 def picture_url(pixels: np.ndarray) -> str:
+    """RGB pixels as a JPEG that a page can hold."""
     encoded = io.BytesIO()
     Image.fromarray(pixels).save(encoded, "JPEG", quality=80, subsampling=0)
     return data_url(encoded.getvalue(), "jpeg")

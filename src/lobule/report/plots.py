@@ -13,13 +13,13 @@ from lobule.evaluation.metrics import ratio
 from lobule.report.document import new_figure
 from lobule.tasks.points.scoring import FROC_THRESHOLDS, froc_curve
 
-# What the plots of a task's scores share.
-
 SIZE = (3.7, 3.5)
 MOST_CLASSES_NAMED = 10
 
 
 class Plot(NamedTuple):
+    """A figure with its numbers, and a sentence on how to read it. `name` is the stem of their files."""
+
     name: str
     explanation: str
     figure: Figure
@@ -27,7 +27,7 @@ class Plot(NamedTuple):
 
 
 def new_plot(**labels: Any) -> tuple[Figure, Any]:
-    """Three fit side by side."""
+    """A figure small enough for three to fit side by side, and its axes."""
     figure, axes = new_figure()
     figure.set_size_inches(SIZE)
     axes.set(**labels)
@@ -57,6 +57,7 @@ DARK = 0.6
 
 
 def error_plots(totals: Counts, classes: Sequence[str]) -> Iterator[Plot]:
+    """What was mistaken for what, at the model's own threshold, as far as the tallies tell."""
     if "pixels" in totals:
         names = ["background", *classes]
         yield _confusion("confusion", totals["pixels"] + totals["one_sided_pixels"], names, names, "area")
@@ -86,7 +87,7 @@ def _confusion(name: str, matrix: np.ndarray, true: Sequence[str], called: Seque
     axes.set_yticks(rows, true)
     for (row, column), share in np.ndenumerate(shares):
         if np.isfinite(share) and len(true) <= MOST_CLASSES_NAMED:
-            text = f"{share:.0%}" + f"\n{matrix[row, column]:,.0f}" * (unit == "count")
+            text = f"{share:.0%}\n{matrix[row, column]:,.0f}" if unit == "count" else f"{share:.0%}"
             axes.text(column, row, text, ha="center", va="center", color="white" if share > DARK else "black")
     table = pd.DataFrame(
         [(true[cell[0]], called[cell[1]], matrix[cell], shares[cell]) for cell in np.ndindex(matrix.shape)],
@@ -123,6 +124,7 @@ FALSE_RATES = np.linspace(0, 1, 101) ** 2
 
 
 def score_plots(tallies: Tallies, totals: Counts, classes: Sequence[str]) -> Iterator[Plot]:
+    """What other thresholds would give, and whether scores are probabilities, as far as the tallies tell."""
     if "scores" in totals and len(roc := _roc_table(tallies, classes)):
         yield _roc(roc)
     if "froc" in totals and np.isfinite(froc_curve(totals)).all():
@@ -221,13 +223,11 @@ def _calibration(table: pd.DataFrame, stated: str) -> Plot:
     )
 
 
-# Estimates and their intervals, one to a line.
-
 LONGEST_LABEL = 60
 
 
 def forest(labels: Sequence[str], estimates: pd.DataFrame, reference: float | None, measure: str) -> Figure:
-    """`estimates` has `value`, `low` and `high`. The dotted line is at `reference`."""
+    """A forest plot of `estimates`, which has `value`, `low` and `high`. The dotted line is at `reference`."""
     figure, axes = new_figure()
     figure.set_size_inches(7.5, 0.9 + 0.26 * len(labels))
     value, low, high = estimates[["value", "low", "high"]].to_numpy(float).T
@@ -241,12 +241,11 @@ def forest(labels: Sequence[str], estimates: pd.DataFrame, reference: float | No
     return figure
 
 
-# Training curves.
-
 MOST_FOLDS_NAMED = 10
 
 
 def curves_figure(curves: pd.DataFrame) -> Figure:
+    """Each fold's training loss and validation score, step by step."""
     columns = [column for column in curves if column == "loss" or column.startswith("val_")]
     figure, _ = new_figure(len(columns))
     for axes, column in zip(figure.axes, columns, strict=True):

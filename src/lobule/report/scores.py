@@ -18,6 +18,8 @@ MOST_METRICS_SHOWN, MOST_GROUPS = 4, 60
 
 
 class Scored(Protocol):
+    """Anything that names its headline metrics, such as a task."""
+
     @property
     def headline(self) -> tuple[str, ...]: ...
 
@@ -30,6 +32,7 @@ def score_sections(
     cohort: Cohort,
     clinical: pd.DataFrame | None,
 ) -> list[Section]:
+    """The headline metrics, then the plots of errors and the subgroups, where there are any."""
     metrics, words = estimate(tallies, scorer), Glossary(tallies.counts)
     sections = [_headline(metrics, task.headline, classes, words)]
     totals = {name: count.sum(axis=0) for name, count in tallies.counts.items()}
@@ -53,6 +56,7 @@ def score_sections(
 
 
 def score_sentence(tallies: Tallies, metrics: dict[str, Estimate], headline: Sequence[str]) -> str:
+    """The main result, with its interval and the number of patients, as one sentence."""
     name = main_metric(headline, metrics)
     (value, low, high), words = metrics[name], Glossary(tallies.counts)
     among = counted(len(set(tallies.patients)), "patient")
@@ -123,8 +127,9 @@ def _subgroups(
         "By site and subgroup",
         "The number of patients is in brackets, and the dotted line is everyone's result. Measurements are cut at "
         "their median. These groups are not tested: among many small ones, some stand out by chance."
-        + f" Only the first {MOST_GROUPS} are shown, which leaves out groups of {beyond}."
-        * bool(beyond),
+        + (
+            f" Only the first {MOST_GROUPS} are shown, which leaves out groups of {beyond}." if beyond else ""
+        ),
         {f"{TABLES}/subgroups": table},
         {
             "subgroups": forest(

@@ -19,7 +19,7 @@ MISSING, SITE = "not given", "site"
 
 
 def patient_variables(patients: Sequence[str], cohort: Cohort, clinical: pd.DataFrame | None) -> pd.DataFrame:
-    """Of these patients alone, so that nothing of a sealed patient shapes the page."""
+    """These patients' sites and clinical variables. Nothing of a sealed patient shapes the table."""
     keys = list(map(match_key, patients))
     table = (pd.DataFrame() if clinical is None else clinical.rename(index=match_key)).reindex(keys)
     table = table.set_axis(list(patients)).drop(columns="synthetic", errors="ignore")
@@ -52,6 +52,7 @@ def groups_of(values: pd.Series) -> Iterator[tuple[str, list[str]]]:
 
 
 def characteristics(variables: pd.DataFrame) -> pd.DataFrame:
+    """The usual first table of a paper: each variable's median and quartiles, or its groups' shares."""
     rows = []
     for name, values in variables.items():
         measured = _is_measured(values)
@@ -80,6 +81,8 @@ def _is_measured(values: pd.Series) -> bool:
 
 
 class Step(NamedTuple):
+    """A box of the patient flow diagram."""
+
     step: str
     patients: int
     images: int
@@ -93,7 +96,10 @@ def flow_section(
     scored: Collection[str],
     clinical: pd.DataFrame | None,
 ) -> Section:
-    """Outside the test set, `labelled` images have something to score against, and `unscored` only predictions."""
+    """The flow of patients from the manifest to the results, and their characteristics.
+
+    Outside the test set, `labelled` images have something to score against, and `unscored` only predictions.
+    """
     with_labels = {entry.patient_id for entry in labelled}
     only_predicted = {entry.patient_id for entry in unscored} - with_labels
     sealed_images = sum(len(cohort.patients[patient]) for patient in sealed)
@@ -160,6 +166,7 @@ EXPERIMENT = "experiment.yaml"
 
 
 def sealed_set_sentence(sealed: int, scorings: int) -> str:
+    """Whether the cohort has a test set, and how often that has been scored."""
     if not sealed and not scorings:
         return "The cohort has no sealed test set."
     history = f"had been scored {counted(scorings, 'time')}" if scorings else "had never been scored"
@@ -167,7 +174,7 @@ def sealed_set_sentence(sealed: int, scorings: int) -> str:
 
 
 def reproduction_section(record: dict[str, Any], inputs: str) -> Section:
-    """`inputs` says what the run learnt from."""
+    """The command that repeats a run, and the versions and hashes that it had. `inputs` names its data."""
     name = f"rerun_{record['fingerprint'][:8]}"
     command = "tune" if "tuning" in record else "train"
     return Section(

@@ -47,6 +47,8 @@ TRUSTED_TYPES = ("lobule.tabular.ranked.RankedClassifier", "numpy.dtype", "sklea
 
 @dataclass(frozen=True)
 class TabularCard:
+    """What a saved tabular model says of itself: its target, features, classes, and whom it has seen."""
+
     name: str
     target: str
     features: list[str]

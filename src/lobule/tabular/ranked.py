@@ -107,6 +107,8 @@ Fitted: TypeAlias = SVC | tuple[np.ndarray, np.ndarray]
 
 
 class Trial(NamedTuple):
+    """The features that one ranker chose, and a classifier's logits from them."""
+
     columns: np.ndarray
     logits: np.ndarray
 
@@ -207,6 +209,7 @@ def scaling(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def scaled(features: np.ndarray, centre: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """Standardised features, with gaps filled by the mean."""
     return np.where(np.isfinite(features), features - centre, 0) / spread
 
 

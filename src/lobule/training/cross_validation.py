@@ -29,7 +29,7 @@ from lobule.tables import write_table
 from lobule.tracking import TrackingFailed
 from lobule.tracking.secrets import redacted
 from lobule.training.learner import CURVES, HARDWARE, Learner, Progress
-from lobule.training.results import write_results
+from lobule.training.results import write_run_results
 from lobule.training.run_folder import (
     CHECKPOINTS,
     CONFIG,
@@ -80,7 +80,7 @@ def cross_validate(
                 [FoldJob(tuned[fold] if tuned else learner, fold, run) for fold in folds], launcher, follower
             )
             remove(path / CHECKPOINTS)
-            results = write_results(learner, run, tables or {})
+            results = write_run_results(learner, run, tables or {})
             follower.check(wait=True)
         except BaseException as error:
             with suppress(Exception):

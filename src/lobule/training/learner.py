@@ -13,6 +13,7 @@ from lobule.cohort.inventory import Inventory
 from lobule.cohort.splits import Fold, Split
 from lobule.errors import UserError, listed
 from lobule.evaluation import Estimate, Scorer, Tallies
+from lobule.report.results import Results
 from lobule.settings import Device, Launcher, Settings
 from lobule.training.run_folder import RunFolder
 
@@ -47,8 +48,8 @@ OnRound = Callable[[Progress], None]
 
 
 @dataclass(frozen=True)
-class RunResults:
-    """What a finished run's page is written from.
+class RunResults(Results):
+    """A finished run's out-of-fold results.
 
     Attributes:
         predictions: Each fold's table of predicted rows.
@@ -58,12 +59,9 @@ class RunResults:
     """
 
     run: RunFolder
-    tallies: Tallies
-    metrics: dict[str, Estimate]
     by_fold: dict[str, dict[str, Estimate]]
     predictions: dict[Fold, pd.DataFrame]
     experiment: str
-    clinical: pd.DataFrame | None
     tuned_on: int
     test_scorings: int
 
@@ -177,7 +175,7 @@ class Learner(ABC, Generic[Fitted]):
 
     @abstractmethod
     def write_report(self, staged: Path, results: RunResults) -> None:
-        """Write the run's page, with its tables and figures."""
+        """Describe the run in a `Page`, and pass that to `write_results`."""
 
 
 def chosen_folds(folds: Iterable[Fold], only_fold: str | None) -> list[Fold]:

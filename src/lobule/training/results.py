@@ -10,8 +10,7 @@ from lobule.cohort.identifiers import match_key
 from lobule.cohort.ledger import cohort_ledger
 from lobule.cohort.patients import read_patients
 from lobule.evaluation import Tallies, estimate
-from lobule.evaluation.estimates import write_metrics
-from lobule.evaluation.tallies import TALLIES_FILE, TRUTH_FILE, Truths
+from lobule.evaluation.tallies import TRUTH_FILE, Truths
 from lobule.files import digest, write_text
 from lobule.report.sections import EXPERIMENT
 from lobule.settings import Settings
@@ -26,7 +25,7 @@ from lobule.training.run_folder import RunFolder
 NOT_REPRODUCED = ("out", "name", "overwrite", "launcher", "device", "workers", "checkpoint_minutes")
 
 
-def write_results(learner: Learner, run: RunFolder, tables: Mapping[str, pd.DataFrame]) -> RunResults:
+def write_run_results(learner: Learner, run: RunFolder, tables: Mapping[str, pd.DataFrame]) -> RunResults:
     """Write the metrics, the joined predictions and the report of a run whose folds have all been scored."""
     settings, scorer = learner.settings, learner.scorer
     parts = {fold.name: Tallies.load(run.tallies(fold)) for fold in learner.folds}
@@ -38,7 +37,10 @@ def write_results(learner: Learner, run: RunFolder, tables: Mapping[str, pd.Data
     results = RunResults(
         run=run,
         tallies=tallies,
-        metrics=estimate(tallies, scorer),
+        inventory=learner.inventory,
+        scorer=scorer,
+        headline=learner.headline,
+        classes=learner.classes,
         by_fold={name: estimate(part, scorer) for name, part in parts.items()},
         predictions={fold: read_table(run.manifest(fold)).frame for fold in learner.folds},
         experiment=experiment_text(settings),
@@ -47,7 +49,6 @@ def write_results(learner: Learner, run: RunFolder, tables: Mapping[str, pd.Data
         test_scorings=test_scorings,
     )
     with run.output("results").staging() as staged:
-        tallies.save(staged / TALLIES_FILE)
         Truths(learner.truths(patients), results.tuned_on).save(staged / TRUTH_FILE)
         write_text(staged / EXPERIMENT, results.experiment)
         for repeat in sorted({fold.repeat for fold in learner.folds}):
@@ -58,7 +59,6 @@ def write_results(learner: Learner, run: RunFolder, tables: Mapping[str, pd.Data
         for name, table in tables.items():
             write_table(staged / name, table)
         learner.write_report(staged, results)
-        write_metrics(staged / "metrics.json", results.metrics)
     return results
 
 

@@ -11,15 +11,15 @@ import pandas as pd
 from lobule.cohort.splits import Fold
 from lobule.errors import UserError, listed
 from lobule.evaluation import Scorer, Tallies
-from lobule.evaluation.estimates import by_patient, fold_table
 from lobule.files import digest
 from lobule.inference.card import fingerprints
 from lobule.jobs import settled
 from lobule.jobs.worker import starts_quickly
-from lobule.report.document import TABLES, Section, write_document
+from lobule.report.document import TABLES, Section
 from lobule.report.glossary import optimism
 from lobule.report.methods import tabular_methods_text
-from lobule.report.scores import score_sections, score_sentence
+from lobule.report.results import Page, write_results
+from lobule.report.run import folds_section
 from lobule.report.sections import reproduction_section, sealed_set_sentence
 from lobule.settings import Device, Launcher, Settings
 from lobule.settings.training import LauncherName
@@ -112,27 +112,23 @@ class TableLearner(Learner[TabularModel]):
         }
 
     def write_report(self, staged: Path, results: RunResults) -> None:
-        data, tallies, record = self.data, results.tallies, self.record
-        methods = tabular_methods_text(self.settings, self.split, record, len(set(tallies.patients)))
+        data, record = self.data, self.record
+        methods = tabular_methods_text(self.settings, self.split, record, len(results.patients))
         sections = [
-            *score_sections(
-                tallies, self.scorer, self.scoring, data.classes, data.inventory.cohort, results.clinical
-            ),
             self._inputs_section(),
             Section("Methods", f"{methods}\n\n{record.get('tuning', '')}"),
             reproduction_section(record, "table"),
-            self._details_section(results),
+            folds_section(results, results.by_fold),
             Section("All settings", code=results.experiment, folded=True),
         ]
         sealed = len(self.split.repeats[0]) - len(self.split.development)
-        summary = (
-            f"{score_sentence(tallies, results.metrics, self.headline)} It predicts {data.target} "
-            f"({', '.join(data.classes)}) for {len(data.ids)} rows, each by a model that was not trained on its "
-            f"patient. {sealed_set_sentence(sealed, results.test_scorings)}"
+        context = (
+            f"The model predicts {data.target} ({', '.join(data.classes)}) for {len(data.ids)} rows, each by a model "
+            f"that was not trained on its patient. {sealed_set_sentence(sealed, results.test_scorings)}"
         )
         title = f"{self.settings.model.name} on {self.split.cohort_name}"
         warnings = [optimism("this run", results.tuned_on)] if results.tuned_on else []
-        write_document(staged, title, data.inventory.synthetic, summary, sections, warnings)
+        write_results(staged, results, Page(title, context, sections, warnings=warnings))
 
     def _record(self) -> dict[str, Any]:
         data, settings = self.data, self.settings
@@ -173,17 +169,3 @@ class TableLearner(Learner[TabularModel]):
         )
         flow = pd.DataFrame(self.data.flow.items(), columns=["rows", "count"])
         return Section("Rows and features", tables={f"{TABLES}/rows": flow, f"{TABLES}/features": table})
-
-    def _details_section(self, results: RunResults) -> Section:
-        folds, patients = fold_table(results.by_fold), by_patient(results.tallies, self.scorer)
-        return Section(
-            "Each fold and patient",
-            tables={"folds": folds, "patients": patients},
-            shown={
-                "folds": folds[folds["metric"].isin(self.headline)],
-                "patients": patients[["patient_id", "fold", "accuracy"]].sort_values(
-                    "accuracy", kind="stable"
-                ),
-            },
-            folded=True,
-        )

@@ -39,6 +39,8 @@ from lobule.training.preparation import warn
 
 
 class Placed(NamedTuple):
+    """A table's patients, and their places in the study's split."""
+
     inventory: Inventory
     split: Split
     patients: pd.Series
@@ -59,6 +61,7 @@ def identify_rows(
 
 
 def place_rows(table: Table, labels: pd.Series, manifest: Path | None, settings: Settings) -> Placed:
+    """Find each row's patient, and give every patient their fold."""
     inventory, patients = identify_rows(table, labels, manifest, settings)
     # The table's test patients are sealed for the whole study, so that no network trains on them either.
     marked = marked_for_testing(table, patients)
@@ -70,6 +73,7 @@ def place_rows(table: Table, labels: pd.Series, manifest: Path | None, settings:
 
 
 def marked_for_testing(table: Table, patients: pd.Series) -> set[str]:
+    """The patients whom the table itself marks as test patients."""
     return set(patients[_sides(table)[patients.index] == TEST])
 
 
@@ -124,8 +128,6 @@ def _sides(table: Table) -> pd.Series:
     return sides.mask(patients.isin(patients[sides == TEST]), TEST)
 
 
-# The metrics of a tabular model: a classifier's, and weighted kappas where the classes have an order.
-
 SCALES = (("low", "intermediate", "high"), ("none", "partial", "complete"))
 
 
@@ -141,6 +143,8 @@ def as_scale(names: Sequence[str]) -> list[str] | None:
 
 @dataclass(frozen=True)
 class TabularScoring:
+    """The metrics of a tabular model: a classifier's, and weighted kappas where the classes have an order."""
+
     classes: Sequence[str]
 
     @property
@@ -156,7 +160,7 @@ class TabularScoring:
             kappas = {name: kappa(counts["confusion"], power) for name, power in WEIGHTINGS.items()}
             return plain.pooled(counts) | kappas
 
-        return Scorer(pooled, plain.within_folds) if as_scale(self.classes) else plain
+        return replace(plain, pooled=pooled) if as_scale(self.classes) else plain
 
     def score(
         self, fold: str, ids: pd.DataFrame, labels: pd.Series, predicted: pd.DataFrame
@@ -206,6 +210,7 @@ class TabularData:
 
 
 def prepare_table(path: Path, manifest: Path | None, settings: Settings) -> TabularData:
+    """Read a table, split its patients, and choose its features. `manifest` is that of the slides it was measured on."""
     table = read_rows(path)
     target, labels = target_labels(table, settings)
     inventory, split, patients, sealed = place_rows(table, labels, manifest, settings)

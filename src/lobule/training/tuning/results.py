@@ -29,6 +29,7 @@ FEWEST_FOR_IMPORTANCE = 2
 
 
 def history_figure(search: Search, trials: Sequence[FrozenTrial]) -> Figure:
+    """Each trial's score in order, with the best so far."""
     figure, axes = new_figure()
     complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
     numbers, scores = [trial.number for trial in complete], np.array([trial.value for trial in complete])
@@ -64,6 +65,7 @@ def importances(search: Search, trials: Sequence[FrozenTrial]) -> dict[str, floa
 
 
 def importance_figure(shares: dict[str, float]) -> Figure:
+    """How much each setting mattered."""
     figure, axes = new_figure()
     axes.barh([key.removeprefix("model.network.") for key in shares], list(shares.values()), height=0.6)
     axes.set(xlabel="share of importance", xlim=(0, 1))
@@ -80,7 +82,7 @@ OPTIMISTIC = (
 
 
 def best_of(search: Search, trials: Sequence[FrozenTrial]) -> FrozenTrial:
-    """The defaults win a tie."""
+    """The complete trial with the best score. The defaults win a tie."""
     if complete := [trial for trial in trials if trial.state == TrialState.COMPLETE]:
         return max(complete, key=lambda trial: (search.sign * trial.values[0], is_defaults(trial)))
     reason = next(filter(None, map(error_of, trials)), "")
@@ -88,6 +90,7 @@ def best_of(search: Search, trials: Sequence[FrozenTrial]) -> FrozenTrial:
 
 
 def trial_line(search: Search, trial: FrozenTrial) -> str:
+    """What the terminal says of a finished trial."""
     result = {
         "complete": f"{search.metric} {trial.value or 0:.3f}",
         "pruned": f"pruned {_where(trial)}",
@@ -98,6 +101,7 @@ def trial_line(search: Search, trial: FrozenTrial) -> str:
 
 
 def verdict(search: Search, trials: Sequence[FrozenTrial]) -> str:
+    """The best trial against the defaults, in words."""
     best, defaults = best_of(search, trials), next(filter(is_defaults, trials), None)
     score = f"an optimistic {search.metric} of {_score(best).text}"
     text = f"Trial {best.number} is the best of {len(trials)}, with {score}."
@@ -109,10 +113,12 @@ def verdict(search: Search, trials: Sequence[FrozenTrial]) -> str:
 
 
 def train_command(search: Search) -> str:
+    """The command that trains with the best settings."""
     return f"lobule train {shlex.quote(f'experiment={search.folder / BEST}')}"
 
 
 def write_search_results(search: Search, trials: Sequence[FrozenTrial]) -> None:
+    """Write `best.yaml`, and the page with its tables and figures."""
     learner, best = search.learner, best_of(search, trials)
     kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(Counter(map(outcome, trials)).items()))
     summary = (
@@ -139,7 +145,7 @@ def write_search_results(search: Search, trials: Sequence[FrozenTrial]) -> None:
             "Each trial", tables={"trials": table}, shown={"trials": table.dropna(axis="columns", how="all")}
         ),
     ]
-    within = f", within the training patients of {search.within}" * bool(search.within)
+    within = f", within the training patients of {search.within}" if search.within else ""
     title = f"Tuning {learner.settings.model.name} on {learner.split.cohort_name}{within}"
     with search.turn(), search.results.staging() as staged:
         write_text(staged / BEST, _best_yaml(search, trials))
@@ -173,7 +179,7 @@ def _trials_table(search: Search, trials: Sequence[FrozenTrial]) -> pd.DataFrame
     rows = [
         {
             "trial": trial.number,
-            "outcome": outcome(trial) + " (defaults)" * is_defaults(trial),
+            "outcome": f"{outcome(trial)} (defaults)" if is_defaults(trial) else outcome(trial),
             f"optimistic_{search.metric}": trial.value if trial.state == TrialState.COMPLETE else None,
             "steps": trial.user_attrs.get("steps") or None,
             **{key: trial.params.get(key) for key in search.space},

@@ -45,11 +45,12 @@ STATUS = {"complete": "FINISHED", "pruned": "FINISHED", "failed": "FAILED", "int
 
 
 def search_tags(search: Search) -> dict[str, str]:
+    """The MLflow tags of a search and its trials."""
     return search.learner.record["tags"] | {"optimistic": "true"}
 
 
 def score_name(search: Search) -> str:
-    """Not the metric's plain name, under which it would be ranked with honest runs."""
+    """The name of a search's score in MLflow. Under the plain name it would be ranked with honest runs."""
     return f"optimistic_{search.metric}"
 
 
@@ -103,7 +104,7 @@ WEIGHTS_KEYS = ("model.network.encoder", "model.network.weights")
 
 
 def run_search(search: Search) -> list[FrozenTrial]:
-    """Returns the finished trials, of which at least one is complete."""
+    """Run trials until the budget is spent, and return the finished ones, of which at least one is complete."""
     learner = search.learner
     search.claim_folder()
     study, tracker = search.open(), Tracker(tracking_root(), learner.split.cohort_name)
@@ -114,7 +115,8 @@ def run_search(search: Search) -> list[FrozenTrial]:
             shown = {trial.number for trial in study.trials if trial.state.is_finished()}
         space = {key: str(span) for key, span in search.space.items()}
         parent.log_params(flattened(plain(learner.settings) | {"search": space, "metric": search.metric}))
-        say(f"Search   {search.name}" + f", with {len(shown)} trials from earlier" * bool(shown))
+        earlier = f", with {len(shown)} trials from earlier" if shown else ""
+        say(f"Search   {search.name}{earlier}")
         tracking = TrialTracking(search, tracker, parent)
 
         def look() -> tuple[int, int, int]:
@@ -212,7 +214,7 @@ def _send(
 
 
 def inner_folds(learner: Learner, outer: Fold) -> list[Fold]:
-    """Sites and the user's own folds stay whole, where two or more are left."""
+    """Folds within an outer fold's training patients. Sites and the user's own folds stay whole if two are left."""
     split, patients = learner.split, [patient for patient in outer.training if patient in learner.patients]
     if len(patients) < 2:
         raise UserError(f"nested: {outer.name} has fewer than two labelled training patients. Raise `folds`.")
@@ -230,6 +232,7 @@ def inner_folds(learner: Learner, outer: Fold) -> list[Fold]:
 
 
 def cross_validate_search(whole: Search, settings: TuneSettings) -> tuple[Path, dict[str, Estimate]]:
+    """Nested cross-validation: search within each fold's training patients, then train it with its winner."""
     learner, split = whole.learner, whole.learner.split
     searches = {
         fold: replace(whole, folds=inner_folds(learner, fold), within=fold.name, out=None)

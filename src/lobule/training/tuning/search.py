@@ -32,6 +32,7 @@ Values = Mapping[str, Any]
 
 
 def space_of(settings: TuneSettings) -> Space:
+    """The range of each setting that is searched."""
     defaults, model = flattened(plain(settings.training)), settings.model
     given = {key: value for key, value in flattened(settings.search).items() if value is not None}
     if model.network.get("frozen") is True:
@@ -56,6 +57,7 @@ def defaults_in(space: Space, settings: Settings) -> dict[str, Any]:
 
 
 def with_values(settings: Settings, values: Values) -> Settings:
+    """The settings at one point of the space."""
     config = OmegaConf.structured(settings)
     for key, value in values.items():
         try:
@@ -69,6 +71,7 @@ def with_values(settings: Settings, values: Values) -> Settings:
 
 
 def values_text(values: Values) -> str:
+    """A trial's values, written as overrides."""
     return " ".join(
         f"{key}={value:.3g}" if isinstance(value, float) else f"{key}={'null' if value is None else value}"
         for key, value in values.items()
@@ -81,6 +84,7 @@ NO_AUC = "AUC is computed within folds, and no fold holds out more than one clas
 
 
 def chosen_metric(learner: Learner, settings: TuneSettings) -> str:
+    """The metric that the search optimises: the user's, or the task's main one that these folds define."""
     headline = learner.headline
     metric = settings.metric or headline[0]
     name, _, label = metric.partition("/")
@@ -119,7 +123,10 @@ PARTS, FIRST_CHECK = 12, 3
 
 @dataclass(frozen=True)
 class Search:
-    """It travels to the workers, so it holds no password."""
+    """One search: what it scores, on which folds and within what budget.
+
+    It is sent to the workers, so it holds no password.
+    """
 
     learner: Learner
     folds: list[Fold]

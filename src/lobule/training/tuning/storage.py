@@ -63,6 +63,7 @@ def chosen_database(given: str | None, launcher: Launcher) -> Iterator[bool]:
 
 
 def open_storage(folder: Path, in_database: bool) -> BaseStorage:
+    """Optuna's storage for a search: the database that the user named, or else a journal in its folder."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     if not in_database:
         return JournalStorage(JournalFileBackend(str(folder / JOURNAL), JournalLock(folder / JOURNAL)))  # type: ignore[arg-type]

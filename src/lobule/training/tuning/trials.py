@@ -42,6 +42,7 @@ def begin(search: Search, study: Study) -> None:
 
 
 def counted(study: Study) -> list[FrozenTrial]:
+    """The trials that count against the budget."""
     trials = study.get_trials(deepcopy=False)[study.user_attrs.get("first", 0) :]
     return [trial for trial in trials if trial.state != TrialState.WAITING and not is_repeated(trial)]
 
@@ -86,20 +87,24 @@ def scratch_of(search: Search, study: Study, origin: int) -> Path:
 
 
 def is_defaults(trial: FrozenTrial) -> bool:
+    """Whether this is the trial of the default settings."""
     return trial.user_attrs.get("defaults", False)
 
 
 def is_repeated(trial: FrozenTrial) -> bool:
+    """Whether the trial was interrupted, and another carries it on."""
     return trial.state == TrialState.FAIL and "error" not in trial.user_attrs and _kills(trial) < MOST_KILLS
 
 
 def outcome(trial: FrozenTrial) -> str:
+    """One of complete, pruned, failed, interrupted, running and waiting."""
     if is_repeated(trial):
         return "interrupted"
     return "failed" if trial.state == TrialState.FAIL else trial.state.name.lower()
 
 
 def error_of(trial: FrozenTrial) -> str:
+    """Why a trial failed, or nothing if it didn't."""
     return trial.user_attrs.get("error", KILLED) if outcome(trial) == "failed" else ""
 
 
@@ -143,7 +148,7 @@ LONGEST_ERROR = 500
 
 
 def run_trial(search: Search) -> None:
-    """Does nothing if others have spent the budget."""
+    """Run one trial, unless other workers have spent the budget."""
     study, mark = search.open(), search.folder / RUNNING / uuid.uuid4().hex
     with ExitStack() as held:
         with search.turn():
