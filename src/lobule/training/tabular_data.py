@@ -210,7 +210,7 @@ class TabularData:
 
 
 def prepare_table(path: Path, manifest: Path | None, settings: Settings) -> TabularData:
-    """Read a table, split its patients, and choose its features. `manifest` is that of the slides it was measured on."""
+    """Read a table, split its patients, and choose its features. `manifest` lists the slides that were measured."""
     table = read_rows(path)
     target, labels = target_labels(table, settings)
     inventory, split, patients, sealed = place_rows(table, labels, manifest, settings)
