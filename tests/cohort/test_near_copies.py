@@ -146,3 +146,9 @@ def test_a_ledger_of_version_1_keeps_its_places_and_learns_to_know_copies(study)
     assert list(split(copies).values()) == ["test", "1", "0"]
     assert read_csv(api.split(cohort="data/cohort.csv", folds=2))["fold"].tolist() == ["test", "1", "0"]
     assert json.loads(ledger.read_text())["version"] == 2
+
+
+def test_pictures_of_a_few_flat_shapes_are_not_taken_for_copies():
+    from tests.cohorts import discs
+
+    assert [image_signature(discs(seed, 64)[0]) for seed in (0, 5)] == ["", ""]

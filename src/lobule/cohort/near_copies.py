@@ -23,6 +23,8 @@ MOST_ENLARGEMENT = 1.4
 BLOBS, BLOB_SIGMA = 32, 1.9
 # Curvature, in grey levels per square pixel. The grain of bare glass stays below it.
 FAINTEST_BLOB = 0.07
+# Two grey levels explain this share of a drawing's variance. Tissue has texture, and stays well below it.
+FLATNESS, MOST_FLAT_SHAPES = 0.96, 4
 
 # Anchors lie away from the edges, so that a crop keeps them. Each is also described enlarged, as a crop shows it.
 ANCHORS, ANCHOR_MARGIN = 6, 0.22
@@ -74,7 +76,7 @@ def image_signature(rgb: np.ndarray) -> str:
     grey = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)
     small = _square(grey, LEVELS[0])
     coarse = _blobs(small)
-    if len(coarse) < FEWEST_COARSE_MATCHES:
+    if len(coarse) < FEWEST_COARSE_MATCHES or _is_a_few_flat_shapes(grey):
         return ""
     near_edge = np.abs(coarse - 0.5).max(axis=1) > 0.5 - ANCHOR_MARGIN
     coarse = coarse[np.argsort(near_edge, kind="stable")]
@@ -111,6 +113,16 @@ def copies_across(signatures: Sequence[str], groups: Sequence[Hashable]) -> list
     for start in range(0, len(candidates), CONFIRMED_AT_ONCE):
         copies += _confirmed(images, candidates[start : start + CONFIRMED_AT_ONCE])
     return sorted(copies)
+
+
+def _is_a_few_flat_shapes(grey: np.ndarray) -> bool:
+    """The blobs of such a picture all lie along a few rims, and those of any other with like shapes match them."""
+    _, bright = cv2.threshold(grey, 0, 1, cv2.THRESH_OTSU)
+    share, gap = cv2.mean(bright)[0], cv2.mean(grey, bright)[0] - cv2.mean(grey, 1 - bright)[0]
+    if share * (1 - share) * gap**2 < FLATNESS * cv2.meanStdDev(grey)[1].item() ** 2:
+        return False
+    shapes = bright if share < 0.5 else 1 - bright
+    return cv2.connectedComponents(shapes)[0] - 1 <= MOST_FLAT_SHAPES
 
 
 def _square(grey: np.ndarray, side: int) -> np.ndarray:
