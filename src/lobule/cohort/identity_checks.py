@@ -13,7 +13,7 @@ from lobule.frame import Box
 
 
 def image_problems(inventory: Inventory) -> Iterator[Problem]:
-    """What would make a split unsound."""
+    """Report the images that would make a split unsound: unreadable ones, duplicates and near copies."""
     for entry in inventory.cohort.entries:
         if entry.slide_id in inventory.unreadable:
             yield at_row(inventory, entry, "unreadable", inventory.unreadable[entry.slide_id])
@@ -32,7 +32,7 @@ def image_problems(inventory: Inventory) -> Iterator[Problem]:
 
 
 def _near_copies(inventory: Inventory, slides: set[str]) -> Iterator[Problem]:
-    """Only those under different patients. One patient's overlapping fields stay on one side of any split."""
+    """Report near copies under different patients. One patient's images stay on one side of any split anyway."""
     entries = sorted((e for e in inventory.cohort.entries if e.slide_id in slides), key=lambda e: e.row)
     signatures = [inventory.signatures[entry.slide_id] for entry in entries]
     pairs = copies_across(signatures, [entry.patient_id for entry in entries])

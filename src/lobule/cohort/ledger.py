@@ -1,4 +1,4 @@
-"""A study's memory of where each patient was put, so that nobody ever moves."""
+"""A study's ledger: the record of each patient's fold and side, which keeps them there as the cohort changes."""
 
 import json
 from collections import defaultdict
@@ -30,15 +30,20 @@ KEY_LENGTH = 16
 
 @dataclass
 class Assignment:
+    """Where a study has put one patient: in or out of the test set, and in which fold."""
+
     test: bool | None = None
     """None until the patient has been put on a side."""
     folds: dict[str, int] = field(default_factory=dict)
-    """For each scheme (number of folds, seed and repeat)."""
+    """The patient's fold under each scheme: a number of folds, a seed and a repeat."""
 
 
 @dataclass
 class Ledger:
-    """Patients who leave the manifest keep their place, should they return."""
+    """One cohort's record of assignments, which is stored as splits/NAME/ledger.json.
+
+    Patients who leave the manifest keep their assignment, should they return. `places` is keyed by `match_key`.
+    """
 
     name: str
     cohort_id: str
@@ -47,9 +52,9 @@ class Ledger:
     test_scorings: list[dict[str, str]] = field(default_factory=list)
     places: dict[str, Assignment] = field(default_factory=dict)
     images: dict[str, str] = field(default_factory=dict)
-    """Whose each image is, by its content. This knows a patient again under another id or manifest."""
+    """The patient for each `image_key`, by which they are recognised under another id or manifest."""
     signatures: dict[str, str] = field(default_factory=dict)
-    """For the same images, what their near copies are known by."""
+    """The signature for each `image_key`, by which near copies are recognised."""
     distinct_ids: list[list[str]] = field(default_factory=list)
     """Pairs such as 007 and 7 that the user has said are two patients."""
     unrelated: list[str] = field(default_factory=list)
@@ -58,13 +63,15 @@ class Ledger:
 
     @cached_property
     def ids(self) -> SimilarIds:
-        """Its patients' ids when it was read."""
+        """The ids of the patients that it had when it was read."""
         return SimilarIds(self.places)
 
     def is_unrelated_to(self, other: "Ledger") -> bool:
+        """Whether the user has said that these two cohorts only happen to share ids."""
         return other.name in self.unrelated or self.name in other.unrelated
 
     def write(self, root: Path) -> None:
+        """Save it in the study at `root`, in the current format."""
         stored = {each.name: getattr(self, each.name) for each in fields(self)}
         stored |= {
             "places": {key: vars(place) for key, place in self.places.items()},
@@ -73,8 +80,8 @@ class Ledger:
         write_json(root / "splits" / self.name / "ledger.json", stored)
 
 
-class Stored(NamedTuple):
-    """A patient as a ledger has them."""
+class _KnownPatient(NamedTuple):
+    """A patient in one of the study's ledgers."""
 
     ledger: Ledger
     key: str
@@ -88,10 +95,15 @@ class Stored(NamedTuple):
 def cohort_ledger(
     inventory: Inventory, root: Path, save: bool, settings: Splitting | None = None
 ) -> Iterator[tuple[Ledger, dict[str, Assignment]]]:
-    """This cohort's ledger and each patient's place in it. With `save`, it is locked, and saved if the block ends well.
+    """Open the study's ledger for this cohort, or start one, and yield it with each patient's assignment.
 
-    Ids such as `01` recur in unrelated cohorts, so a ledger is matched by images or by the manifest's path. With
-    `settings`, ids that may or may not be a known patient's are settled as the user says there, or refused.
+    Ids such as `01` recur in unrelated cohorts, so a ledger is matched by images or by the manifest's path.
+
+    Args:
+        root: The study's folder.
+        save: Whether to lock the ledger, and to save it if the block ends without an error.
+        settings: If given, an id that may or may not be a known patient's is settled by `same_patients` and
+            `distinct_ids`, or else refused.
     """
     cohort, manifest = inventory.cohort, Path(relpath(inventory.cohort.path, root)).as_posix()
     if save:
@@ -127,7 +139,7 @@ def cohort_ledger(
 
 
 def read_ledgers(root: Path) -> list[Ledger]:
-    """Those of every cohort in a study."""
+    """Read the ledgers of all the cohorts in a study."""
     ledgers = [_read(path) for path in sorted(root.glob("splits/*/ledger.json"))]
     for ledger in ledgers:
         if ledger.version == 1 and ledger.images:
@@ -136,11 +148,12 @@ def read_ledgers(root: Path) -> list[Ledger]:
 
 
 def image_key(content: str, region: Box | None) -> str:
-    """What a ledger calls an image, or a region of one."""
+    """The key under which a ledger records an image, or a region of one."""
     return digest(content, region)[:KEY_LENGTH]
 
 
 def cohort_name(manifest: Path) -> str:
+    """A name for a cohort's folders: the manifest's stem or, for a `cohort.csv`, the name of its folder."""
     folder = manifest.absolute().parent.name
     return file_stem(folder if manifest.stem == "cohort" or folder == "demo" else manifest.stem)
 
@@ -160,7 +173,7 @@ def _images_of(inventory: Inventory) -> tuple[dict[str, set[str]], dict[str, str
 def _with_originals(
     images: dict[str, set[str]], signatures: dict[str, str], ledgers: list[Ledger]
 ) -> dict[str, set[str]]:
-    """Each patient's images, and the study's images of which they are near copies."""
+    """The keys of each patient's images, together with those of known images that they are near copies of."""
     known = {key: signature for ledger in ledgers for key, signature in ledger.signatures.items()}
     new, old = [key for key in signatures if key not in known], list(known)
     originals = defaultdict(set)
@@ -170,19 +183,25 @@ def _with_originals(
     return defaultdict(set, found)
 
 
-def _owners(patient: str, images: set[str], related: list[Ledger]) -> list[Stored]:
+def _owners(patient: str, images: set[str], related: list[Ledger]) -> list[_KnownPatient]:
     """The patients under whom the study has seen these images, the likeliest first."""
     owners, key = [], match_key(patient)
     for known in related:
         names = {known.images[image] for image in images if image in known.images}
-        owners += [Stored(known, owner) for owner in sorted(names, key=lambda name: (name != key, name))]
+        owners += [
+            _KnownPatient(known, owner) for owner in sorted(names, key=lambda name: (name != key, name))
+        ]
     return owners
 
 
 def _place(
-    patient: str, images: set[str], owners: list[Stored], namesakes: list[Stored], ledger: Ledger
+    patient: str,
+    images: set[str],
+    owners: list[_KnownPatient],
+    namesakes: list[_KnownPatient],
+    ledger: Ledger,
 ) -> Assignment:
-    """Images outrank ids: a patient who is renamed, or pooled from another cohort, takes their place along."""
+    """Find or make a patient's assignment. Images outrank ids, so a renamed or pooled patient keeps theirs."""
     key, earlier = match_key(patient), [*owners, *namesakes]
     if owners and key in ledger.places:
         known, owner = owners[0]
@@ -197,12 +216,12 @@ def _place(
 
 def _settle_ids(
     cohort: Cohort,
-    owners: dict[str, list[Stored]],
+    owners: dict[str, list[_KnownPatient]],
     ledger: Ledger,
     ledgers: list[Ledger],
     settings: Splitting,
-) -> dict[str, list[Stored]]:
-    """Whom each patient is, by the user's word, where only an id suggests it. The ledger remembers a no."""
+) -> dict[str, list[_KnownPatient]]:
+    """Match patients to known ones where only an id suggests it, as the user says. The ledger remembers a no."""
     _settle_spellings(cohort, ledger, settings)
     namesakes, questions = defaultdict(list), []
     others = [each for each in ledgers if settings.same_patients or not each.is_unrelated_to(ledger)]
@@ -231,7 +250,7 @@ def _settle_ids(
 
 
 def _settle_spellings(cohort: Cohort, ledger: Ledger, settings: Splitting) -> None:
-    """Two ids of one manifest that differ only in punctuation or zeros."""
+    """Refuse two ids in one manifest that differ only in punctuation or zeros, unless the user has said so."""
     spelt, ids = {match_key(patient): patient for patient in cohort.patients}, SimilarIds(cohort.patients)
     alike = {(key, other) for key in spelt for other in ids.like(key) if key < other}
     pairs = sorted(alike.difference(map(tuple, ledger.distinct_ids)))
@@ -249,8 +268,8 @@ def _settle_spellings(cohort: Cohort, ledger: Ledger, settings: Splitting) -> No
 
 
 def _namesakes(
-    cohort: Cohort, owners: dict[str, list[Stored]], ledger: Ledger, ledgers: list[Ledger]
-) -> Iterator[tuple[str, Stored]]:
+    cohort: Cohort, owners: dict[str, list[_KnownPatient]], ledger: Ledger, ledgers: list[Ledger]
+) -> Iterator[tuple[str, _KnownPatient]]:
     """The study's patients who have one of these patients' ids, or nearly, and whom no image ties to them."""
     for known in ledgers:
         distinct = set(map(tuple, ledger.distinct_ids + known.distinct_ids))
@@ -266,7 +285,7 @@ def _namesakes(
                 keys = set() if is_settled else known.ids.meant_by(key)
             for other in sorted(keys):
                 if not (own and own.test) and tuple(sorted([key, other])) not in distinct:
-                    yield patient, Stored(known, other)
+                    yield patient, _KnownPatient(known, other)
 
 
 def _unused_name(manifest: Path, ledgers: list[Ledger]) -> str:
@@ -277,7 +296,7 @@ def _unused_name(manifest: Path, ledgers: list[Ledger]) -> str:
 
 
 def _add_signatures(ledger: Ledger, root: Path) -> None:
-    """Version 1 had none, so they are read from the ledger's manifests, as far as those are still there."""
+    """Migrate from version 1, which had no signatures, by reading those of its manifests that still exist."""
     for manifest in ledger.manifests:
         with suppress(UserError, OSError):
             _, signatures = _images_of(
