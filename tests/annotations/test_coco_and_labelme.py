@@ -123,7 +123,7 @@ def test_labelme_shapes(tmp_path):
         ("polygon", [[0, 0], [4, 0], [4, 4]], {"group_id": 0}),
         ("rectangle", [[30, 20], [10, 10]], {"label": "__ignore__"}),
         ("polygon", [[50, 50], [54, 50], [54, 54]], {"group_id": 0}),
-        ("circle", [[100, 100], [130, 140]], {}),
+        ("Circle ", [[100, 100], [130, 140]], {}),
         ("mask", [[60, 70], [62, 71]], {"mask": encoded}),
         ("point", [[7, 8]], {"group_id": 0}),
         ("linestrip", [[0, 0], [3, 4], [9, 4]], {}),

@@ -101,6 +101,12 @@ def test_three_decimals_that_cannot_be_thousands(tmp_path, text):
     )
 
 
+def test_thousands_are_refused_in_a_table_of_several_images_too(tmp_path):
+    slide = open_slide(saved(tmp_path / "a.png", np.zeros((40, 40, 3), np.uint8)))
+    with pytest.raises(UserError, match=r"row 2.*1\.250"):
+        read_annotations(saved(tmp_path / "a.csv", "image;x;y\na.png;1.250;3.000\nb.png;1;2\n"), slide)
+
+
 def test_points_that_were_named_and_not_classified(tmp_path):
     text = "x\ty\tclass\tname\tcolor\n1\t1\t\ttumour\t255\n3\t1\t\tlymphocyte\t9\n5\t1\tstroma\tmine\t9\n"
     labels = read_annotations(saved(tmp_path / "a.tsv", text)).shapes["label"]

@@ -47,11 +47,16 @@ def test_reads_of_whole_slides_have_no_object(read):
         (["slide_id,who,label", "s,A,1"], "either the columns reader and label"),
         ([",slide_id,A", "0,s,1"], "column_1 has no header"),
         (["slide_id,A,B", "s,,NA"], "holds no labels"),
+        (["slide_id,A,B", "s,1,1", "t,#REF!,2"], "row 3: #REF! is a formula's error"),
     ],
 )
 def test_refusals(read, lines, message):
     with pytest.raises(UserError, match=message):
         read(*lines)
+
+
+def test_a_grade_is_one_label_in_any_number_format(read):
+    assert read("slide_id,A,B,C,D", "s,2,2.0,2E+00,2.00E+00")["label"].tolist() == ["2"] * 4
 
 
 def test_nine_pathologists(read, public_data):
@@ -95,7 +100,7 @@ def test_a_consensus_is_known_by_its_labels_under_any_name(read):
     ],
 )
 def test_a_test_set_is_refused_since_it_would_seal_nobody(read, tmp_path, lines):
-    with pytest.raises(UserError, match=r"row 3: the column \w+ marks a test set"):
+    with pytest.raises(UserError, match=r"row 3: the column \w+ seems to mark a test set"):
         read(*lines)
     # Agreement between readers trains nothing, so there the column is only left out.
     assert set(read_readers(tmp_path / "readers.csv", by_row=True)["reader"]) <= {"A", "B"}

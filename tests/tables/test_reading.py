@@ -96,6 +96,7 @@ def test_a_header_alone_is_a_table_without_rows(saved):
     ("content", "message"),
     [
         ("a,b\n1,2\n".encode("utf-16-le"), "not a text file.*CSV UTF-8"),
+        (b"id,site\nA\x81,1\nA\x8d,2\n", "not a text file.*CSV UTF-8"),
         ("", "is empty"),
         ("\n,,\n", "is empty"),
         ("2,2,1\n3,3,3\n", "row 1.*Add a header row"),

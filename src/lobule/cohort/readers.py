@@ -18,6 +18,7 @@ from lobule.cohort.train_test import find_marks
 from lobule.console import say
 from lobule.errors import UserError, listed
 from lobule.tables import Table, column_name, is_missing, read_table
+from lobule.tables.cells import SPREADSHEET_ERROR
 
 _COLUMNS = {
     "slide_id": ("slide", "image", "image_id"),
@@ -68,6 +69,11 @@ def scan_readers(
         _refuse_test_marks(table)
     reads = _from_long(table) if "reader" in table.frame else _from_wide(table)
     reads = reads[~is_missing(reads["label"])]
+    if len(failed := reads[reads["label"].str.fullmatch(SPREADSHEET_ERROR, case=False)]):
+        raise UserError(
+            f"{table.path}, row {listed(failed.index.unique(), 5)}: {failed['label'].iloc[0]} is a formula's error, "
+            "not a label. Write the label, or leave the cell blank."
+        )
     if reads.empty:
         raise UserError(f"{table.path} holds no labels. Fill in at least one reader's.")
     reads = reads.assign(label=_one_notation(reads["label"]), row=reads.index)
@@ -105,8 +111,8 @@ def _refuse_test_marks(table: Table) -> None:
     if rows := sorted({*marks.sides.index[marks.sides == "test"], *marks.problems}):
         raise UserError(
             f"{table.path}, row {listed(rows, 5)}: the column {listed(table.headers[name] for name in marks.columns)} "
-            "marks a test set, but a readers' table can't seal patients. Mark them as test in a column split of "
-            "the manifest, and remove that column here."
+            "seems to mark a test set, but a readers' table can't seal patients. Mark them as test in a column "
+            "split of the manifest, and remove that column here."
         )
 
 
@@ -191,8 +197,8 @@ def _from_wide(table: Table) -> pd.DataFrame:
 
 
 def _one_notation(labels: pd.Series) -> pd.Series:
-    """Turn 2.0 into 2. pandas writes the former in any column with a gap, as when a reader skips a case."""
-    return labels.str.replace(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", regex=True)
+    """Turn 2.0 and 2E+00 into 2. pandas writes 2.0 in any column with a gap, as when a reader skips a case."""
+    return labels.str.replace(r"^(-?[0-9]+)(?:[.,]0{1,2}|(?:[.,]0+)?[eE]\+0+)$", r"\1", regex=True)
 
 
 def _refuse_conflicts(table: Table, reads: pd.DataFrame, keys: list[str]) -> None:

@@ -15,6 +15,7 @@ _MISSING = (
 )
 # Among words these can be answers: a receptor status of "-", a treatment of "none".
 _MISSING_AMONG_NUMBERS = ("none", "unknown", "missing", "nd", "n.d.", "-", "--", "\u2013", "\u2014", "?", ".")
+SPREADSHEET_ERROR = r"#(n/a|[a-z/0]+[!?])"  # as a failed formula shows, in lower case
 _BRACKETED_NOTE = r"\[[a-z][a-z ]+\]"
 
 _EXPONENT = r"([eE][-+]?[0-9]+)?"
@@ -45,7 +46,7 @@ def is_missing(cells: pd.Series, *, among_numbers: bool = False) -> pd.Series:
 def is_nameless(cells: pd.Series) -> pd.Series:
     """Which cells cannot be identifiers: blanks, errors such as #REF!, a summary row's caption, a code fence."""
     return cells.str.fullmatch(
-        r"(`{3}\w*|#(n/a|[a-z/0]+[!?])|((grand |sub)?totals?|sum|mean|median|average):?)?", case=False
+        rf"(`{{3}}\w*|{SPREADSHEET_ERROR}|((grand |sub)?totals?|sum|mean|median|average):?)?", case=False
     )
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import re
 import unicodedata
 from collections import Counter
@@ -28,6 +29,9 @@ _NUMERIC = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*\s*")
 SEPARATORS = ",;\t|"
 _CHARACTERS_SEARCHED = 1_000_000
 _HOW_TO_SAVE = 'In Excel, choose Save As and then "CSV UTF-8" or "Excel Workbook (.xlsx)".'
+
+# The library logs a warning even for an empty file. What matters is raised as an error, so keep it off the terminal.
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())
 
 
 def column_name(spelling: str) -> str:
@@ -190,8 +194,11 @@ def _checked_rows(path: Path, text: str, separator: str) -> Iterator[Row]:
 
 def read_text(path: Path) -> str:
     """A file's text, in the encodings that Excel saves: UTF-16 or UTF-8 by its mark, else UTF-8, else cp1252."""
-    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
-    if text is None or "\0" in text:
+    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"])
+    text = decoded.unicode_markup
+    # If those fail the library guesses another encoding, and a wrong guess would garble ids and labels.
+    is_expected = str(decoded.original_encoding).startswith(("utf-", "cp1252"))
+    if text is None or "\0" in text or not is_expected or (text and decoded.contains_replacement_characters):
         raise UserError(f"{path} is not a text file in UTF-8, UTF-16 or cp1252. {_HOW_TO_SAVE}")
     return text
 

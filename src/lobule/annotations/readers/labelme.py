@@ -57,7 +57,7 @@ def read(source: Source) -> pd.DataFrame:
     objects: dict[tuple[str, str], list[Geometry]] = defaultdict(list)
     for position, shape in enumerate(content["shapes"], 1):
         try:
-            kind, label = shape.get("shape_type") or "polygon", shape.get("label")
+            kind, label = (shape.get("shape_type") or "polygon").strip().lower(), shape.get("label")
             if kind != "mask" and kind not in BUILDERS:
                 source.note(f"left out shapes of type '{kind}'", position)
                 continue
