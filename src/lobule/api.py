@@ -7,6 +7,7 @@ given first, as in `train("model.network.width=16")`.
 from pathlib import Path
 from typing import Any
 
+from lobule.cli.main import run_job
 from lobule.cli.overrides import override_for
 from lobule.cli.planning import plan_jobs
 from lobule.settings_text import flattened
@@ -15,16 +16,16 @@ from lobule.settings_text import flattened
 def _run(name: str, overrides: tuple[str, ...], settings: dict[str, Any]) -> Any:
     given = [*overrides, *(override_for(*item) for item in flattened(settings).items())]
     (job,) = plan_jobs(name, given)
-    return job.run()
+    return run_job(job)
 
 
 def init(*overrides: str, **settings: Any) -> Path:
-    """Start a study, and return its folder."""
+    """Start a study, or add published `studies` to one, and return its folder."""
     return _run("init", overrides, settings)
 
 
 def import_cohort(*overrides: str, **settings: Any) -> Path:
-    """`lobule import`. Returns the manifest."""
+    """Write a manifest for a folder of images, as `lobule import` does, and return it."""
     return _run("import", overrides, settings)
 
 

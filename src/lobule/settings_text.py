@@ -8,16 +8,18 @@ from omegaconf import OmegaConf
 
 
 def plain(settings: Any) -> dict[str, Any]:
+    """A dataclass of settings as nested dictionaries, which JSON or YAML can hold."""
     container: Any = OmegaConf.to_container(OmegaConf.structured(settings), enum_to_str=True)
     return _text_keys(container)
 
 
 def as_yaml(settings: Any) -> str:
+    """A dataclass of settings as the text of a config.yaml."""
     return yaml.safe_dump(plain(settings), sort_keys=False, allow_unicode=True)
 
 
 def flattened(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Class maps stay whole, because their keys are users' labels."""
+    """Nested settings under dotted keys. Class maps stay whole, because their keys are users' labels."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         nested = isinstance(value, Mapping) and key not in ("classes", "class_map", "diameters")

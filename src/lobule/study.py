@@ -1,16 +1,24 @@
-"""The study folder: where splits, tiles, runs and the MLflow store lie.
+"""The study folder: where splits, tiles, runs, the MLflow store and the study's own code lie.
 
 A command works in the study that its data belongs to, which `lobule.commands.study_choice` finds.
 """
 
 import os
-from collections.abc import Iterator
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+from types import ModuleType
+
+from lobule.errors import UserError, listed
 
 # In the environment, so that worker processes and Slurm jobs are in the same study as their command.
 CHOSEN_STUDY = "LOBULE_CHOSEN_STUDY"
 LEDGERS = "splits/*/ledger.json"
+# The folder of a study's own analyses and annotation readers.
+EXTENSIONS = "extensions"
 
 
 def is_study(folder: Path) -> bool:
@@ -33,6 +41,11 @@ def study_root() -> Path:
     return Path(os.environ.get(CHOSEN_STUDY) or working_study())
 
 
+def studies_in_use() -> list[Path]:
+    """The studies whose conf/ and code a command uses: that of its data, and then that of the working folder."""
+    return list(dict.fromkeys((study_root(), working_study())))
+
+
 @contextmanager
 def in_study(root: Path) -> Iterator[None]:
     """Make `root` the study of this process, and of those that it starts. The working folder stays as it is."""
@@ -45,7 +58,7 @@ def in_study(root: Path) -> Iterator[None]:
 
 
 def recorded_path(text: str) -> Path:
-    """A path from a run's config.yaml. If it is relative, it starts from somewhere in the run's study."""
+    """Find a file that a run's config.yaml names. A relative path starts from the study or the working folder."""
     in_root, here = study_root() / text, Path(text)
     # Another study may well have a file of the same name.
     places = (here, in_root) if study_root() == working_study() else (in_root, here)
@@ -53,7 +66,7 @@ def recorded_path(text: str) -> Path:
 
 
 def tracking_root() -> Path:
-    """The real study, even from the throwaway copy that `dvc exp run --temp` works in."""
+    """Where mlflow.db lies: the real study, even from the throwaway copy that `dvc exp run --temp` works in."""
     root = study_root()
     return Path(os.environ.get("DVC_ROOT") or root) if root == working_study() else root
 
@@ -62,3 +75,51 @@ def shipped(name: str) -> Path:
     """A file from the top of Lobule's repository. A wheel carries these inside the package."""
     package = Path(__file__).parent
     return package / "shipped" / name if (package / "shipped").is_dir() else package.parents[1] / name
+
+
+def extension_files(kind: str) -> dict[str, Path]:
+    """The study's modules in `extensions/analyses` or `extensions/readers`, by name.
+
+    Args:
+        kind: `analyses` or `readers`.
+    """
+    files: dict[str, Path] = {}
+    for study in studies_in_use():
+        for path in sorted((study / EXTENSIONS / kind).glob("[!._]*.py")):
+            files.setdefault(path.stem, path)
+    return files
+
+
+def import_extension(path: Path, needs: Sequence[str]) -> ModuleType:
+    """Import one of `extension_files`, anew if it has been edited, and check that it defines the names in `needs`."""
+    module = _module_from(path, path.read_bytes())
+    if missing := [name for name in needs if not hasattr(module, name)]:
+        raise UserError(
+            f"{path} must define {listed(missing)}. If it only serves other modules, move it beside train.py."
+        )
+    return module
+
+
+@cache
+def _module_from(path: Path, source: bytes) -> ModuleType:
+    import cloudpickle
+    import xxhash
+
+    # Two studies may each have a module of this name, and one process may work in both.
+    module = ModuleType(f"{path.stem.replace('.', '_')}_{xxhash.xxh32_hexdigest(bytes(path) + source)}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    if (study := str(path.parents[2])) not in sys.path:
+        sys.path.append(study)
+    try:
+        exec(compile(source, path, "exec"), vars(module))
+    except Exception as error:
+        lines = [
+            step.lineno for step in traceback.extract_tb(error.__traceback__) if step.filename == str(path)
+        ]
+        place = f"{path}, line {lines[-1]}" if lines else path
+        raise UserError(
+            f"{place}: {type(error).__name__}: {error}. Correct the file, or move it out of {path.parent}."
+        ) from error
+    # A worker process can't import it by that name, so its functions and classes are sent whole.
+    cloudpickle.register_pickle_by_value(module)
+    return module

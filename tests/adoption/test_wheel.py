@@ -106,8 +106,8 @@ def test_a_study_runs_from_the_wheel_and_still_works_after_it_is_moved(built, st
 
     first = study / "first"
     first.mkdir()
-    run("lobule", "init", cwd=first)
-    assert len(list(first.glob("studies/*/inputs"))) == 5
+    run("lobule", "init", "studies=[grading]", cwd=first)
+    assert [path.parent.name for path in first.glob("studies/*/inputs")] == ["grading"]
     write_cohort(first / "data" / "mine", 4)
     params = yaml.safe_load((first / "params.yaml").read_text())
     params |= {"inputs": "data/mine", "generate": [], "common": {"cohort": "data/mine/cohort.csv"}}

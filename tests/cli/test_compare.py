@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,9 +12,10 @@ import yaml
 
 from lobule import UserError, api
 from lobule.cli.main import main
-from lobule.commands.compare import _runs_in
+from lobule.commands.compare import _find_runs
 from lobule.evaluation import Tallies
 from lobule.evaluation.tallies import Truths
+from tests.terminal import Terminal
 
 PATIENTS = [f"P{number:02}" for number in range(12)]
 
@@ -98,7 +100,42 @@ def test_a_sweeps_replaced_runs_are_not_compared(study):
     for name in ("a", "b", "a.earlier-1"):
         (study / "sweep" / name).mkdir(parents=True)
         (study / "sweep" / name / "run.json").touch()
-    assert _runs_in("sweep") == ["sweep/a", "sweep/b"]
+    assert [source for source, _ in _find_runs("sweep", study)] == ["sweep/a", "sweep/b"]
+
+
+def test_dvc_experiments_are_compared_by_name(study, monkeypatch, capsys):
+    terminal, misses = Terminal(monkeypatch, capsys), {}
+    terminal("lobule init", "rm dvc.yaml", "git add -A && git commit -m first")
+    for name, levels in {
+        "worse": {"unet": 30},
+        "better": {"unet": 10},
+        "both": {"imnet": 20, "unet": 5},
+    }.items():
+        for model, missed in levels.items():
+            misses[name, model] = stored(run := Path("results", model), missed, lr=missed, truths={})
+            (run / "tallies" / "fold_0.npz").rename(run / "tallies.npz")
+        with terminal.dvc() as repo:
+            repo.add("results")
+            repo.experiments.save(name=name)
+    terminal("rm -r results")
+
+    def recall(*runs):
+        row = rows(api.compare(runs=list(runs))).set_index("metric").loc["recall"]
+        return row["first"], row["second"], pytest.approx(100 * row["difference"])
+
+    worse = misses["worse", "unet"]
+    assert recall("worse", "better") == ("worse", "better", np.mean(worse - misses["better", "unet"]))
+    assert recall("worse", "both:results/imnet")[1:] == (
+        "both-imnet",
+        np.mean(worse - misses["both", "imnet"]),
+    )
+    assert recall("both")[:2] == ("both-imnet", "both-unet")
+    for wrong in ("missing", "HEAD", "both:results/other", "../nowhere"):
+        with pytest.raises(UserError, match=f"{wrong} is neither.*dvc exp list"):
+            api.compare(runs=["worse", wrong])
+    terminal("rm -rf .dvc/cache")
+    with pytest.raises(UserError, match="DVC can't get the files of worse"):
+        api.compare(runs=["worse", "better"])
 
 
 def test_copies_of_a_run_are_not_seeds(study):

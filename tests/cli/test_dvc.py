@@ -35,9 +35,11 @@ def test_an_experiment_is_tracked_in_the_study_and_a_clone_has_nothing_to_rerun(
         assert "dice" in repo.metrics.show()[""]["data"]["results/unet/metrics.json"]["data"]
         assert "results/unet/curves.csv" in repo.plots.show()["workspace"]["sources"]["data"]
     with terminal.dvc() as repo:
-        repo.experiments.run(params=["train.steps=3"], tmp_dir=True)
+        repo.experiments.run(params=["train.steps=3"], tmp_dir=True, name="longer")
     assert terminal.stages == ["train@unet"]
     assert [run.data.params.get("steps") for run in tracked(Path.cwd())[1]] == ["2", None, "3", None]
+    differences = (api.compare(runs=["results/unet", "longer"]) / "settings.csv").read_text()
+    assert differences.splitlines() == ["setting,unet,longer", "steps,2,3"]
 
     with terminal.dvc() as repo:
         with repo.config.edit() as config:

@@ -7,26 +7,35 @@ import pytest
 import yaml
 from dvc.repo import Repo
 
-from lobule import api
+from lobule import UserError, api
 from lobule.cli.main import main
 from tests.cohorts import write_cohort
+
+STUDIES = ["ecology", "inertia", "grading", "involution", "morphometry"]
 
 
 @pytest.fixture
 def project(study, monkeypatch):
-    monkeypatch.chdir(api.init(out="project").absolute())
+    monkeypatch.chdir(api.init(out="project", studies=STUDIES).absolute())
     return Path.cwd()
+
+
+def test_a_new_study_has_only_the_pipelines_asked_for_and_more_can_be_added(study):
+    assert main(["init"]) == 0
+    assert not Path("studies").exists()
+    Path("params.yaml").write_text("edited")
+    assert main(["init", "studies=grading"]) == 0
+    Path("studies/grading/params.yaml").write_text("edited")
+    for names, message in (("grading", "already has studies/grading"), ("gradign", "Choose from: ecology")):
+        with pytest.raises(UserError, match=message):
+            api.init(studies=["inertia", names])
+    assert [path.name for path in Path("studies").iterdir()] == ["grading"]
+    assert {Path(name).read_text() for name in ("params.yaml", "studies/grading/params.yaml")} == {"edited"}
 
 
 def test_every_stage_composes_and_follows_the_stages_that_it_reads(project, monkeypatch, capsys):
     stages = [stage for stage in Repo().index.stages if "studies" in stage.relpath]
-    assert {Path(stage.wdir).name for stage in stages} == {
-        "ecology",
-        "inertia",
-        "grading",
-        "involution",
-        "morphometry",
-    }
+    assert {Path(stage.wdir).name for stage in stages} == set(STUDIES)
     for stage in stages:
         monkeypatch.chdir(stage.wdir)
         capsys.readouterr()

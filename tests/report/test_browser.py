@@ -1,16 +1,27 @@
-"""The pages in Chromium with no network, each copied away from every other file."""
+"""The pages in Chromium with no network, each copied away from every other file, and MLflow's run list."""
 
 import base64
 import csv
 import json
+import os
+import re
 import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from urllib.request import urlopen
 from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
 
-from lobule import api
+from lobule import UserError, api
 from lobule.tables import read_table
+from lobule.tracking.view import LOCAL_ADDRESS
+from tests.cohorts import TINY, write_cohort
 from tests.report.conftest import LABEL, PATIENT, SITE
 
 OFFLINE = [
@@ -22,12 +33,13 @@ OFFLINE = [
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 
 
 @pytest.fixture(scope="module")
-def browser():
+def chrome():
+    """It can reach no other machine."""
     webdriver = pytest.importorskip("selenium.webdriver")
     chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
     if not (chromium and driver):
@@ -37,9 +49,15 @@ def browser():
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
     for argument in OFFLINE:
         options.add_argument(argument)
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
-        chrome.set_network_conditions(offline=True, latency=0, throughput=0)
-        yield chrome
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as started:
+        yield started
+
+
+@pytest.fixture
+def browser(chrome):
+    chrome.set_network_conditions(offline=True, latency=0, throughput=0)
+    yield chrome
+    chrome.delete_network_conditions()
 
 
 @pytest.fixture(params=["plain", "compared", "analysed"])
@@ -98,3 +116,79 @@ def test_names_stay_text_in_figures(trained):
 
     assert {f"site: {SITE} (3)", "site: 南 (3)"} <= texts("subgroups")
     assert all(LABEL in texts(name) for name in ("roc", "calibration", "confusion"))
+
+
+@contextmanager
+def mlflow_ui():
+    """`mlflow ui` in the working folder, on a free port of this machine. Yields its address."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "mlflow", "ui", "--port", str(port), "--workers", "1"]
+    # Its job queue would start several more processes.
+    variables = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with subprocess.Popen(command, env=variables, start_new_session=True) as server:
+        try:
+            for _ in range(900):
+                assert server.poll() is None
+                with suppress(OSError), urlopen(f"http://127.0.0.1:{port}/health"):
+                    break
+                time.sleep(0.2)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+
+
+# The text of each cell of the run list that is within the window, by row and then by column heading.
+VISIBLE_CELLS = """
+const headings = Object.fromEntries([...document.querySelectorAll('.ag-header-cell')].map(
+    cell => [cell.getAttribute('col-id'), cell.innerText.trim()]));
+const rows = [];
+for (const cell of document.querySelectorAll('.ag-cell'))
+    if (cell.getBoundingClientRect().left + 60 < innerWidth)
+        (rows[cell.parentElement.getAttribute('row-index')] ??= {})[headings[cell.getAttribute('col-id')]] =
+            cell.innerText.trim();
+return rows;
+"""
+
+
+def test_the_link_that_train_prints_opens_the_runs_with_their_metrics(chrome, study, monkeypatch, capsys):
+    from selenium.webdriver.support.wait import WebDriverWait
+
+    quick = {"cohort": write_cohort(study / "data" / "ducts", 4, side=64), "folds": 2, "steps": 2}
+    metrics = json.loads((api.train(*TINY, **quick, out="first") / "metrics.json").read_text())
+    link = re.search(r"MLflow +run `mlflow ui`, then open (\S+)", capsys.readouterr().out)[1]
+
+    def fail(*_):
+        raise UserError("The disk is full.")
+
+    monkeypatch.setattr("lobule.training.network_learner.NetworkLearner.fit", fail)
+    with pytest.raises(UserError):
+        api.train(*TINY, **quick, name="unlucky")
+
+    def rows_once_loaded(_):
+        rows = chrome.execute_script(VISIBLE_CELLS)
+        return len(rows) > 1 and all(row and "dice" in row for row in rows) and rows
+
+    with mlflow_ui() as address:
+        chrome.set_window_size(1920, 900)
+        chrome.get(link.replace(LOCAL_ADDRESS, address))
+        try:
+            rows = WebDriverWait(chrome, 120).until(rows_once_loaded)
+        finally:
+            chrome.save_screenshot(study / "mlflow.png")
+            chrome.get("about:blank")
+            chrome.get_log("browser")
+
+    # The folds stay folded away under their runs.
+    failed, finished = rows
+    assert (failed["Run Name"], failed["error"].startswith("fold_0: The disk is full.")) == ("unlucky", True)
+    assert [finished[key] for key in ("Run Name", "model", "patients", "folds")] == [
+        "first",
+        "imnet",
+        "4",
+        "2",
+    ]
+    assert finished["Dataset"].startswith("ducts")
+    for name in ("dice", "f1", "kappa", "auc"):
+        assert float(finished[name]) == pytest.approx(metrics[name]["value"], abs=1e-3)

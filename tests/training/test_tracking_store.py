@@ -7,6 +7,7 @@ from sqlalchemy import Engine, event
 
 from lobule.tracking import Tracker
 from lobule.tracking.store import open_experiment
+from lobule.tracking.view import VIEW_TAG, how_to_open, save_view
 
 
 def test_a_study_stopped_while_mlflow_makes_its_tables_can_start_again(tmp_path, monkeypatch):
@@ -58,6 +59,30 @@ def test_a_study_with_signs_in_its_name_keeps_its_store_inside_it(study, monkeyp
         assert database.execute("SELECT run_uuid FROM runs").fetchall() == [(run_id,)]
         locations = database.execute("SELECT artifact_location FROM experiments").fetchall()
     assert locations == [("mlruns/0",), ("mlruns/1",)]
+
+
+def test_a_saved_view_that_the_user_changed_is_kept(study):
+    client, experiment = open_experiment(study, "cohort")
+    save_view(client, experiment)
+    assert "metrics.`kappa`" in client.get_experiment(experiment).tags[VIEW_TAG]
+    client.set_experiment_tag(experiment, VIEW_TAG, "changed")
+    save_view(client, experiment)
+    assert client.get_experiment(experiment).tags[VIEW_TAG] == "changed"
+
+
+@pytest.mark.parametrize(
+    ("uri", "start"),
+    [
+        ("https://ann:p@ss/w#rd@example.org/mlflow/", "https://example.org/mlflow/#/experiments/7/runs?"),
+        (
+            "postgresql://ann:secret@example.org/db",
+            'run `mlflow ui --backend-store-uri "$MLFLOW_TRACKING_URI"`',
+        ),
+    ],
+)
+def test_the_link_suits_a_teams_store_and_has_no_password(study, monkeypatch, uri, start):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    assert how_to_open(study, "7").startswith(start)
 
 
 def test_with_a_teams_database_each_study_keeps_its_own_artifacts(study, monkeypatch):

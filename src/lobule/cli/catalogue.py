@@ -1,17 +1,15 @@
 """The commands: the module that runs each, and the schema of its settings."""
 
 from dataclasses import dataclass
-from importlib import import_module
-from typing import Any
 
 from lobule.analyses import load_analysis
+from lobule.commands.init import InitSettings
 from lobule.settings import (
     AnalyseSettings,
     ConvertSettings,
     EvaluateSettings,
     ExportSettings,
     ImportSettings,
-    InitSettings,
     PredictSettings,
     Settings,
 )
@@ -21,35 +19,35 @@ from lobule.settings.tuning import TuneSettings
 
 @dataclass(frozen=True)
 class Command:
+    """A command's module, which has `run(settings)` and is imported only to run it, and its settings' dataclass."""
+
     module: str
     schema: type
 
     def schema_for(self, overrides: list[str]) -> type:
-        """Each analysis has settings of its own."""
+        """The dataclass of the settings. For `analyse`, it is that of the analysis which the overrides name."""
         name = analysis_named(overrides) if self.schema is AnalyseSettings else None
         return load_analysis(name).SETTINGS if name else self.schema
 
-    def run(self, settings: Any) -> Any:
-        return import_module(f"lobule.commands.{self.module}").run(settings)
-
 
 COMMANDS = {
-    "init": Command("init", InitSettings),
-    "import": Command("import_cohort", ImportSettings),
-    "check": Command("check", Settings),
-    "convert": Command("convert", ConvertSettings),
-    "split": Command("split", Settings),
-    "tiles": Command("tiles", Settings),
-    "train": Command("train", Settings),
-    "tune": Command("tune", TuneSettings),
-    "predict": Command("predict", PredictSettings),
-    "evaluate": Command("evaluate", EvaluateSettings),
-    "compare": Command("compare", CompareSettings),
-    "analyse": Command("analyse", AnalyseSettings),
-    "export": Command("export", ExportSettings),
+    "init": Command("lobule.commands.init", InitSettings),
+    "import": Command("lobule.commands.import_cohort", ImportSettings),
+    "check": Command("lobule.commands.check", Settings),
+    "convert": Command("lobule.commands.convert", ConvertSettings),
+    "split": Command("lobule.commands.split", Settings),
+    "tiles": Command("lobule.commands.tiles", Settings),
+    "train": Command("lobule.commands.train", Settings),
+    "tune": Command("lobule.commands.tune", TuneSettings),
+    "predict": Command("lobule.commands.predict", PredictSettings),
+    "evaluate": Command("lobule.commands.evaluate", EvaluateSettings),
+    "compare": Command("lobule.commands.compare", CompareSettings),
+    "analyse": Command("lobule.commands.analyse", AnalyseSettings),
+    "export": Command("lobule.commands.export", ExportSettings),
 }
 
 
 def analysis_named(arguments: list[str]) -> str:
+    """The value of the last `analysis=`, or an empty text."""
     named = [text.partition("=")[2].strip("'\"") for text in arguments if text.startswith("analysis=")]
     return named[-1] if named else ""

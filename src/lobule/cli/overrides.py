@@ -18,25 +18,28 @@ from lobule.errors import UserError, listed
 from lobule.settings import FileName, PredictSettings, Settings
 from lobule.settings_text import flattened
 
-# Turning what users type into overrides that Hydra's grammar accepts.
-
 # These may hold a path, as in `local-dir:models (2)/uni`, which Hydra's grammar would refuse.
 NETWORK_FILE = re.compile(r"\+*model\.network\.(members\.\w+\.)?(encoder|weights)")
+# The sections of a pipeline's params.yaml. A stage also takes those of the stages before it.
+STAGES = ("split", "tiles", "train")
+# The keys that dvc.yaml reads itself.
+PIPELINE_KEYS = ("generate", "inputs", "models")
 
 
-def typed_keys(schema: type) -> dict[str, bool]:
-    """The settings that name files, and whether each is a list of them."""
+def file_settings(schema: type) -> dict[str, bool]:
+    """The settings that name files, and whether each is a list. Their values are taken exactly as typed."""
     hints = {name: repr(hint) for name, hint in get_type_hints(schema, include_extras=True).items()}
     keys = {name: "list[" in hint for name, hint in hints.items() if repr(FileName) in hint}
     return keys | {"run": True} if schema is PredictSettings else keys
 
 
 def quoted(text: str) -> str:
+    """The text as a value that Hydra takes literally."""
     return QuotedString(text.replace("${", "\\${"), Quote.single).with_quotes()
 
 
 def override_for(key: str, value: Any) -> str:
-    """From a Python value."""
+    """The override that gives a setting this Python value."""
     if key == "classes" and isinstance(value, Mapping | list):
         names = [*value, *(value.values() if isinstance(value, Mapping) else ())]
         if odd := [name for name in names if type(name) not in (str, int)]:
@@ -48,23 +51,24 @@ def override_for(key: str, value: Any) -> str:
 
 def jobs_for(schema: type, arguments: list[str], multirun: bool) -> list[list[str]]:
     """The overrides of each job: one job, or with `multirun` every combination of the listed values."""
-    typed = typed_keys(schema)
-    return [list(job) for job in product(*(_alternatives(text, multirun, typed) for text in arguments))]
+    files = file_settings(schema)
+    return [list(job) for job in product(*(_alternatives(text, multirun, files) for text in arguments))]
 
 
-def _alternatives(argument: str, multirun: bool, typed: dict[str, bool]) -> list[str]:
+def _alternatives(argument: str, multirun: bool, files: dict[str, bool]) -> list[str]:
+    """An argument as an override, or as one for each value of a sweep. `files` is from `file_settings`."""
     key, equals, text = argument.partition("=")
     if not equals and not key.startswith("~"):
         raise UserError(
             f"'{argument}' is not a setting. Write settings as key=value, without spaces around the =."
         )
-    if key in typed and text != "null" and not re.fullmatch(r"\[?['\"].*['\"]\]?", text):
-        if typed[key]:
+    if key in files and text != "null" and not re.fullmatch(r"\[?['\"].*['\"]\]?", text):
+        if files[key]:
             parts = [text] if Path(text).exists() else text.removeprefix("[").removesuffix("]").split(",")
             return [f"{key}=[{','.join(quoted(_from_home(part.strip())) for part in parts if part.strip())}]"]
         several = multirun and key == "cohort" and not Path(text).exists()
         return [f"{key}={quoted(_from_home(part))}" for part in (text.split(",") if several else [text])]
-    if typed.get(key) and text != "null" and not text.startswith("["):
+    if files.get(key) and text != "null" and not text.startswith("["):
         return [f"{key}=[{text}]"]
     if key == "experiment" and text.endswith(".yaml") and Path(_from_home(text)).is_file():
         return [f"{key}={quoted(_from_home(text))}"]
@@ -102,7 +106,7 @@ def _literal(value: Any) -> str:
 
 
 def parse_classes(text: str) -> Any:
-    """`[duct,nest]` or `{DCIS:duct,Fat:ignore}`, with quotes where a label has a comma or a colon.
+    """Read `[duct,nest]` or `{DCIS:duct,Fat:ignore}`, with quotes where a label has a comma or a colon.
 
     Labels have spaces, accents and signs such as # and +, which Hydra's grammar refuses in a key.
     """
@@ -127,10 +131,6 @@ def parse_classes(text: str) -> Any:
 
 # `--params params.yaml`: DVC doesn't compose Hydra, so its stages hand their choices over in this file.
 
-# A stage also takes the sections of the stages before it.
-STAGES = ("split", "tiles", "train")
-PIPELINE_KEYS = ("generate", "inputs", "models")
-
 
 class Params(NamedTuple):
     """What a params.yaml gives one stage."""
@@ -143,7 +143,7 @@ class Params(NamedTuple):
 
 
 def section_params(path: Path, name: str, schema_for: Callable[[list[str]], type]) -> Params:
-    """One stage of a study: its own section, over those settings of `common` that its command has."""
+    """The settings of a published study's stage: its own section, on top of those in `common` that it has."""
     params = _read(path)
     common, own = (params.get(key) or {} if isinstance(params, dict) else None for key in ("common", name))
     if not (isinstance(common, dict) and isinstance(own, dict) and own):
@@ -169,7 +169,10 @@ def _read(path: Path) -> Any:
 
 
 def pipeline_params(path: Path, command: str) -> Params:
-    """A value of null leaves the default. `tiles` gets every model, since each may need its own."""
+    """The settings of a stage of the main pipeline. A value of null leaves the default.
+
+    The stage `tiles` gets every model, since each may need tiles at a scale of its own.
+    """
     params = _read(path)
     known = ("common", *STAGES)
     if not isinstance(params, dict) or not all(isinstance(params.get(name) or {}, dict) for name in known):

@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 from lobule.analyses import analysis_names, load_analysis
 from lobule.cli.catalogue import COMMANDS, analysis_named
+from lobule.errors import UserError
 
-# What `--help` says of each command: what it does, an example, and the settings that users most often need.
+INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 
 class HelpPage(NamedTuple):
+    """What a command does, an example, and the settings that users most often need."""
+
     summary: str
     example: str
     settings: dict[str, str]
@@ -37,7 +40,10 @@ PAGES = {
     "init": HelpPage(
         "Start a study folder under git and DVC",
         "out=my-study",
-        {"out=DIR": "the new folder"},
+        {
+            "out=DIR": "the new folder (default: the working folder)",
+            "studies=[grading,ecology]": "published studies' pipelines to bring, or to add to a study that exists",
+        },
     ),
     "import": HelpPage(
         "Write a manifest for a folder of images or a known data set",
@@ -151,7 +157,7 @@ PAGES = {
         "Compare runs, patient by patient",
         "runs=[runs/demo/imnet-1a2b3c4d,runs/demo/unet-5e6f7a8b]",
         {
-            "runs=[A,B,...]": "run folders or MLflow ids",
+            "runs=[A,B,...]": "run folders, MLflow ids, or DVC experiments as NAME or NAME:results/MODEL",
             "metric=NAME": "the main one (default: the task's)",
             "out=DIR": "default: comparisons/HASH",
         },
@@ -173,10 +179,9 @@ PAGES = {
 }
 
 
-# The command line's flags and help. Settings are left over, for Hydra.
-
-
 def build_parser(arguments: list[str]) -> argparse.ArgumentParser:
+    """The parser of all commands. The `arguments` decide which analysis `lobule analyse --help` describes."""
+    describes_analyses = "analyse" in arguments and not {"-h", "--help"}.isdisjoint(arguments)
     parser = argparse.ArgumentParser(
         "lobule",
         description="Train and evaluate the networks of breast histopathology, patient by patient.",
@@ -184,7 +189,7 @@ def build_parser(arguments: list[str]) -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name in COMMANDS:
-        page = _analysis_page(arguments) if name == "analyse" and name in arguments else PAGES[name]
+        page = _analysis_page(arguments) if name == "analyse" and describes_analyses else PAGES[name]
         lines = "".join(f"\n  {setting:29} {meaning}" for setting, meaning in page.settings.items())
         each = commands.add_parser(
             name,
@@ -194,26 +199,58 @@ def build_parser(arguments: list[str]) -> argparse.ArgumentParser:
             epilog=f"example:\n  lobule {name} {page.example}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        each.add_argument(
-            "-m", "--multirun", action="store_true", help="run every combination, as in seed=0,1,2"
-        )
-        each.add_argument("-c", "--cfg", choices=["job"], help="print all settings and stop")
-        each.add_argument(
-            "--params", type=Path, metavar="FILE", help="also take settings from DVC's params.yaml"
-        )
-        each.add_argument("--section", metavar="NAME", help="take that section of it, as a study's stages do")
-        each.add_argument("--inputs", type=Path, metavar="DIR", help="refuse a cohort with files outside DIR")
+        _add_flags(each)
     return parser
+
+
+def _add_flags(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("Hydra's flags").add_argument
+    add("-m", "--multirun", action="store_true", help="run every combination, as in seed=0,1,2")
+    add("-c", "--cfg", choices=["job"], help="print all settings and stop")
+    add("-p", "--package", metavar="KEY", help="with --cfg, print only this part, as in -p model")
+    add("--resolve", action="store_true", help="with --cfg, print the values of interpolations")
+    add(
+        "-i",
+        "--info",
+        nargs="?",
+        const="all",
+        choices=INFO_TOPICS,
+        metavar="TOPIC",
+        help=f"print where the settings come from and stop: {', '.join(INFO_TOPICS)}",
+    )
+    add(
+        "-cn", "--config-name", default="config", metavar="NAME", help="start from the study's conf/NAME.yaml"
+    )
+
+    add = command.add_argument_group("flags for DVC's stages").add_argument
+    add("--params", type=Path, metavar="FILE", help="also take settings from DVC's params.yaml")
+    add("--section", metavar="NAME", help="take that section of it, as a study's stages do")
+    add("--inputs", type=Path, metavar="DIR", help="refuse a cohort with files outside DIR")
+
+
+def parse_arguments(
+    parser: argparse.ArgumentParser, arguments: list[str]
+) -> tuple[argparse.Namespace, list[str]]:
+    """The flags, and the settings that are left over. They can come in any order."""
+    # A setting that follows `--info` would be taken for its topic.
+    arguments = [
+        "--info=all" if text in ("-i", "--info") and "=" in following else text
+        for text, following in zip(arguments, [*arguments[1:], ""], strict=False)
+    ]
+    options, overrides = parser.parse_known_args(arguments)
+    if options.command and (options.package or options.resolve) and not options.cfg:
+        raise UserError(
+            "--package and --resolve change what `--cfg job` prints. Add that, or leave them out."
+        )
+    if options.command and options.cfg and options.info:
+        raise UserError("Give either --cfg or --info. `--info config` prints the settings too.")
+    return options, overrides
 
 
 def _analysis_page(arguments: list[str]) -> HelpPage:
     """The settings of the analysis that is named, or else the list of analyses."""
     if (name := analysis_named(arguments)) in analysis_names():
         analysis = load_analysis(name)
-        return HelpPage(_summary(name).rstrip("."), f"analysis={name} {analysis.EXAMPLE}", analysis.HELP)
-    listing = {f"analysis={name}": _summary(name) for name in analysis_names()}
+        return HelpPage(analysis.summary.rstrip("."), f"analysis={name} {analysis.EXAMPLE}", analysis.HELP)
+    listing = {f"analysis={name}": load_analysis(name).summary for name in analysis_names()}
     return PAGES["analyse"]._replace(settings=listing | PAGES["analyse"].settings)
-
-
-def _summary(analysis: str) -> str:
-    return str(load_analysis(analysis).__doc__).splitlines()[0]

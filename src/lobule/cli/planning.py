@@ -1,6 +1,5 @@
 """From a command's arguments to its jobs: validated settings, each with the study that it will run in."""
 
-import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -10,60 +9,66 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from lobule.cli.catalogue import COMMANDS
-from lobule.cli.compose import compose_settings
+from lobule.cli.compose import DEFAULT_CONFIG_NAME, Composition, compose
 from lobule.cli.overrides import jobs_for, override_for
 from lobule.cli.unused import given_keys, refuse_unused
-from lobule.commands.study_choice import DECIDING, anchor_paths, choose_study, holders_of, remember_study
-from lobule.study import in_study, tracking_root, working_study
+from lobule.commands.study_choice import DATA_SETTINGS, anchor_paths, choose_study, studies_holding
+from lobule.errors import UserError
+from lobule.settings import AnalyseSettings, EvaluateSettings
+from lobule.study import in_study, working_study
 
 
 @dataclass(frozen=True)
 class Job:
-    """One run of a command."""
+    """One run of a command, ready for `lobule.cli.main.run_job`."""
 
     command: str
     overrides: list[str]
-    settings: Any
+    composition: Composition
     study: Path
 
-    def run(self) -> Any:
-        # A study's own networks lie at its root, as they would be found by `python train.py`.
-        sys.path += [folder for folder in {str(self.study), str(working_study())} if folder not in sys.path]
-        if self.study != working_study():
-            from lobule.console import say
-
-            say(f"Study    {self.study}")
-        with in_study(self.study):
-            # Before the command, which may seal patients and then train for days.
-            remember_study(tracking_root().resolve())
-            return COMMANDS[self.command].run(self.settings)
+    @property
+    def settings(self) -> Any:
+        return self.composition.settings
 
 
 def plan_jobs(
     command: str,
     arguments: list[str],
     multirun: bool = False,
+    config_name: str = DEFAULT_CONFIG_NAME,
     optional: Collection[str] = (),
     other_models: Sequence[str] = (),
     read_cohort: bool = True,
 ) -> list[Job]:
     """Validate every job before any runs, so that a mistake in the last isn't found hours in.
 
-    A setting that no job would read is refused, unless its argument is among the `optional` ones, which are meant
-    for whichever stage has a use for them, or one of a pipeline's `other_models` would read it.
-    Without `read_cohort` no data is opened, and the jobs are only fit to be shown.
+    A setting that no job would read is refused.
+
+    Args:
+        arguments: The `key=value` settings, as typed.
+        multirun: Make a job of every combination of the listed values.
+        config_name: The file in the study's conf/ to start from.
+        optional: Those arguments that a pipeline gives to all its stages, and that may go unread.
+        other_models: A pipeline's models. A setting is accepted if one of them would read it.
+        read_cohort: If false, no data is opened, and the jobs are only fit to be shown.
     """
-    schema = COMMANDS[command].schema_for(arguments)
+    # The schema may be that of an analysis in the data's study. Until it is known, any that names data will do.
+    naming_data = [text for text in arguments if text.partition("=")[0] in DATA_SETTINGS]
+    with in_study(_likely_study(jobs_for(EvaluateSettings, naming_data, multirun)[0])):
+        schema = COMMANDS[command].schema_for(arguments)
+    if schema is AnalyseSettings and config_name != DEFAULT_CONFIG_NAME:
+        raise UserError("Give analysis=NAME on the command line, since it decides which settings there are.")
     lines = jobs_for(schema, arguments, multirun)
     required = jobs_for(schema, [text for text in arguments if text not in optional], multirun)
     keys = list(dict.fromkeys(key for line in required for key in given_keys(line)))
 
     def job_in(study: Path, line: list[str]) -> Job:
         with in_study(study):
-            return Job(command, line, compose_settings(schema, line), study)
+            return Job(command, line, compose(COMMANDS[command].schema_for(line), line, config_name), study)
 
     def check(jobs: list[Job], read_cohort: bool) -> None:
-        # A network's own settings mean nothing to another.
+        # One network's own settings mean nothing to another.
         shared = [text for text in lines[0] if not text.lstrip("+").startswith("model.network")]
         others = (job_in(jobs[0].study, [*shared, override_for("model", name)]) for name in other_models)
         with in_study(jobs[0].study):
@@ -76,7 +81,7 @@ def plan_jobs(
         return jobs
     for number, job in enumerate(jobs):
         if (study := choose_study(job.settings)) != job.study:
-            # Its conf/ may be another.
+            # Compose again, with that study's conf/.
             jobs[number] = job_in(study, job.overrides)
     check(jobs, read_cohort=True)
     for job in jobs:
@@ -87,8 +92,8 @@ def plan_jobs(
 
 def _likely_study(overrides: list[str]) -> Path:
     """The study that the named data lies in. Its conf/ is needed before the settings can be composed."""
-    for key in DECIDING:
+    for key in DATA_SETTINGS:
         if named := [text for text in overrides if text.startswith(f"{key}=") and text != f"{key}=null"]:
             path = Path(str(OverridesParser.create().parse_override(named[-1]).value()))
-            return next(iter(holders_of(path)), working_study())
+            return next(iter(studies_holding(path)), working_study())
     return working_study()

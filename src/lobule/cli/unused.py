@@ -1,4 +1,11 @@
-"""Refusing a setting that nothing would read, and the conditions of the shipped analyses' settings."""
+"""Refusing a setting that the user gave and that nothing would read.
+
+What counts as given is what was typed: on the command line, in a call to `lobule.api`, or in params.yaml. Files in
+conf/ and experiments are presets, which serve many models, so they may hold more than one run reads.
+A line of settings may describe several runs, as a sweep does. A setting is accepted if any of them reads it.
+
+`lobule.cli.uses` says when each command reads each setting. The same for Lobule's analyses is here.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,7 +14,7 @@ from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from lobule.cli.compose import PREFIX
+from lobule.cli.limits import SEARCH_PREFIX
 from lobule.cli.uses import (
     COMMAND_USES,
     MPP_LACKING,
@@ -22,13 +29,13 @@ from lobule.cli.uses import (
 from lobule.errors import UserError
 from lobule.settings.tuning import TuneSettings
 from lobule.settings_text import flattened
-from lobule.training.tuning.search import space_of, with_values
 
-# When each setting of the shipped analyses takes effect. `lobule.cli.uses` explains the notation.
+# The commands that get a cohort ready for `train`, perhaps before any model is named.
+PREPARING = ("check", "split", "tiles")
 
 
-def needs_or_demo(*keys: str) -> Condition:
-    """The demo brings its own tables and further manifests."""
+def _needs_or_demo(*keys: str) -> Condition:
+    """Holds if one of the settings is given, or on the demo, which brings its own tables and manifests."""
     given = needs(*keys)
     return Condition(lambda settings: given.holds(settings) or not settings.cohort, given.reason)
 
@@ -83,19 +90,19 @@ INVOLUTION = OF_SLIDES | {
     **uses(
         "fewest_acini", Condition(lambda s: s.find or (s.cohort and not s.regions), "it goes with find=true")
     ),
-    **uses("age variables", needs_or_demo("patients")),
+    **uses("age variables", _needs_or_demo("patients")),
     **uses("seed", FOREST),
     **uses("folds split_seed", FOREST, DRAWN_FOLDS),
 }
 
-SCORED = needs_or_demo("patients")
+SCORED = _needs_or_demo("patients")
 MORPHOMETRY = OF_SLIDES | {
     **uses(
         "regions nuclei smallest_um2 largest_um2 fewest_nuclei link_um smoothing_um texture_mpp second_cohort"
     ),
     **uses("rounds top components", SCORED),
-    **uses("score", needs_or_demo("patients", "second_patients")),
-    **uses("seed distance signature", needs_or_demo("patients", "second_cohort")),
+    **uses("score", _needs_or_demo("patients", "second_patients")),
+    **uses("seed distance signature", _needs_or_demo("patients", "second_cohort")),
     **uses("patient_column", needs("patients", "second_patients")),
     **uses("second_patients", needs("second_cohort")),
     **uses("outcome", needs("second_patients")),
@@ -119,15 +126,6 @@ ANALYSIS_USES: dict[str, Uses] = {
 }
 
 
-# Refusing a setting that the user gave and that nothing would read.
-#
-# What counts as given is what was typed: on the command line, in a call to `lobule.api`, or in params.yaml. Files in
-# conf/ and experiments are presets, which serve many models, so they may hold more than one run reads.
-# A line of settings may describe several runs, as a sweep does. A setting is accepted if any of them reads it.
-
-PREPARING = ("check", "split", "tiles")
-
-
 def given_keys(overrides: Iterable[str]) -> list[str]:
     """The dotted names of the settings that these overrides give. A null asks for nothing, so it gives none."""
     given: dict[str, Any] = {}
@@ -142,8 +140,10 @@ def given_keys(overrides: Iterable[str]) -> list[str]:
 
 
 def uses_of(command: str, settings: Any) -> Uses:
-    """An analysis of the user's own lists nothing, so all its settings are accepted."""
-    return ANALYSIS_USES.get(settings.analysis, {}) if command == "analyse" else COMMAND_USES[command]
+    """When the command reads each of its settings. A study's own analysis lists none, so all are accepted."""
+    if command == "analyse":
+        return ANALYSIS_USES.get(settings.analysis, {})
+    return uses("out studies") if command == "init" else COMMAND_USES[command]
 
 
 def refuse_unused(command: str, keys: Sequence[str], runs: Iterable[Any], read_cohort: bool) -> None:
@@ -167,19 +167,21 @@ def _why_unused(key: str, table: Uses, settings: Any, read_cohort: bool) -> str:
     if re.match(r"hydra[./](?!searchpath)", key):
         return "Hydra only composes the settings; `out` says where results go, and `launcher` where jobs run"
     # A range is searched in vain if the setting that it varies is never read.
-    conditions = conditions_of(key.removeprefix(PREFIX), table) or ()
+    conditions = conditions_of(key.removeprefix(SEARCH_PREFIX), table) or ()
     tested = (condition for condition in conditions if read_cohort or not condition.reads_cohort)
     return next((condition.reason for condition in tested if not condition.holds(settings)), "")
 
 
 def _variants(command: str, keys: Sequence[str], settings: Any) -> Iterator[Any]:
-    """The settings, and the others that they stand for."""
+    """The settings, and the others that a later `train` or a search's trials may make of them."""
     yield settings
     if command in PREPARING and not {"model", "model.task", "experiment"}.intersection(keys):
-        # The model is yet to be named, to `train`.
         for task in TASKS:
             yield replace(settings, model=replace(settings.model, task=task))
     if isinstance(settings, TuneSettings):
+        # Slow to import, and no other command needs it.
+        from lobule.training.tuning.search import space_of, with_values
+
         for key, span in space_of(settings).items():
             for end in span.ends:
                 yield replace(settings, **vars(with_values(settings.training, {key: end})))

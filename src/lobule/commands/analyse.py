@@ -1,6 +1,5 @@
-"""`lobule analyse`."""
+"""`lobule analyse`: run an analysis, and write its findings as tables, a report and an MLflow run."""
 
-from importlib import import_module
 from pathlib import Path
 
 import pandas as pd
@@ -10,6 +9,7 @@ from lobule.analyses.findings import Excluded, Findings
 from lobule.cohort.identifiers import file_stem
 from lobule.cohort.ledger import cohort_name
 from lobule.console import say
+from lobule.errors import UserError
 from lobule.evaluation.estimates import write_metrics
 from lobule.files import digest, digest_files, write_text
 from lobule.outputs import Output, folder_name, writing_results
@@ -21,16 +21,17 @@ from lobule.tables import write_table
 
 
 def run(settings: AnalyseSettings) -> Path:
-    findings: Findings = import_module(f"{load_analysis(settings.analysis).__name__}.run").run(settings)
-    source = next(
-        filter(None, (getattr(settings, key, None) for key in ("table", "cohort", "predictions"))), "demo"
-    )
+    """Run the analysis that the settings name, and return the folder of its results."""
+    findings = load_analysis(settings.analysis).run(settings)
+    if not isinstance(findings, Findings):
+        raise UserError(
+            f"analysis={settings.analysis}: its `run` must return lobule.analyses.findings.Findings."
+        )
+    inputs = (getattr(settings, key, None) for key in ("table", "cohort", "predictions"))
+    source = next(filter(None, inputs), "demo")
     name = f"{settings.analysis}-{cohort_name(Path(source))}"
-    folder = (
-        folder_name(file_stem(name), source)
-        if hasattr(settings, "cohort") and source != "demo"
-        else file_stem(name)
-    )
+    reads_cohort = hasattr(settings, "cohort") and source != "demo"
+    folder = folder_name(file_stem(name), source) if reads_cohort else file_stem(name)
     out = Path(settings.out or study_root() / "analyses" / folder)
     excluded = pd.DataFrame(findings.excluded, columns=Excluded._fields)
     sections = [
@@ -44,7 +45,7 @@ def run(settings: AnalyseSettings) -> Path:
         write_text(staged / "config.yaml", as_yaml(settings))
         write_document(staged, findings.title, findings.synthetic, findings.summary, sections)
         write_metrics(staged / "metrics.json", findings.metrics)
-    say(findings.summary + "\nSynthetic data." * findings.synthetic)
+    say(f"{findings.summary}\nSynthetic data." if findings.synthetic else findings.summary)
     if len(excluded):
         say(f"Left out {len(excluded)} slides or patients; excluded.csv says why.", style="yellow")
     say(f"Results  {out} (open report.html)")

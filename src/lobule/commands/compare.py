@@ -1,13 +1,13 @@
-"""`lobule compare`, and reading finished runs back from their folders or from MLflow."""
+"""`lobule compare`: read finished runs from folders, MLflow or DVC experiments, and compare them by patient."""
 
 import json
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import chdir
+from contextlib import chdir, closing
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 from zipfile import BadZipFile
 
@@ -43,22 +43,72 @@ from lobule.tracking.store import explained
 from lobule.training.run_folder import CONFIG, FORMAT_VERSION, INCIDENTAL, RECORD
 from lobule.training.tabular_data import TabularScoring
 
-# Finished runs, read back from their folders or from MLflow.
-
+# The MLflow experiment in which comparisons are logged.
 EXPERIMENT = "comparisons"
+# The files of a run that a comparison can't do without.
 NEEDED = (RECORD, CONFIG, "metrics.json", TALLIES_FILE, TRUTH_FILE)
+# Runs that differ only in these settings were trained in the same way.
 NOT_OF_RECIPE = INCIDENTAL - {"start_from"}
-MOST_RUNS = 60
+MOST_RUNS, MOST_PAIRS = 60, 120
 
 
-def read_runs(sources: Sequence[str], scratch: Path) -> list[ScoredRun]:
-    """A source is a run's folder, a folder of runs such as `train -m` leaves, or an MLflow id."""
-    found = [each for source in sources for each in _runs_in(source)]
+def run(settings: CompareSettings) -> Path:
+    """Compare the runs on the patients that they share, and return the folder of the results."""
+    with TemporaryDirectory() as scratch:
+        runs, left_out = on_shared_patients(_read_runs(settings.runs, Path(scratch)))
+    pairs, metrics = pairs_of(runs), _metrics(runs[0], settings.metric)
+    if len(pairs) > MOST_PAIRS:
+        raise UserError(
+            f"runs: these make {len(pairs)} pairs, and the limit is {MOST_PAIRS}. Give fewer runs."
+        )
+    ranking = Glossary(runs[0].tallies.counts).of_one_patient(metrics)
+    comparison = Comparison(
+        runs, pairs, comparison_table(pairs, metrics), patient_table(pairs, ranking), left_out
+    )
+    summary, sections = comparison_summary(comparison), comparison_sections(comparison)
+    warnings, synthetic = comparison_warnings(comparison), any(run.synthetic for run in runs)
+
+    key = digest([run.settings for run in runs], metrics[0])
+    out = Path(settings.out or study_root() / "comparisons" / key[:8])
+    names = dict.fromkeys(side.name for pair in pairs for side in pair)
+    title = " against ".join(names) if len(names) == 2 else f"Comparison of {listed(names, 4)}"
+    with writing_results(out, "compare") as staged:
+        write_document(staged, title, synthetic, summary, sections, warnings)
+    say(f"{summary}\nSynthetic data." if synthetic else summary)
+    for warning in warnings:
+        say(warning, style="yellow")
+    say(f"Results  {out} (open report.html)")
+    _track(title, comparison, synthetic, out)
+    return out
+
+
+def _metrics(run: ScoredRun, chosen: str | None) -> list[str]:
+    """The metrics to compare, with the main one first."""
+    known = estimate(run.tallies, run.scorer)
+    if chosen and chosen not in known:
+        raise UserError(f"metric: these runs have no '{chosen}'. Choose from: {listed(known, 40)}.")
+    return list(dict.fromkeys([chosen or main_metric(run.headline, known), *run.headline]))
+
+
+def _track(name: str, comparison: Comparison, synthetic: bool, out: Path) -> None:
+    key, tags = digest_files([out / "comparison.csv"]), {"synthetic": str(synthetic).lower()}
+    with Tracker(tracking_root(), EXPERIMENT).run(key, name, tags) as tracked:
+        tracked.log_params(
+            {"runs": [run.source for run in comparison.runs], "metric": comparison.main["metric"].iloc[0]}
+        )
+        tracked.log_results(out, Output(out, "compare").files)
+
+
+# Finding the runs that the user names.
+
+
+def _read_runs(sources: Sequence[str], scratch: Path) -> list[ScoredRun]:
+    """Read the runs of the setting `runs`. Files from MLflow and DVC are copied into `scratch`."""
+    found = [each for source in sources for each in _find_runs(source, scratch)]
     if not 2 <= len(found) <= MOST_RUNS:
         raise UserError(f"runs: give from 2 to {MOST_RUNS} runs, as in runs=[A,B]. These are {len(found)}.")
     runs = []
-    for source in found:
-        folder = Path(source) if Path(source).is_dir() else _from_mlflow(source, scratch)
+    for source, folder in found:
         if not (folder / "metrics.json").exists():
             raise UserError(f"runs: {source} hasn't finished. Repeat the command that started it.")
         try:
@@ -70,16 +120,53 @@ def read_runs(sources: Sequence[str], scratch: Path) -> list[ScoredRun]:
     return _named_apart(runs)
 
 
-def _runs_in(source: str) -> list[str]:
+def _find_runs(source: str, scratch: Path) -> list[tuple[str, Path]]:
+    """The runs that one entry of `runs` stands for: how to name each in `runs`, and the folder with its files."""
     path = Path(source)
-    if (path / RECORD).is_file() or (not path.exists() and re.fullmatch("[0-9a-f]{32}", source)):
-        return [source]
-    if inside := sorted(str(record.parent) for record in path.glob(f"*/{RECORD}")):
-        # Runs that were moved aside for newer ones count only when they are named.
-        return [folder for folder in inside if not re.search(r"\.earlier-\d+$", folder)]
+    if (path / RECORD).is_file():
+        return [(source, path)]
+    if inside := sorted(record.parent for record in path.glob(f"*/{RECORD}")):
+        # A sweep's folder. Runs that were moved aside for newer ones count only when they are named.
+        return [(str(folder), folder) for folder in inside if not re.search(r"\.earlier-\d+$", folder.name)]
+    if re.fullmatch("[0-9a-f]{32}", source):
+        return [(source, _from_mlflow(source, scratch))]
+    if (tracking_root() / ".dvc").is_dir() and (found := _from_dvc(source, scratch)):
+        return found
     raise UserError(
-        f"runs: {source} is neither a run's folder nor an MLflow run's id. Give the folder that `lobule train` printed."
+        f"runs: {source} is neither a run's folder, an MLflow run's id, nor a DVC experiment with a run in results/. "
+        "Give the folder that `lobule train` printed, or a name from `dvc exp list -A`."
     )
+
+
+def _from_dvc(source: str, scratch: Path) -> list[tuple[str, Path]]:
+    """Copy out the runs in results/ of a DVC experiment or git revision, or the one that `NAME:FOLDER` picks."""
+    from dvc.api import DVCFileSystem
+    from dvc.exceptions import DvcException
+    from dvc.scm import RevError
+
+    revision, _, chosen = source.partition(":")
+    found = []
+    try:
+        with closing(DVCFileSystem(str(tracking_root()), rev=revision)) as stored:
+            inside = stored.ls("/results", detail=False) if not chosen and stored.isdir("/results") else []
+            candidates = [f"/{chosen.strip('/')}"] if chosen else sorted(inside)
+            runs = [run for run in candidates if stored.exists(f"{run}/{RECORD}")]
+            for run in runs:
+                name = f"{revision}-{Path(run).name}" if chosen or len(runs) > 1 else revision
+                folder = Path(mkdtemp(dir=scratch)) / file_stem(name)
+                folder.mkdir()
+                for file in NEEDED:
+                    # Runs of earlier releases lack some of these, and `_read` says if it needs one.
+                    if stored.exists(f"{run}/{file}"):
+                        (folder / file).write_bytes(stored.read_bytes(f"{run}/{file}"))
+                found.append((f"{revision}:{run.lstrip('/')}", folder))
+    except RevError:
+        return []
+    except (DvcException, OSError) as error:
+        raise UserError(
+            f"runs: DVC can't get the files of {source} ({error}). Fetch them with `dvc exp pull` or `dvc fetch -A`."
+        ) from error
+    return found
 
 
 @explained()
@@ -111,6 +198,9 @@ def _from_mlflow(run_id: str, scratch: Path) -> Path:
         for file in NEEDED:
             client.download_artifacts(run_id, file, str(folder))
     return folder
+
+
+# Reading a run's folder.
 
 
 def _read(folder: Path, source: str) -> ScoredRun:
@@ -153,6 +243,7 @@ def _scoring(stored: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _overlays(folder: Path) -> dict[str, Path]:
+    """The picture of each patient's first slide, if the folder has pictures."""
     pictures = {path.stem: path for path in folder.glob("overlays/*/*.jpg")}
     manifest = folder / "predictions/cohort.csv"
     if not (pictures and manifest.exists()):
@@ -166,59 +257,9 @@ def _overlays(folder: Path) -> dict[str, Path]:
 
 
 def _named_apart(runs: list[ScoredRun]) -> list[ScoredRun]:
+    """Number the runs whose folders have the same name."""
     uses = Counter(run.name for run in runs)
     return [
         run if uses[run.name] == 1 else replace(run, name=f"{run.name} #{number}")
         for number, run in enumerate(runs, 1)
     ]
-
-
-# `lobule compare`.
-
-MOST_PAIRS = 120
-
-
-def run(settings: CompareSettings) -> Path:
-    with TemporaryDirectory() as scratch:
-        runs, left_out = on_shared_patients(read_runs(settings.runs, Path(scratch)))
-    pairs, metrics = pairs_of(runs), _metrics(runs[0], settings.metric)
-    if len(pairs) > MOST_PAIRS:
-        raise UserError(
-            f"runs: these make {len(pairs)} pairs, and the limit is {MOST_PAIRS}. Give fewer runs."
-        )
-    ranking = Glossary(runs[0].tallies.counts).of_one_patient(metrics)
-    comparison = Comparison(
-        runs, pairs, comparison_table(pairs, metrics), patient_table(pairs, ranking), left_out
-    )
-    summary, sections = comparison_summary(comparison), comparison_sections(comparison)
-    warnings, synthetic = comparison_warnings(comparison), any(run.synthetic for run in runs)
-
-    key = digest([run.settings for run in runs], metrics[0])
-    out = Path(settings.out or study_root() / "comparisons" / key[:8])
-    names = dict.fromkeys(side.name for pair in pairs for side in pair)
-    title = " against ".join(names) if len(names) == 2 else f"Comparison of {listed(names, 4)}"
-    with writing_results(out, "compare") as staged:
-        write_document(staged, title, synthetic, summary, sections, warnings)
-    say(summary + "\nSynthetic data." * synthetic)
-    for warning in warnings:
-        say(warning, style="yellow")
-    say(f"Results  {out} (open report.html)")
-    _track(title, comparison, synthetic, out)
-    return out
-
-
-def _metrics(run: ScoredRun, chosen: str | None) -> list[str]:
-    """The main one first."""
-    known = estimate(run.tallies, run.scorer)
-    if chosen and chosen not in known:
-        raise UserError(f"metric: these runs have no '{chosen}'. Choose from: {listed(known, 40)}.")
-    return list(dict.fromkeys([chosen or main_metric(run.headline, known), *run.headline]))
-
-
-def _track(name: str, comparison: Comparison, synthetic: bool, out: Path) -> None:
-    key, tags = digest_files([out / "comparison.csv"]), {"synthetic": str(synthetic).lower()}
-    with Tracker(tracking_root(), EXPERIMENT).run(key, name, tags) as tracked:
-        tracked.log_params(
-            {"runs": [run.source for run in comparison.runs], "metric": comparison.main["metric"].iloc[0]}
-        )
-        tracked.log_results(out, Output(out, "compare").files)

@@ -1,4 +1,4 @@
-"""`lobule convert`."""
+"""`lobule convert`: an annotation file of any format to QuPath's GeoJSON."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from lobule.slides import open_slide
 
 
 def run(settings: ConvertSettings) -> Path:
-    """Write one annotation file, of any format, as GeoJSON for QuPath."""
+    """Convert the file, and return the GeoJSON file that was written."""
     source = Path(settings.annotations)
     out = Path(settings.out or ".")
     if out.is_dir() or not out.suffix:

@@ -1,4 +1,4 @@
-"""`lobule import`."""
+"""`lobule import`: write a manifest for a folder of images, a known data set or the demo."""
 
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from lobule.study import study_root
 
 
 def run(settings: ImportSettings) -> Path:
+    """Import the source, and return its manifest."""
     source = settings.source
     if source not in (DEMO, *sources()):
         raise UserError(

@@ -1,40 +1,113 @@
-"""`lobule init`."""
+"""`lobule init`: start a study folder, or add a published study's pipeline to one."""
 
 import subprocess
 import sys
+from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from shutil import which
 
-from lobule.console import say
 from lobule.errors import UserError, listed
-from lobule.files import write_text
-from lobule.settings import InitSettings
+from lobule.settings import FileName
 from lobule.study import shipped
 
 TEMPLATE = Path(__file__).parent / "new_study"
+CONFIG_HEADER = """\
+# This study's own defaults. To change one, remove the # before it, and before the key that it is nested under.
+# A line that stays a comment follows Lobule's default, also when a later release improves it.
+# The values below are those of Lobule {version}. `lobule train --cfg job` prints the ones in force.
+
+"""
+
+
+@dataclass
+class InitSettings:
+    """The folder, and the published studies whose pipelines it gets."""
+
+    out: FileName = "."
+    studies: list[FileName] = field(default_factory=list)
 
 
 def run(settings: InitSettings) -> Path:
-    folder = Path(settings.out)
-    files = {name: shipped(name) for name in ("train.py", "dvc.yaml", "params.yaml")}
-    files |= {".gitignore": TEMPLATE / "gitignore", "conf/experiment/longer.yaml": TEMPLATE / "longer.yaml"}
-    studies = [path.parent for path in sorted(shipped("studies").glob("*/dvc.yaml"))]
+    """Write the study's files, and return its folder. No file that is already there is replaced."""
+    # The command line imports this module for its settings, and must start quickly.
+    from lobule.console import say
+    from lobule.files import write_text
+
+    folder, files = Path(settings.out), _pipeline_files(settings.studies)
+    is_adding = bool(files) and (folder / ".dvc").is_dir() and (folder / "train.py").is_file()
+    if is_adding:
+        if taken := [name for name in files if (folder / name).exists()]:
+            raise UserError(f"studies: {folder} already has {listed(taken)}. Leave that study out.")
+    else:
+        files = _new_study_files() | files
+        if taken := [name for name in (*files, ".dvc") if (folder / name).exists()]:
+            raise UserError(f"out: {folder} already has {listed(taken)}. Start the study in a new folder.")
+        if not which("git"):
+            raise UserError("A study is kept under git, which is not installed. Install git and try again.")
+    for name, text in files.items():
+        write_text(folder / name, text)
+    if not is_adding:
+        _start_git_and_dvc(folder)
+        write_text(folder / ".dvc" / "config", _text_of(TEMPLATE / "dvc_config"))
+        say(
+            f"Started a study in {folder}. Name your cohort in params.yaml, or keep the demo, and run `dvc repro`."
+        )
+    for name in settings.studies:
+        say(f"Added {folder / 'studies' / name}. Run `dvc repro` in that folder.")
+    if not settings.studies:
+        say(f"To add a published study, run `lobule init studies=[NAME]` there: {listed(_published())}.")
+    return folder
+
+
+def _published() -> list[str]:
+    return sorted(path.parent.name for path in shipped("studies").glob("*/dvc.yaml"))
+
+
+def _pipeline_files(studies: list[str]) -> dict[str, str]:
+    """The text of each file of these published studies, by its path in the study folder."""
+    files = {}
     for study in studies:
-        files |= {f"studies/{study.name}/{name}": study / name for name in ("dvc.yaml", "params.yaml")}
-    if taken := [name for name in (*files, ".dvc") if (folder / name).exists()]:
-        raise UserError(f"out: {folder} already has {listed(taken)}. Start the study in a new folder.")
-    if not which("git"):
-        raise UserError("A study is kept under git, which is not installed. Install git and try again.")
-    for name, source in files.items():
-        write_text(folder / name, source.read_text(encoding="utf-8"))
-    for empty in ("mlruns", *(f"studies/{study.name}/inputs" for study in studies)):
-        write_text(folder / empty / ".gitkeep", "")
+        if study not in _published():
+            raise UserError(f"studies: there is no study '{study}'. Choose from: {listed(_published())}.")
+        for name in (f"studies/{study}/dvc.yaml", f"studies/{study}/params.yaml"):
+            files[name] = _text_of(shipped(name))
+        files[f"studies/{study}/inputs/.gitkeep"] = ""
+    return files
+
+
+def _new_study_files() -> dict[str, str]:
+    return {
+        **{name: _text_of(shipped(name)) for name in ("train.py", "dvc.yaml", "params.yaml")},
+        ".gitignore": _text_of(TEMPLATE / "gitignore"),
+        "conf/README.md": _conf_guide(),
+        "conf/config.yaml": _commented_defaults(),
+        "conf/experiment/longer.yaml": _text_of(TEMPLATE / "longer.yaml"),
+        "mlruns/.gitkeep": "",
+    }
+
+
+def _commented_defaults() -> str:
+    """Lobule's config.yaml as comments. A plain copy would hold the study to this release's defaults."""
+    lines = _text_of(shipped("conf/config.yaml")).splitlines()
+    commented = (f"# {line}" if line else "" for line in lines)
+    return CONFIG_HEADER.format(version=version("lobule")) + "\n".join(commented) + "\n"
+
+
+def _conf_guide() -> str:
+    names = {
+        group: ", ".join(f"`{file.stem}`" for file in sorted(shipped("conf").glob(f"{group}/*.yaml")))
+        for group in ("model", "data", "experiment", "launcher")
+    }
+    return _text_of(TEMPLATE / "conf_guide.md").format(**names)
+
+
+def _start_git_and_dvc(folder: Path) -> None:
     for command in (("git", "init"), (sys.executable, "-m", "dvc", "init")):
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if done.returncode:
             raise UserError(f"`{' '.join(command)}` failed in {folder}: {done.stderr.strip()}")
-    write_text(folder / ".dvc" / "config", (TEMPLATE / "dvc_config").read_text(encoding="utf-8"))
-    say(
-        f"Started a study in {folder}. Name your cohort in params.yaml, or keep the demo, and run `dvc repro` there."
-    )
-    return folder
+
+
+def _text_of(path: Path) -> str:
+    return path.read_text(encoding="utf-8")

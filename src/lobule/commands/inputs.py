@@ -1,24 +1,26 @@
-"""Which manifest or table a command works on, and whether DVC would notice a change to it."""
+"""Which manifest or table a command works on, and whether DVC would notice a change to it.
+
+The command line imports this module while it checks the settings, so whatever is slow is imported where it is used.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import pandas as pd
-
-from lobule.cohort.manifest import read_manifest
-from lobule.console import say
-from lobule.demo import ensure_manifest
 from lobule.errors import UserError, listed
 from lobule.settings import Settings
 from lobule.study import study_root
-from lobule.tables import write_table
 
-# Which manifest a command works on.
+if TYPE_CHECKING:
+    import pandas as pd
 
 DEMO = "demo"
+# The settings, of any command, that name a manifest.
+MANIFEST_KEYS = ("cohort", "predictions", "ihc", "ck5", "regions", "second_cohort")
 
 
 def chosen_manifest(settings: Settings) -> Path:
+    """The manifest that `cohort` names, or else that of the `data` preset. The demo is drawn on first use."""
     if settings.cohort:
         return Path(settings.cohort)
     manifest, name = study_root() / str(settings.data.manifest), settings.data.name
@@ -32,7 +34,7 @@ def chosen_manifest(settings: Settings) -> Path:
 
 
 def ensure_demo(folder: Path, name: str = "cohort") -> Path:
-    """A demo that is already there is left alone, with any edits."""
+    """The demo's manifest of this name, drawn if it is missing. One that is there is left alone, with any edits."""
     if not (folder / f"{name}.csv").exists():
         from lobule.demo import ensure_manifest
 
@@ -40,25 +42,29 @@ def ensure_demo(folder: Path, name: str = "cohort") -> Path:
     return folder / f"{name}.csv"
 
 
-# The demo's tables for tabular models, measured on its truth.
-
-
 def demo_table(settings: Settings) -> tuple[Path, Path]:
-    """The table and its manifest: the lobules for their `level`, and the patients' nuclei for any other target."""
+    """Measure the demo's true annotations for a tabular model, and return the table and the demo's manifest.
+
+    The table is of lobules if the target is their `level`, and otherwise of each patient's nuclear features.
+    """
+    from lobule.console import say
+    from lobule.demo import ensure_manifest
+    from lobule.tables import write_table
+
     say("Measuring the synthetic demo's true annotations")
     name, measure = ("lobules", _lobules) if settings.target == "level" else ("patients", _patients)
     write_table(path := study_root() / ".lobule" / "demo_tables" / f"{name}.csv", measure())
     return path, ensure_manifest(study_root() / "data" / "demo", "cohort")
 
 
-def _lobules() -> pd.DataFrame:
+def _lobules() -> "pd.DataFrame":
     from lobule.analyses.involution import InvolutionSettings
     from lobule.analyses.involution.run import lobule_table
 
     return lobule_table(InvolutionSettings(analysis="involution"))
 
 
-def _patients() -> pd.DataFrame:
+def _patients() -> "pd.DataFrame":
     from lobule.analyses.morphometry import MorphometrySettings
     from lobule.analyses.morphometry.features import survey
     from lobule.analyses.slides import open_cohort
@@ -69,17 +75,20 @@ def _patients() -> pd.DataFrame:
 
 # DVC reruns a stage only for the folder that it watches, so a cohort's files must all be in there.
 
-MANIFEST_KEYS = ("cohort", "predictions", "ihc", "ck5", "regions", "second_cohort")
-
 
 def refuse_unwatched(settings: Settings, inputs: Path) -> None:
-    _refuse_outside(
-        _files_of(chosen_manifest(settings)) | set(map(Path, filter(None, [settings.splits]))), inputs
-    )
+    """Raise `UserError` if the manifest, a file that it lists or the table of `splits` lies outside `inputs`."""
+    own_splits = {Path(settings.splits)} if settings.splits else set()
+    _refuse_outside(_files_of(chosen_manifest(settings)) | own_splits, inputs)
 
 
 def prepare_study_files(named: Mapping[str, object], inputs: Path) -> None:
-    """A study's stage may also read earlier stages' results, and the demo, whose manifests are drawn when named."""
+    """Draw the demo's manifests that a published study's stage names, and refuse files that DVC doesn't watch.
+
+    Args:
+        named: The stage's settings that name files.
+        inputs: The folder that DVC watches. The stage may also read the demo and earlier stages' results.
+    """
     demo, files = study_root() / "data" / DEMO, set()
     for key, value in named.items():
         if not isinstance(value, str) or key in ("out", "tiles"):
@@ -93,6 +102,8 @@ def prepare_study_files(named: Mapping[str, object], inputs: Path) -> None:
 
 
 def _files_of(manifest: Path) -> set[Path]:
+    from lobule.cohort.manifest import read_manifest
+
     entries = read_manifest(manifest).entries
     return {manifest, *(path for entry in entries for path in (entry.image, *entry.annotations))}
 

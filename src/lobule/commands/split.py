@@ -1,4 +1,4 @@
-"""`lobule split`."""
+"""`lobule split`: assign a cohort's patients to folds."""
 
 from collections import Counter
 from pathlib import Path
@@ -15,6 +15,7 @@ from lobule.training.preparation import survey
 
 
 def run(settings: Settings) -> Path:
+    """Check and split the cohort, and return the `splits.csv` that was written."""
     inventory, problems = survey(chosen_manifest(settings), settings)
     refuse_errors(problems)
     split = split_cohort(inventory, settings, study_root())

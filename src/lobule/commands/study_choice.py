@@ -1,4 +1,12 @@
-"""Which study a command works in: that of its data, so that a study's folds and seals hold from any folder."""
+"""Which study a command works in: that of its data, so that a study's folds and sealed test set hold from any folder.
+
+The study is the one whose ledger lists the manifest, or else the one that the manifest lies in, or else that of the
+working folder. If another study has sealed some of the same images for testing, the command is refused, unless
+the working folder is no study at all: then it works in that other study.
+
+A manifest in an archive shows no sign of the study that sealed its patients, and the archive may be read-only.
+So each study that a command runs in is noted in the user's own state folder. The notes hold paths and hashes only.
+"""
 
 import json
 import os
@@ -15,36 +23,39 @@ from platformdirs import user_state_path
 
 from lobule.commands.inputs import DEMO
 from lobule.errors import UserError
-from lobule.files import digest
+from lobule.files import digest, write_json
 from lobule.settings import EvaluateSettings, PredictSettings, Settings
 from lobule.study import LEDGERS, is_study, study_around, working_study
 
 if TYPE_CHECKING:
     from lobule.cohort.manifest import Entry
 
-
-# The studies that this user has worked in, and whom each has sealed.
-#
-# A manifest in an archive shows no sign of the study that sealed its patients, and the archive may be read-only.
-# So each study that a command runs in is noted in the user's own state folder. The notes hold paths and hashes only.
+# The settings that name a command's data. The first that is given decides the study.
+DATA_SETTINGS = ("cohort", "table", "predictions")
+# These also bring patients, whom no other study may have sealed.
+FURTHER_DATA_SETTINGS = ("table", "second_cohort", "ihc", "ck5")
+# A run records these paths, and `evaluate` looks for them again later.
+RECORDED_PATHS = ("cohort", "table", "patients", "readers", "splits")
+# Where `lobule import` and the DVC pipelines keep a study's own manifests.
+OWN_FOLDERS = {"data", "inputs"}
 
 
 @dataclass(frozen=True)
-class CohortRecord:
+class _Ledger:
     """What one of a study's ledgers says of where its cohort lies, and of who is in the test set."""
 
-    ledger: Path
+    file: Path
     cohort_id: str
     manifests: tuple[Path, ...]
     is_sealed: dict[str, bool]
 
     @property
     def study(self) -> Path:
-        return self.ledger.parents[2]
+        return self.file.parents[2]
 
     @property
     def sealed(self) -> set[tuple[str, str]]:
-        """The test patients, named so that they are the same in a copy of the ledger."""
+        """The test patients, each with the cohort's id, which is the same in a copy of the ledger."""
         return {(self.cohort_id, patient) for patient, sealed in self.is_sealed.items() if sealed}
 
     def listing(self, manifest: Path) -> Path | None:
@@ -53,36 +64,37 @@ class CohortRecord:
         return next((path for path in self.manifests if os.path.realpath(path) == real), None)
 
     def sealed_images(self) -> set[str]:
-        """The `file_keys` of the test patients' images. Remembered, since a manifest can have very many rows."""
-        files = [path for path in (self.ledger, *self.manifests) if path.is_file()]
+        """The `_file_keys` of the test patients' images. Remembered, since a manifest can have very many rows."""
+        files = [path for path in (self.file, *self.manifests) if path.is_file()]
         stamp = digest([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files])
-        note = _notes() / f"{digest(str(self.ledger))}.json"
+        note = _notes() / f"{digest(str(self.file))}.json"
         with suppress(OSError, ValueError, KeyError):
             if (stored := json.loads(note.read_bytes()))["stamp"] == stamp:
                 return set(stored["images"])
         from lobule.cohort.identifiers import match_key
 
         # A patient whom the ledger has yet to place may still be drawn for the test set.
-        rows = [entry for manifest in files[1:] for entry in manifest_rows(manifest)]
-        images = set(file_keys(e.image for e in rows if self.is_sealed.get(match_key(e.patient_id), True)))
+        rows = [entry for manifest in files[1:] for entry in _manifest_rows(manifest)]
+        images = set(_file_keys(e.image for e in rows if self.is_sealed.get(match_key(e.patient_id), True)))
         _write_note(note, {"stamp": stamp, "images": sorted(images)})
         return images
 
 
-def cohort_records(study: Path) -> list[CohortRecord]:
-    """One for each ledger that can be read. A damaged one is reported by the commands of its own study."""
+def _ledgers_of(study: Path) -> list[_Ledger]:
+    """The study's ledgers that can be read. A damaged one is reported by the commands of its own study."""
     records = []
     for path in sorted(study.glob(LEDGERS)):
         with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             stored = json.loads(path.read_bytes())
             manifests = tuple(Path(os.path.normpath(study / name)) for name in stored["manifests"])
             is_sealed = {patient: bool(place["test"]) for patient, place in stored["places"].items()}
-            records.append(CohortRecord(path, stored["cohort_id"], manifests, is_sealed))
+            records.append(_Ledger(path, stored["cohort_id"], manifests, is_sealed))
     return records
 
 
-def manifest_rows(path: Path) -> "tuple[Entry, ...]":
+def _manifest_rows(path: Path) -> "tuple[Entry, ...]":
     """A manifest's usable rows. A table of measurements has none."""
+    # Imported late, since the command line starts through this module.
     from lobule.cohort.manifest import scan_manifest
 
     try:
@@ -91,8 +103,8 @@ def manifest_rows(path: Path) -> "tuple[Entry, ...]":
         return ()
 
 
-def file_keys(paths: Iterable[Path]) -> dict[str, str]:
-    """Each file's real path, under a short hash of it. So a file is known by whichever link it is reached."""
+def _file_keys(paths: Iterable[Path]) -> dict[str, str]:
+    """Each file's real path, by a short hash of that path. All links to one file give the same key."""
     # Strings and os.path, and each folder resolved once: a set of tiles has hundreds of thousands of files.
     real_folder, keys = cache(os.path.realpath), {}
     for path in paths:
@@ -109,8 +121,8 @@ def remember_study(root: Path) -> None:
         _write_note(note, str(root))
 
 
-def known_studies() -> list[Path]:
-    """Those that are still where they were noted. One that is missing may be on a disk that isn't mounted."""
+def _known_studies() -> list[Path]:
+    """The noted studies that still exist. Notes are never deleted, since a disk may just not be mounted."""
     studies = []
     for note in _notes().glob("[!.]*.study"):
         with suppress(OSError, ValueError, TypeError):
@@ -125,40 +137,21 @@ def _notes() -> Path:
 
 def _write_note(note: Path, content: object) -> None:
     """A read-only home must not stop a command."""
-    # Imported late, like the manifest's reader, since the command line starts through this module.
-    from lobule.files import write_json
-
     with suppress(OSError, UnicodeError):
         write_json(note, content)
-
-
-# Which study a command works in: that of its data, so that a study's folds and seal hold from any folder.
-#
-# The study is the one whose ledger has the manifest, or else the one that the manifest lies in, or else that of the
-# working folder. If another study has sealed some of the same images, that one is taken when nothing speaks for
-# the first, and otherwise the command is refused.
-
-# The first of these that is given decides the study.
-DECIDING = ("cohort", "table", "predictions")
-# These also bring patients, who are checked against the seals of the chosen study alone.
-FURTHER = ("table", "second_cohort", "ihc", "ck5")
-# A run records these, and `evaluate` looks for them again later.
-RECORDED = ("cohort", "table", "patients", "readers", "splits")
-# Where `lobule import` and the DVC pipelines keep a study's own manifests.
-OWN_FOLDERS = {"data", "inputs"}
 
 
 def choose_study(settings: Any) -> Path:
     """The study for a command with these settings. Raises `UserError` if two studies have a claim to its data."""
     runs = _runs(settings)
-    of_runs = list(dict.fromkeys(study for run in runs for study in holders_of(run)[:1]))
-    finder = StudyFinder(of_runs)
-    given = [Path(text) for key in DECIDING if (text := getattr(settings, key, None))]
-    further = [Path(text) for key in FURTHER if (text := getattr(settings, key, None))]
+    of_runs = list(dict.fromkeys(study for run in runs for study in studies_holding(run)[:1]))
+    finder = _StudyFinder(of_runs)
+    given = [Path(text) for key in DATA_SETTINGS if (text := getattr(settings, key, None))]
+    further = [Path(text) for key in FURTHER_DATA_SETTINGS if (text := getattr(settings, key, None))]
     if preset := _preset_manifest(settings):
         study, further = working_study(), [preset, *further]
     elif isinstance(settings, PredictSettings) and settings.images:
-        study = _writable(holders_of(Path(settings.images))[:1])
+        study = _writable(studies_holding(Path(settings.images))[:1])
     elif isinstance(settings, PredictSettings) and given:
         study = finder.home_of(given[0])
         # Predicting a sealed patient reveals nothing, so two claims are no reason to refuse.
@@ -177,22 +170,19 @@ def choose_study(settings: Any) -> Path:
 
 
 def anchor_paths(settings: Any, study: Path) -> None:
-    """For a command started outside its study, spell the paths that a run records so that they hold anywhere."""
-    records = cohort_records(study)
-    for key in RECORDED:
+    """Make the paths that a run records absolute, for a command that was started outside its study."""
+    records = _ledgers_of(study)
+    for key in RECORDED_PATHS:
         if text := getattr(settings, key, None):
             path = Path(text)
             spellings = [*(record.listing(path) for record in records), path.parent.resolve() / path.name]
             # The folder must be the same, since a manifest's paths start from it.
             alike = (each for each in spellings if each and each.parent.resolve() == path.parent.resolve())
-            setattr(
-                settings,
-                key,
-                str(next((each for each in alike if each.is_relative_to(study)), _as_typed(path))),
-            )
+            in_study = (each for each in alike if each.is_relative_to(study))
+            setattr(settings, key, str(next(in_study, _as_typed(path))))
 
 
-def holders_of(path: Path) -> list[Path]:
+def studies_holding(path: Path) -> list[Path]:
     """The study that a file really lies in, and then the one through whose link it was named."""
     working, holders = working_study(), []
     places = Path(os.path.realpath(path)), Path(os.path.realpath(path.parent)), _as_typed(path)
@@ -207,12 +197,12 @@ def holders_of(path: Path) -> list[Path]:
     return list(dict.fromkeys(holders))
 
 
-class StudyFinder:
+class _StudyFinder:
     """Weighs the studies that may have a claim to a manifest. Each ledger is read once."""
 
     def __init__(self, of_runs: Sequence[Path]) -> None:
         self.working, self.of_runs = working_study(), of_runs
-        self.records = cache(cohort_records)
+        self.records = cache(_ledgers_of)
 
     def study_of(self, manifest: Path) -> Path:
         """The study of a manifest, or of a table of measurements."""
@@ -229,33 +219,33 @@ class StudyFinder:
             return home
         if is_study(home):
             raise _two_claims(manifest, home, rivals[0])
-        # The working folder is no study, so nothing speaks for it.
+        # The working folder is no study, so the study that has sealed most of these patients is taken.
         study = max(rivals, key=lambda record: len(record.sealed)).study
         if others := self._not_sealed_in(study, rivals):
             raise _two_claims(manifest, study, others[0])
         return study
 
     def home_of(self, manifest: Path) -> Path:
-        """The manifest's study if no seal speaks for another."""
+        """The study that lists or holds the manifest, whoever else may have sealed its patients."""
         listing = self._listing(manifest)
-        return listing[0].study if listing else _writable(holders_of(manifest))
+        return listing[0].study if listing else _writable(studies_holding(manifest))
 
-    def _listing(self, manifest: Path) -> list[CohortRecord]:
+    def _listing(self, manifest: Path) -> list[_Ledger]:
         """The ledgers that have the manifest, among the studies that the command itself points to."""
-        near = dict.fromkeys([*holders_of(manifest), self.working, *self.of_runs])
+        near = dict.fromkeys([*studies_holding(manifest), self.working, *self.of_runs])
         return [record for study in near for record in self.records(study) if record.listing(manifest)]
 
-    def rival_seals(self, manifest: Path, home: Path) -> list[CohortRecord]:
+    def rival_seals(self, manifest: Path, home: Path) -> list[_Ledger]:
         """Other studies' ledgers that seal patients of this manifest, whom `home` would not keep out."""
         own = [record for record in self.records(home) if record.listing(manifest)]
         if any(record.sealed for record in own) or not manifest.is_file():
             return []
-        others = [*holders_of(manifest), self.working, *self.of_runs, *known_studies()]
+        others = [*studies_holding(manifest), self.working, *self.of_runs, *_known_studies()]
         if own and not self._seals_beside(home, others):
             return []
-        rows = manifest_rows(manifest)
+        rows = _manifest_rows(manifest)
         # Those whom the manifest itself marks for testing are sealed in any study.
-        images = file_keys(entry.image for entry in rows if entry.split != "test")
+        images = _file_keys(entry.image for entry in rows if entry.split != "test")
         folders = {os.path.split(path)[0] for path in images.values()}
         others += sorted(
             filter(is_study, {above for folder in map(Path, folders) for above in (folder, *folder.parents)})
@@ -271,17 +261,18 @@ class StudyFinder:
                 rivals.append(record)
         return rivals
 
-    def _seals_beside(self, home: Path, studies: Iterable[Path]) -> list[CohortRecord]:
+    def _seals_beside(self, home: Path, studies: Iterable[Path]) -> list[_Ledger]:
+        """The ledgers of these studies that seal anyone whom `home` doesn't."""
         records = [record for study in dict.fromkeys(studies) for record in self.records(study)]
         return self._not_sealed_in(home, records)
 
-    def _not_sealed_in(self, study: Path, records: Iterable[CohortRecord]) -> list[CohortRecord]:
+    def _not_sealed_in(self, study: Path, records: Iterable[_Ledger]) -> list[_Ledger]:
         """Those that seal anyone whom the study doesn't. A clone's ledger, or a copied one, seals the same."""
         sealed = set().union(*(record.sealed for record in self.records(study)))
         return [record for record in records if not record.sealed <= sealed]
 
 
-def _is_separate(manifest: Path, home: Path, is_known: bool, other: CohortRecord, shared: list[str]) -> bool:
+def _is_separate(manifest: Path, home: Path, is_known: bool, other: _Ledger, shared: list[str]) -> bool:
     """Whether `home` is a study in its own right, with its own manifest of images in an archive that both read."""
     real = manifest.resolve()
     if not real.is_relative_to(home) or any(path.resolve().is_relative_to(home) for path in other.manifests):
@@ -290,11 +281,11 @@ def _is_separate(manifest: Path, home: Path, is_known: bool, other: CohortRecord
     return is_own and not any(Path(image).is_relative_to(other.study) for image in shared)
 
 
-def _two_claims(manifest: Path, study: Path, rival: CohortRecord) -> UserError:
+def _two_claims(manifest: Path, study: Path, rival: _Ledger) -> UserError:
     return UserError(
         f"{manifest} has patients who are sealed for testing in the study {rival.study}, and not in {study}. "
         f"Work in {rival.study} with a manifest that lies there, or keep them sealed by copying "
-        f"{rival.ledger.parent} into {study / 'splits'}. If that test set is no longer wanted, delete its folder. "
+        f"{rival.file.parent} into {study / 'splits'}. If that test set is no longer wanted, delete its folder. "
         "A separate study of an archive's images keeps a manifest of its own in its data/."
     )
 

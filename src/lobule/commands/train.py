@@ -1,7 +1,6 @@
-"""`lobule train`."""
+"""`lobule train`: cross-validate a network or a tabular model."""
 
 import gc
-import shlex
 import sys
 from dataclasses import replace
 from importlib import import_module
@@ -12,11 +11,11 @@ from lobule.commands.metrics_table import print_metrics
 from lobule.console import say
 from lobule.errors import UserError
 from lobule.settings import Settings
-from lobule.study import study_root, tracking_root
+from lobule.study import study_root
 from lobule.training.cross_validation import cross_validate
 from lobule.training.learner import Learner
 from lobule.training.preparation import prepare
-from lobule.training.tracking import start_tracking
+from lobule.training.tracking import RunTracker, start_tracking
 
 
 def run(settings: Settings) -> Path:
@@ -24,11 +23,10 @@ def run(settings: Settings) -> Path:
     with start_tracking() as tracking:
         learner = open_learner(settings)
         folder, metrics = cross_validate(learner, tracking)
+        in_mlflow = tracking.submit(RunTracker.how_to_open).result()
     print_metrics("Out of fold", learner.inventory.synthetic, learner.headline, learner.classes, metrics)
-    root = tracking_root()
     say(f"Results  {folder} (open report.html)")
-    go_there = "" if root == Path.cwd() else f"cd {shlex.quote(str(root))} && "
-    say(f"MLflow   {go_there}mlflow ui   # then choose Model training")
+    say(f"MLflow   {in_mlflow}")
     return folder
 
 
@@ -67,7 +65,10 @@ def _table_learner(settings: Settings) -> Learner:
 
 
 def _import_quickly(module: str) -> None:
-    """PyTorch makes a million objects that are never freed, and collecting among them is a quarter of its import."""
+    """Import with the garbage collector paused.
+
+    PyTorch makes a million objects that are never freed, and searching them takes a quarter of its import time.
+    """
     if module in sys.modules or not gc.isenabled():
         return
     gc.disable()

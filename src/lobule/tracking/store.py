@@ -30,6 +30,7 @@ class TrackingFailed(UserError):
 
 
 def chosen_uri() -> str:
+    """The user's MLflow server or database, or an empty text for the study's own mlflow.db."""
     return os.environ.get("MLFLOW_TRACKING_URI", "")
 
 
@@ -44,6 +45,7 @@ def _failure(error: Exception) -> TrackingFailed:
     )
 
 
+# A decorator that turns any error of MLflow's or of a driver's into `TrackingFailed`.
 explained = partial(explained_by, _failure)
 
 
@@ -74,7 +76,7 @@ def open_experiment(root: Path, name: str) -> tuple["MlflowClient", str]:
 
 
 def _sqlite_uri(database: Path) -> str:
-    """With signs such as ? and % escaped."""
+    """The URI of a database file, with signs such as ? and % escaped."""
     from sqlalchemy import URL
 
     return URL.create("sqlite", database=database.as_posix()).render_as_string()
@@ -85,7 +87,7 @@ def _own_database(database: Path) -> str:
     if not database.exists():
         # MLflow takes seconds to make its tables, so each user has them made once.
         empty = user_cache_path("lobule") / f"mlflow-{version('mlflow')}-empty.db"
-        # Aside, since MLflow refuses a database whose making was cut short.
+        # Written under another name first, since MLflow refuses a database that was only half made.
         with atomic_write(database) as aside:
             try:
                 shutil.copyfile(empty, aside)

@@ -12,6 +12,7 @@ from lobule.inference.pyfunc import tracked_model
 from lobule.jobs.worker import Background
 from lobule.threads import usable_cores
 from lobule.tracking import TrackedRun, Tracker, TrackingFailed
+from lobule.tracking.view import how_to_open, save_view
 
 
 class RunTracker:
@@ -38,10 +39,18 @@ class RunTracker:
         tags: Mapping[str, str],
         params: Mapping[str, Any],
     ) -> None:
-        """Open the run with this key, or carry it on if it was started before."""
+        """Open the run with this key, or carry it on if it was started before.
+
+        Args:
+            root: The study.
+            tags: For the run and each fold. They include `dataset` and `data_hash`.
+            params: The settings, under dotted keys.
+        """
         self.tracker, self.key, self.tags = Tracker(root, experiment), key, tags
         self.parent = self.stack.enter_context(self.tracker.run(key, name, tags))
         self.parent.log_params(params)
+        self.parent.log_dataset(tags["dataset"], tags["data_hash"])
+        save_view(self.tracker.client, self.tracker.experiment)
         self.model_name = params["model.name"]
 
     def log_curves(self, fold: str, rows: Sequence[Mapping[str, float]]) -> None:
@@ -79,6 +88,7 @@ class RunTracker:
                 self.children.pop(fold).end("FINISHED")
 
     def fail_fold(self, fold: str, error: BaseException) -> None:
+        """End a fold's run as failed, with the reason."""
         if not self.outage:
             with self._noting_outage():
                 self._child(fold).end_by(error)
@@ -101,6 +111,10 @@ class RunTracker:
         while self.children and not self.outage:
             self.children.popitem()[1].end_by(error)
         self.stack.__exit__(type(error), error, None)
+
+    def how_to_open(self) -> str:
+        """What the user does to see the experiment's runs in a browser."""
+        return how_to_open(self.tracker.root, self.tracker.experiment)
 
     def _child(self, fold: str) -> TrackedRun:
         if fold not in self.children:
