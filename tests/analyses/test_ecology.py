@@ -73,6 +73,11 @@ def test_known_counts_areas_and_scores(study):
     assert slide["colocalisation_squares"] == pytest.approx(horn([30, 30, 20], np.array([2, 2, 1])))
     assert slide["lymphocyte_share"] == pytest.approx(80 / (80 + 100 + 20 + 9))
     assert slide["analysed_mm2"] == pytest.approx(0.4)
+    outlines = shapely.union_all([shape for label, shape in strip() if label == "duct"])
+    stroma = shapely.box(0, 0, 500, 200) - outlines
+    distances = shapely.distance([shape for label, shape in strip() if label == "lymphocyte"], outlines)
+    further = shapely.area(shapely.difference(stroma, shapely.buffer(outlines, distances))) / stroma.area
+    assert slide["proximity"] == pytest.approx(further.mean(), abs=0.01)
     assert ducts["status"].tolist() == ["counted"] * 5 + ["too few epithelial cells"]
     assert ducts["region_lymphocytes"][:5].tolist() == LYMPHOCYTES
     assert ducts["region_mm2"][:5].tolist() == pytest.approx([0.08] * 5)
@@ -82,6 +87,7 @@ def test_a_slide_with_four_ducts_keeps_its_share_and_has_no_score(study):
     write_slides([strip(), strip(LYMPHOCYTES[:4]), strip([0] * 5), strip()[:2]])
     found = analyse()
     assert found.patients["colocalisation"].notna().tolist() == [True, False, False]
+    assert found.patients["proximity"].notna().tolist() == [True, False, False]
     assert found.patients["lymphocyte_share"].notna().all()
     reasons = {each.patient_id: each.reason for each in found.excluded}
     assert "4 ducts" in reasons["P1"]
@@ -139,6 +145,7 @@ def test_serial_sections_borrow_outlines_and_respect_the_seal(study):
     assert found["patient_id"].tolist() == ["P0"]
     assert found["ihc_colocalisation/CD8/in_situ"][0] == pytest.approx(SCORE)
     assert found["ihc_share/CD8/in_situ"][0] == pytest.approx(0.4)
+    assert found["ihc_proximity/CD8/in_situ"][0] == pytest.approx(found["proximity"][0])
     assert len(analyse(ihc="ihc.csv", aligned=True, split=Sides.all).patients) == 2
     sealed = analyse(ihc="ihc.csv", aligned=True, split=Sides.test).patients
     assert sealed["ihc_share/CD8/in_situ"].tolist() == [pytest.approx(0.4)]
@@ -201,6 +208,8 @@ def test_planted_effects_are_recovered(demo):
     tests = found["comparisons"].set_index("value")
     assert (tests["q_patient"] < 0.05).all()
     assert tests.loc[["colocalisation", "lymphocyte_share"], "higher"].tolist() == ["adjacent", "pure"]
+    assert tests.loc["proximity", "higher"] == "adjacent"
+    assert metrics["p_patient"].value == tests.loc["proximity", "p_patient"]
     subsets = (
         found["ihc_tests"].set_index("value").loc[["share_of_lymphocytes/CD8", "share_of_lymphocytes/FOXP3"]]
     )

@@ -2,14 +2,18 @@ import numpy as np
 import pytest
 import shapely
 from sklearn.linear_model import LinearRegression
-from sklearn.metrics import mean_squared_error, r2_score
+from sklearn.metrics import mean_squared_error, r2_score, roc_auc_score
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
+from benchmarks.ecology import Kind, significant_shares, simulate_slide
 from lobule.analyses.ecology.colocalisation import (
     authors_code_score,
     count_matched,
+    distances_to_cells,
+    distances_to_ducts,
     morisita_horn,
     morisita_index,
+    proximity,
 )
 from lobule.analyses.ecology.habitat import carcinoma_cells, invasive_region
 from lobule.analyses.ecology.serial import leave_one_out
@@ -76,3 +80,38 @@ def test_a_sheet_is_invasive_but_misclassified_cells_and_acini_are_not():
     square = shapely.box(-10, -10, 210, 210)
     assert (field & square).area / (field | square).area > 0.9
     assert invasive_region(carcinoma_cells(xy, stray, in_situ=None)).contains(shapely.Point(760, 60))
+
+
+def test_proximity_is_the_auc_of_the_distance_to_ducts():
+    rng = np.random.default_rng(0)
+    ducts = shapely.buffer(shapely.points([[200, 200], [700, 500]]), [120, 60])
+    cells, tissue = np.sort(rng.normal(300, 150, (300, 2)), axis=0), lattice(0, 0, 1000, 25)
+    exact = [shapely.distance(shapely.points(xy), shapely.union_all(ducts)) for xy in (cells, tissue)]
+    near, far = (each[each > 0] for each in exact)
+    expected = roc_auc_score([1] * len(near) + [0] * len(far), -np.r_[near, far])
+    measured = [distances_to_ducts(ducts, xy, 0.5) for xy in (cells, tissue)]
+    assert np.isnan(measured[0]).tolist() == (exact[0] == 0).tolist()
+    assert proximity(*measured) == pytest.approx(expected, abs=0.003)
+    assert np.isnan(proximity(np.array([np.nan]), measured[1]))
+    beside_a_cell = distances_to_cells(np.zeros((1, 2)), np.array([[4, 0], [0, 30]]), 2)
+    assert beside_a_cell.tolist() == pytest.approx([np.nan, 60], nan_ok=True)
+
+
+def simulated(*kinds, slides):
+    rng = np.random.default_rng(0)
+    return [np.array([simulate_slide(rng, kind)[:2] for _ in range(slides)]) for kind in kinds]
+
+
+@pytest.mark.parametrize("aggregated", [0, 0.7])
+def test_the_number_of_ducts_moves_the_papers_score_but_not_proximity(aggregated):
+    many, few = simulated(
+        Kind(40, aggregated, lymphocytes=300), Kind(8, aggregated, lymphocytes=300), slides=100
+    )
+    assert [many[:, 0].mean(), few[:, 0].mean()] == pytest.approx([0.5, 0.5], abs=0.025)
+    by_proximity, by_morisita_horn = significant_shares(many, few, 200)
+    assert by_proximity < 0.1
+    assert by_morisita_horn > 0.25
+
+
+def test_proximity_finds_the_planted_effect():
+    assert significant_shares(*simulated(Kind(8, 0.15, 0.75), Kind(8, 0.8, 0.1), slides=30), 50)[0] >= 0.8

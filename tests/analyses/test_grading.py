@@ -206,3 +206,32 @@ def test_predictions_that_fit_nothing_are_refused(grades, columns, message):
     pd.read_csv("model.csv").assign(**columns).to_csv("model.csv", index=False)
     with pytest.raises(UserError, match=message):
         analysed(predictions="model.csv")
+
+
+@pytest.mark.parametrize("missed", [["P5"], [f"P{number}" for number in range(6)]])
+def test_a_patient_in_whom_the_model_found_nothing_counts_against_it(grades, missed):
+    def found_by_model(rows):
+        shapes = shape_table(BOXES, rows["AI"], origin="predicted", ids=IDS)
+        return shapes[:0] if rows["patient_id"].iloc[0] in missed else shapes
+
+    write("model", grades, found_by_model)
+    found = analysed(readers="readers.csv", predictions="model.csv")
+    patients = grades.groupby("patient_id")[["A", "B"]].max().assign(AI=model_grades(grades, [80] * 6))
+    patients.loc[missed, "AI"] = 0
+    for name, other in (("A v model", "AI"), ("A v B", "B")):
+        expected = cohen_kappa_score(patients["A"], patients[other], labels=[0, 1, 2, 3], weights="quadratic")
+        assert found.metrics[f"patient_kappa_quadratic/{name}"].value == pytest.approx(expected)
+    assert found.patients["model"].iloc[-1] == "no lesion"
+    assert f"no lesion in {len(missed)} of the patients" in found.summary
+
+
+def test_a_model_that_copies_a_reader_scores_what_that_reader_scores(grades):
+    reads = grades.assign(AI=grades["A"]).melt(
+        ["patient_id", "slide_id", "object_id"], ["A", "B", "C", "AI"], "reader", "label"
+    )
+    found = agreement_of(reads.astype(str), model="AI", rule=Consensus.median)
+    kappas = {name: found.metrics[f"kappa_quadratic/{name}"] for name in ("A", "AI for A", "AI")}
+    assert kappas["AI for A"] == pytest.approx(kappas["A"])
+    assert kappas["AI"].value > kappas["A"].value + 0.05
+    headline = found.headline("kappa_quadratic")
+    assert found.metrics["kappa_quadratic_model"].text in headline and kappas["AI"].text not in headline

@@ -148,3 +148,9 @@ def test_the_clinical_tables_ids_are_named_and_a_bound_is_no_category(slides):
             analyse(measured, **given, **{use: ["Ki67"]})
     with pytest.raises(UserError, match="patient_column names a column of the clinical table"):
         analyse(slides, patient_column="Kennung")
+
+
+def test_it_does_not_advise_strata_that_were_given(slides):
+    confounded = slides.assign(Scanner=slides["Diagnosis"].str[0])
+    assert "strata=Scanner" in analyse(confounded).summary
+    assert "strata=" not in analyse(confounded, strata=["scanner"]).summary

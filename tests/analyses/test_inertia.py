@@ -64,7 +64,9 @@ def cores(study):
         | {"label": "Malignant" if n % 2 else "normal"}
         for n in range(12)
     ]
-    rows.append(write_core(study, "fat", core((1, 1)), THIRDS[1:], ("stroma", "other")) | {"label": "normal"})
+    rows.append(
+        write_core(study, "fat", core((1, 1), 12), THIRDS[1:], ("stroma", "other")) | {"label": "normal"}
+    )
     pd.DataFrame(rows).to_csv("cohort.csv", index=False)
     return pd.DataFrame(rows)
 
@@ -229,6 +231,13 @@ def test_test_patients_are_scored_by_the_others_thresholds(study, cores):
 def test_a_site_that_tracks_the_diagnoses_is_pointed_out(cores):
     cores[:6].assign(site=cores["label"], label=["a", "b"] * 3).to_csv("cohort.csv", index=False)
     assert "site tracks" in run(settings()).summary
+
+
+def test_patients_lost_in_measuring_are_not_blamed_on_the_diagnoses(cores):
+    kept = cores.iloc[[0, 1, 2, -1]].assign(label=["normal", "Malignant", "normal", "Malignant"])
+    kept.to_csv("cohort.csv", index=False)
+    summary = run(settings(positive=["Malignant"])).summary
+    assert "1 have cancer and 2 don't. Left out 1: no epithelium" in summary and "positive=" not in summary
 
 
 def test_without_diagnoses_slides_are_still_measured(study, cores):

@@ -164,6 +164,26 @@ def test_consensus_finds_two_groups(components, distance):
     assert np.array_equal(found.matrix, groups[:, None] == groups)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_an_outlier_does_not_become_a_cluster(seed):
+    random, groups = np.random.default_rng(seed), np.repeat([1, 2], [24, 17])
+    noise = random.normal(size=(41, 3)) @ random.normal(0, 0.58, (3, 40)) + random.normal(size=(41, 40))
+    assert consensus_clusters(pd.DataFrame(noise), 2, Distance.euclidean, 0).cluster.value_counts().min() > 3
+    table = noise + 2 * groups[:, None]
+    table[0] += random.normal(0, 4, 40)
+    found = consensus_clusters(pd.DataFrame(table), 2, Distance.euclidean, 0).cluster
+    assert (found == groups).mean() > 0.9
+
+
+def test_patients_lost_in_measuring_are_not_blamed_on_a_missing_table(study):
+    random = np.random.default_rng(0)
+    many, few = (list(product(["nucleus"], nuclei(random, side=side))) for side in (8, 3))
+    write_slides(study, {"A": [DUCT, *many], "B": [DUCT, *few]})
+    pd.DataFrame({"patient_id": ["B"], "score": [60]}).to_csv("scores.csv", index=False)
+    summary = run(settings(patients="scores.csv")).summary
+    assert "9 nuclei, and fewest_nuclei is 20" in summary and "patients=" not in summary
+
+
 def test_slides_are_pooled_and_thin_patients_are_missing_not_zero(study):
     random = np.random.default_rng(0)
     many, few = (list(product(["nucleus"], nuclei(random, side=side))) for side in (8, 3))

@@ -106,3 +106,12 @@ def test_separated_groups_and_redundant_terms_get_no_odds_ratio():
     assert found["p_likelihood_ratio"].notna().tolist() == [True, False, False]
     assert "separated" in found.loc["x", "note"]
     assert "constant" in found.loc["same", "note"]
+
+
+def test_the_odds_ratio_of_yes_against_no_is_the_same_however_it_is_written():
+    exposed = pd.Series(np.repeat([1.0, 1.0, 0.0, 0.0], [30, 10, 15, 45]), name="er")
+    outcome = pd.Series(np.repeat([1, 0, 1, 0], [30, 10, 15, 45]))
+    spellings = {"1 v 0": exposed, "2 v 1": exposed + 1, "yes v no": exposed.map({1: "yes", 0: "no"})}
+    for unit, column in spellings.items():
+        found = logistic_model(outcome, column.to_frame()).iloc[0]
+        assert (found["unit"], found["odds_ratio"]) == (unit, pytest.approx(30 * 45 / (10 * 15)))

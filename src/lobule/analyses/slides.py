@@ -1,5 +1,6 @@
 """Opening a cohort for an analysis, and reading its shapes. Drawn and predicted shapes are treated alike."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,7 +24,7 @@ from lobule.cohort.patients import read_patients
 from lobule.cohort.plausibility import pixel_size_problems
 from lobule.cohort.splits import note_test_scoring, sealed_patients, split_cohort
 from lobule.console import tracked
-from lobule.errors import UserError, listed
+from lobule.errors import UserError
 from lobule.settings import SlideAnalysisSettings, SplitBy, Splitting
 from lobule.study import study_root
 
@@ -55,6 +56,11 @@ class OpenCohort:
         """Each patient's fold in the study's split. Sealed patients have the fold "test"."""
         return split_cohort(self.inventory, self.splitting, study_root()).repeats[0]
 
+    def reasons_left_out(self) -> str:
+        """The commonest reasons for which slides and patients were left out, as text for a message."""
+        counts = Counter(excluded.reason for excluded in self.excluded)
+        return " ".join(f"Left out {count}: {reason}." for reason, count in counts.most_common(3))
+
     def measure(self, function: Callable[[Case], Result]) -> list[tuple[Entry, Result]]:
         """Apply `function` to each slide, and return each manifest entry with its result.
 
@@ -69,8 +75,7 @@ class OpenCohort:
             except UserError as error:
                 raise UserError(f"{path}, row {entry.row}: {error}") from error
         if not results:
-            reasons = listed(dict.fromkeys(excluded.reason for excluded in self.excluded), 3)
-            raise UserError(f"{path}: every slide is excluded ({reasons}). Check `cohort` and `classes`.")
+            raise UserError(f"{path}: every slide is excluded. {self.reasons_left_out()}")
         return results
 
 

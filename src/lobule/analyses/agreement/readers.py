@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 from lobule.annotations.classes import reading_order
 from lobule.cohort.identifiers import match_key
 from lobule.errors import UserError, listed
-from lobule.evaluation import Estimate, Tallies, estimate
+from lobule.evaluation import Counts, Estimate, Scorer, Tallies, estimate
+from lobule.evaluation.metrics import kappa
 from lobule.evaluation.readers import MISSING, WEIGHTINGS, consensus, reader_counts, reader_scorer
 from lobule.report.document import Section, new_figure
 from lobule.settings import Consensus
@@ -41,7 +42,9 @@ class Agreement:
     model: str | None
     rule: Consensus | None
     confusions: dict[str, np.ndarray]
-    """Summed over patients: "pairs" in the order of `pairs`, and "others" for each reader against the rest."""
+    """Summed over patients: "pairs" in the order of `pairs`, and "others" for `readers` and then `stand_ins`."""
+    stand_ins: list[str]
+    """Names such as "AI for A": the model on A's cases, against the consensus that A is compared with."""
 
     @property
     def pairs(self) -> list[tuple[str, str]]:
@@ -58,6 +61,19 @@ class Agreement:
         agreed = consensus(self.reads[:, people], len(self.labels), self.rule)
         return self.cases.assign(consensus=np.array([*self.labels, ""])[agreed])
 
+    def headline(self, metric: str) -> str:
+        """One kind of kappa as a phrase. The model and the people are both scored against one reader at a time."""
+        names = {
+            "between readers": metric,
+            f"{self.model} with readers": f"{metric}_model",
+            "difference": f"{metric}_model_less_people",
+        }
+        kappas = {what: self.metrics[name] for what, name in names.items() if name in self.metrics}
+        return (
+            "; ".join(f"{what} {each.text}" for what, each in kappas.items() if each.value is not None)
+            or "undefined"
+        )
+
     def section(self, title: str) -> Section:
         """A section of a report. Its files are named after the title, so that a report can hold several."""
         prefix = re.sub(r"\W+", "_", title.lower()).strip("_")
@@ -65,14 +81,15 @@ class Agreement:
         means = {"Mean of the people's pairs": ""}
         if self.model:
             means |= {"Mean of the model's pairs": "_model", "Model's less people's": "_model_less_people"}
-        alone = {name: f"/{name}" for name in self.readers}
+        alone = {name: f"/{name}" for name in (*self.readers, *self.stand_ins)}
         tables = {
             f"{prefix}_readers": self._table("against the others' consensus", alone, "others"),
             f"{prefix}_pairs": self._table("pair", pairs | means, "pairs"),
         }
         compared, matrices = self.pairs, self.confusions["pairs"]
         if len(compared) > MOST_MATRICES:
-            compared, matrices = [(name, "the others") for name in self.readers], self.confusions["others"]
+            compared = [(name, "the others") for name in self.readers]
+            matrices = self.confusions["others"][: len(compared)]
         figure = _confusion_figure(matrices[:MOST_MATRICES], compared[:MOST_MATRICES], self.labels)
         return Section(title, self._text(), tables=tables, figures={f"{prefix}_confusion": figure})
 
@@ -94,10 +111,11 @@ class Agreement:
             f"{self.metrics['kappa_fleiss'].text}. Intervals are 95%, over patients. "
             f"The consensus is the commonest label; {tie}."
         )
-        if self.model:
+        if self.stand_ins:
             text += (
-                f" '{self.model}' has no vote, so its consensus has one more reader than anyone else's. "
-                "The means of the pairs compare like with like."
+                f" '{self.model}' has no vote, so its own row is against a consensus of all the people, which is "
+                f"easier to agree with. Compare a person's row with one such as '{self.stand_ins[0]}' instead, "
+                "which scores the model on that person's cases and against the same consensus."
             )
         return text
 
@@ -133,9 +151,18 @@ def agreement_of(
 
     indices, tie_rule = wide[names].fillna(MISSING).to_numpy(int), rule if ordered else None
     counts = reader_counts(indices, patient_of_case, len(labels), voters, tie_rule)
+    replaced = np.flatnonzero(voters) if model and voters.sum() > 1 else np.empty(0, int)
+    stand_ins = [f"{names[voters.argmin()]} for {names[reader]}" for reader in replaced]
+    for reader in replaced:
+        others = consensus(indices[:, voters & (np.arange(len(names)) != reader)], len(labels), tie_rule)
+        by_model = np.where(indices[:, reader] == MISSING, MISSING, indices[:, voters.argmin()])
+        pair = reader_counts(
+            np.column_stack([by_model, others]), patient_of_case, len(labels), np.ones(2, bool), None
+        )
+        counts["others"] = np.concatenate([counts["others"], pair["pairs"]], axis=1)
     tallies = Tallies(patients.to_numpy(str), np.zeros(len(patients)), counts)
     return Agreement(
-        metrics=estimate(tallies, reader_scorer(names, voters, ordered)),
+        metrics=estimate(tallies, _scorer(names, voters, ordered, stand_ins)),
         cases=wide.index.to_frame(index=False),
         reads=indices,
         readers=names,
@@ -143,7 +170,22 @@ def agreement_of(
         model=names[voters.argmin()] if model else None,
         rule=tie_rule,
         confusions={name: counts[name].sum(axis=0) for name in ("pairs", "others")},
+        stand_ins=stand_ins,
     )
+
+
+def _scorer(names: list[str], voters: np.ndarray, ordered: bool, stand_ins: list[str]) -> Scorer:
+    """The kappas between readers, and those of the model in each person's place."""
+    between_readers = reader_scorer(names, voters, ordered).pooled
+
+    def pooled(counts: Counts) -> dict[str, np.ndarray]:
+        metrics = between_readers(counts)
+        for metric in WEIGHTINGS if ordered else ["kappa"]:
+            for position, name in enumerate(stand_ins, len(names)):
+                metrics[f"{metric}/{name}"] = kappa(counts["others"][:, position], WEIGHTINGS[metric])
+        return metrics
+
+    return Scorer(pooled)
 
 
 def _check_size(source: str, patients: int, readers: int, labels: int) -> None:

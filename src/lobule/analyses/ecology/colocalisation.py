@@ -1,13 +1,57 @@
-"""Scores of how closely lymphocytes follow the epithelium, from the counts of each in a slide's regions."""
+"""Scores of how closely lymphocytes follow the epithelium.
+
+The paper's Morisita-Horn score compares counts of cells in a slide's regions. Its value under chance changes with the
+numbers of regions and of cells, so groups that differ only in those differ in the score. Proximity is 0.5 under
+chance on every slide, and is the score on which groups are tested.
+"""
 
 import math
 
 import numpy as np
+import shapely
 from numpy.typing import ArrayLike
+from scipy.spatial import KDTree
 
+from lobule.analyses.ecology.habitat import is_within
 from lobule.evaluation.metrics import ratio
 
 THINNING_DRAWS = 200
+# Distances to a duct are measured to points this far apart along its outline.
+OUTLINE_STEP_UM = 5.0
+# Where ducts aren't outlined, whatever is this near to an epithelial cell is taken to be inside epithelium.
+EPITHELIAL_CELL_RADIUS_UM = 10.0
+
+
+def proximity(lymphocyte_distances: np.ndarray, stroma_distances: np.ndarray) -> float:
+    """The probability that a lymphocyte is nearer to the epithelium than a random point of the slide's stroma is.
+
+    If lymphocytes take no notice of the epithelium, its expected value is 0.5, however many ducts and cells there are
+    and however much the lymphocytes cluster. It is NaN if there are no lymphocytes or no stroma.
+
+    Args:
+        lymphocyte_distances: Each lymphocyte's distance to the epithelium.
+        stroma_distances: The same for evenly spread points of the tissue. In both, NaN marks a place inside the
+            epithelium. Those are left out, since few lymphocytes can enter it.
+    """
+    cells, stroma = (np.sort(each[np.isfinite(each)]) for each in (lymphocyte_distances, stroma_distances))
+    if not len(cells) or not len(stroma):
+        return math.nan
+    nearer = (np.searchsorted(stroma, cells, "left") + np.searchsorted(stroma, cells, "right")) / 2
+    return float(1 - nearer.mean() / len(stroma))
+
+
+def distances_to_ducts(ducts: np.ndarray, xy: np.ndarray, mpp: float) -> np.ndarray:
+    """Microns from each position to the nearest duct's edge, and NaN inside a duct. `xy` must be sorted by x."""
+    edges = shapely.get_coordinates(shapely.segmentize(ducts, OUTLINE_STEP_UM / mpp))
+    distances, outside = np.full(len(xy), np.nan), ~is_within(ducts, xy)
+    distances[outside] = KDTree(edges).query(xy[outside])[0] * mpp
+    return distances
+
+
+def distances_to_cells(epithelial: np.ndarray, xy: np.ndarray, mpp: float) -> np.ndarray:
+    """Microns from each position to the nearest epithelial cell, and NaN among those cells."""
+    distances = KDTree(epithelial).query(xy)[0] * mpp
+    return np.where(distances > EPITHELIAL_CELL_RADIUS_UM, distances, np.nan)
 
 
 def morisita_horn(lymphocytes: ArrayLike, epithelial: ArrayLike) -> np.ndarray:

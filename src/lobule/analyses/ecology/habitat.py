@@ -154,10 +154,14 @@ class Habitat:
     invasive: Compartment
 
     @property
+    def counted_ducts(self) -> np.ndarray:
+        """The outlines of the ducts that are counted."""
+        return self.ducts["geometry"][self.ducts["status"] == COUNTED].to_numpy()
+
+    @property
     def centres(self) -> np.ndarray:
         """The centroids of the ducts that are counted."""
-        counted = self.ducts["geometry"][self.ducts["status"] == COUNTED]
-        return shapely.get_coordinates(shapely.centroid(counted.to_numpy()))
+        return shapely.get_coordinates(shapely.centroid(self.counted_ducts))
 
     def mm2(self, geometry: shapely.Geometry | np.ndarray) -> np.ndarray:
         """The area of a geometry in square millimetres."""
@@ -183,7 +187,7 @@ def divide_tissue(
         infer: Whether to infer invasive regions from the cells, in place of taking the drawn ones.
     """
     tissue = _polygons_only(outlines.tissue & reviewed)
-    cells = cells[_is_within(tissue, cells.xy)]
+    cells = cells[is_within(tissue, cells.xy)]
     if not len(cells.classes):
         raise Exclude("no cell lies in reviewed tissue")
     epithelial = cells.classes == EPITHELIAL
@@ -197,10 +201,10 @@ def divide_tissue(
     invasive = outlines.invasive if settings.ducts else shapely.MultiPolygon()
     if infer and settings.ducts:
         outside = ~in_large
-        outside[outside] = ~_is_within(
+        outside[outside] = ~is_within(
             shapely.buffer(shapes[large], RIM_UM / mpp, quad_segs=2), cells.xy[outside]
         )
-        stray = epithelial & ~_is_within(outlines.lobules, cells.xy)
+        stray = epithelial & ~is_within(outlines.lobules, cells.xy)
         in_ducts = cells.xy[epithelial & (owner >= 0)] * mpp if settings.spare_lobules else None
         field = invasive_region(carcinoma_cells(cells.xy[outside] * mpp, stray[outside], in_ducts))
         invasive = shapely.transform(field, lambda um: um / mpp)
@@ -218,7 +222,7 @@ def divide_tissue(
         invasive - shapely.union_all(shapes[counted & shapely.intersects(invasive, shapes)])
     )
     in_counted = np.append(counted, not settings.ducts)[owner]
-    invaded = _is_within(invasive, cells.xy) & ~in_counted
+    invaded = is_within(invasive, cells.xy) & ~in_counted
 
     def compartment(area: shapely.Geometry, rows: np.ndarray, own: np.ndarray) -> Compartment:
         return Compartment(area, cells.xy[rows], cells.classes[rows], (epithelial & own)[rows])
@@ -338,6 +342,6 @@ def _containing_outline(outlines: np.ndarray, xy: np.ndarray) -> np.ndarray:
     return owner
 
 
-def _is_within(area: shapely.Geometry | np.ndarray, xy: np.ndarray) -> np.ndarray:
+def is_within(area: shapely.Geometry | np.ndarray, xy: np.ndarray) -> np.ndarray:
     """Whether each point lies in the area. `xy` must be sorted by x."""
     return _containing_outline(shapely.get_parts(area), xy) >= 0

@@ -14,6 +14,7 @@ from lobule.analyses.ecology.measures import (
     colocalisation_score,
     measure_cohort,
     region_counts,
+    slide_proximity,
     too_few_ducts,
 )
 from lobule.analyses.ecology.serial import SerialFindings, SerialSections, plot_correlation
@@ -41,7 +42,8 @@ COMPARED = ("share", "share_of_lymphocytes", "colocalisation_squares")
 MOST_STAINS = 8
 SECTION_TEXT = (
     "share is positive cells over all cells of the compartment. A ratio is of two stains' shares in one patient. "
-    "Tests are Wilcoxon's signed-rank test within patients, corrected together for false discoveries."
+    "Tests are Wilcoxon's signed-rank test within patients, corrected together for false discoveries. "
+    "Compare stains by proximity, since chance alone gives a rarer stain a lower colocalisation."
 )
 
 
@@ -97,7 +99,7 @@ def measure_subsets(
     stains_found, in_situ = sorted(sections["stain"].unique()), sections[sections["compartment"] == "in_situ"]
     means, ratios = _patient_means(sections, stains_found)
 
-    between = compare_paired(in_situ, ["colocalisation"], "stain", "patient_id")
+    between = compare_paired(in_situ, ["proximity", "colocalisation"], "stain", "patient_id")
     within = compare_paired(
         means, [*(f"{m}/{s}" for m in COMPARED for s in stains_found), *ratios], "compartment", "patient_id"
     )
@@ -108,8 +110,11 @@ def measure_subsets(
         name = f"{row.value}/{row.first} v {row.second}"
         metrics |= {f"ihc_p/{name}": estimate_of(row.p_patient), f"ihc_q/{name}": estimate_of(row.q_patient)}
 
-    by_stain = means_by_condition(in_situ, "colocalisation", "stain", "patient_id")
-    figures = {"ihc_stains": paired_figure({"In situ": by_stain}, "colocalisation")}
+    by_stain = {
+        name: means_by_condition(in_situ, name, "stain", "patient_id")
+        for name in ("proximity", "colocalisation")
+    }
+    figures = {"ihc_stains": paired_figure(by_stain, "score in situ")}
     for measure, names in [*((m, [f"{m}/{s}" for s in stains_found]) for m in COMPARED), ("ratio", ratios)]:
         panels = {
             name.partition("/")[2]: means_by_condition(means, name, "compartment", "patient_id")
@@ -142,6 +147,8 @@ def _compartments(_: Case, partitions: Partitions) -> tuple[list[dict[str, objec
     """A section's row for each compartment, and the reason if it has too few ducts for a score."""
     habitat, settings = partitions.habitat, partitions.settings
     if settings.ducts and not len(habitat.centres):
+        if settings.aligned:
+            raise Exclude("IHC section with too few epithelial cells in every duct of its H&E slide")
         raise Exclude(
             "IHC section without ducts; outline them, or set aligned=true if it is registered to its H&E slide"
         )
@@ -156,6 +163,7 @@ def _compartments(_: Case, partitions: Partitions) -> tuple[list[dict[str, objec
             "positive": positive,
             "share": float(ratio(positive, np.array(len(cells.classes)))),
             "share_of_lymphocytes": float(ratio(positive, positive + negative)),
+            "proximity": math.nan,
             "colocalisation": math.nan,
             "colocalisation_squares": math.nan,
         }
@@ -164,6 +172,7 @@ def _compartments(_: Case, partitions: Partitions) -> tuple[list[dict[str, objec
                 region_counts(Regions(partitions, cells.xy).squares, cells, POSITIVE)
             )
         if name == "in_situ" and not few_ducts:
+            row["proximity"] = slide_proximity(partitions, POSITIVE)
             row["colocalisation"] = colocalisation_score(
                 region_counts(partitions.of_cells.headline, cells, POSITIVE)
             )
@@ -174,7 +183,7 @@ def _compartments(_: Case, partitions: Partitions) -> tuple[list[dict[str, objec
 def _patient_means(sections: pd.DataFrame, stains: list[str]) -> tuple[pd.DataFrame, list[str]]:
     """A row per patient and compartment, with a column per measure and stain; and the names of the ratios."""
     grouped = sections.groupby(["patient_id", "compartment", "stain"], observed=True)
-    means = grouped[[*COMPARED, "colocalisation"]].mean().unstack()
+    means = grouped[[*COMPARED, "proximity", "colocalisation"]].mean().unstack()
     means.columns = [f"{measure}/{stain}" for measure, stain in means.columns]
     ratios = {
         f"ratio/{top}:{bottom}": means[f"share/{top}"] / means[f"share/{bottom}"].replace(0, np.nan)

@@ -12,7 +12,14 @@ import shapely
 from scipy.spatial import KDTree
 
 from lobule.analyses.ecology import EcologySettings, Invasive, Partition
-from lobule.analyses.ecology.colocalisation import authors_code_score, morisita_horn, morisita_index
+from lobule.analyses.ecology.colocalisation import (
+    authors_code_score,
+    distances_to_cells,
+    distances_to_ducts,
+    morisita_horn,
+    morisita_index,
+    proximity,
+)
 from lobule.analyses.ecology.habitat import (
     COUNTED,
     EPITHELIAL,
@@ -166,6 +173,19 @@ def colocalisation_score(counts: Counts) -> float:
     return math.nan if _why_unscored(counts) else float(morisita_horn(*counts))
 
 
+def slide_proximity(partitions: Partitions, immune_class: int) -> float:
+    """The proximity of one class of cells to a slide's ducts or, with ducts=false, to its epithelial cells."""
+    habitat, cells = partitions.habitat, partitions.habitat.in_situ
+    by_ducts = partitions.settings.ducts
+    epithelium = habitat.counted_ducts if by_ducts else cells.xy[cells.tumour]
+    distances = distances_to_ducts if by_ducts else distances_to_cells
+    if not len(epithelium):
+        return math.nan
+    tissue = partitions.grid[np.argsort(partitions.grid[:, 0], kind="stable")]
+    immune = cells.xy[cells.classes == immune_class]
+    return proximity(*(distances(epithelium, xy, habitat.mpp) for xy in (immune, tissue)))
+
+
 def measure_slide(partitions: Partitions) -> SlideMeasures:
     """Count a slide's cells and ducts, and score its colocalisation."""
     habitat, settings = partitions.habitat, partitions.settings
@@ -180,6 +200,7 @@ def measure_slide(partitions: Partitions) -> SlideMeasures:
     has_dcis = in_situ.tumour.any() if settings.ducts else len(in_situ.classes) > 0
     outlined = ducts["area_mm2"][ducts["status"] != FEW_CELLS]
     row = {
+        "proximity": math.nan if few_ducts else slide_proximity(partitions, LYMPHOCYTE),
         "colocalisation": math.nan if unscored else colocalisation_score(headline),
         "colocalisation_matched": math.nan,  # It needs the whole cohort's counts.
         "lymphocyte_share": (in_situ.classes == LYMPHOCYTE).mean() if has_dcis else math.nan,

@@ -17,7 +17,7 @@ from lobule.evaluation.metrics import ratio
 from lobule.report.document import Section, new_figure
 
 MAP_LEGEND = (
-    "Left: the regions of the headline score (black), ducts that count (green), ducts that don't (grey), and "
+    "Left: the regions of the colocalisation score (black), ducts that count (green), ducts that don't (grey), and "
     "invasive regions (red). Middle: the cells that count, on the seeded regions. In situ cells are green, other "
     "epithelial cells grey, stromal cells yellow and lymphocytes blue. Right: lymphocytes' density."
 )

@@ -30,7 +30,8 @@ from lobule.errors import UserError
 from lobule.report.document import Section
 from lobule.tables import Table
 
-HEADLINES = ["colocalisation", "colocalisation_matched", "lymphocyte_share"]
+# The first gives the bare `p_patient`.
+HEADLINES = ["proximity", "colocalisation", "colocalisation_matched", "lymphocyte_share"]
 MINIMUM_SETTINGS = {
     "min_cells": 1,
     "min_ducts": 0,
@@ -68,8 +69,9 @@ def run(settings: EcologySettings) -> Findings:
     metrics = {name: mean_estimate(patients[name], highest=1) for name in HEADLINES}
     metrics |= {"invasive_mm2": mean_estimate(patients["invasive_mm2"]), "matched": estimate_of(matched)}
     lines = [
-        f"{len(slides)} slides of {len(patients)} patients; {slides['colocalisation'].count()} have a score. Over "
-        f"patients, colocalisation is {metrics['colocalisation'].text} and the lymphocyte share "
+        f"{len(slides)} slides of {len(patients)} patients; {slides['proximity'].count()} have a score. Over "
+        f"patients, lymphocytes' proximity to the epithelium is {metrics['proximity'].text}, where chance gives 0.5. "
+        f"The Morisita-Horn colocalisation is {metrics['colocalisation'].text}, and the lymphocyte share is "
         f"{metrics['lymphocyte_share'].text}."
     ]
     if settings.ducts:
@@ -82,6 +84,11 @@ def run(settings: EcologySettings) -> Findings:
         others = [name for name in partition_names(settings) if name != settings.headline_partition()]
         tested = slides.set_index("slide_id")[[*HEADLINES, *(f"colocalisation_{name}" for name in others)]]
         contrast = contrast_groups(tested, grouping, settings)
+        contrast.lines.insert(
+            1,
+            "Report that test. The colocalisation scores below are for comparison with the paper: they also differ "
+            "between groups that only have different numbers of ducts.",
+        )
         patients.insert(0, "group", grouping.groups.groupby(grouping.patients).first())
         slides.insert(2, "group", slides["slide_id"].map(grouping.groups))
         lines += contrast.lines
@@ -165,6 +172,9 @@ def _slide_table(
             excluded.append(
                 Excluded(entry.patient_id, entry.slide_id, f"no colocalisation score: {found.unscored}")
             )
+        if found.counts and math.isnan(found.row["proximity"]):
+            reason = "no proximity score: no lymphocyte lies outside the epithelium"
+            excluded.append(Excluded(entry.patient_id, entry.slide_id, reason))
         rows.append(row)
     return pd.DataFrame(rows), matched
 

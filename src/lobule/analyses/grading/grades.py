@@ -22,6 +22,8 @@ from lobule.errors import UserError, listed
 from lobule.evaluation.metrics import PERCENTILE, grade_at, grade_numbers, match_lesions, read_percentile
 
 MODEL, ANNOTATIONS = "model", "annotations"
+# The model's grade for a patient in whom it found nothing.
+NO_LESION = "no lesion"
 READ_COLUMNS = ["object_id", "reader", "label"]
 
 
@@ -180,10 +182,13 @@ def _with_matched_ids(predicted: pd.DataFrame, drawn: pd.DataFrame) -> pd.DataFr
     return predicted.assign(id=ids, iou=pairs["iou"])
 
 
-def patient_reads(reads: pd.DataFrame, percentiles: pd.Series, order: list[str]) -> pd.DataFrame:
-    """Each reader's grade for each patient.
+def patient_reads(
+    reads: pd.DataFrame, percentiles: pd.Series, order: list[str], has_model: bool
+) -> pd.DataFrame:
+    """Each reader's grade for each patient in `percentiles`.
 
-    An observer's is the highest that they gave. The model's is that of the lesion at the patient's percentile.
+    An observer's is the highest that they gave. The model's is that of the lesion at the patient's percentile. If it
+    graded none of a patient's lesions its grade is NO_LESION, since leaving that patient out would hide the miss.
     """
     rows = []
     for (patient, reader), grades in label_indices(reads["label"], order).groupby(
@@ -191,6 +196,9 @@ def patient_reads(reads: pd.DataFrame, percentiles: pd.Series, order: list[str])
     ):
         grade = grade_at(np.bincount(grades), percentiles[patient]) if reader == MODEL else grades.max()
         rows.append((patient, "", "", reader, order[grade]))
+    if has_model:
+        missed = percentiles.index.difference(reads.loc[reads["reader"] == MODEL, "patient_id"])
+        rows += [(patient, "", "", MODEL, NO_LESION) for patient in missed]
     return pd.DataFrame(rows, columns=["patient_id", "slide_id", "object_id", "reader", "label"])
 
 

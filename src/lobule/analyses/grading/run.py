@@ -5,10 +5,17 @@ import numpy as np
 import pandas as pd
 from shapely import Geometry
 
-from lobule.analyses.agreement.readers import CASE, Agreement, agreement_of, label_indices
+from lobule.analyses.agreement.readers import CASE, agreement_of, label_indices
 from lobule.analyses.findings import Findings
 from lobule.analyses.grading import GradingSettings
-from lobule.analyses.grading.grades import MODEL, SlideGrades, grade_slide, open_sources, patient_reads
+from lobule.analyses.grading.grades import (
+    MODEL,
+    NO_LESION,
+    SlideGrades,
+    grade_slide,
+    open_sources,
+    patient_reads,
+)
 from lobule.annotations.classes import label_key
 from lobule.annotations.geometry import PolygonPainter
 from lobule.cohort.cases import Case
@@ -27,18 +34,29 @@ def run(settings: GradingSettings) -> Findings:
     order = list(settings.order)
     if not 2 <= len(order) == len(set(map(label_key, order))):
         raise UserError(f"order=[{listed(order)}] needs two or more grades, each once, from the lowest.")
+    if label_key(NO_LESION) in map(label_key, order):
+        raise UserError(
+            f"order: '{NO_LESION}' can't be a grade, since it marks patients that a model missed. Rename it."
+        )
     sources = open_sources(settings)
     cohort = sources.cohort
     graded = cohort.measure(lambda case: grade_slide(case, sources, settings))
     reads, lesions = _stacked(graded, "reads"), _stacked(graded, "lesions")
     percentiles = _percentiles(graded)
-    levels = {"lesion": reads[reads["object_id"] != ""], "patient": patient_reads(reads, percentiles, order)}
-    readers = sorted(reads["reader"].unique(), key=lambda name: (name == MODEL, name))
+    has_model = bool(sources.predicted) or MODEL in set(reads["reader"])
+    by_patient = patient_reads(reads, percentiles, order, has_model)
+    levels = {"lesion": reads[reads["object_id"] != ""], "patient": by_patient}
+    readers = sorted(by_patient["reader"].unique(), key=lambda name: (name == MODEL, name))
 
     findings = Findings(
         "DCIS grading", cohort.synthetic, _opening(reads, lesions, percentiles), {}, pd.DataFrame()
     )
     findings.excluded = cohort.excluded
+    if missed := (by_patient["label"] == NO_LESION).sum():
+        findings.summary += (
+            f" The model found no lesion in {missed} of the patients. "
+            "That counts as one step below the lowest grade."
+        )
     wide = {}
     for level, long in levels.items():
         wide[level] = (
@@ -50,13 +68,15 @@ def run(settings: GradingSettings) -> Findings:
                 long,
                 model=model,
                 rule=settings.consensus,
-                order=order,
+                order=[NO_LESION, *order] if (long["label"] == NO_LESION).any() else order,
                 source=sources.readers or "The grades",
             )
             wide[level] = wide[level].merge(found.consensus, on=CASE)
             findings.metrics |= {f"{level}_{name}": value for name, value in found.metrics.items()}
             findings.sections.append(found.section(f"{level.capitalize()} kappa"))
-            findings.summary += f"\n\n{level.capitalize()}s, quadratic kappa: {_headline(found)}."
+            findings.summary += (
+                f"\n\n{level.capitalize()}s, quadratic kappa: {found.headline('kappa_quadratic')}."
+            )
 
     lesions = wide["lesion"].merge(lesions, on=CASE)
     if levels["lesion"].duplicated(CASE).any():
@@ -108,19 +128,6 @@ def _opening(reads: pd.DataFrame, lesions: pd.DataFrame, percentiles: pd.Series)
             f"{len(by_model) - matched} others, which count for patients only."
         )
     return text
-
-
-def _headline(found: Agreement) -> str:
-    names = {
-        "between observers": "kappa_quadratic",
-        "model with observers": "kappa_quadratic_model",
-        "model with their consensus": f"kappa_quadratic/{MODEL}",
-    }
-    defined = {what: found.metrics[name] for what, name in names.items() if name in found.metrics}
-    return (
-        "; ".join(f"{what} {kappa.text}" for what, kappa in defined.items() if kappa.value is not None)
-        or "undefined"
-    )
 
 
 def _disagreements(

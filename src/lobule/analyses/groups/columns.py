@@ -38,9 +38,9 @@ class Columns:
         if self.clinical is not None and wanted in self.clinical:
             return self.patients.map(match_key).map(self.clinical[wanted].rename(match_key)).rename(wanted)
         known = [*headers.values(), *([] if self.clinical is None else self.clinical.columns)]
+        advice = "; or give a clinical table that has it as patients=FILE" if self.clinical is None else ""
         raise UserError(
-            f"{setting}: {self.table.path} has no column '{spelling}'. Choose from: {listed(known, 30)}; "
-            "or give a clinical table that has it as patients=FILE."
+            f"{setting}: {self.table.path} has no column '{spelling}'. Choose from: {listed(known, 30)}{advice}."
         )
 
     def numbers(self, spelling: str, setting: str) -> pd.Series:

@@ -98,7 +98,7 @@ def _adjust(found: GroupComparison, rows: pd.DataFrame, values: list[str], group
     group = str(grouping.groups.name)
     patients = rows.dropna(subset=group).dropna(subset=values, how="all").groupby(PATIENT)
     means, groups = patients[values].mean(), patients[group].first()
-    warnings, counts = _batch_warnings(groups, grouping.batches)
+    warnings, counts = _batch_warnings(groups, grouping)
     if warnings:
         found.lines += warnings
         found.sections.append(Section("Sites and scanners", "\n\n".join(warnings), {"batches": counts}))
@@ -113,7 +113,7 @@ def _adjust(found: GroupComparison, rows: pd.DataFrame, values: list[str], group
         table = _logistic_table(means, groups, grouping.covariates)
         text = (
             f"A model for each value, with a row per patient. Odds are those of the group named against "
-            f"{grouping.names[0]}, per standard deviation of a number."
+            f"{grouping.names[0]}. The column unit says what each odds ratio compares; SD is the standard deviation."
         )
         found.sections.append(Section("Logistic model", text, {"logistic": table}))
         if len(grouping.names) == 2:
@@ -153,16 +153,21 @@ def _sentence(row: dict) -> str:
     )
 
 
-def _batch_warnings(groups: pd.Series, batches: pd.DataFrame) -> tuple[list[str], pd.DataFrame]:
+def _batch_warnings(groups: pd.Series, grouping: Grouping) -> tuple[list[str], pd.DataFrame]:
     """A warning for each batch column that is confounded with the groups, and its counts of patients."""
     warnings, rows = [], []
-    for name in batches:
-        counts = pd.crosstab(batches[name].reindex(groups.index), groups.astype("str"))
+    for name in grouping.batches:
+        counts = pd.crosstab(grouping.batches[name].reindex(groups.index), groups.astype("str"))
         if is_confounded(counts):
             rows += [(name, level, group, count) for (level, group), count in counts.stack().items()]
+            remedy = (
+                "Rely on the tests within its strata."
+                if name in grouping.strata
+                else f"Compare within it, by strata={name}."
+            )
             warnings.append(
                 f"Warning: {name} tracks the groups, so a difference may come from staining or scanning and "
-                f"not from the tissue. Compare within it, by strata={name}."
+                f"not from the tissue. {remedy}"
             )
     return warnings, pd.DataFrame(rows, columns=["column", "level", "group", "patients"])
 

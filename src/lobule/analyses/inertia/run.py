@@ -80,11 +80,7 @@ def run(settings: InertiaSettings) -> Findings:
     if min(known["cancer"].sum(), (~known["cancer"]).sum()) >= 2:
         _add_detection(findings, cohort, known, columns, positive, test_only)
     else:
-        findings.summary += (
-            "\n\nThere is no ROC curve: it needs two or more patients with cancer, and two without. Name the "
-            f"column of diagnoses with group=, and those that are cancer with positive=[...]. Found: "
-            f"{listed(sorted(groups.unique())) or 'no diagnoses'}."
-        )
+        findings.summary += f"\n\n{_why_no_roc(known, groups, positive, cohort)}"
 
     pictures = []
     in_turns = slides.groupby("group", dropna=False).cumcount().sort_values(kind="stable")
@@ -110,6 +106,23 @@ def _opening(slides: pd.DataFrame, settings: InertiaSettings) -> str:
             f"To compare with finer scans, set pixel_um={slides['mpp'].max():g}."
         )
     return text
+
+
+def _why_no_roc(measured: pd.DataFrame, groups: pd.Series, positive: list[str], cohort: OpenCohort) -> str:
+    """Explain a missing ROC curve. `groups` has everyone's diagnosis, and `measured` the patients who are left."""
+    text = "There is no ROC curve: it needs two or more patients with cancer, and two without."
+    if not positive:
+        advice = (
+            f"Say which of {listed(sorted(groups.unique()))} are cancer with positive=[...]."
+            if len(groups)
+            else "No patient has a diagnosis. Name the column that holds them with group=COLUMN."
+        )
+        return f"{text} {advice}"
+    cancers = measured["cancer"].sum()
+    return (
+        f"{text} Of the measured patients, {cancers} have cancer and {len(measured) - cancers} don't. "
+        f"{cohort.reasons_left_out()}"
+    ).strip()
 
 
 def _add_groups(findings: Findings, slides: pd.DataFrame, columns: list[str]) -> None:

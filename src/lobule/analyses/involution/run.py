@@ -95,14 +95,7 @@ def _add_levels(
     if agreement := _agreement(reads, levels.dropna()):
         findings.metrics |= agreement.metrics
         findings.sections.append(agreement.section("Agreement"))
-        kappas = {
-            "between readers": "kappa_linear",
-            "for the forest against their consensus": f"kappa_linear/{FOREST}",
-        }
-        said = [
-            f"{findings.metrics[name].text} {who}" for who, name in kappas.items() if name in findings.metrics
-        ]
-        findings.summary += f" Linear kappa is {', and '.join(said)}."
+        findings.summary += f" Linear kappa: {agreement.headline('kappa_linear')}."
 
 
 def _agreement(reads: pd.DataFrame, graded: pd.DataFrame) -> Agreement | None:

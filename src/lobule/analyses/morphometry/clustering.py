@@ -60,6 +60,8 @@ def consensus_clusters(
     # Two numbers correlate by +1 or -1 and nothing between.
     pearson = distance == Distance.pearson and projected.shape[1] > 2
     apart = squareform(np.nan_to_num(pdist(projected, "correlation" if pearson else "euclidean"), nan=1.0))
+    if pearson:  # Ward's linkage needs Euclidean distances, and the root of 1 - r is one.
+        apart = np.sqrt(apart.clip(0))
     together, drawn = np.zeros((2, count, count))
     random = np.random.default_rng(seed)
     for _ in range(RUNS):
@@ -75,7 +77,9 @@ def consensus_clusters(
 
 
 def _halves(apart: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    tree = linkage(squareform(apart, checks=False), "average")
+    """Cut a matrix of distances into two clusters. Returns 0 or 1 for each patient, and the dendrogram's order."""
+    # Average linkage would usually cut off an outlier or two, and leave everyone else together.
+    tree = linkage(squareform(apart, checks=False), "ward")
     # The root's two branches. `cut_tree` gives the same, but works through every other number of clusters first.
     root, order = to_tree(tree), leaves_list(tree)
     on_left = np.isin(np.arange(len(order)), order[: root.get_left().get_count()])
@@ -89,8 +93,8 @@ def cluster_section(features: pd.DataFrame, risks: pd.DataFrame, settings: Morph
     }
     section = Section(
         "Clusters, without the labels",
-        f"Consensus clustering in two, on the first {settings.components} principal components of all the features. "
-        "p is the rank-sum test of the score between the clusters.",
+        f"Consensus clustering in two with Ward's linkage, on the first {settings.components} principal components "
+        "of all the features. p is the rank-sum test of the score between the clusters.",
     )
     counts, members = {}, {}
     for name, patients in groups.items():

@@ -15,7 +15,7 @@ from lobule.annotations.classes import FOREGROUND, is_region, label_key, region_
 from lobule.annotations.geometry import polygon_parts
 from lobule.annotations.table import of_kind
 from lobule.cohort.cases import Case
-from lobule.errors import UserError
+from lobule.errors import UserError, listed
 
 DEFAULT_LABELS = ("nucleus", FOREGROUND)
 MOST_NUCLEI = 2_000_000
@@ -98,6 +98,8 @@ def _nucleus_shapes(case: Case, settings: MorphometrySettings) -> pd.DataFrame:
         cells = shapes if settings.nuclei else case.annotations.shapes
         cells = cells[cells["nucleus"].notna()]
         shapes = pd.concat([shapes[shapes["nucleus"].isna()], cells.assign(geometry=cells["nucleus"])])
+    if shapes.empty and settings.nuclei:
+        raise Exclude(f"no outline is labelled {listed(settings.nuclei)}")
     if shapes.empty:
         raise Exclude("no outlines of nuclei; name their label with nuclei=[LABEL]")
     return shapes

@@ -80,6 +80,16 @@ def run(settings: MorphometrySettings) -> Findings:
     signature = settings.signature or []
     if len(risks):
         signature = _add_risk_study(findings, features, risks, settings)
+    elif len(known):
+        findings.summary += (
+            " No patient with a score could be measured, so the features are given alone. "
+            f"{cohort.reasons_left_out()}"
+        )
+    elif cohort.clinical is not None:
+        findings.summary += (
+            " The patients' table has no scores or risk groups, so the features are given alone. "
+            "They are read from its column `score` or `risk`, or from the one that score=COLUMN names."
+        )
     else:
         findings.summary += " No patient has a score (patients=FILE), so the features are given alone."
     if second:

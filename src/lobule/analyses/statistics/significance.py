@@ -6,6 +6,7 @@ Where there is nothing to test they return NaN, without an error or a warning.
 import math
 import warnings
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,18 @@ EXACT_PAIRS = 50
 PERMUTATIONS = 9999
 FEWEST_FOR_T = 10
 MOST_SIMULATED_CELLS = 500
-LOGISTIC_COLUMNS = ["term", "patients", "odds_ratio", "low", "high", "p_wald", "p_likelihood_ratio", "note"]
-# In log odds per standard deviation. Only a coefficient that is running off to infinity is so uncertain.
+LOGISTIC_COLUMNS = [
+    "term",
+    "unit",
+    "patients",
+    "odds_ratio",
+    "low",
+    "high",
+    "p_wald",
+    "p_likelihood_ratio",
+    "note",
+]
+# In log odds. Only a coefficient that is running off to infinity is so uncertain.
 LARGEST_STANDARD_ERROR = 30
 PATIENTS_PER_TERM = 5
 SEPARATED = "the groups are separated, so the odds ratio is unbounded"
@@ -127,14 +138,16 @@ def stratified_rank_test(values: pd.Series, in_second: pd.Series, strata: pd.Ser
 
 
 def logistic_model(outcome: pd.Series, predictors: pd.DataFrame) -> pd.DataFrame:
-    """A row per term, from a row per patient. Patients who lack a predictor are left out.
+    """Fit a logistic regression to a row per patient, and return a row per term.
 
-    The first predictor is the one in question. Odds are per standard deviation of a number, and against
-    the first level of a text column.
+    The first predictor is the one in question, and patients who lack any predictor are left out. `unit` says what an
+    odds ratio compares: a category with the first, the higher of two numbers with the lower, or a rise of one standard
+    deviation in any other number.
     """
     complete = predictors.dropna()
     events = outcome[complete.index].astype(float)
-    terms = pd.concat([_model_terms(complete[name]) for name in complete], axis="columns")
+    columns, units = zip(*(_model_terms(complete[name]) for name in complete), strict=True)
+    terms = pd.concat(columns, axis="columns")
     design = np.column_stack([np.ones(len(terms)), terms])
     if events.nunique() < 2 or len(terms) <= design.shape[1]:
         return pd.DataFrame(
@@ -142,8 +155,8 @@ def logistic_model(outcome: pd.Series, predictors: pd.DataFrame) -> pd.DataFrame
         ).reindex(columns=LOGISTIC_COLUMNS)
     crowded = events.value_counts().min() < PATIENTS_PER_TERM * terms.shape[1]
     full, rank, rows = _fit(events, design), np.linalg.matrix_rank(design), []
-    for position, term in enumerate(terms, 1):
-        row = {"term": term, "patients": len(terms), "note": REDUNDANT}
+    for position, (term, unit) in enumerate(zip(terms, chain(*units), strict=True), 1):
+        row = {"term": term, "unit": unit, "patients": len(terms), "note": REDUNDANT}
         others = np.delete(design, position, axis=1)
         if np.linalg.matrix_rank(others) < rank:
             gain = _fit(events, others).deviance - full.deviance
@@ -154,15 +167,27 @@ def logistic_model(outcome: pd.Series, predictors: pd.DataFrame) -> pd.DataFrame
                 del row["p_likelihood_ratio"]  # Any column at all can tip nearly separated groups apart.
             if bounded:
                 odds = np.exp([full.params[position], *full.conf_int()[position]])
-                row |= zip(LOGISTIC_COLUMNS[2:6], (*odds, full.pvalues[position]), strict=True)
+                row |= zip(
+                    ("odds_ratio", "low", "high", "p_wald"), (*odds, full.pvalues[position]), strict=True
+                )
         rows.append(row)
     return pd.DataFrame(rows, columns=LOGISTIC_COLUMNS)
 
 
-def _model_terms(column: pd.Series) -> pd.DataFrame:
-    if pd.api.types.is_numeric_dtype(column):
-        return ((column - column.mean()) / column.std() if column.nunique() > 1 else column * 0).to_frame()
-    return pd.get_dummies(column, prefix=str(column.name), prefix_sep="=", drop_first=True, dtype=float)
+def _model_terms(column: pd.Series) -> tuple[pd.DataFrame, list[str]]:
+    """A predictor's columns of the design matrix, and the unit of each one's odds ratio."""
+    levels = sorted(column.unique())
+    if not pd.api.types.is_numeric_dtype(column):
+        indicators = {f"{column.name}={level}": column == level for level in levels[1:]}
+        return pd.DataFrame(indicators, column.index, dtype=float), [
+            f"{level} v {levels[0]}" for level in levels[1:]
+        ]
+    if len(levels) > 2:
+        return ((column - column.mean()) / column.std()).to_frame(), [f"per SD of {column.std():.3g}"]
+    # Yes and no are often written as 1 and 0, and nobody has a standard deviation more of them.
+    return (column > column.min()).astype(float).to_frame(), [
+        " v ".join(f"{level:g}" for level in levels[::-1])
+    ]
 
 
 def _fit(events: pd.Series, design: np.ndarray) -> Any:
