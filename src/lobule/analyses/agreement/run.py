@@ -31,7 +31,7 @@ def run(settings: AgreementSettings) -> Findings:
         sections=[found.section("Kappa")],
         files={
             "consensus": found.consensus,
-            "by_reader": _kappas(found, "reader", [*found.readers, *found.stand_ins]),
+            "by_reader": _kappas(found, "reader", found.readers),
             "by_pair": _kappas(found, "pair", [f"{first} v {second}" for first, second in found.pairs]),
         },
     )

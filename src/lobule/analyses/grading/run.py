@@ -137,7 +137,7 @@ def _disagreements(
 
     They are ranked by the gap between the highest and the lowest grade, and then by how evenly the readers divide.
     """
-    indices = lesions[readers].fillna("").apply(label_indices, labels=order).astype(float)
+    indices = lesions[readers].astype("str").fillna("").apply(label_indices, labels=order).astype(float)
     ranked = lesions.assign(
         gap=indices.max(axis=1) - indices.min(axis=1), spread=indices.var(axis=1, ddof=0).round(9)
     )
