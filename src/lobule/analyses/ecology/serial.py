@@ -134,7 +134,7 @@ def compare_with_ck5(
     table.insert(4, "q", false_discovery(table["p"]))
     text = (
         "Each patient's mean over their pairs of sections. r2 and mse are of a straight line from H&E to CK5, "
-        "scored on each patient after fitting to the others. bias is H&E less CK5. The dotted line is equality."
+        "scored on each patient after fitting to the others. bias is H&E minus CK5. The dotted line is equality."
     )
     return SerialFindings(
         f"CK5, {len(patients)} patients: Spearman's rho is {rows[0]['spearman']:.2f} for duct count and "

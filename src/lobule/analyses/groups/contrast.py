@@ -76,7 +76,7 @@ def contrast_groups(measured: pd.DataFrame, grouping: Grouping, design: Design) 
         )
     method = "Kruskal-Wallis test. Tests of each pair of groups follow."
     if len(names) == 2:
-        method = f"rank-sum test. Cohen's d is {names[1]} less {names[0]}."
+        method = f"rank-sum test. Cohen's d is {names[1]} minus {names[0]}."
     found.sections.append(
         Section(
             f"Groups by {group}",
