@@ -116,7 +116,7 @@ def test_dvc_experiments_are_compared_by_name(study, monkeypatch, capsys):
             (run / "tallies" / "fold_0.npz").rename(run / "tallies.npz")
         with terminal.dvc() as repo:
             repo.add("results")
-            repo.experiments.save(name=name)
+            repo.experiments.save(name=name, include_untracked=["results.dvc"])
     terminal("rm -r results")
 
     def recall(*runs):

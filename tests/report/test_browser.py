@@ -139,15 +139,17 @@ def mlflow_ui():
                 os.killpg(server.pid, signal.SIGKILL)
 
 
-# The text of each cell of the run list that is within the window, by row and then by column heading.
+# The text of each cell of the run list that shows without scrolling, by row and then by column heading.
 VISIBLE_CELLS = """
 const headings = Object.fromEntries([...document.querySelectorAll('.ag-header-cell')].map(
     cell => [cell.getAttribute('col-id'), cell.innerText.trim()]));
 const rows = [];
-for (const cell of document.querySelectorAll('.ag-cell'))
-    if (cell.getBoundingClientRect().left + 60 < innerWidth)
+for (const cell of document.querySelectorAll('.ag-cell')) {
+    const box = cell.getBoundingClientRect();
+    if (cell.contains(document.elementFromPoint(box.left + 40, box.top + box.height / 2)))
         (rows[cell.parentElement.getAttribute('row-index')] ??= {})[headings[cell.getAttribute('col-id')]] =
             cell.innerText.trim();
+}
 return rows;
 """
 
@@ -156,6 +158,8 @@ def test_the_link_that_train_prints_opens_the_runs_with_their_metrics(chrome, st
     from selenium.webdriver.support.wait import WebDriverWait
 
     quick = {"cohort": write_cohort(study / "data" / "ducts", 4, side=64), "folds": 2, "steps": 2}
+    # So short a run finds nothing at the usual threshold, and zeros would prove little.
+    quick["threshold"] = 0.01
     metrics = json.loads((api.train(*TINY, **quick, out="first") / "metrics.json").read_text())
     link = re.search(r"MLflow +run `mlflow ui`, then open (\S+)", capsys.readouterr().out)[1]
 
@@ -171,6 +175,9 @@ def test_the_link_that_train_prints_opens_the_runs_with_their_metrics(chrome, st
         return len(rows) > 1 and all(row and "dice" in row for row in rows) and rows
 
     with mlflow_ui() as address:
+        # Opening MLflow's assistant would make the server look for language models on this machine.
+        chrome.execute_cdp_cmd("Network.enable", {})
+        chrome.execute_cdp_cmd("Network.setBlockedURLs", {"urls": ["*/mlflow/assistant/*"]})
         chrome.set_window_size(1920, 900)
         chrome.get(link.replace(LOCAL_ADDRESS, address))
         try:
@@ -182,13 +189,9 @@ def test_the_link_that_train_prints_opens_the_runs_with_their_metrics(chrome, st
 
     # The folds stay folded away under their runs.
     failed, finished = rows
-    assert (failed["Run Name"], failed["error"].startswith("fold_0: The disk is full.")) == ("unlucky", True)
-    assert [finished[key] for key in ("Run Name", "model", "patients", "folds")] == [
-        "first",
-        "imnet",
-        "4",
-        "2",
-    ]
+    assert [row["Run Name"].split()[-1] for row in rows] == ["unlucky", "first"]
+    assert failed["error"].startswith("fold_0: The disk is full.")
+    assert [finished[key] for key in ("model", "patients", "folds")] == ["imnet", "4", "2"]
     assert finished["Dataset"].startswith("ducts")
     for name in ("dice", "f1", "kappa", "auc"):
         assert float(finished[name]) == pytest.approx(metrics[name]["value"], abs=1e-3)

@@ -20,11 +20,13 @@ VIEW_KEY = "lobule"
 VIEW_TAG = f"mlflow.sharedViewState.{VIEW_KEY}"
 # Where `mlflow ui` serves, unless it is told otherwise.
 LOCAL_ADDRESS = "http://127.0.0.1:5000"
-# With each one's width in pixels. MLflow leaves out a metric or tag that no run has.
+# In order, with widths in pixels. They are narrow because MLflow's side panels leave the list little room.
 COLUMNS = {
-    "attributes.`Dataset`": 150,
-    "tags.`model`": 120,
-    **{f"metrics.`{name}`": 90 for name in ("dice", "f1", "kappa", "auc", "patients", "folds")},
+    **{f"metrics.`{name}`": 76 for name in ("dice", "f1", "kappa", "auc")},
+    "metrics.`patients`": 84,
+    "metrics.`folds`": 62,
+    "tags.`model`": 100,
+    "attributes.`Dataset`": 110,
     "tags.`error`": 600,
 }
 
