@@ -51,6 +51,7 @@ model:
   std: []              # likewise, or else 0.2
   standardise: false   # give each patch zero mean and unit deviation as well
   flips: false         # predict four flipped views and average them
+task_options: {}       # the settings of a task of your own
 start_from: null       # a run whose weights to start from
 seed: 0
 steps: null            # per fold; null is `passes` over the reviewed pixels, from 700 to 10,000
@@ -65,6 +66,7 @@ lr_decay: null         # a factor for each tenth of the run; null is a warm-up a
 weight_decay: 0.01
 threshold: null        # null chooses it on patients set aside, or takes a preset if there are too few
 loss:
+  function: {}         # `_target_` and arguments of a loss, such as MONAI's, in place of cross-entropy and Dice
   dice: 1.0            # weight of the Dice term beside cross-entropy
   boundary: gaps       # stress the gaps between close objects, or all `edges`
   boundary_weight: 5.0

@@ -2,6 +2,8 @@
 
 import json
 import shlex
+import subprocess
+import sys
 
 import pytest
 import yaml
@@ -13,10 +15,10 @@ from lobule.cli.compose import compose_settings
 from lobule.cli.main import main
 from lobule.cli.planning import plan_jobs
 from lobule.cli.unused import refuse_unused, uses_of
-from lobule.cli.uses import TASKS, conditions_of
+from lobule.cli.uses import TASKS, TRAIN, conditions_of
 from lobule.settings import Settings
 from lobule.settings_text import flattened, plain
-from lobule.study import shipped
+from lobule.tasks import task_specs, task_variants
 from tests.cohorts import read_csv, settings, write_cohort
 
 NEEDED = {
@@ -56,9 +58,21 @@ def test_every_setting_says_when_it_takes_effect(study, name):
             condition.reads_cohort or condition.holds(chosen)
 
 
-def test_every_task_is_listed():
-    tasks = {path.parent.name for path in shipped("src").glob("lobule/tasks/*/__init__.py")}
-    assert set(TASKS) == {*tasks, "tabular"}
+def test_the_command_line_and_each_task_agree_on_its_settings():
+    assert set(TASKS) == {"boxes", "classification", "grading", "points", "segmentation", "tabular"}
+    for name in set(TASKS) - {"tabular"}:
+        assert task_specs(name) == tuple(task.spec for task in task_variants(name))
+        assert {key for spec in task_specs(name) for key in spec.settings} <= TRAIN.keys()
+
+
+def test_checking_a_tasks_settings_imports_nothing_slow():
+    code = """
+import sys
+from lobule.cli.uses import TASKS, task_specs
+list(map(task_specs, TASKS))
+sys.exit("numpy" in sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 # From the manual: what each task has no use for, as its model is shipped.
@@ -122,6 +136,7 @@ CASES = [
     ("train model=classifier", "target=grade", "model=odx_classifier"),
     ("train model=odx_classifier", "augment.stain=0.1", "model=imnet"),
     ("train model=odx_classifier", "launcher.devices=2", None),
+    ("train model=drdin", "+loss.function._target_=monai.losses.DiceLoss", "model=imnet"),
     ("train model=ssd", "model.flips=true", None),
     ("train model=sccnn", "largest_tile=2", "labels=areas"),
     ("train model=densenet_grader cohort=c.csv", "consensus=mean", "readers=r.csv"),
@@ -168,7 +183,7 @@ def test_a_setting_is_refused_until_it_would_take_effect(runs, capsys, line, unu
     arguments = shlex.split(f"{line} {unused}")
     assert main(arguments) == 2
     (message,) = capsys.readouterr().err.splitlines()
-    assert message.startswith(f"Error: `{arguments[-1].partition('=')[0]}")
+    assert message.startswith(f"Error: `{arguments[-1].partition('=')[0].lstrip('+')}")
     assert "would have no effect" in message
     if enabling:
         assert main([*arguments, enabling, "--cfg", "job"]) == 0

@@ -46,6 +46,6 @@ def test_a_shape_lands_on_its_pixels(study, monkeypatch, writer, scale):
     pd.DataFrame(rows).to_csv(study / "cohort.csv", index=False)
 
     tiles = PatientTiles(api.tiles(cohort="cohort.csv", scale=scale, folds=2, unmarked="background")["0"])
-    pixels, planes = crop(tiles, 0, 0, 0, tiles.slides[0]["width"], tiles.slides[0]["height"])
-    for found in (extent(planes[..., 0] == 1), extent(pixels[..., 0] < 135)):
+    pixels, targets = crop(tiles, 0, 0, 0, tiles.slides[0]["width"], tiles.slides[0]["height"])
+    for found in (extent(targets[..., 0] == 1), extent(pixels[..., 0] < 135)):
         assert np.abs(found - expected * 0.5 / scale).max() <= 0.6

@@ -35,9 +35,9 @@ def test_without_augmentation_a_patch_is_the_crop_mirrored_at_the_edge(tiles):
 
 @pytest.mark.parametrize("side", [64, 512])
 def test_labels_follow_the_pixels_through_every_warp(tiles, side):
-    pixels, planes = PatchSampler([tiles], side, GEOMETRIC, balanced=True).batch(12, [0])
+    pixels, targets = PatchSampler([tiles], side, GEOMETRIC, balanced=True).batch(12, [0])
     dark = pixels[..., 0] < (90 + 235) / 2
-    assert (dark == planes[..., 0]).mean() > 0.99
+    assert (dark == targets[..., 0]).mean() > 0.99
     assert 0.1 < dark.mean() < 0.3
 
 
@@ -56,12 +56,12 @@ def test_each_augmentation_acts_and_only_warps_move_labels(tiles, name):
             np.stack, zip(*(sampler.patch(np.random.default_rng(seed)) for seed in range(20)), strict=True)
         )
 
-    (pixels, planes), (plain, plain_planes) = (
+    (pixels, targets), (plain, plain_targets) = (
         patches(replace(UNCHANGED, **{name: getattr(DEFAULT, name)})),
         patches(UNCHANGED),
     )
     assert (pixels != plain).any()
-    assert (planes != plain_planes).any() == (name in ("rotation", "scale", "distortion"))
+    assert (targets != plain_targets).any() == (name in ("rotation", "scale", "distortion"))
 
 
 def test_restaining_follows_beer_and_lambert():
@@ -81,8 +81,8 @@ def test_a_rare_class_is_sampled_as_often_as_a_common_one(tmp_path):
     tiles = stored(tmp_path / "p.arrow", discs(0, 256)[0], classes)
 
     def share_with_rare_class(balanced):
-        planes = PatchSampler([tiles], 64, UNCHANGED, balanced).batch(400, [0])[1]
-        return (planes[..., 0] == 2).any(axis=(1, 2)).mean()
+        targets = PatchSampler([tiles], 64, UNCHANGED, balanced).batch(400, [0])[1]
+        return (targets[..., 0] == 2).any(axis=(1, 2)).mean()
 
     assert 0.3 < share_with_rare_class(balanced=True) < 0.45
     assert share_with_rare_class(balanced=False) < 0.12

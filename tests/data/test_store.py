@@ -26,10 +26,10 @@ def test_a_crop_across_chunks_is_lossless_and_decodes_only_what_it_covers(study,
     tiles = PatientTiles(api.tiles(cohort=write_cohort(study, 3, side=600))["P01"])
     asked, decode = [], tiles.decode
     monkeypatch.setattr(tiles, "decode", lambda index: asked.append(index) or decode(index))
-    pixels, planes = crop(tiles, 0, 200, 500, 300, 600)
+    pixels, targets = crop(tiles, 0, 200, 500, 300, 600)
     image, mask = discs(1, 600)
     assert (pixels[..., :3] == image[500:600, 200:300]).all()
-    assert (planes[..., 0] == mask[500:600, 200:300] // 255).all()
+    assert (targets[..., 0] == mask[500:600, 200:300] // 255).all()
     assert (len(asked), len(tiles.places)) == (4, 9)
 
 
@@ -117,10 +117,10 @@ def test_a_cores_annotations_must_be_in_the_slides_frame(study):
     with pytest.raises(UserError, match="whole slide's frame"):
         api.tiles(cohort=write_cohort(study, 3, **columns))
     files = api.tiles(cohort=write_cohort(study, 3, annotations=lambda n: "P00_mask.png", **columns))
-    pixels, planes = crop(PatientTiles(files["P01"]), 0, 0, 0, 32, 96)
+    pixels, targets = crop(PatientTiles(files["P01"]), 0, 0, 0, 32, 96)
     image, mask = discs(0)
     assert (pixels[..., :3] == image[:, 32:64]).all()
-    assert (planes[..., 0] == mask[:, 32:64] // 255).all()
+    assert (targets[..., 0] == mask[:, 32:64] // 255).all()
 
 
 def test_open_tiles_are_not_changed_by_another_run(study):

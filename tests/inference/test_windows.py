@@ -17,14 +17,14 @@ from lobule.slides import open_raster, write_pyramid
 from tests.inference.models import SPOTS, draw, model
 
 
-def links(*kinds, mpp=0.5, flips=None):
+def stages(*kinds, mpp=0.5, flips=None):
     return [
         Predictor([(each.card, each.batch_scores)], flips) for each in (model(kind, mpp) for kind in kinds)
     ]
 
 
-def shapes(links, case, side=None, maps=None, **focus):
-    chain = Chain(links, InferenceRegion(case, **focus), lambda _: maps or {}, side=side)
+def shapes(stages, case, side=None, maps=None, **region):
+    chain = Chain(stages, InferenceRegion(case, **region), lambda _: maps or {}, side=side)
     found = pd.concat(chain.shapes(), ignore_index=True)
     return found.iloc[np.lexsort(shapely.bounds(found["geometry"].to_numpy()).T)].reset_index(drop=True)
 
@@ -37,7 +37,7 @@ def case(tmp_path):
 @pytest.mark.parametrize("mpp", [0.5, 0.7, 1.0])
 def test_windows_leave_no_seams(case, tmp_path, mpp):
     whole, windowed = (
-        shapes(links("ducts", mpp=mpp), case, side, {"probabilities": tmp_path / f"{side}.tif"})
+        shapes(stages("ducts", mpp=mpp), case, side, {"probabilities": tmp_path / f"{side}.tif"})
         for side in (512, 64)
     )
     assert len(whole) == len(windowed) == 4
@@ -52,7 +52,7 @@ def test_windows_leave_no_seams(case, tmp_path, mpp):
 
 @pytest.mark.parametrize("flips", [False, True])
 def test_the_windowed_map_is_one_pass_over_the_image(case, tmp_path, flips):
-    shapes(links("cells", flips=flips), case, 96, {"probabilities": tmp_path / "map.tif"})
+    shapes(stages("cells", flips=flips), case, 96, {"probabilities": tmp_path / "map.tif"})
     pixels = cv2.copyMakeBorder(case.slide.read(0, 0, 500, 450), 0, 30, 0, 12, cv2.BORDER_REFLECT)
     at_once = 255 * model("cells").batch_scores(pixels[None])[0, 0, :450, :500]
     assert np.abs(open_raster(tmp_path / "map.tif").read(0, 0, 500, 450)[..., 0] - at_once).max() <= 0.501
@@ -60,18 +60,18 @@ def test_the_windowed_map_is_one_pass_over_the_image(case, tmp_path, flips):
 
 @pytest.mark.parametrize("side", [32, 64, 96, 512])
 def test_a_cell_on_a_seam_is_found_once(case, side):
-    found = shapely.get_coordinates(shapes(links("cells"), case, side)["geometry"].to_numpy())
+    found = shapely.get_coordinates(shapes(stages("cells"), case, side)["geometry"].to_numpy())
     assert sorted(map(tuple, found - 0.5)) == sorted(SPOTS)
 
 
 def test_a_core_is_predicted_in_the_slides_frame(case):
     core = Case(Entry("p", "s", case.entry.image, mpp=0.5, region=Box(100, 10, 60, 60)), ReadOptions())
-    (disc,) = shapes(links("ducts"), core)["geometry"]
+    (disc,) = shapes(stages("ducts"), core)["geometry"]
     assert disc.centroid.coords[0] == pytest.approx((128.5, 40.5), abs=0.1)
 
 
 def test_a_chain_classifies_the_cells_and_grades_the_ducts_that_it_finds(case):
-    found = shapes(links("ducts", "cells", "cell_classes", "grades"), case)
+    found = shapes(stages("ducts", "cells", "cell_classes", "grades"), case)
     assert found["id"].is_unique
     cells = found[found["label"] != "duct"]
     places = map(tuple, shapely.get_coordinates(cells["geometry"].to_numpy()) - 0.5)
@@ -87,10 +87,10 @@ def test_a_chain_classifies_the_cells_and_grades_the_ducts_that_it_finds(case):
 
 
 def test_regions_and_found_tissue_limit_what_follows(case):
-    within = shapes(links("cells"), case, 64, regions=np.array([shapely.box(0, 400, 110, 450)]))
+    within = shapes(stages("cells"), case, 64, regions=np.array([shapely.box(0, 400, 110, 450)]))
     assert len(within) == 6
     # The tissue is the ring and the discs, and no spot lies on those.
-    assert set(shapes(links("tissue", "cells"), case)["label"]) == {"tissue"}
+    assert set(shapes(stages("tissue", "cells"), case)["label"]) == {"tissue"}
 
 
 def test_glass_is_not_shown_to_the_network(tmp_path):
@@ -113,7 +113,7 @@ def test_a_tile_map_has_each_tiles_class(tmp_path):
         str(tmp_path / "tiles.png"),
         pixels[..., ::-1] + np.random.default_rng(0).integers(20, size=pixels.shape, dtype="uint8"),
     )
-    found = shapes(links("tiles"), Case(Entry("p", "s", tmp_path / "tiles.png", mpp=0.5), ReadOptions()))
+    found = shapes(stages("tiles"), Case(Entry("p", "s", tmp_path / "tiles.png", mpp=0.5), ReadOptions()))
     assert dict(zip(found["label"], found["area_um2"], strict=True)) == {
         "red": 64 * 120 - 32 * 56,
         "blue": 32 * 56,

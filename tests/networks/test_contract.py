@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from lobule import UserError, load_model
 from lobule.annotations import ClassMap
 from lobule.data.tiling import Scale
+from lobule.inference.export import export_onnx
 from lobule.inference.model import Model, ModelCard
 from lobule.networks import build_network
 from lobule.study import shipped
@@ -32,10 +33,10 @@ def untrained(name, *overrides):
 def training_outputs(model, image):
     if model.card.plan.task != "boxes":
         return model.network(image)
-    planes = np.zeros((len(image), *image.shape[2:], 4), np.uint8)
+    targets = np.zeros((len(image), *image.shape[2:], 4), np.uint8)
     # An object for the anchors of each level.
-    planes[0, :16, :16] = planes[0, 8:56, 40:88] = planes[1] = 1
-    return model.network(image, *DetectorLoss().given_to_network(torch.from_numpy(planes)))
+    targets[0, :16, :16] = targets[0, 8:56, 40:88] = targets[1] = 1
+    return model.network(image, *DetectorLoss().given_to_network(torch.from_numpy(targets)))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -91,3 +92,19 @@ def test_another_encoders_file_is_never_a_silent_random_start(tmp_path):
     model = untrained("encoder_unet", f"model.network.weights={tmp_path}/lab.safetensors")
     with pytest.raises(UserError, match="it has no conv_stem"):
         model.load_pretrained()
+
+
+class Untranslatable(torch.nn.Conv2d):
+    def __init__(self, outputs):
+        super().__init__(3, outputs, 1)
+
+    def forward(self, image):
+        return super().forward(image).erfinv()
+
+
+def test_a_failed_export_says_why_and_prints_no_graph(tmp_path, capfd):
+    model = untrained("imnet")
+    model.network = Untranslatable(4)
+    with pytest.raises(UserError, match=r"doesn't translate to ONNX.*erfinv"):
+        export_onnx(model.eval(), tmp_path / "model.onnx")
+    assert capfd.readouterr() == ("", "")

@@ -19,13 +19,14 @@ from lobule.data.tiling import Scale
 from lobule.evaluation import Tallies, estimate
 from lobule.frame import Box, Window
 from lobule.networks import build_network
-from lobule.tasks.boxes import TASK
+from lobule.tasks import load_task
 from lobule.tasks.boxes.labels import Boxes, boxes_in, without_duplicates
 from lobule.tasks.boxes.scoring import candidates_file, detections
 from lobule.tasks.plan import Plan
 from tests.cohorts import settings, write_cohort, write_outlines
 
 CLASSES = ClassMap.build({"duct": "duct", "nest": "nest", "fold": "ignore"})
+TASK = load_task("boxes")
 PLAN = Plan("boxes", CLASSES, Scale(0.5), 64, {"duct": 20.0})
 SIDE = 400
 
@@ -139,29 +140,29 @@ def test_points_and_percentages_are_refused(tmp_path, shape, scores, remedy):
 def test_boxes_are_read_from_planes_for_touching_split_mirrored_and_cut_objects(tmp_path):
     in_two = shapely.union(square(20, 70, 5), square(45, 80, 5))
     shapes = [("duct", square(20, 20)), ("duct", square(40, 20)), ("nest", in_two), ("duct", square(108, 50))]
-    planes = TASK.labels(case_with(tmp_path, shapes), PLAN).planes(Window(0, 0, SIDE, SIDE), 0, 0, 100, 100)
-    boxes, unreviewed = boxes_in(planes)
+    targets = TASK.labels(case_with(tmp_path, shapes), PLAN).targets(Window(0, 0, SIDE, SIDE), 0, 0, 100, 100)
+    boxes, unreviewed = boxes_in(targets)
     assert boxes.corners.tolist() == [[10, 10, 30, 30], [30, 10, 50, 30], [15, 65, 50, 85]]
     assert boxes.classes.tolist() == [1, 1, 2]
     assert unreviewed.sum() == unreviewed[40:60, 98:].sum() == 40
-    assert len(boxes_in(np.hstack([planes[:, ::-1], planes]))[0]) == 6
+    assert len(boxes_in(np.hstack([targets[:, ::-1], targets]))[0]) == 6
 
 
 @pytest.mark.parametrize("name", ["ssd", "faster_rcnn"])
 def test_unreviewed_pixels_teach_nothing(name):
     network, loss = detector(name), TASK.loss(PLAN, None)
-    planes = torch.full((2, 64, 64, 4), IGNORE, dtype=torch.uint8)
-    total = loss(network(torch.randn(2, 3, 64, 64), *loss.given_to_network(planes)), planes, 1)
+    targets = torch.full((2, 64, 64, 4), IGNORE, dtype=torch.uint8)
+    total = loss(network(torch.randn(2, 3, 64, 64), *loss.given_to_network(targets)), targets, 1)
     total.backward()
     assert total == 0
     assert not any(weight.grad.any() for weight in network.parameters() if weight.grad is not None)
 
-    planes[0] = 0
-    planes[0, 10:40, 10:40] = 1
+    targets[0] = 0
+    targets[0, 10:40, 10:40] = 1
     image = torch.randn(2, 3, 64, 64, requires_grad=True)
     # With fixed statistics, batch norm carries no gradient from one image to another.
     network.encoder.eval()
-    loss(network(image, *loss.given_to_network(planes)), planes, 1).backward()
+    loss(network(image, *loss.given_to_network(targets)), targets, 1).backward()
     assert image.grad[0].any()
     assert not image.grad[1].any()
 
@@ -219,13 +220,13 @@ def test_weak_boxes_count_for_average_precision_and_stay_out_of_the_geojson(tmp_
 
 
 def test_the_monitor_chooses_the_threshold_that_parts_right_from_false():
-    planes = np.zeros((1, 64, 64, 4), np.uint8)
-    planes[0, 4:24, 4:24], planes[0, 40:, :] = 1, IGNORE
+    targets = np.zeros((1, 64, 64, 4), np.uint8)
+    targets[0, 4:24, 4:24], targets[0, 40:, :] = 1, IGNORE
     found = [(0.85, (4, 4, 24, 24)), (0.75, (30, 4, 50, 24)), (0.99, (30, 42, 50, 62))]
     scores = torch.from_numpy(as_map(found, 64, 64)).permute(2, 0, 1)[None]
     for fixed, expected in ((None, (1, {"score": 0.8})), ({"score": 0.5}, (2 / 3, {"score": 0.5}))):
         monitor = TASK.monitor(PLAN, fixed)
-        monitor.update(scores, torch.from_numpy(planes))
+        monitor.update(scores, torch.from_numpy(targets))
         assert monitor.best() == expected
 
 

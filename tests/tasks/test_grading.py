@@ -1,4 +1,5 @@
 import json
+import math
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,10 @@ from sklearn.metrics import cohen_kappa_score
 
 from lobule import UserError, api, read_annotations
 from lobule.evaluation import Tallies
-from lobule.evaluation.metrics import grade_at, grade_numbers
+from lobule.evaluation.metrics import grade_at, grade_numbers, kappa
+from lobule.tasks import load_task
 from lobule.tasks.grading.scoring import best_percentile
-from lobule.tasks.grading.training import GradeLoss
-from lobule.tasks.labelling import classes_of
+from lobule.tasks.grading.training import GradeLoss, KappaMonitor
 from tests.cohorts import read_csv, write_outlines
 
 BOXES = [shapely.box(x, 16, x + 64, 80) for x in range(16, 400, 80)]
@@ -78,10 +79,10 @@ def test_the_percentile_rises_when_the_highest_lesion_is_rare_and_rightly_graded
 
 def test_the_loss_weighs_steps_and_skips_unknown_agreement():
     logits = torch.tensor([[2.0, 0, 0, 0, 0, 5]] * 2)
-    planes = torch.tensor([[3, 0, 0, 0], [1, 3, 0, 0]], dtype=torch.uint8)[:, None, None]
+    targets = torch.tensor([[3, 0, 0, 0], [1, 3, 0, 0]], dtype=torch.uint8)[:, None, None]
     grade, agreement = -logits[0, :3].log_softmax(0), -logits[0, 3:].log_softmax(0)
-    assert GradeLoss(0)([logits], planes, 1) == pytest.approx((2 * grade[2] + grade[0]) / 2)
-    assert GradeLoss(1)([logits], planes, 1) == pytest.approx((2 * grade[2] + grade[0] + agreement[2]) / 2)
+    assert GradeLoss(0)([logits], targets, 1) == pytest.approx((2 * grade[2] + grade[0]) / 2)
+    assert GradeLoss(1)([logits], targets, 1) == pytest.approx((2 * grade[2] + grade[0] + agreement[2]) / 2)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +95,7 @@ def test_the_loss_weighs_steps_and_skips_unknown_agreement():
     ],
 )
 def test_grades_are_put_in_their_order(labels, names):
-    assert classes_of(labels, None, "grading").names == names
+    assert load_task("grading").class_map(labels, None).names == names
 
 
 def test_a_grades_measurement_is_its_own_number():
@@ -103,7 +104,7 @@ def test_a_grades_measurement_is_its_own_number():
 
 def test_grades_with_no_known_order_are_refused():
     with pytest.raises(UserError, match="order can't be told"):
-        classes_of(["1", "2", "ungradable"], None, "grading")
+        load_task("grading").class_map(["1", "2", "ungradable"], None)
 
 
 def test_a_grader_learns_the_readers_consensus(study):
@@ -133,3 +134,15 @@ def test_a_grader_learns_the_readers_consensus(study):
     Path("readers.csv").write_text("slide_id,object_id,A,B\n0,1,1,2\n")
     with pytest.raises(UserError, match=r"no shape with the id 1\..*position can't serve"):
         api.train(*NETWORK, *given)
+
+
+def test_the_monitors_kappa_is_the_one_that_is_reported():
+    random, monitor, confusion = np.random.default_rng(0), KappaMonitor(3, {}), np.zeros((3, 3))
+    monitor.update(torch.rand(4, 6), torch.ones(4, 1, 1, 4))
+    assert math.isnan(monitor.best()[0])
+    monitor = KappaMonitor(3, {})
+    for _ in range(5):
+        scores, true = random.random((16, 6)), random.integers(3, size=16)
+        monitor.update(torch.tensor(scores), torch.tensor(true + 1).view(16, 1, 1, 1))
+        np.add.at(confusion, (true, scores[:, :3].argmax(axis=1)), 1)
+        assert monitor.best()[0] == pytest.approx(kappa(confusion, 2), abs=1e-12)

@@ -20,7 +20,6 @@ from lobule.data.tiling import Scale
 from lobule.frame import Window
 from lobule.networks.classifier import Classifier
 from lobule.tasks import load_task
-from lobule.tasks.base import placing_of
 from lobule.tasks.plan import Plan
 from lobule.training.preparation import prepare
 from tests.cohorts import settings, write_cohort, write_outlines
@@ -48,7 +47,7 @@ def halves(shapes, patients=4):
 
 def patches(*overrides):
     prepared = prepare(Path("cohort.csv"), settings("folds=2", *overrides))
-    placing = placing_of(prepared.task, prepared.plan)
+    placing = prepared.task.placing(prepared.plan)
     return PatchSampler(list(prepared.tiles.values()), prepared.plan.patch, UNCHANGED, True, placing).batch(
         200, [0]
     )
@@ -59,16 +58,16 @@ AREAS = [("dark", shapely.box(0, 0, 200, 300)), ("pale", shapely.box(200, 0, 500
 
 def test_tiles_of_any_size_lie_wholly_in_their_outline(study):
     halves(AREAS)
-    pixels, planes = patches("model=resnet50", "patch=48", "largest_tile=4")
+    pixels, targets = patches("model=resnet50", "patch=48", "largest_tile=4")
     dark = (pixels[..., 1] < 128).mean(axis=(1, 2))
-    assert np.abs(dark - (planes[:, 0, 0, 0] == 1)).max() <= 1 / 48
+    assert np.abs(dark - (targets[:, 0, 0, 0] == 1)).max() <= 1 / 48
 
 
 def test_a_cells_patch_is_centred_on_it(study):
     halves([("near", shapely.Point(190.5, 150.5)), ("far", shapely.Point(225.5, 20.5))])
-    pixels, planes = patches("model=sccnn")
+    pixels, targets = patches("model=sccnn")
     edges = (pixels[:, 32, :, 1] < 128).sum(axis=1)
-    assert np.abs(edges - np.where(planes[:, 0, 0, 0] == 1, 32 - 25, 32 + 10)).max() <= 2
+    assert np.abs(edges - np.where(targets[:, 0, 0, 0] == 1, 32 - 25, 32 + 10)).max() <= 2
 
 
 def test_a_tile_classifier_learns_and_is_scored_over_its_map(study):
@@ -142,9 +141,9 @@ def test_the_border_follows_an_acinus_outline_and_parts_touching_ones(study):
     )
     task, grid = load_task("segmentation"), Window(0, 0, 96, 64)
     case = Case(Entry("p", "s", Path("0.png"), (Path("shapes.geojson"),), mpp=0.5), ReadOptions())
-    planes = task.labels(case, plan).planes(grid, 0, 0, 96, 64)
-    assert planes[..., 3].sum() == 2 * (30**2 - 24**2)
-    learnt = torch.from_numpy(np.where(planes[..., 3], 3, planes[..., 0])).long()
+    targets = task.labels(case, plan).targets(grid, 0, 0, 96, 64)
+    assert targets[..., 3].sum() == 2 * (30**2 - 24**2)
+    learnt = torch.from_numpy(np.where(targets[..., 3], 3, targets[..., 0])).long()
     logits = 20 * torch.nn.functional.one_hot(learnt, task.outputs(plan)).permute(2, 0, 1)[None].float()
     decoder = task.decoder(plan, task.thresholds(None), grid)
     decoder.add(0, 0, task.scores(logits, plan)[0].permute(1, 2, 0).numpy(), (slice(0, 64), slice(0, 96)))

@@ -90,10 +90,10 @@ def test_targets_decode_to_the_points_whatever_the_blocks(tmp_path, side):
     places = [(20.3, 30.6), (63.9, 64.2), (75, 64), (190.5, 128.1)]
     case, _ = on_slide(tmp_path, [ROI, *dots("a", *places[:2]), *dots("b", *places[2:])], [])
     grid, plan = Window(0, 0, 150, 150, 2), Plan("points", CLASSES, Scale(1), 64, {})
-    planes = TASK.labels(case, plan).planes(grid, 0, 0, 150, 150)
-    assert (planes[110:, :, 0] == IGNORE).all()
-    peaks = np.exp(-((planes[..., 1] / 24) ** 2) / 2)
-    scores = np.dstack([peaks * (planes[..., 0] == index) for index in (1, 2)]).astype(np.float32)
+    targets = TASK.labels(case, plan).targets(grid, 0, 0, 150, 150)
+    assert (targets[110:, :, 0] == IGNORE).all()
+    peaks = np.exp(-((targets[..., 1] / 24) ** 2) / 2)
+    scores = np.dstack([peaks * (targets[..., 0] == index) for index in (1, 2)]).astype(np.float32)
     decoder = TASK.decoder(plan, TASK.thresholds(None), grid)
     for column, row, block in grid.blocks(side):
         decoder.add(column, row, scores, np.s_[row : row + block.height, column : column + block.width])
@@ -106,7 +106,7 @@ def test_targets_decode_to_the_points_whatever_the_blocks(tmp_path, side):
     assert np.abs(np.array([point.coords[0] for point in found["geometry"]]) - places).max() <= 1
 
     monitor = TASK.monitor(plan, None)
-    monitor.update(torch.tensor(scores).permute(2, 0, 1)[None], torch.tensor(planes)[None])
+    monitor.update(torch.tensor(scores).permute(2, 0, 1)[None], torch.tensor(targets)[None])
     assert monitor.best() == (1, TASK.thresholds(None))
 
 

@@ -10,7 +10,7 @@ from lobule.frame import Window
 from lobule.settings import Boundary, LossSettings
 from lobule.tasks import load_task
 from lobule.tasks.plan import Plan
-from lobule.tasks.segmentation.labels import REACH, distance_planes
+from lobule.tasks.segmentation.labels import REACH, distance_maps
 from lobule.tasks.segmentation.training import dice_loss
 
 TASK = load_task("segmentation")
@@ -21,21 +21,21 @@ def touching_squares():
     objects = np.zeros((64, 64), np.int32)
     objects[10:30, 5:25], objects[10:30, 25:45], objects[34:54, 5:25] = 1, 2, 3
     classes = (objects > 0).astype(np.uint8)
-    return objects, np.dstack([classes, *distance_planes(classes, objects)])
+    return objects, np.dstack([classes, *distance_maps(classes, objects)])
 
 
 def test_gaps_are_ronnebergers_distances():
-    objects, planes = touching_squares()
+    objects, targets = touching_squares()
     eroded = [ndimage.binary_erosion(objects == number) for number in (1, 2, 3)]
     distances = np.sort([ndimage.distance_transform_edt(~mask) for mask in eroded], axis=0)
     expected = np.where(distances[0] > 0, np.minimum(distances[0] + distances[1], REACH), REACH)
-    assert np.abs(planes[..., 2] - expected).max() < 1.5
-    assert planes[20, 24, 2] == 3
+    assert np.abs(targets[..., 2] - expected).max() < 1.5
+    assert targets[20, 24, 2] == 3
 
 
 def test_touching_objects_come_apart_by_their_cores():
-    _, planes = touching_squares()
-    scores = np.dstack([planes[..., 0], planes[..., 0] & (planes[..., 1] > 2)]).astype(np.float32)
+    _, targets = touching_squares()
+    scores = np.dstack([targets[..., 0], targets[..., 0] & (targets[..., 1] > 2)]).astype(np.float32)
     decoder = TASK.decoder(PLAN, TASK.thresholds(None), Window(100, 200, 64, 64))
     decoder.add(0, 0, scores, np.s_[0:64, 0:64])
     shapes = decoder.take(last=True)
@@ -45,31 +45,31 @@ def test_touching_objects_come_apart_by_their_cores():
 
 
 def test_the_loss_is_weighted_cross_entropy_with_fading_auxiliary_outputs():
-    planes = torch.tensor(touching_squares()[1])[None]
+    targets = torch.tensor(touching_squares()[1])[None]
     main, auxiliary = torch.randn(2, 1, 3, 64, 64, generator=torch.Generator().manual_seed(0))
     loss = TASK.loss(PLAN, LossSettings(dice=0, boundary=Boundary.gaps, boundary_weight=10))
-    weights = 1 + 10 * torch.exp(-(planes[..., 2].float() ** 2) / 50)
-    each = functional.cross_entropy(auxiliary[:, :2], planes[..., 0].long(), reduction="none")
-    added = loss([main, auxiliary], planes, 4) - loss([main], planes, 4)
+    weights = 1 + 10 * torch.exp(-(targets[..., 2].float() ** 2) / 50)
+    each = functional.cross_entropy(auxiliary[:, :2], targets[..., 0].long(), reduction="none")
+    added = loss([main, auxiliary], targets, 4) - loss([main], targets, 4)
     assert added.item() == pytest.approx(((each * weights).sum() / weights.sum() / 4).item(), rel=1e-3)
 
 
 @pytest.mark.parametrize("boundary", Boundary)
 def test_ignored_pixels_give_no_gradient(boundary):
-    planes = torch.tensor(touching_squares()[1])[None]
-    planes[:, :20, :, 0] = IGNORE
+    targets = torch.tensor(touching_squares()[1])[None]
+    targets[:, :20, :, 0] = IGNORE
     logits = torch.zeros(1, 3, 64, 64, requires_grad=True)
-    TASK.loss(PLAN, LossSettings(1, boundary, 5))([logits], planes, 1).backward()
+    TASK.loss(PLAN, LossSettings(1, boundary, 5))([logits], targets, 1).backward()
     assert not logits.grad[..., :20, :].any()
     assert logits.grad[..., 20:, :].all()
 
 
 def test_the_monitor_finds_the_threshold_unless_it_is_fixed():
-    planes = torch.tensor(touching_squares()[1])[None]
-    scores = (0.55 + 0.1 * planes[..., 0]).expand(1, 2, 64, 64)
+    targets = torch.tensor(touching_squares()[1])[None]
+    scores = (0.55 + 0.1 * targets[..., 0]).expand(1, 2, 64, 64)
     free, fixed = TASK.monitor(PLAN, None), TASK.monitor(PLAN, TASK.thresholds(0.2))
     for monitor in (free, fixed):
-        monitor.update(scores, planes)
+        monitor.update(scores, targets)
     assert free.best() == (1.0, {"foreground": 0.6})
     assert fixed.best() == (pytest.approx(2400 / (1200 + 4096)), {"foreground": 0.2})
 

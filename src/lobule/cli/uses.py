@@ -8,15 +8,16 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from lobule.commands.inputs import chosen_manifest
-from lobule.commands.study_choice import recorded_settings
 from lobule.errors import UserError
 from lobule.study import study_root
+from lobule.tasks import task_names, task_specs
+from lobule.tasks.spec import TaskSpec
 
-# The conditions of `lobule.cli.uses` that only the cohort can settle.
+# Conditions that only the cohort can settle.
 #
 # Each passes a cohort that can't be read, since the command explains what is wrong with it. Their imports are slow,
 # and are made only if the user gave one of the few settings that need them.
@@ -30,6 +31,7 @@ def own_folds_agree(settings: Any) -> bool:
         return True
     from lobule.cohort.manifest import scan_manifest
     from lobule.cohort.own_split import TEST, own_split
+    from lobule.commands.inputs import chosen_manifest
 
     try:
         own = own_split(scan_manifest(chosen_manifest(settings))[0], settings.splits)
@@ -44,6 +46,7 @@ def mpp_applies(settings: Any) -> bool:
     if not (settings.cohort or (hasattr(settings, "data") and settings.data.manifest)):
         return True
     from lobule.cohort.manifest import scan_manifest
+    from lobule.commands.inputs import chosen_manifest
     from lobule.data.tiling import TOLERANCE
     from lobule.slides import open_slide
 
@@ -57,11 +60,12 @@ def mpp_applies(settings: Any) -> bool:
         return True
 
 
-def learns_from(settings: Any, kind: str) -> bool:
-    """Whether the task takes this kind of label from the cohort. It takes another if the cohort has none."""
+def learns_from(settings: Any, *kinds: str | None) -> bool:
+    """Whether the task takes one of these kinds of label from the cohort. It takes another if there are none."""
     from lobule.cohort.cases import ReadOptions
     from lobule.cohort.inventory import take_inventory
     from lobule.cohort.manifest import scan_manifest
+    from lobule.commands.inputs import chosen_manifest
     from lobule.training.preparation import labelled_for
 
     try:
@@ -71,22 +75,25 @@ def learns_from(settings: Any, kind: str) -> bool:
         _, task = labelled_for(getattr(settings, "task", settings.model.task), inventory, settings)
     except (UserError, OSError):
         return True
-    return task.label_kind == kind or bool(inventory.unreadable) or not inventory.facts
+    return task.label_kind in kinds or bool(inventory.unreadable) or not inventory.facts
 
 
-# When each setting of each command takes effect, so that one that would be ignored is refused instead.
-#
-# Every setting is listed here with the conditions under which its command reads it; a test holds the lists to the
-# schemas. A name also covers the settings nested under it, unless they are listed themselves.
+@dataclass(frozen=True)
+class Condition:
+    """A test of a command's settings, and what to tell the user who gave a setting in vain.
 
-
-class Condition(NamedTuple):
-    """A test of a command's settings, and what to tell the user who gave a setting in vain."""
+    Attributes:
+        explanation: That text, or a function that works it out.
+        reads_cohort: Such a test is slow, and is left out when settings are only to be shown.
+    """
 
     holds: Callable[[Any], object]
-    reason: str
+    explanation: str | Callable[[], str]
     reads_cohort: bool = False
-    """Such a test is slow, and is left out when settings are only to be shown."""
+
+    @property
+    def reason(self) -> str:
+        return self.explanation if isinstance(self.explanation, str) else self.explanation()
 
 
 Uses = Mapping[str, tuple[Condition, ...]]
@@ -107,15 +114,57 @@ def never(reason: str) -> Condition:
     return Condition(lambda _: False, reason)
 
 
-# A task that isn't among these is someone's own, and may read any setting.
-TASKS = ("segmentation", "points", "boxes", "classification", "grading", "tabular")
-# The other tasks with images choose among several kinds of label.
-ONLY_LABELS = {"segmentation": "areas", "boxes": "areas", "points": "points"}
+TASKS = tuple(task_names())
+SpecsOf = Callable[[Any], tuple[TaskSpec, ...]]
 
 
-def for_tasks(*tasks: str, task_of: Callable[[Any], str] = lambda settings: settings.model.task) -> Condition:
-    reason = f"only the {' and '.join(tasks)} {'tasks use' if len(tasks) > 1 else 'task uses'} it"
-    return Condition(lambda settings: task_of(settings) in tasks or task_of(settings) not in TASKS, reason)
+def _trained_specs(settings: Any) -> tuple[TaskSpec, ...]:
+    return task_specs(settings.model.task)
+
+
+def of_tasks(names: str, *conditions: Condition, specs_of: SpecsOf = _trained_specs) -> Uses:
+    """These settings take effect for the tasks that list them in their `TaskSpec`, when the conditions hold too."""
+    return {name: (*_task_reads(name, specs_of), *conditions) for name in names.split()}
+
+
+def _task_reads(name: str, specs_of: SpecsOf) -> tuple[Condition, ...]:
+    """The task lists this setting, and does so for the kind of label that the user and the cohort give it."""
+
+    def kinds(specs: tuple[TaskSpec, ...]) -> list[str | None]:
+        return [spec.label_kind for spec in specs if name in spec.settings]
+
+    def on_every_kind(settings: Any) -> bool:
+        return len(kinds(specs_of(settings))) == len(specs_of(settings))
+
+    def which_tasks() -> str:
+        *others, last = [task for task in task_names() if kinds(task_specs(task))]
+        return (
+            f"only the {', '.join(others)} and {last} tasks use it"
+            if others
+            else f"only the {last} task uses it"
+        )
+
+    def which_labels() -> str:
+        return " or ".join(
+            dict.fromkeys(f"labels={kind}" for task in TASKS for kind in kinds(task_specs(task)))
+        )
+
+    return (
+        Condition(lambda s: on_every_kind(s) or kinds(specs_of(s)), which_tasks),
+        Condition(
+            lambda s: on_every_kind(s) or s.labels in (None, *kinds(specs_of(s))),
+            lambda: f"it goes with {which_labels()}",
+        ),
+        Condition(
+            lambda s: on_every_kind(s) or learns_from(s, *kinds(specs_of(s))),
+            lambda: f"it goes with {which_labels()}, which this cohort's labels are not",
+            reads_cohort=True,
+        ),
+    )
+
+
+def _takes_these_labels(specs: tuple[TaskSpec, ...], labels: str | None) -> bool:
+    return labels in [spec.label_kind for spec in specs] or (labels is None and len(specs) > 1)
 
 
 def _has_readers(settings: Any) -> bool:
@@ -128,17 +177,11 @@ def _draws_folds(settings: Any) -> bool:
 
 
 NETWORK = Condition(
-    lambda s: s.model.task != "tabular", "a tabular model learns from a table, with no network"
+    lambda s: _trained_specs(s)[0].has_network, "a tabular model learns from a table, with no network"
 )
+PIXELS = (NETWORK, Condition(lambda s: _trained_specs(s)[0].reads_pixels, "this task reads no pixels"))
+BUILT_IN_LOSS = Condition(lambda s: not s.loss.function, "`loss.function` replaces cross-entropy and Dice")
 READERS = Condition(_has_readers, "it goes with `readers`")
-OUTLINES = (
-    Condition(lambda s: s.labels in (None, "areas"), "it goes with labels=areas"),
-    Condition(
-        lambda s: learns_from(s, "areas"),
-        "it is for outlines, which this cohort's labels are not",
-        reads_cohort=True,
-    ),
-)
 HAS_IMAGES = Condition(lambda s: s.cohort or s.data.manifest, "a table without a `cohort` has no images")
 MPP_LACKING = Condition(
     mpp_applies,
@@ -157,7 +200,7 @@ TRAIN = {
     **uses("model model.name model.task model.network split_by splits test_fraction"),
     **uses("same_patients distinct_ids"),
     **uses("check_copies", HAS_IMAGES),
-    **uses("mpp", NETWORK, MPP_LACKING),
+    **uses("mpp", *PIXELS, MPP_LACKING),
     **uses("patient_column", needs("patients")),
     **uses("repeats", DRAWN_FOLDS),
     **uses(
@@ -170,10 +213,19 @@ TRAIN = {
         ),
     ),
     **uses("split_seed", Condition(lambda s: _draws_folds(s) or s.test_fraction, DRAWN_FOLDS.reason)),
-    **uses("table target features", for_tasks("tabular")),
-    **uses("unmarked masks icc predicted_truth check_alignment scale tiles tile_budget", NETWORK),
-    **uses("start_from steps set_aside patch batch_size optimizer lr lr_decay weight_decay", NETWORK),
-    **uses("augment model.standardise workers checkpoint_minutes launcher.devices", NETWORK),
+    **of_tasks("table target features"),
+    **uses(
+        "task_options",
+        Condition(
+            lambda s: any(spec.options for spec in _trained_specs(s)), "this task has no options of its own"
+        ),
+    ),
+    **uses(
+        "unmarked masks icc predicted_truth check_alignment scale tiles tile_budget patch augment model.standardise",
+        *PIXELS,
+    ),
+    **uses("start_from steps set_aside batch_size optimizer lr lr_decay weight_decay", NETWORK),
+    **uses("workers checkpoint_minutes launcher.devices", NETWORK),
     **uses("device", Condition(lambda s: NETWORK.holds(s) or s.device != "cuda", NETWORK.reason)),
     **uses("launcher launcher.name launcher.jobs launcher.threads"),
     **uses(SLURM_SETTINGS, ON_SLURM),
@@ -185,13 +237,16 @@ TRAIN = {
     **uses("momentum", NETWORK, Condition(lambda s: s.optimizer == "sgd", "it goes with optimizer=sgd")),
     **uses(
         "model.mean model.std",
-        NETWORK,
+        *PIXELS,
         Condition(lambda s: not s.start_from, "`start_from` brings its own normalisation"),
     ),
     **uses(
         "model.flips",
-        NETWORK,
-        Condition(lambda s: s.model.task != "boxes" or not s.model.flips, "boxes aren't averaged over flips"),
+        *PIXELS,
+        Condition(
+            lambda s: _trained_specs(s)[0].averages or not s.model.flips,
+            "this task's scores can't be averaged over flips",
+        ),
     ),
     **uses(
         "model.network.frozen",
@@ -220,43 +275,27 @@ TRAIN = {
         ),
     ),
     **uses(
-        "threshold",
-        NETWORK,
-        Condition(lambda s: s.model.task != "classification", "a classifier takes the likeliest class"),
-    ),
-    **uses("readers", for_tasks("classification", "grading")),
-    **uses(
         "labels",
-        NETWORK,
+        *PIXELS,
         Condition(
-            lambda s: ONLY_LABELS.get(s.model.task, s.labels) == s.labels, "this task has one kind of label"
+            lambda s: _takes_these_labels(_trained_specs(s), s.labels),
+            "this task learns from another kind of label",
         ),
-        Condition(lambda s: (s.model.task, s.labels) != ("grading", "points"), "points aren't graded"),
         Condition(
             lambda s: learns_from(s, s.labels),
             "the cohort has no labels of that kind to learn",
             reads_cohort=True,
         ),
     ),
-    **uses("consensus", for_tasks("grading"), READERS),
-    **uses(
-        "loss.agreement",
-        for_tasks("grading"),
-        *OUTLINES,
-        Condition(lambda s: _has_readers(s) or not s.loss.agreement, READERS.reason),
+    **of_tasks("threshold readers margin_um crops largest_tile match_um border.of"),
+    **of_tasks("loss.function loss.hausdorff loss.boundary_weight"),
+    **of_tasks("consensus", READERS),
+    **of_tasks(
+        "loss.agreement", Condition(lambda s: _has_readers(s) or not s.loss.agreement, READERS.reason)
     ),
-    **uses("margin_um crops", for_tasks("grading"), *OUTLINES),
-    **uses("largest_tile", for_tasks("classification"), *OUTLINES),
-    **uses("match_um loss.hausdorff", for_tasks("points")),
-    **uses("loss.dice loss.boundary_weight border.of", for_tasks("segmentation")),
-    **uses(
-        "loss.boundary",
-        for_tasks("segmentation"),
-        Condition(lambda s: s.loss.boundary_weight, "loss.boundary_weight is 0"),
-    ),
-    **uses(
-        "border.um", for_tasks("segmentation"), Condition(lambda s: s.border.of, "it goes with `border.of`")
-    ),
+    **of_tasks("loss.dice", BUILT_IN_LOSS),
+    **of_tasks("loss.boundary", Condition(lambda s: s.loss.boundary_weight, "loss.boundary_weight is 0")),
+    **of_tasks("border.um", Condition(lambda s: s.border.of, "it goes with `border.of`")),
 }
 
 # It matches a table of readers against any cohort.
@@ -282,27 +321,30 @@ def _model_card(run: Path) -> dict[str, Any]:
 
 
 def _scored_task(settings: Any) -> str:
-    """That of the run if there is one."""
+    """The name of the run's task if there is a run, or nothing if that can't be read."""
     if not settings.run:
         return str(settings.task)
     if any(Path(settings.run).glob("models/*/tabular.json")):
         return "tabular"
     card = _model_card(Path(settings.run))
-    return str(card["plan"]["task"]) if card else "unknown"
+    return str(card["plan"]["task"]) if card else ""
+
+
+def _scored_specs(settings: Any) -> tuple[TaskSpec, ...]:
+    """Empty for a run that can't be read, so that every setting passes and the command reports the run."""
+    name = _scored_task(settings)
+    return task_specs(name) if name else ()
 
 
 def _scores_these_labels(settings: Any) -> bool:
     card = _model_card(Path(settings.run)) if settings.run else {}
-    fixed = ONLY_LABELS.get(_scored_task(settings)) or (card and card["plan"].get("labels"))
-    return not fixed or fixed == settings.labels
+    if fixed := card and card["plan"].get("labels"):
+        return bool(fixed == settings.labels)
+    return not (specs := _scored_specs(settings)) or _takes_these_labels(specs, settings.labels)
 
 
 def _has_runs_colours(settings: Any) -> bool:
     return not settings.run or bool(_model_card(Path(settings.run)).get("icc", settings.icc) == settings.icc)
-
-
-def scoring(*tasks: str) -> Condition:
-    return for_tasks(*tasks, task_of=_scored_task)
 
 
 def _not_as_trained(key: str, default: object) -> Condition:
@@ -311,6 +353,8 @@ def _not_as_trained(key: str, default: object) -> Condition:
     def holds(settings: Any) -> bool:
         if not settings.run or settings.data.name or getattr(settings, key) != default:
             return True
+        from lobule.commands.study_choice import recorded_settings
+
         recorded = recorded_settings(Path(settings.run))
         own = {(folder / str(recorded.get("cohort"))).resolve() for folder in (Path(), study_root())}
         is_external = settings.cohort and Path(settings.cohort).resolve() not in own
@@ -320,7 +364,8 @@ def _not_as_trained(key: str, default: object) -> Condition:
 
 
 IMAGES = Condition(
-    lambda s: _scored_task(s) != "tabular", "a tabular run is scored on a table, with no images"
+    lambda s: all(spec.reads_pixels for spec in _scored_specs(s)),
+    "a tabular run is scored on a table, with no images",
 )
 PREDICTS = Condition(lambda s: s.run, "with `predictions`, no network is run")
 
@@ -328,7 +373,7 @@ EVALUATE = {
     **uses(
         "model start_from seed steps passes set_aside patch batch_size optimizer momentum lr lr_decay weight_decay "
         "threshold loss augment border largest_tile margin_um crops scale tiles tile_budget workers features "
-        "tuned_on final only_fold overwrite name checkpoint_minutes",
+        "task_options tuned_on final only_fold overwrite name checkpoint_minutes",
         never("it is a setting of training, and `evaluate` scores a finished run or predictions"),
     ),
     **uses(
@@ -339,8 +384,8 @@ EVALUATE = {
     **uses(
         "patient_column", Condition(lambda s: s.patients or not IMAGES.holds(s), "it goes with `patients`")
     ),
-    **uses("task", Condition(lambda s: _scored_task(s) in (s.task, "unknown"), "the run is of another task")),
-    **uses("table target", scoring("tabular")),
+    **uses("task", Condition(lambda s: _scored_task(s) in (s.task, ""), "the run is of another task")),
+    **of_tasks("table target readers match_um", specs_of=_scored_specs),
     **uses("splits same_patients distinct_ids"),
     **uses("check_copies", _not_as_trained("check_copies", True)),
     **uses("unmarked predicted_truth check_alignment", IMAGES),
@@ -359,14 +404,12 @@ EVALUATE = {
             reads_cohort=True,
         ),
     ),
-    **uses("readers", scoring("classification", "grading")),
-    **uses(
+    **of_tasks(
         "consensus",
-        scoring("grading"),
         _not_as_trained("consensus", "median"),
         Condition(lambda s: s.run or _has_readers(s), READERS.reason),
+        specs_of=_scored_specs,
     ),
-    **uses("match_um", scoring("points")),
     **uses("trained_mpp", PREDICTS, IMAGES),
     **uses("device launcher launcher.name launcher.jobs launcher.threads", PREDICTS, IMAGES),
     **uses("launcher.devices", ONE_DEVICE),

@@ -37,14 +37,17 @@ from lobule.outputs import writing_results
 from lobule.report.check import SlidePicture, draw_slide, write_check_report
 from lobule.settings import Settings
 from lobule.study import study_root
-from lobule.tasks import Task, load_task, task_variants
-from lobule.tasks.labelling import find_classes
-from lobule.tasks.plan import Plan, make_plan
+from lobule.tasks import load_task, task_variants
+from lobule.tasks.base import PixelTask
+from lobule.tasks.labelling import find_classes, make_plan
+from lobule.tasks.plan import Plan
 from lobule.training.preparation import content_problems, labelled_for, survey, warn
 
 # The part of `lobule check` that opens each image.
 
 MOST_PICTURES = 400
+# One for each kind of label: outlines, points and labelled images.
+FALLBACK_TASKS = ("segmentation", "points", "classification")
 
 
 @dataclass
@@ -56,7 +59,7 @@ class Inspection:
 
 
 def inspect_images(
-    inventory: Inventory, task: Task, plan: Plan | None, settings: Settings, problems: list[Problem]
+    inventory: Inventory, task: PixelTask, plan: Plan | None, settings: Settings, problems: list[Problem]
 ) -> Inspection:
     """Adds to `problems`."""
     troubled = {problem.slide_id for problem in problems if problem.severity == "error"}
@@ -90,7 +93,7 @@ def inspect_images(
 
 
 def _inspect(
-    row: Inventory, task: Task, plan: Plan | None, settings: Settings, drawn: list[str] | None
+    row: Inventory, task: PixelTask, plan: Plan | None, settings: Settings, drawn: list[str] | None
 ) -> tuple[Inspection, list[Problem]]:
     """It gets a picture if the cohort's `drawn` labels are given."""
     (entry,), found = row.cohort.entries, Inspection({})
@@ -185,14 +188,14 @@ def _suited_task(inventory: Inventory, asked: str) -> str:
     """The default model may not suit the cohort, whose labels are then checked for a task that does."""
     found = {kind for facts in inventory.facts.values() for kind, labels in facts.labels.items() if labels}
     found |= {"images" for entry in inventory.cohort.entries if entry.label}
-    for name in (asked, "segmentation", "points", "classification"):
+    for name in (asked, *FALLBACK_TASKS):
         if any(task.label_kind in found for task in task_variants(name)):
             return name
     return asked
 
 
 def _check_labels(
-    inventory: Inventory, task: Task, settings: Settings, problems: list[Problem]
+    inventory: Inventory, task: PixelTask, settings: Settings, problems: list[Problem]
 ) -> tuple[ClassMap, Plan | None]:
     """Goes as far towards a plan as the cohort allows, and leaves the study's split as it is."""
     kind = task.label_kind
@@ -209,5 +212,5 @@ def _check_labels(
     with noted(problems, "plan"):
         # At a wrong pixel size, the tiles could be thousands of times too many to estimate.
         if class_map.names and not any(problem.kind == PIXEL_SIZE for problem in problems):
-            plan = make_plan(inventory, patients, class_map, kind, settings)
+            plan = make_plan(inventory, patients, class_map, task, settings)
     return class_map, plan

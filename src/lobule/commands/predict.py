@@ -61,16 +61,16 @@ def predict_cohort(
         manifest = Output(job.out, "manifest")
         manifest.refuse_users_files([MANIFEST])
         failures: dict[str, str] = {}
-        orders = list(_orders(runs, exposures, inventory, entries, job, choice, failures))
-        due = job.due(orders)
-        say(f"Slides   {len(due)} to predict, {len(orders) - len(due)} done earlier")
-        with timed_progress("Predicting", sum(order.pixels for order in due)) as advance:
+        slides = list(_slide_jobs(runs, exposures, inventory, entries, job, choice, failures))
+        due = job.due(slides)
+        say(f"Slides   {len(due)} to predict, {len(slides) - len(due)} done earlier")
+        with timed_progress("Predicting", sum(slide.pixels for slide in due)) as advance:
             failures |= _launched(job, due, launcher, advance)
-        rows = [job.row(order) for order in orders if order.entry.slide_id not in failures]
+        rows = [job.row(slide) for slide in slides if slide.entry.slide_id not in failures]
         with staging_folder(job.out, COMMAND) as staged:
             write_table(staged / MANIFEST, manifest_frame(job.out / MANIFEST, rows))
             manifest.commit(staged)
-    if reasons := [*unusable, *(f"{slide}: {reason}" for slide, reason in sorted(failures.items()))]:
+    if reasons := [*unusable, *(f"{slide_id}: {reason}" for slide_id, reason in sorted(failures.items()))]:
         lines = [f"  - {reason}" for reason in reasons[:MOST_FAILURES_SHOWN]]
         if len(reasons) > len(lines):
             lines.append(f"  and {len(reasons) - len(lines)} more.")
@@ -121,14 +121,14 @@ def _launched(
     failures: dict[str, str] = {}
     calls = [partial(job.predict, share) for share in shares]
     for index, outcome in run_calls(calls, launcher, job.out / RECORDS / "jobs", job.device):
-        advance(sum(order.pixels for order in shares[index]))
+        advance(sum(slide.pixels for slide in shares[index]))
         if isinstance(outcome, Exception):
-            outcome = {order.entry.slide_id: str(outcome) for order in job.due(shares[index])}
+            outcome = {slide.entry.slide_id: str(outcome) for slide in job.due(shares[index])}
         failures |= outcome
     return failures
 
 
-def _orders(
+def _slide_jobs(
     runs: Sequence[SavedRun],
     exposures: list[dict[str, Exposure]],
     inventory: Inventory,
@@ -138,21 +138,22 @@ def _orders(
     failures: dict[str, str],
 ) -> Iterator[SlideJob]:
     reviewed = job.reviewed and job.reviewed.to_json()
-    recipe = version("lobule"), asdict(job.reading), asdict(job.outputs), job.within, job.flips, reviewed
+    recipe = version("lobule"), asdict(job.read_options), asdict(job.outputs), job.within, job.flips, reviewed
     reads_shapes = job.within or job.reviewed or reads_annotations([run.card for run in runs])
+    code = [source for run in runs for source in run.card.task.source_digests]
     # The cores of a tissue microarray share their files.
     content_of = cache(digest_files)
 
     @cache
     def models_for(patient: str) -> tuple[tuple[tuple[Path, ...], ...], list[list[str]]]:
-        """Each link's models, as folders and as fingerprints."""
+        """Each stage's models, as folders and as fingerprints."""
         key = int(digest(match_key(patient)), 16)
-        links = [
+        stages = [
             run.models_for(patient, exposure[patient], choice, key)
             for run, exposure in zip(runs, exposures, strict=True)
         ]
-        folders = tuple(tuple(model.folder.absolute() for model in link) for link in links)
-        return folders, [[model.content for model in link] for link in links]
+        folders = tuple(tuple(model.folder.absolute() for model in stage) for stage in stages)
+        return folders, [[model.content for model in stage] for stage in stages]
 
     for entry in entries:
         if entry.slide_id in inventory.unreadable:
@@ -165,13 +166,13 @@ def _orders(
             failures[entry.slide_id] = str(error)
             continue
         facts = inventory.facts[entry.slide_id]
-        fingerprint = digest(recipe, job.trained_mpp, contents, facts.inputs, entry.region, given)
+        fingerprint = digest(recipe, job.trained_mpp, contents, facts.inputs, entry.region, given, *code)
         yield SlideJob(entry, folders, fingerprint, pixels=facts.extent[2] * facts.extent[3])
 
 
 # `lobule predict`.
 
-MOST_LINKS = 10
+MOST_STAGES = 10
 
 
 def run(settings: PredictSettings) -> Path:
@@ -184,15 +185,15 @@ def run(settings: PredictSettings) -> Path:
         *(each.path for each in runs),
     )
     out = Path(settings.out or study_root() / "predictions" / name)
-    reading = ReadOptions(settings.mpp, runs[0].card.icc, settings.masks.value)
+    read_options = ReadOptions(settings.mpp, runs[0].card.icc, settings.masks.value)
     outputs = Outputs(True, settings.probabilities, settings.uncertainty)
-    job = PredictionJob(out, reading, outputs, settings.within, settings.flips, settings.device)
+    job = PredictionJob(out, read_options, outputs, settings.within, settings.flips, settings.device)
     if settings.uncertainty and settings.flips is None:
         # A patient who is predicted by one fold would otherwise seem certain.
         job = replace(job, flips=True)
     if (out / "cohort.csv").resolve() == cohort.path.resolve():
         raise UserError(f"out: the predictions' manifest would replace {cohort.path}. Choose another folder.")
-    inventory = image_inventory(cohort, reading, study_root())
+    inventory = image_inventory(cohort, read_options, study_root())
     _refuse_idle_mpp(inventory)
     refuse_errors(pixel_size_problems(inventory))
     job = replace(job, trained_mpp=training_pixel_size(runs, settings.trained_mpp, inventory, cohort.entries))
@@ -207,15 +208,15 @@ def run(settings: PredictSettings) -> Path:
         settings.same_patients,
     )
     say(
-        f"Results  {manifest}{' (synthetic)' * inventory.synthetic}; the GeoJSON files beside it open in QuPath"
+        f"Results  {manifest}{' (synthetic)' if inventory.synthetic else ''}; the GeoJSON files beside it open in QuPath"
     )
     return manifest
 
 
 def _chain(given: object) -> list[SavedRun]:
     paths = given if isinstance(given, list) else [given]
-    if not 0 < len(paths) <= MOST_LINKS:
-        raise UserError(f"run: give 1 to {MOST_LINKS} runs, as run=DIR or run=[A,B].")
+    if not 0 < len(paths) <= MOST_STAGES:
+        raise UserError(f"run: give 1 to {MOST_STAGES} runs, as run=DIR or run=[A,B].")
     runs = [open_run(Path(str(path))) for path in paths]
     if len({each.card.icc for each in runs}) > 1:
         raise UserError("run: some of these were trained with icc=true and some without. Predict them apart.")
@@ -229,7 +230,7 @@ def _chain(given: object) -> list[SavedRun]:
 def _refuse_idle_settings(runs: list[SavedRun], settings: PredictSettings) -> None:
     """A setting that no model of the chain can use would otherwise be ignored."""
     names = listed(dict.fromkeys(each.card.settings.name for each in runs))
-    averaging = [each for each in runs if each.card.task.averages]
+    averaging = [each for each in runs if each.card.task.spec.averages]
     if settings.probabilities and not any(isinstance(each.card.task, ShapeTask) for each in averaging):
         raise UserError(
             f"probabilities=true writes maps, and {names} makes none. Leave it out: classes' probabilities are always "
@@ -238,7 +239,7 @@ def _refuse_idle_settings(runs: list[SavedRun], settings: PredictSettings) -> No
     for name in ("flips", "uncertainty"):
         if getattr(settings, name) and not averaging:
             raise UserError(
-                f"{name}=true needs scores that can be averaged, and {names} finds boxes. Leave it out."
+                f"{name}=true averages scores, and those of {names} can't be averaged. Leave it out."
             )
     has_folds = any(len(each.models) > 1 for each in averaging)
     if settings.models == FoldChoice.ensemble and not has_folds:

@@ -24,10 +24,10 @@ CHUNKS_CACHED = 1024
 
 @lru_cache(CHUNKS_CACHED)
 def decoded(tiles: PatientTiles, index: int) -> tuple[np.ndarray, np.ndarray]:
-    """Pixels and planes, each widened to four channels so that one pixel is one machine word."""
-    pixels, planes = tiles.decode(index)
+    """Pixels and targets, each widened to four channels so that one pixel is one machine word."""
+    pixels, targets = tiles.decode(index)
     return cv2.cvtColor(pixels, cv2.COLOR_RGB2RGBA), np.pad(
-        planes, ((0, 0), (0, 0), (0, 4 - planes.shape[2]))
+        targets, ((0, 0), (0, 0), (0, 4 - targets.shape[2]))
     )
 
 
@@ -40,14 +40,14 @@ def crop(
     bottom: int,
     mirrored: tuple[int, int, int, int] = (0, 0, 0, 0),
 ) -> tuple[np.ndarray, np.ndarray]:
-    """RGBA pixels and four planes, with `mirrored` more pixels above, below, before and after.
+    """RGBA pixels and four targets, with `mirrored` more pixels above, below, before and after.
 
     What was not stored is white, and its class is `IGNORE`.
     """
     above, below, before, after = mirrored
     height, width = bottom - top, right - left
     padded = np.empty((2, above + height + below, before + width + after, 4), np.uint8)
-    pixels, planes = padded[:, above : above + height, before : before + width]
+    pixels, targets = padded[:, above : above + height, before : before + width]
     for row in range(top - top % CHUNK, bottom, CHUNK):
         for column in range(left - left % CHUNK, right, CHUNK):
             x, y = max(left, column), max(top, row)
@@ -55,13 +55,13 @@ def crop(
             into = np.s_[y - top : y_end - top, x - left : x_end - left]
             index = tiles.index_at.get((slide, column, row))
             if index is None:
-                pixels[into], planes[into] = 255, IGNORE
+                pixels[into], targets[into] = 255, IGNORE
             else:
                 taken = np.s_[y - row : y_end - row, x - column : x_end - column]
-                pixels[into], planes[into] = (part[taken] for part in decoded(tiles, index))
+                pixels[into], targets[into] = (part[taken] for part in decoded(tiles, index))
     if any(mirrored):
         cv2.copyMakeBorder(pixels, *mirrored, cv2.BORDER_REFLECT, padded[0])
-        cv2.copyMakeBorder(planes, *mirrored, cv2.BORDER_REFLECT, padded[1])
+        cv2.copyMakeBorder(targets, *mirrored, cv2.BORDER_REFLECT, padded[1])
     return padded[0], padded[1]
 
 
@@ -81,7 +81,7 @@ def warped_patch(
     random: np.random.Generator,
     zoom: float = 1.0,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """RGBA pixels and planes of a random view centred on (x, y). The image is mirrored at its edges."""
+    """RGBA pixels and targets of a random view centred on (x, y). The image is mirrored at its edges."""
     lattice = _lattice(side)
     bulge = random.uniform(-strength.distortion, strength.distortion)
     zoom *= (1 + strength.scale) ** random.uniform(-1, 1)
@@ -97,13 +97,13 @@ def warped_patch(
     left, right, before, after = _span(source.real, grid["width"])
     top, bottom, above, below = _span(source.imag, grid["height"])
     # Mirroring first keeps `remap` on its vectorised path, which is three times as fast.
-    pixels, planes = crop(tiles, slide, left, top, right, bottom, (above, below, before, after))
+    pixels, targets = crop(tiles, slide, left, top, right, bottom, (above, below, before, after))
     # OpenCV puts whole coordinates at pixel centres.
     source -= complex(left - before + 0.5, top - above + 0.5)
     columns, rows = _dense(source.real, side), _dense(source.imag, side)
-    # Four planes move as one 32-bit word.
-    warped_planes = cv2.remap(planes.view(np.float32), columns, rows, cv2.INTER_NEAREST)
-    return cv2.remap(pixels, columns, rows, cv2.INTER_LINEAR), warped_planes[..., None].view(np.uint8)
+    # Four targets move as one 32-bit word.
+    warped_targets = cv2.remap(targets.view(np.float32), columns, rows, cv2.INTER_NEAREST)
+    return cv2.remap(pixels, columns, rows, cv2.INTER_LINEAR), warped_targets[..., None].view(np.uint8)
 
 
 @lru_cache
@@ -236,7 +236,7 @@ class PatchSampler:
         return divmod(int(drawn), self.classes)
 
     def cut(self, chunk: int, label: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """RGB pixels and four label planes, both uint8 (side, side, channels); with a `placing`, one pixel's planes."""
+        """RGB pixels and four targets, both uint8 (side, side, channels); with a `placing`, one pixel's targets."""
         (tiles, index), placing = self.chunks[chunk], self.placing
         stored = decoded(tiles, index)[1]
         candidates = np.flatnonzero(cv2.extractChannel(stored, 0) == label)
@@ -248,16 +248,16 @@ class PatchSampler:
         zoom = 1.0
         if placing and placing.largest > 1:
             zoom = min(placing.largest, stored[y, x, 1] / ROOM_STEPS) ** random.random()
-        pixels, planes = warped_patch(
+        pixels, targets = warped_patch(
             tiles, slide, column + x + dx, row + y + dy, self.side, self.strength, random, zoom
         )
         pixels = vary_appearance(cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB), self.strength, random)
-        return pixels, stored[y : y + 1, x : x + 1] if placing else planes
+        return pixels, stored[y : y + 1, x : x + 1] if placing else targets
 
     def patch(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         return self.cut(*self.draw(random), random)
 
     def batch(self, size: int, seed: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         random = np.random.default_rng(seed)
-        pixels, planes = zip(*(self.patch(random) for _ in range(size)), strict=True)
-        return np.stack(pixels), np.stack(planes)
+        pixels, targets = zip(*(self.patch(random) for _ in range(size)), strict=True)
+        return np.stack(pixels), np.stack(targets)

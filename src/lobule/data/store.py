@@ -1,6 +1,6 @@
 """One patient's tiles: an Arrow file with a row per square chunk, each compressed alone.
 
-A chunk has RGB pixels and label planes, of which the first is the class. The file is memory-mapped, so a
+A chunk has RGB pixels and targets, of which the first is the class. The file is memory-mapped, so a
 crop decodes only the chunks under it.
 """
 
@@ -26,6 +26,7 @@ SCHEMA = pa.schema(
         *((name, pa.int32()) for name in ("slide", "column", "row", "width", "height")),
         ("class_pixels", pa.list_(pa.int32())),
         ("pixels", pa.binary()),
+        # The targets.
         ("planes", pa.binary()),
     ]
 )
@@ -38,7 +39,7 @@ class Chunk(NamedTuple):
     column: int
     row: int
     pixels: np.ndarray
-    planes: np.ndarray
+    targets: np.ndarray
 
 
 def write_tiles(path: Path, header: dict[str, Any], chunks: Iterable[Chunk]) -> None:
@@ -89,21 +90,26 @@ class PatientTiles:
         return [slide["slide_id"] for number, slide in enumerate(self.slides) if number not in used]
 
     def decode(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """A chunk's pixels and planes."""
+        """A chunk's pixels and targets."""
         shape = self._table["height"][index].as_py(), self._table["width"][index].as_py(), -1
         try:
-            pixels, planes = (
+            pixels, targets = (
                 _unpack(self._table[name][index].as_py(), shape) for name in ("pixels", "planes")
             )
         except imagecodecs.ZstdError as error:
             raise UserError(
                 f"{self.path} is damaged ({error}). Delete it and it will be built again."
             ) from error
-        return pixels, planes
+        return pixels, targets
+
+
+def foreground_pixels(patients: Iterable[PatientTiles]) -> np.ndarray:
+    """How many stored pixels each foreground class has in these patients' tiles."""
+    return np.sum([tiles.class_pixels.sum(axis=0) for tiles in patients], 0)[1:]
 
 
 def stored_bytes(chunk: Chunk) -> int:
-    return len(_pack(chunk.pixels)) + len(_pack(chunk.planes))
+    return len(_pack(chunk.pixels)) + len(_pack(chunk.targets))
 
 
 def _header(schema: pa.Schema) -> dict[str, Any]:
@@ -112,9 +118,9 @@ def _header(schema: pa.Schema) -> dict[str, Any]:
 
 def _row(chunk: Chunk, classes: int) -> dict[str, Any]:
     height, width = chunk.pixels.shape[:2]
-    counts = np.bincount(chunk.planes[..., 0].ravel(), minlength=IGNORE + 1)[:classes]
-    packed = {"pixels": _pack(chunk.pixels), "planes": _pack(chunk.planes)}
-    return chunk._asdict() | packed | {"width": width, "height": height, "class_pixels": counts}
+    counts = np.bincount(chunk.targets[..., 0].ravel(), minlength=IGNORE + 1)[:classes]
+    place = {"slide": chunk.slide, "column": chunk.column, "row": chunk.row, "width": width, "height": height}
+    return place | {"class_pixels": counts, "pixels": _pack(chunk.pixels), "planes": _pack(chunk.targets)}
 
 
 def _pack(image: np.ndarray) -> bytes:

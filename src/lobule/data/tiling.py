@@ -85,7 +85,7 @@ class Labels(Protocol):
     def classes_in(self, window: Window) -> set[int]:
         """The foreground classes drawn in it."""
 
-    def planes(self, grid: Window, column: int, row: int, width: int, height: int) -> np.ndarray:
+    def targets(self, grid: Window, column: int, row: int, width: int, height: int) -> np.ndarray:
         """uint8 (height, width, up to 4): the class, then whatever else the task's loss needs."""
 
 
@@ -127,10 +127,10 @@ def _cut_block(
     number: int, case: Case, labels: Labels, grid: Window, place: Place, chunks: list[Place]
 ) -> Iterator[Chunk]:
     left, top, block = place
-    planes = labels.planes(grid, left, top, block.width, block.height)
+    targets = labels.targets(grid, left, top, block.width, block.height)
     for column, row, window in chunks:
-        own_planes = planes[row : row + window.height, column : column + window.width]
-        yield Chunk(number, left + column, top + row, case.slide.read_window(window), own_planes)
+        own_targets = targets[row : row + window.height, column : column + window.width]
+        yield Chunk(number, left + column, top + row, case.slide.read_window(window), own_targets)
 
 
 def _is_wanted(case: Case, labels: Labels, window: Window) -> bool:

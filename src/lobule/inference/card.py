@@ -13,8 +13,8 @@ from lobule.data.tiling import Scale
 from lobule.errors import UserError, listed, refuse_newer
 from lobule.files import digest, write_json
 from lobule.settings import ModelSettings
-from lobule.tasks import Task, load_task
-from lobule.tasks.base import Thresholds
+from lobule.tasks import load_task
+from lobule.tasks.base import PixelTask, Thresholds
 from lobule.tasks.plan import Plan
 
 FORMAT_VERSION = 3
@@ -38,7 +38,7 @@ class ModelCard:
     """Each class's share of what it was trained on."""
 
     @property
-    def task(self) -> Task:
+    def task(self) -> PixelTask:
         return load_task(self.plan.task, self.plan.labels)
 
     def in_microns(self, trained_mpp: float | None) -> "ModelCard":

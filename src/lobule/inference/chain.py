@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import pandas as pd
 import shapely
 
 from lobule.annotations.classes import label_key
-from lobule.annotations.table import of_kind
+from lobule.annotations.table import Kind, of_kind
 from lobule.cohort import cases as probabilities
 from lobule.cohort.manifest import Entry
 from lobule.errors import UserError
@@ -29,7 +30,7 @@ from lobule.inference.windows import (
 )
 from lobule.slides.pyramids import MapWriter
 from lobule.tasks.base import CandidateDecoder, ImageTask, ObjectTask, PatchTask, RegionTask, ShapeTask
-from lobule.tasks.plan import Plan
+from lobule.tasks.plan import TISSUE
 
 # The maps that go beside a model's shapes.
 
@@ -85,21 +86,16 @@ class Maps:
 
 # A slide through a chain of models, as a stream of shapes.
 
-TISSUE = "tissue"
 OBJECTS_AT_ONCE = 5000
 
 
-def finds_tissue(plan: Plan) -> bool:
-    return plan.task == "segmentation" and TISSUE in map(label_key, plan.class_map.names)
-
-
 def reads_annotations(cards: Sequence[ModelCard]) -> bool:
-    """Whether a link of this chain works on shapes that no link before it finds."""
+    """Whether a stage of this chain works on shapes that no stage before it finds."""
     found = set()
     for card in cards:
         if isinstance(card.task, ObjectTask) and card.task.label_kind not in found:
             return True
-        if isinstance(card.task, ShapeTask) and not finds_tissue(card.plan):
+        if isinstance(card.task, ShapeTask) and not card.task.finds_tissue(card.plan):
             found.add(card.task.label_kind)
     return False
 
@@ -110,64 +106,64 @@ class Chain:
     the first model before it that finds their kind, or else on the slide's own annotations.
     """
 
-    links: Sequence[Predictor]
-    focus: InferenceRegion
+    stages: Sequence[Predictor]
+    region: InferenceRegion
     map_paths: Callable[[int], dict[str, Path]] = lambda _: {}
-    """The maps wanted of the link at a position."""
+    """The maps wanted of the stage at a position."""
     uncertainty: bool = False
     progress: Progress = lambda _: None
     side: int | None = None
     columns: dict[str, object] = field(default_factory=dict)
-    """What the links have to say in the slide's row of the manifest."""
+    """What the stages have to say in the slide's row of the manifest."""
     candidates: CandidateDecoder | None = None
     """The first detector's, which has what it found below its threshold."""
 
     def shapes(self) -> Iterator[pd.DataFrame]:
         streams: list[tuple[str, Iterator[pd.DataFrame]]] = []
-        for position, link in enumerate(self.links):
-            kind = link.task.label_kind
-            if isinstance(link.task, ShapeTask) and finds_tissue(link.plan):
-                found = list(self._found(position, replace(self.focus, skips_glass=False)))
+        for position, stage in enumerate(self.stages):
+            kind = stage.task.label_kind
+            if isinstance(stage.task, ShapeTask) and stage.task.finds_tissue(stage.plan):
+                found = list(self._found(position, replace(self.region, skips_glass=False)))
                 tissue = pd.concat(found).loc[lambda shapes: shapes["label"].map(label_key) == TISSUE]
-                self.focus = replace(self.focus, regions=tissue["geometry"].to_numpy())
+                self.region = replace(self.region, regions=tissue["geometry"].to_numpy())
                 streams.append((TISSUE, iter(found)))
-            elif isinstance(link.task, ShapeTask):
-                streams.append((kind, self._found(position, self.focus)))
-            elif isinstance(link.task, ObjectTask):
-                self.columns |= link.task.columns(link.thresholds)
+            elif isinstance(stage.task, ShapeTask):
+                streams.append((kind, self._found(position, self.region)))
+            elif isinstance(stage.task, ObjectTask):
+                self.columns |= stage.task.columns(stage.thresholds)
                 source = next((n for n, stream in enumerate(streams) if stream[0] == kind), None)
                 if source is None:
-                    streams.append((kind, self._classified(link, self._given(link), False)))
+                    streams.append((kind, self._classified(stage, self._given(stage), False)))
                 else:
-                    streams[source] = kind, self._classified(link, streams[source][1], True)
-        mpp = self.focus.case.slide.mpp
+                    streams[source] = kind, self._classified(stage, streams[source][1], True)
+        mpp = self.region.case.slide.mpp
         for batch in (batch for _, stream in streams for batch in stream if len(batch)):
             areas = shapely.area(batch["geometry"].to_numpy())
             yield batch.assign(area_um2=(areas * mpp**2).round(2)) if mpp and areas.any() else batch
 
-    def labelled(self, entry: Entry) -> Entry:
-        """The row with the class that a link gives the whole image. It follows `shapes`, which may find tissue."""
-        for link in self.links:
-            if isinstance(link.task, ImageTask):
-                scores = image_scores(link, self.focus, self.uncertainty)
-                entry = link.task.labelled(entry, scores, link.plan, link.thresholds)
+    def classify_image(self, entry: Entry) -> Entry:
+        """The row with the class that a stage gives the whole image. It follows `shapes`, which may find tissue."""
+        for stage in self.stages:
+            if isinstance(stage.task, ImageTask):
+                scores = image_scores(stage, self.region, self.uncertainty)
+                entry = stage.task.with_prediction(entry, scores, stage.plan, stage.thresholds)
                 if self.uncertainty:
                     self.columns["uncertainty"] = f"{scores[-1]:.4g}"
         return replace(entry, extra={**entry.extra, **self.columns})
 
-    def _found(self, position: int, focus: InferenceRegion) -> Iterator[pd.DataFrame]:
-        link, slide = self.links[position], focus.case.slide
-        assert isinstance(link.task, ShapeTask)
-        tiled, plan = isinstance(link.task, PatchTask), link.plan
-        grid = focus.case.extent.window(plan.scale.downsample(slide) * (plan.patch if tiled else 1))
+    def _found(self, position: int, region: InferenceRegion) -> Iterator[pd.DataFrame]:
+        stage, slide = self.stages[position], region.case.slide
+        assert isinstance(stage.task, ShapeTask)
+        tiled, plan = isinstance(stage.task, PatchTask), stage.plan
+        grid = region.case.extent.window(plan.scale.downsample(slide) * (plan.patch if tiled else 1))
         side = self.side or (TILES_PER_BLOCK if tiled else BLOCK)
-        decoder = link.task.decoder(plan, link.thresholds, grid)
+        decoder = stage.task.decoder(plan, stage.thresholds, grid)
         maps = Maps(self.map_paths(position), grid, plan.class_map.names, side)
         numbered = 0
 
         def take(last: bool) -> pd.DataFrame:
             nonlocal numbered
-            shapes, prefix = decoder.take(last), f"{position + 1}-" * (len(self.links) > 1)
+            shapes, prefix = decoder.take(last), f"{position + 1}-" if len(self.stages) > 1 else ""
             if shapes.empty:
                 return shapes
             ids = [f"{prefix}{number}" for number in range(numbered + 1, numbered + len(shapes) + 1)]
@@ -177,20 +173,20 @@ class Chain:
                 return shapes
             # The last tiles reach past the image.
             clipped = shapely.intersection(
-                shapes["geometry"].to_numpy(), shapely.box(*focus.case.extent.corners)
+                shapes["geometry"].to_numpy(), shapely.box(*region.case.extent.corners)
             )
             return shapes.assign(geometry=clipped, tile_um=grid.downsample * (slide.mpp or np.nan))
 
         def progress(share: float) -> None:
-            self.progress(share / sum(isinstance(each.task, ShapeTask) for each in self.links))
+            self.progress(share / sum(isinstance(each.task, ShapeTask) for each in self.stages))
 
         blocks = tile_blocks if tiled else pixel_blocks
-        for block in blocks(link, focus, grid, side, self.uncertainty, progress):
+        for block in blocks(stage, region, grid, side, self.uncertainty, progress):
             scores = block.scores[..., :-1] if self.uncertainty else block.scores
             decoder.add(block.column, block.row, scores, block.inner)
             labels = None
-            if LABELS in maps.paths and isinstance(link.task, RegionTask):
-                labels = link.task.label_map(scores[block.inner], plan, link.thresholds)
+            if LABELS in maps.paths and isinstance(stage.task, RegionTask):
+                labels = stage.task.label_map(scores[block.inner], plan, stage.thresholds)
             maps.add(block, labels)
             yield take(False)
         yield take(True)
@@ -198,35 +194,35 @@ class Chain:
         if self.candidates is None and isinstance(decoder, CandidateDecoder):
             self.candidates = decoder
 
-    def _given(self, link: Predictor) -> Iterator[pd.DataFrame]:
-        case, kind, class_map = self.focus.case, link.task.label_kind, link.plan.class_map
+    def _given(self, stage: Predictor) -> Iterator[pd.DataFrame]:
+        case, kind, class_map = self.region.case, stage.task.label_kind, stage.plan.class_map
         if not case.entry.annotations:
             raise UserError(
-                f"{link.name} needs {kind} to work on. List them in the manifest's `annotations`, "
+                f"{stage.name} needs {kind} to work on. List them in the manifest's `annotations`, "
                 "or chain it after a run that finds them: run=[A,B]."
             )
-        shapes = of_kind(case.annotations.shapes, "points" if kind == "points" else "areas")
+        shapes = of_kind(case.annotations.shapes, cast(Kind, kind))
         taken = [label for label in shapes["label"].unique() if class_map.could_be_a_class(label)]
         shapes = shapes[shapes["label"].isin(taken) & (shapes["label"].map(label_key) != TISSUE)]
         shapes = case.own(shapes)
-        if self.focus.regions is not None:
+        if self.region.regions is not None:
             spots = shapely.point_on_surface(shapes["geometry"].to_numpy())
-            shapes = shapes[shapely.intersects(spots, shapely.union_all(self.focus.regions))]
+            shapes = shapes[shapely.intersects(spots, shapely.union_all(self.region.regions))]
         # Their other columns are the truth's, and no part of a prediction.
         yield shapes[["id", "label", "geometry", "origin", "file"]].assign(origin="predicted")
 
     def _classified(
-        self, link: Predictor, stream: Iterator[pd.DataFrame], chained: bool
+        self, stage: Predictor, stream: Iterator[pd.DataFrame], chained: bool
     ) -> Iterator[pd.DataFrame]:
-        assert isinstance(link.task, ObjectTask)
-        case = self.focus.case
+        assert isinstance(stage.task, ObjectTask)
+        case = self.region.case
         for batch in stream:
             for start in range(0, len(batch), OBJECTS_AT_ONCE):
                 shapes = batch.iloc[start : start + OBJECTS_AT_ONCE]
-                centres = link.task.centres(shapes["geometry"].to_numpy(), link.plan, case.slide)
-                scores = patch_scores(link, case, centres.reshape(-1, 2), self.uncertainty)
+                centres = stage.task.centres(shapes["geometry"].to_numpy(), stage.plan, case.slide)
+                scores = patch_scores(stage, case, centres.reshape(-1, 2), self.uncertainty)
                 scores = scores.reshape(*centres.shape[:2], -1)
-                shapes = link.task.classified(shapes, scores, link.plan, chained)
+                shapes = stage.task.classified(shapes, scores, stage.plan, chained)
                 if self.uncertainty:
                     shapes = shapes.assign(uncertainty=scores[..., -1].mean(axis=1).round(4))
                 yield shapes

@@ -4,6 +4,7 @@ import io
 import json
 import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -47,7 +48,9 @@ def export_onnx(model: Model, path: Path) -> None:
     pixels = np.random.default_rng(0).integers(96, 224, tried, np.uint8)
     graph = io.BytesIO()
     try:
-        with warnings.catch_warnings(action="ignore"), atomic_write(path) as aside:
+        # On a failure the exporter prints the whole graph, from C++ and whatever its `verbose` says.
+        quiet = patch.object(torch._C, "_jit_onnx_log", lambda *_: None, create=True)
+        with warnings.catch_warnings(action="ignore"), quiet, atomic_write(path) as aside:
             # The tracing exporter takes a second, where the newer one takes ten or more for every fold.
             torch.onnx.export(
                 Scores(model).eval(),

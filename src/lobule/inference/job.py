@@ -35,7 +35,7 @@ SMALL_PIXELS = 2100**2
 
 
 class SlideJob(NamedTuple):
-    """One slide to predict: by which models' folders for each link, and a fingerprint of all that decides it."""
+    """One slide to predict: by which models' folders for each stage, and a fingerprint of all that decides it."""
 
     entry: Entry
     models: tuple[tuple[Path, ...], ...]
@@ -46,7 +46,7 @@ class SlideJob(NamedTuple):
 @dataclass
 class PredictionJob:
     out: Path
-    reading: ReadOptions
+    read_options: ReadOptions
     outputs: Outputs
     within: str | None
     flips: bool | None
@@ -56,18 +56,18 @@ class PredictionJob:
     trained_mpp: float | None = None
     """The pixel size of the images that any model working in pixels was trained on."""
 
-    def due(self, orders: Sequence[SlideJob]) -> list[SlideJob]:
+    def due(self, slides: Sequence[SlideJob]) -> list[SlideJob]:
         """Those whose files are missing, or were made from other inputs."""
-        return [order for order in orders if not self._output(order).is_complete(order.fingerprint)]
+        return [slide for slide in slides if not self._output(slide).is_complete(slide.fingerprint)]
 
-    def row(self, order: SlideJob) -> Entry:
+    def row(self, slide: SlideJob) -> Entry:
         """A finished slide's row of the manifest. Its own columns are today's, whenever it was predicted."""
-        stored = self._output(order).record["row"]
+        stored = self._output(slide).record["row"]
         models = "; ".join(
-            " + ".join(Path(relpath(f, self.out)).as_posix() for f in link) for link in order.models
+            " + ".join(Path(relpath(f, self.out)).as_posix() for f in stage) for stage in slide.models
         )
         files = {column: self.out / name for column, name in stored["files"].items()}
-        entry = predicted_row(order.entry)
+        entry = predicted_row(slide.entry)
         return replace(
             entry,
             label=stored["label"] or entry.label,
@@ -76,7 +76,7 @@ class PredictionJob:
             extra={**entry.extra, **stored["columns"], **files, "model": models},
         )
 
-    def predict(self, orders: Sequence[SlideJob], progress: Progress = lambda _: None) -> dict[str, str]:
+    def predict(self, slides: Sequence[SlideJob], progress: Progress = lambda _: None) -> dict[str, str]:
         """Returns the reason for each slide that failed. `progress` is told of the pixels done."""
         loading = Lock()
 
@@ -90,25 +90,25 @@ class PredictionJob:
         def predictor(folders: tuple[Path, ...]) -> Predictor:
             return Predictor(list(map(opened, folders)), self.flips)
 
-        def attempt(order: SlideJob) -> tuple[str, str | None]:
+        def attempt(slide: SlideJob) -> tuple[str, str | None]:
             with loading:
-                links = list(map(predictor, order.models))
+                stages = list(map(predictor, slide.models))
             # One for each thread: making and removing a folder takes longer than predicting a small image.
             staged = staging / str(get_ident())
-            return order.entry.slide_id, self._attempt(order, links, staged, progress)
+            return slide.entry.slide_id, self._attempt(slide, stages, staged, progress)
 
         reasons: dict[str, str | None] = {}
         with staging_folder(self.out, COMMAND) as staging:
-            for are_small, grouped in groupby(orders, lambda order: order.pixels <= SMALL_PIXELS):
+            for are_small, grouped in groupby(slides, lambda slide: slide.pixels <= SMALL_PIXELS):
                 group = list(grouped)
                 reasons.update((thread_map if are_small and len(group) > 1 else map)(attempt, group))
-        return {slide: reason for slide, reason in reasons.items() if reason}
+        return {slide_id: reason for slide_id, reason in reasons.items() if reason}
 
-    def _output(self, order: SlideJob) -> Output:
-        return Output(self.out, "slide", file_stem(order.entry.slide_id))
+    def _output(self, slide: SlideJob) -> Output:
+        return Output(self.out, "slide", file_stem(slide.entry.slide_id))
 
     def _attempt(
-        self, order: SlideJob, links: list[Predictor], staged: Path, progress: Progress
+        self, slide: SlideJob, stages: list[Predictor], staged: Path, progress: Progress
     ) -> str | None:
         """Why the slide failed, if it did."""
         done = 0.0
@@ -116,11 +116,11 @@ class PredictionJob:
         def advance(share: float) -> None:
             nonlocal done
             done += share
-            progress(share * order.pixels)
+            progress(share * slide.pixels)
 
         try:
             staged.mkdir(exist_ok=True)
-            self._write(order, links, staged, advance)
+            self._write(slide, stages, staged, advance)
         except UserError as error:
             return str(error)
         # Whatever a strange file provokes in a library, the other slides are still wanted. Not so a full disk.
@@ -134,25 +134,25 @@ class PredictionJob:
                 remove(leftover)
         return None
 
-    def _write(self, order: SlideJob, links: list[Predictor], staged: Path, progress: Progress) -> None:
-        output, case = self._output(order), Case(order.entry, self.reading)
+    def _write(self, slide: SlideJob, stages: list[Predictor], staged: Path, progress: Progress) -> None:
+        output, case = self._output(slide), Case(slide.entry, self.read_options)
         output.refuse_users_files()
         regions = self._regions(case) if self.within else None
-        wanted = links[0].task.labels(case, self.reviewed).touches if self.reviewed else None
-        focus = InferenceRegion(
+        wanted = stages[0].task.labels(case, self.reviewed).touches if self.reviewed else None
+        region = InferenceRegion(
             case, None if regions is None else regions["geometry"].to_numpy(), wanted=wanted
         )
-        bare = replace(focus, case=replace(case, entry=replace(case.entry, label=None, extra={})))
-        entry = write_prediction(links, bare, staged, self.outputs, regions, progress)
+        bare = replace(region, case=replace(case, entry=replace(case.entry, label=None, extra={})))
+        entry = write_prediction(stages, bare, staged, self.outputs, regions, progress)
         files = {key: value.name for key, value in entry.extra.items() if isinstance(value, Path)}
         row = {
             "label": entry.label,
-            "mpp": self.reading.mpp and case.slide.mpp,
+            "mpp": self.read_options.mpp and case.slide.mpp,
             "annotations": [path.name for path in entry.annotations],
             "files": files,
             "columns": {key: value for key, value in entry.extra.items() if key not in files},
         }
-        output.commit(staged, order.fingerprint, row)
+        output.commit(staged, slide.fingerprint, row)
 
     def _regions(self, case: Case) -> pd.DataFrame:
         within = str(self.within)

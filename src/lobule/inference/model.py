@@ -22,7 +22,7 @@ from lobule.inference.card import WEIGHTS, ModelCard, read_card, refusing_damage
 from lobule.inference.chain import Chain
 from lobule.inference.predictor import Predictor, Runtime, in_turn
 from lobule.inference.windows import InferenceRegion, window_scores
-from lobule.networks import build_network
+from lobule.networks import build_network, run_network
 from lobule.settings.training import USUAL_NORMALISATION
 from lobule.tasks.base import ImageTask, ObjectTask, PatchTask
 
@@ -73,7 +73,7 @@ def predict_image(
             [Predictor([(card, in_turn(runtime))])], InferenceRegion(Case(entry, ReadOptions(icc=card.icc)))
         )
         if isinstance(card.task, ImageTask):
-            entry = chain.labelled(entry)
+            entry = chain.classify_image(entry)
             return pd.DataFrame(
                 [{"label": entry.label, **{key: float(value) for key, value in entry.extra.items()}}]
             )
@@ -89,10 +89,6 @@ def _rgb(image: Any) -> np.ndarray:
 
 
 # A trained network with all that is needed to use it. On disk: safetensors and JSON, never a pickle.
-
-# A classifier saw its classes equally often, and their real shares turn its scores into probabilities.
-# A cell detector saw them as they come, and would call too few cells of the rarer ones.
-SHARE_POWERS = {"classification": 1.0, "points": -0.5}
 
 
 class Model(nn.Module):
@@ -138,8 +134,10 @@ class Model(nn.Module):
 
     def forward(self, pixels: Tensor, *targets: Any) -> list[Tensor]:
         """Logits: the main output, then any auxiliary ones."""
-        outputs = self.network(self.normalised(pixels), *targets)
-        return [outputs] if isinstance(outputs, Tensor) else list(outputs)
+        side = (
+            self.card.settings.network.get("img_size") if self.task.placing(self.card.plan) is None else None
+        )
+        return run_network(self.network, self.normalised(pixels), *targets, side=side)
 
     def deployed(self, pixels: Tensor) -> Tensor:
         """The task's scores (image, channel, ...), as they are deployed."""
@@ -147,7 +145,7 @@ class Model(nn.Module):
         with autocast(pixels.device.type):
             logits = self(pixels)[0]
         scores = self.task.scores(logits.float().contiguous(), plan)
-        power, shares = SHARE_POWERS.get(plan.task), self.card.shares
+        power, shares = self.task.share_power, self.card.shares
         if not (power and shares):
             return scores
         weights = scores.new_tensor(
@@ -188,7 +186,11 @@ class Model(nn.Module):
     def save(self, folder: Path) -> None:
         with atomic_write(folder) as aside:
             self.card.write(aside)
-            weights = {name: value.contiguous() for name, value in self.network.state_dict().items()}
+            # Copies, since safetensors refuses a layer that a network holds under two names, as DynUNet does.
+            weights = {
+                name: value.clone(memory_format=torch.contiguous_format)
+                for name, value in self.network.state_dict().items()
+            }
             # `save_file` would let nobody but its owner read them.
             (aside / WEIGHTS).write_bytes(save(weights))
 

@@ -34,13 +34,13 @@ FRACTION_BITS = 3
 
 
 def write_overlay(
-    path: Path, case: Case, shapes: ShapeSpool | None, links: Sequence[Predictor], label: str | None
+    path: Path, case: Case, shapes: ShapeSpool | None, stages: Sequence[Predictor], label: str | None
 ) -> None:
     counts = shapes.counts if shapes else {}
-    known = [name for link in links for name in link.plan.class_map.names if name in counts]
+    known = [name for stage in stages for name in stage.plan.class_map.names if name in counts]
     colours = {name: colour_of(n) for n, name in enumerate(dict.fromkeys([*known, *counts]))}
     panels = [case.slide.thumbnail(SIDE, case.extent)]
-    finest = min(link.plan.scale.downsample(case.slide) for link in links)
+    finest = min(stage.plan.scale.downsample(case.slide) for stage in stages)
     if shapes and counts and panels[0][1].downsample > 1.5 * finest:
         panels.append(case.slide.thumbnail(SIDE, _detail(case, shapes, round(SIDE * finest))))
         corners = (np.reshape(panels[1][1].corners, (2, 2)) - case.extent[:2]) / panels[0][1].downsample
@@ -130,34 +130,36 @@ def predicted_row(entry: Entry) -> Entry:
 
 
 def write_prediction(
-    links: Sequence[Predictor],
-    focus: InferenceRegion,
+    stages: Sequence[Predictor],
+    region: InferenceRegion,
     folder: Path,
     outputs: Outputs,
     regions: pd.DataFrame | None = None,
     progress: Callable[[float], None] = lambda _: None,
 ) -> Entry:
     """The case's row with the predicted label and annotations. Files go in `folder`, `regions` among the shapes."""
-    case, files = focus.case, {}
+    case, files = region.case, {}
     stem = file_stem(case.entry.slide_id)
-    mapped = [n for n, link in enumerate(links) if isinstance(link.task, ShapeTask) and link.task.averages]
+    mapped = [
+        n for n, stage in enumerate(stages) if isinstance(stage.task, ShapeTask) and stage.task.spec.averages
+    ]
 
     def map_paths(position: int) -> dict[str, Path]:
-        link = links[position]
+        stage = stages[position]
         wanted = {
-            LABELS: outputs.in_full and isinstance(link.task, RegionTask),
+            LABELS: outputs.in_full and isinstance(stage.task, RegionTask),
             probabilities.COLUMN: outputs.probabilities,
             UNCERTAINTY: outputs.uncertainty,
         }
-        name = f"{position + 1}_{column_name(file_stem(link.name))}" * (len(mapped) > 1)
+        name = f"{position + 1}_{column_name(file_stem(stage.name))}" if len(mapped) > 1 else ""
         kinds = [kind for kind in wanted if wanted[kind] and position in mapped]
         paths = {kind: folder / ".".join(filter(None, (stem, name, SUFFIXES[kind]))) for kind in kinds}
         files.update({"_".join(filter(None, (kind, name))): path for kind, path in paths.items()})
         return paths
 
-    chain = Chain(links, focus, map_paths, outputs.uncertainty, progress)
+    chain = Chain(stages, region, map_paths, outputs.uncertainty, progress)
     entry, shapes = predicted_row(case.entry), None
-    if not all(isinstance(link.task, ImageTask) for link in links):
+    if not all(isinstance(stage.task, ImageTask) for stage in stages):
         folder.mkdir(parents=True, exist_ok=True)
         shapes = ShapeSpool(folder)
         if regions is not None:
@@ -171,9 +173,9 @@ def write_prediction(
         if outputs.in_full:
             files["shapes"] = folder / f"{stem}.parquet"
             write_shapes(files["shapes"], shapes, copy_of=entry.annotations[0])
-    entry = chain.labelled(entry)
+    entry = chain.classify_image(entry)
     if outputs.in_full:
         files["overlay"] = folder / f"{stem}.overlay.jpg"
-        classifies = any(isinstance(link.task, ImageTask) for link in links)
-        write_overlay(files["overlay"], case, shapes, links, entry.label if classifies else None)
+        classifies = any(isinstance(stage.task, ImageTask) for stage in stages)
+        write_overlay(files["overlay"], case, shapes, stages, entry.label if classifies else None)
     return replace(entry, extra={**entry.extra, **files})

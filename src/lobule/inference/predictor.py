@@ -65,7 +65,7 @@ def onnx_runtime(path: Path) -> Runtime:
 
 @cache
 def _onnxruntime() -> Any:
-    """With one pool of memory for all models, or each fold of each link in a chain would keep its own."""
+    """With one pool of memory for all models, or each fold of each stage in a chain would keep its own."""
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
@@ -87,29 +87,29 @@ class Predictor:
         self.name, self.plan, self.task, self.icc = card.settings.name, card.plan, card.task, card.icc
         self.thresholds = {key: fmean(each.thresholds[key] for each, _ in members) for key in card.thresholds}
         self.runtimes = [partial(_finite_scores, self.name, runtime) for _, runtime in members]
-        flipped = self.task.averages and (card.settings.flips if flips is None else flips)
+        flipped = self.task.spec.averages and (card.settings.flips if flips is None else flips)
         self.views = VIEWS if flipped else VIEWS[:1]
 
     @property
-    def opinions(self) -> int:
+    def ensemble_size(self) -> int:
         return len(self.runtimes) * len(self.views)
 
     def scores(self, pixels: np.ndarray, uncertainty: bool = False) -> np.ndarray:
         """The mean (image, channel, ...). `uncertainty` adds a channel: the largest deviation of a class's score."""
-        if self.opinions == 1 and not uncertainty:
+        if self.ensemble_size == 1 and not uncertainty:
             return self.runtimes[0](np.ascontiguousarray(pixels))
         classes = len(self.plan.class_map.names)
         total, squares = np.zeros(1, np.float32), np.zeros(1, np.float32)
-        for scores in self._opinions(pixels):
+        for scores in self._member_scores(pixels):
             total = total + scores
             squares = squares + scores[:, :classes] ** 2 if uncertainty else squares
-        mean = total / self.opinions
+        mean = total / self.ensemble_size
         if not uncertainty:
             return mean
-        variance = (squares / self.opinions - mean[:, :classes] ** 2).max(axis=1, keepdims=True)
+        variance = (squares / self.ensemble_size - mean[:, :classes] ** 2).max(axis=1, keepdims=True)
         return np.concatenate([mean, np.sqrt(variance.clip(min=0))], axis=1)
 
-    def _opinions(self, pixels: np.ndarray) -> Iterator[np.ndarray]:
+    def _member_scores(self, pixels: np.ndarray) -> Iterator[np.ndarray]:
         views = [pixels[:, ::down, ::across] for down, across in self.views]
         for runtime in self.runtimes:
             if isinstance(self.task, PatchTask):

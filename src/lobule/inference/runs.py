@@ -209,7 +209,7 @@ class SavedRun:
             return final
         return (
             [folds[fold_key % len(folds)]]
-            if choice == FoldChoice.one or not self.card.task.averages
+            if choice == FoldChoice.one or not self.card.task.spec.averages
             else folds
         )
 

@@ -101,11 +101,11 @@ def patch_scores(predictor: Predictor, case: Case, centres: np.ndarray, uncertai
     return np.concatenate(list(thread_map(predict, groups)))[np.argsort(order)]
 
 
-def image_scores(predictor: Predictor, focus: InferenceRegion, uncertainty: bool) -> np.ndarray:
+def image_scores(predictor: Predictor, region: InferenceRegion, uncertainty: bool) -> np.ndarray:
     """The mean over the patches with tissue that cover an image, by their areas."""
-    case, plan = focus.case, predictor.plan
+    case, plan = region.case, predictor.plan
     grid = case.extent.window(plan.scale.downsample(case.slide))
-    blocks = [block for *_, block in grid.blocks(plan.patch) if focus.touches(block)]
+    blocks = [block for *_, block in grid.blocks(plan.patch) if region.touches(block)]
     if not blocks:
         raise UserError(f"No tissue was found on {case.entry.image}, so it has no class. Remove its row.")
     corners = np.array([block.corners for block in blocks])
@@ -131,7 +131,7 @@ class Block(NamedTuple):
 
 def pixel_blocks(
     predictor: Predictor,
-    focus: InferenceRegion,
+    region: InferenceRegion,
     grid: Window,
     side: int,
     uncertainty: bool,
@@ -148,22 +148,22 @@ def pixel_blocks(
     def predict(place: tuple[int, int, Window]) -> Block | None:
         column, row, block = place
         around, inner = grid.surroundings(Box(column, row, block.width, block.height), margin)
-        mask = focus.mask(around, step, step)
-        needed = _needed(mask[inner], block, margin, focus.wanted)
+        mask = region.mask(around, step, step)
+        needed = _needed(mask[inner], block, margin, region.wanted)
         if needed is None:
             return None
         seen = needed._replace(x=needed.x + inner[1].start, y=needed.y + inner[0].start)
         window, kept = around.surroundings(seen, margin)
         top, left = seen.y - kept[0].start, seen.x - kept[1].start
         part = np.s_[top : top + window.height, left : left + window.width]
-        found = window_scores(predictor, focus.case.slide.read_window(window), uncertainty)
+        found = window_scores(predictor, region.case.slide.read_window(window), uncertainty)
         if mask.all() and found.shape[1:] == mask.shape:
             return Block(column, row, np.moveaxis(found, 0, 2), inner)
         scores = np.zeros((len(found), *mask.shape), np.float32)
         np.multiply(found, mask[part], out=scores[:, *part])
         return Block(column, row, np.moveaxis(scores, 0, 2), inner)
 
-    places = [place for place in grid.blocks(side) if focus.touches(place[2].padded(margin))]
+    places = [place for place in grid.blocks(side) if region.touches(place[2].padded(margin))]
     for block in thread_map(predict, places):
         progress(1 / len(places))
         if block:
@@ -172,24 +172,24 @@ def pixel_blocks(
 
 def tile_blocks(
     predictor: Predictor,
-    focus: InferenceRegion,
+    region: InferenceRegion,
     tiles: Window,
     side: int,
     uncertainty: bool,
     progress: Progress,
 ) -> Iterator[Block]:
     """For a patch classifier: each pixel of `tiles` is one patch."""
-    case = focus.case
-    if focus.regions is None and not focus.wanted and not case.tissue.mask.any():
+    case = region.case
+    if region.regions is None and not region.wanted and not case.tissue.mask.any():
         raise UserError(f"No tissue was found on {case.entry.image}. If it is blank, leave it out.")
-    places = [place for place in tiles.blocks(side) if focus.touches(place[2])]
+    places = [place for place in tiles.blocks(side) if region.touches(place[2])]
     for column, row, block in places:
-        y, x = np.nonzero(focus.mask(block, 1, 0))
+        y, x = np.nonzero(region.mask(block, 1, 0))
         centres = (np.column_stack([x, y]) + 0.5) * block.downsample + block[:2]
         # A classifier has no class for glass, so tiles centred on it are left out, of plain images too.
-        kept = case.tissue_within(np.tile(centres, 2)) if focus.regions is None else np.ones(len(x), bool)
-        if focus.wanted:
-            kept[kept] = [focus.wanted(block.part(*xy, 1, 1)) for xy in zip(x[kept], y[kept], strict=True)]
+        kept = case.tissue_within(np.tile(centres, 2)) if region.regions is None else np.ones(len(x), bool)
+        if region.wanted:
+            kept[kept] = [region.wanted(block.part(*xy, 1, 1)) for xy in zip(x[kept], y[kept], strict=True)]
         progress(1 / len(places))
         if kept.any():
             found = patch_scores(predictor, case, centres[kept], uncertainty)

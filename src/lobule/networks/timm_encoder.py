@@ -16,6 +16,8 @@ from lobule.networks.timm_sources import (
     stated_normalisation,
 )
 
+LAYER_NORM_LR_SCALE = 0.1
+
 
 class WithEncoder(nn.Module):
     """`encoder` is a timm model's name, `hf-hub:OWNER/MODEL` or `local-dir:FOLDER`.
@@ -67,11 +69,13 @@ class WithEncoder(nn.Module):
         return self
 
     @property
-    def is_delicate(self) -> bool:
-        """Pretrained transformers and ConvNeXts lose what they know at rates that suit batch-normalised layers."""
-        return self.weights != "random" and any(
-            isinstance(part, nn.LayerNorm) for part in self.encoder.modules()
-        )
+    def encoder_lr_scale(self) -> float:
+        """The share of `lr` at which Muon's AdamW trains the encoder; at 1 it is trained like the other layers.
+
+        Pretrained transformers and ConvNeXts lose what they know at rates that suit batch-normalised layers.
+        """
+        has_layer_norm = any(isinstance(part, nn.LayerNorm) for part in self.encoder.modules())
+        return LAYER_NORM_LR_SCALE if has_layer_norm and self.weights != "random" else 1.0
 
     def fitted(self, image: Tensor) -> Tensor:
         """Resized, if the encoder takes one size only, as transformers do."""

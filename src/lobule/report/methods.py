@@ -11,17 +11,11 @@ from lobule.cohort.splits import Split
 from lobule.report.glossary import counted
 from lobule.settings import Settings, SplitBy
 from lobule.settings_text import flattened
+from lobule.tasks import load_task
 from lobule.tasks.plan import Plan
 
 # A run's methods in words, from the settings that it really had.
 
-AIMS = {
-    "segmentation": "outline",
-    "points": "find cells that are",
-    "boxes": "find",
-    "grading": "assign the grades",
-}
-CLASSIFIED = {"images": "images", "areas": "tissue", "points": "cells"}
 OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon", "sgd": "stochastic gradient descent", "adagrad": "Adagrad"}
 
 
@@ -38,10 +32,12 @@ def methods_text(
 
     `predicted` are the images whose labels are unreviewed predictions.
     """
-    by_readers = plan.labels and (settings.readers or settings.data.readers)
-    matching = f"A predicted cell matched a true one, one to one, within {settings.match_um:g} µm."
+    task = load_task(plan.task, plan.labels)
+    by_readers = "readers" in task.spec.settings and (settings.readers or settings.data.readers)
+    options = network_options(task.spec.read_options(settings.task_options))
     sentences = [
         _model(settings, plan),
+        f"The task's options were {options}." if options else "",
         split_sentence(settings, split, len(scored), "images"),
         "Labels were the readers' consensus." if by_readers else "",
         _predicted_labels(settings, predicted),
@@ -51,11 +47,22 @@ def methods_text(
         _loss(settings, plan),
         _choices(settings, plan, curves),
         "Predictions were averaged over four flipped views." if settings.model.flips else "",
-        matching if plan.task == "points" else "",
+        task.scoring_sentence(settings),
         metrics_sentence(has_auc="auc" in scored),
         f"The analysis used Lobule {record['tags']['version.lobule']} with seed {settings.seed}.",
     ]
     return " ".join(filter(None, sentences))
+
+
+def hardware_sentence(folds: list[dict[str, Any]]) -> str:
+    """What the folds were trained on, from the hardware.json of each."""
+
+    def words(fold: dict[str, Any]) -> str:
+        device = f"{fold['devices']} × {fold['device']}" if fold["devices"] > 1 else f"one {fold['device']}"
+        precision = "float32" if fold["precision"] == "float32" else f"mixed {fold['precision']}"
+        return f"on {device} in {precision} precision"
+
+    return f"Training ran {in_words(list(dict.fromkeys(map(words, folds))))}."
 
 
 def in_words(items: list[str] | tuple[str, ...], last: str = "and") -> str:
@@ -63,10 +70,9 @@ def in_words(items: list[str] | tuple[str, ...], last: str = "and") -> str:
 
 
 def aim(plan: Plan) -> str:
-    classes = in_words(plan.class_map.names, "or" if plan.task in ("classification", "points") else "and")
-    if plan.task == "classification":
-        return f"classify {CLASSIFIED[plan.labels or 'images']} as {classes}"
-    return f"{AIMS.get(plan.task, 'predict')} {classes}"
+    """What the model was trained to do, as in "outline ducts and lobules"."""
+    task = load_task(plan.task, plan.labels)
+    return f"{task.aim} {in_words(plan.class_map.names, task.conjunction)}"
 
 
 def network_options(network: dict[str, Any]) -> str:
@@ -153,22 +159,14 @@ def _augmentation(settings: Settings) -> str:
 
 
 def _loss(settings: Settings, plan: Plan) -> str:
-    loss = settings.loss
-    if plan.task == "segmentation":
-        terms = {
-            "a Dice term": loss.dice,
-            f"extra weight on objects' {loss.boundary.value}": loss.boundary_weight,
-        }
-    elif plan.task == "points":
-        terms = {"a Hausdorff term": loss.hausdorff}
-    elif plan.task == "grading":
-        terms = {
-            "a term for the readers' agreement": loss.agreement * plan.options.get("reader_agreement", 0)
-        }
-    else:
-        terms = {}
-    used = [f"{term} ({weight:g})" for term, weight in terms.items() if weight]
-    return f"The loss included {in_words(used)}." if used else ""
+    task, function = load_task(plan.task, plan.labels), settings.loss.function
+    terms = [
+        f"{term} ({weight:g})" for term, weight in task.loss_terms(plan, settings.loss).items() if weight
+    ]
+    if function and "loss.function" in task.spec.settings:
+        name, options = function["_target_"], network_options(function)
+        terms.insert(0, f"{name} ({options})" if options else name)
+    return f"The loss included {in_words(terms)}." if terms else ""
 
 
 def _choices(settings: Settings, plan: Plan, curves: pd.DataFrame) -> str:
@@ -184,12 +182,8 @@ def _choices(settings: Settings, plan: Plan, curves: pd.DataFrame) -> str:
         where = "Elsewhere" if validated else why
         preset = ", and any threshold was preset" if settings.threshold is None else ""
         sentences.append(f"{where}, the last checkpoint was used{preset}.")
-    if settings.threshold is not None and plan.task == "grading":
-        sentences.append(
-            f"A patient's grade was percentile {100 * settings.threshold:g} of their lesions' grades."
-        )
-    elif settings.threshold is not None:
-        sentences.append(f"The threshold was fixed at {settings.threshold:g}.")
+    if settings.threshold is not None:
+        sentences.append(load_task(plan.task, plan.labels).threshold_sentence(settings.threshold))
     return " ".join(sentences)
 
 

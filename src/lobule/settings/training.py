@@ -86,6 +86,7 @@ class LossSettings:
     boundary_weight: float
     hausdorff: float = 0.0
     agreement: float = 1.0
+    function: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -148,6 +149,7 @@ class Settings(Splitting):
     tile_budget: float
 
     model: ModelSettings
+    task_options: dict[str, Any]
     start_from: FileName | None
     seed: int
     steps: int | None

@@ -23,7 +23,7 @@ SEARCHABLE = (
         "threshold",
     ),
     *("loss.dice", "loss.boundary", "loss.boundary_weight", "loss.hausdorff", "model.flips"),
-    *("model.standardise", "augment.*", "model.network.*"),
+    *("model.standardise", "augment.*", "loss.function.*", "model.network.*"),
 )
 NUMBER = r"(-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)"
 FORMS = "`0 to 0.5`, `0.001 to 0.1 log`, `within 10x`, a list of choices, or null"
@@ -99,4 +99,4 @@ class Range:
         return type(value) in (int, type(self.low)) and self.low <= value <= self.high
 
     def __str__(self) -> str:
-        return listed(self.choices) or f"{self.low:g} to {self.high:g}" + " log" * self.log
+        return listed(self.choices) or f"{self.low:g} to {self.high:g}{' log' if self.log else ''}"

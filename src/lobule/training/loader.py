@@ -28,8 +28,6 @@ from lobule.data.store import PatientTiles
 from lobule.files import atomic_write, digest
 from lobule.inference.model import Model, autocast
 from lobule.settings import Settings
-from lobule.tasks.base import placing_of
-from lobule.training.schedule import covered_pixels
 
 # A frozen encoder's features of each patient's patches: computed once, for every step, fold and later run.
 
@@ -55,8 +53,8 @@ class FeatureSampler:
             with safe_open(self.files[file], "pt") as stored:
                 names = sorted(name for name in stored.keys() if name != "centres")  # noqa: SIM118
                 rows.append([stored.get_slice(name)[row] for name in names])
-        *levels, planes = map(torch.stack, zip(*rows, strict=True))
-        return [level.float() for level in levels], planes
+        *levels, targets = map(torch.stack, zip(*rows, strict=True))
+        return [level.float() for level in levels], targets
 
 
 def feature_sampler(
@@ -91,18 +89,18 @@ def feature_sampler(
 def _encode(model: Model, tiles: PatientTiles, settings: Settings, path: Path) -> None:
     network: Any = model.network
     plan, random = model.card.plan, np.random.default_rng(int(tiles.fingerprint[:8], 16))
-    sampler = PatchSampler([tiles], plan.patch, settings.augment, True, placing_of(model.task, plan))
-    covering = math.ceil(COVERS * covered_pixels(model.card.plan, tiles) / plan.patch**2)
+    sampler = PatchSampler([tiles], plan.patch, settings.augment, True, model.task.placing(plan))
+    covering = math.ceil(COVERS * model.task.covered_pixels(plan, tiles) / plan.patch**2)
     wanted = min(max(covering, FEWEST_PATCHES), MOST_PATCHES)
     parts: list[dict[str, Tensor]] = []
     while len(parts) * AT_ONCE < wanted:
         drawn = [sampler.draw(random) for _ in range(AT_ONCE)]
-        pixels, planes = map(np.stack, zip(*(sampler.cut(*each, random) for each in drawn), strict=True))
+        pixels, targets = map(np.stack, zip(*(sampler.cut(*each, random) for each in drawn), strict=True))
         with autocast(model.mean.device.type):
             levels = network.encode(model.normalised(torch.from_numpy(pixels).to(model.mean.device)))
         part = {f"level_{n}": level.to("cpu", torch.bfloat16).contiguous() for n, level in enumerate(levels)}
         parts.append(
-            part | {"planes": torch.from_numpy(planes), "centres": torch.tensor([d[1] for d in drawn])}
+            part | {"planes": torch.from_numpy(targets), "centres": torch.tensor([d[1] for d in drawn])}
         )
         wanted = min(
             wanted, max(FEWEST_PATCHES, AT_ONCE * MOST_BYTES // sum(v.nbytes for v in part.values()))

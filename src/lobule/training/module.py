@@ -162,7 +162,7 @@ class FoldModule(LightningModule):
         if self.validation_batches:
             score, thresholds = self.monitor.best()
             if math.isfinite(score):
-                row[f"val_{self.model.task.headline[0]}"] = score
+                row[f"val_{self.monitor.metric}"] = score
             if score >= self.best["score"]:
                 weights = {name: value.clone() for name, value in self.model.state_dict().items()}
                 self.best = {"score": score, "thresholds": dict(thresholds), "weights": weights}

@@ -1,60 +1,47 @@
 """The learner for networks: a fold is trained by Lightning on patches of tiles, and scored on whole slides."""
 
 import inspect
-import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-import pandas as pd
 import torch
-from PIL import Image
 
-from lobule.cohort.cases import Case
-from lobule.cohort.inventory import class_name
-from lobule.cohort.manifest import Entry
-from lobule.cohort.manifest.table import manifest_frame
 from lobule.cohort.splits import Fold, draw, strata
-from lobule.console import tracked
 from lobule.data.sampling import UNCHANGED, PatchSampler
 from lobule.errors import UserError
-from lobule.evaluation import Counts, Scorer, Tallies
-from lobule.evaluation.metrics import PERCENTILE
+from lobule.evaluation import Scorer, Tallies
 from lobule.files import digest, digest_files, write_json
-from lobule.inference.card import ONNX, ModelCard, fingerprints, read_card
+from lobule.inference.card import ONNX, ModelCard, fingerprints
 from lobule.inference.export import export_onnx
 from lobule.inference.model import Model, load_model, precision_of
-from lobule.inference.predictions import FOR_SCORING, write_prediction
 from lobule.inference.predictor import Predictor, choose_device, in_turn
-from lobule.inference.runs import open_runtime
-from lobule.inference.windows import InferenceRegion
 from lobule.jobs import settled
 from lobule.jobs.worker import starts_quickly
 from lobule.networks import build_network
-from lobule.report.methods import in_words
-from lobule.report.run import Overlay, RunSummary, write_run_report
 from lobule.settings import Device, Launcher
 from lobule.settings.training import LauncherName
 from lobule.settings_text import flattened, plain
 from lobule.study import tracking_root
-from lobule.tables import write_table
-from lobule.tasks.base import Scoring, placing_of
-from lobule.tasks.grading.scoring import best_percentile
-from lobule.threads import thread_map, usable_cores
+from lobule.threads import usable_cores
 from lobule.tracking.runs import code_tags
 from lobule.training.learner import HARDWARE, Learner, OnRound, Progress, RunResults, chosen_folds
 from lobule.training.loader import Batches, feature_sampler
 from lobule.training.module import FoldModule, fit
+from lobule.training.network_scoring import (
+    predict_and_tally,
+    score_saved_model,
+    truth_fingerprints,
+    write_network_report,
+)
 from lobule.training.preparation import Prepared
 from lobule.training.run_folder import INCIDENTAL, RunFolder
-from lobule.training.schedule import Schedule, covered_pixels
+from lobule.training.schedule import Schedule
 from lobule.training.starting import inherit, starting_model
 
 FEWEST_PATIENTS_FOR_VALIDATION = 20
@@ -81,8 +68,12 @@ class NetworkLearner(Learner[Model]):
         self.classes, self.headline = self.plan.class_map.names, self.task.headline
         scorable = (fold for fold in self.split.folds() if prepared.labelled(fold.held_out))
         self.folds = chosen_folds(scorable, self.settings.only_fold)
-        self.pixels = {patient: covered_pixels(self.plan, tiles) for patient, tiles in prepared.tiles.items()}
+        self.pixels = {
+            patient: self.task.covered_pixels(self.plan, tiles) for patient, tiles in prepared.tiles.items()
+        }
         network = self._network()
+        # A mistake in `loss.function` is reported before any job is sent.
+        self.task.loss(self.plan, self.settings.loss)
         self.weight_count = sum(weight.numel() for weight in network.parameters())
         self.record = self._record(Path(inspect.getfile(type(network))))
 
@@ -109,6 +100,7 @@ class NetworkLearner(Learner[Model]):
 
     def check(self) -> None:
         self._network()
+        self.task.loss(self.plan, self.settings.loss)
 
     def can_score(self, patient: str) -> bool:
         return bool(self.prepared.labelled([patient]))
@@ -166,10 +158,12 @@ class NetworkLearner(Learner[Model]):
         fit(module, device, fold.name, work / "last.ckpt")
         write_json(work / HARDWARE, _hardware(device, module))
         model, validation = module.chosen_model(), self.prepared.labelled(self.set_aside(fold)[1])
-        if PERCENTILE in model.card.thresholds and validation and self.settings.threshold is None:
+        if self.task.tunes_on_slides and validation and self.settings.threshold is None:
             with TemporaryDirectory() as scratch:
-                tallies = self._predict_and_tally(fold, self._predictor(model), validation, Path(scratch))
-            model.card.thresholds = {PERCENTILE: best_percentile(tallies)}
+                tallies = predict_and_tally(
+                    self.prepared, fold, self._predictor(model), validation, Path(scratch)
+                )
+            model.card.thresholds = self.task.best_thresholds(tallies)
         return model.cpu()
 
     def set_aside(self, fold: Fold) -> tuple[list[str], list[str]]:
@@ -189,7 +183,7 @@ class NetworkLearner(Learner[Model]):
         model, (train, validation) = self._new_model(fold), self.set_aside(fold)
         tiles = [self.prepared.tiles[patient] for patient in train]
         sampler: Any = PatchSampler(
-            tiles, self.plan.patch, settings.augment, True, placing_of(self.task, self.plan)
+            tiles, self.plan.patch, settings.augment, True, self.task.placing(self.plan)
         )
         if getattr(model.network, "is_frozen", False):
             sampler = feature_sampler(model, tiles, settings, device)
@@ -207,37 +201,12 @@ class NetworkLearner(Learner[Model]):
             export_onnx(load_model(saved), saved / ONNX)
 
     def score(self, fold: Fold, fitted: Model, scratch: Path) -> Tallies:
-        return self._predict_and_tally(
-            fold, self._predictor(fitted), self.prepared.labelled(fold.held_out), scratch
+        return predict_and_tally(
+            self.prepared, fold, self._predictor(fitted), self.prepared.labelled(fold.held_out), scratch
         )
 
     def score_saved(self, fold: Fold, fitted: Model | None, run: RunFolder, staged: Path) -> Tallies:
-        """The model is read back from its files, so that what is reported is what a user gets."""
-        model, entries, rows = run.model(fold), self.prepared.labelled(fold.held_out), {}
-        predictor = Predictor([(read_card(model), open_runtime(model, choose_device(self.device)))])
-        pictured = {entry.slide_id for entry in self.prepared.pictured(fold)}
-
-        def in_run(value: Any) -> Any:
-            is_staged = isinstance(value, Path) and value.is_relative_to(staged)
-            return run.path / value.relative_to(staged) if is_staged else value
-
-        def keep(truth: Case, prediction: Case) -> None:
-            entry = prediction.entry
-            extra = {column: in_run(value) for column, value in entry.extra.items()} | {"model": model}
-            rows[entry.slide_id] = replace(
-                entry, annotations=tuple(map(in_run, entry.annotations)), extra=extra
-            )
-            if entry.slide_id in pictured:
-                path = run.staged(run.overlay(fold, entry), staged)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                picture = self.task.overlay(truth, prediction, self.plan.class_map)
-                Image.fromarray(picture).save(path, quality=88, subsampling=0)
-
-        folder = run.staged(run.predictions(fold, entries), staged)
-        tallies = self._predict_and_tally(fold, predictor, entries, folder, keep)
-        manifest = manifest_frame(run.manifest(fold), [rows[entry.slide_id] for entry in entries])
-        write_table(run.staged(run.manifest(fold), staged), manifest)
-        return tallies
+        return score_saved_model(self.prepared, fold, run, staged)
 
     def spare_cores(self, launcher: Launcher) -> int:
         on_gpu = choose_device(self.device) == "cuda"
@@ -249,45 +218,10 @@ class NetworkLearner(Learner[Model]):
         return choose_device(self.device) == "cpu" or torch.cuda.mem_get_info()[0] > SCORING_GPU_BYTES
 
     def truths(self, patients: Sequence[str]) -> dict[str, str]:
-        """An annotated image's pixels are left out, so that a run on recoloured copies can still be paired."""
-        reading = self.inventory.reading
-        # The cores of a tissue microarray share their files.
-        files = cache(digest_files)
-
-        def truth(entry: Entry) -> str:
-            facts = self.inventory.facts[entry.slide_id]
-            if self.task.label_kind == "images":
-                return digest(facts.content, facts.extent, entry.label)
-            return digest(files(entry.annotations), facts.extent, facts.mpp, reading.masks, reading.unmarked)
-
-        return {
-            patient: digest(sorted(map(truth, self.prepared.labelled([patient])))) for patient in patients
-        }
+        return truth_fingerprints(self.prepared, patients)
 
     def write_report(self, staged: Path, results: RunResults) -> None:
-        run = results.run
-        curves = [pd.read_csv(run.curves(fold)).assign(fold=fold.name) for fold in self.folds]
-        hardware = _hardware_sentence([json.loads(run.hardware(fold).read_bytes()) for fold in self.folds])
-        summary = RunSummary(
-            settings=self.settings,
-            experiment=results.experiment,
-            inventory=self.inventory,
-            clinical=results.clinical,
-            split=self.split,
-            labelled=self.prepared.labelled(self.split.development),
-            task=self.task,
-            plan=self.plan,
-            record=self.record | {"hardware": hardware},
-            scorer=self.scorer,
-            tallies=results.tallies,
-            metrics=results.metrics,
-            by_fold=results.by_fold,
-            curves=pd.concat(curves, ignore_index=True),
-            overlays=self._overlays(results),
-            tuned_on=results.tuned_on,
-            test_scorings=results.test_scorings,
-        )
-        write_run_report(staged, summary)
+        write_network_report(self.prepared, self.record, staged, results)
 
     def _network(self) -> Any:
         return build_network(self.settings.model.network, self.task.outputs(self.plan))
@@ -304,6 +238,7 @@ class NetworkLearner(Learner[Model]):
         decisive["files"] = digest_files(
             filter(Path.is_file, [network_code, *_files_named_in(settings.model.network)])
         )
+        decisive["task"] = self.task.source_digests
         plan = self.plan.to_json()
         fingerprint = digest(decisive, plan, self.steps, data, tags["split_hash"], tags["version.lobule"])
         return {"fingerprint": fingerprint, "plan": plan, "steps": self.steps, "tags": tags}
@@ -322,20 +257,14 @@ class NetworkLearner(Learner[Model]):
         return model
 
     def _shares(self, patients: list[str]) -> dict[str, float]:
-        """Each class's share of these patients' labels."""
-        class_map = self.plan.class_map
-        if self.task.label_kind == "areas":
-            # Only where a tile fits is counted, which would make thin structures seem rarer than they are.
+        """Each class's share of these patients' labels, if the task counts them."""
+        tiles = [self.prepared.tiles[patient] for patient in patients]
+        amounts = self.task.class_amounts(
+            self.plan, self.inventory, self.prepared.trained_on(patients), tiles
+        )
+        if amounts is None:
             return {}
-        if self.task.label_kind == "images":
-            entries = self.prepared.trained_on(patients)
-            each = [self.inventory.classes(entry, class_map, "images") for entry in entries]
-            amounts = np.array([sum(name in classes for classes in each) for name in class_map.names])
-        else:
-            amounts = np.sum(
-                [self.prepared.tiles[patient].class_pixels.sum(axis=0) for patient in patients], 0
-            )[1:]
-        return dict(zip(class_map.names, (amounts / max(1, amounts.sum())).tolist(), strict=False))
+        return dict(zip(self.plan.class_map.names, (amounts / max(1, amounts.sum())).tolist(), strict=True))
 
     def _scorable(self, patients: Iterable[str]) -> list[str]:
         return [patient for patient in patients if self.prepared.can_validate(patient)]
@@ -345,7 +274,7 @@ class NetworkLearner(Learner[Model]):
         tiles = [self.prepared.tiles[patient] for patient in patients]
         if not any(each.class_pixels.any() for each in tiles):
             return None
-        placing = placing_of(self.task, self.plan)
+        placing = self.task.placing(self.plan)
         sampler = PatchSampler(
             tiles, self.plan.patch, UNCHANGED, False, placing and placing._replace(largest=1)
         )
@@ -353,48 +282,6 @@ class NetworkLearner(Learner[Model]):
 
     def _predictor(self, model: Model) -> Predictor:
         return Predictor([(model.card, in_turn(model.to(choose_device(self.device)).batch_scores))])
-
-    def _predict_and_tally(
-        self,
-        fold: Fold,
-        predictor: Predictor,
-        entries: Sequence[Entry],
-        folder: Path,
-        keep: Callable[[Case, Case], None] = lambda *_: None,
-    ) -> Tallies:
-        """Predict these images into `folder`, and score the files. `keep` is given each truth with its prediction."""
-        task, plan = self.task, self.plan
-        scoring = Scoring(bool(plan.scale.mpp), self.settings.match_um)
-
-        def tally(entry: Entry) -> tuple[str, Counts]:
-            truth = self.inventory.case(entry)
-            wanted = None if task.label_kind == "images" else task.labels(truth, plan).touches
-            predicted = write_prediction(
-                [predictor], InferenceRegion(truth, wanted=wanted), folder, FOR_SCORING
-            )
-            prediction = replace(truth, entry=predicted)
-            keep(truth, prediction)
-            return entry.patient_id, task.tally(truth, prediction, plan.class_map, scoring)
-
-        return Tallies.of_fold(
-            fold.name, thread_map(tally, tracked(entries, f"Predicting {fold.name}")), self.scorer
-        )
-
-    def _overlays(self, results: RunResults) -> dict[str, Overlay]:
-        """Each patient's first picture, or for labelled images the first that was given the wrong class."""
-        overlays: dict[str, Overlay] = {}
-        mistakes: dict[str, Overlay] = {}
-        for fold, manifest in results.predictions.items():
-            called = dict(zip(manifest["slide_id"], manifest.get("label", ()), strict=False))
-            for entry in () if fold.repeat else self.prepared.pictured(fold):
-                caption, path = f"Image {entry.slide_id}", results.run.overlay(fold, entry)
-                if self.task.label_kind == "images":
-                    true = class_name(self.plan.class_map, entry.label or "")
-                    if true and true != called[entry.slide_id]:
-                        wrong = f"{caption} is {true}, and was called {called[entry.slide_id]}."
-                        mistakes.setdefault(entry.patient_id, Overlay(wrong, path))
-                overlays.setdefault(entry.patient_id, Overlay(f"{caption}.", path))
-        return overlays | mistakes
 
 
 def _files_named_in(network: dict[str, Any]) -> list[Path]:
@@ -416,12 +303,3 @@ def _hardware(device: str, module: FoldModule) -> dict[str, Any]:
         "precision": str(precision_of(device)).removeprefix("torch."),
         "cuda_graph": module.is_graphed,
     }
-
-
-def _hardware_sentence(folds: list[dict[str, Any]]) -> str:
-    def words(fold: dict[str, Any]) -> str:
-        device = f"{fold['devices']} × {fold['device']}" if fold["devices"] > 1 else f"one {fold['device']}"
-        precision = "float32" if fold["precision"] == "float32" else f"mixed {fold['precision']}"
-        return f"on {device} in {precision} precision"
-
-    return f"Training ran {in_words(list(dict.fromkeys(map(words, folds))))}."

@@ -21,7 +21,6 @@ ITERATIONS, LINEAR, CUBIC, QUINTIC = 5, 3.4445, -4.7750, 2.0315
 # The size of a typical AdamW step, so that one `lr` serves both (Liu et al. 2025).
 STEP_RMS = 0.2
 FEWEST_OUTPUTS = 8
-DELICATE_SHARE = 0.1
 # Those that can take their rate as a tensor on the GPU, and so be part of a CUDA graph.
 CAPTURABLE = ("adamw", "muon", "sgd")
 
@@ -57,11 +56,13 @@ class Muon(torch.optim.AdamW):
     """Muon for convolutions and linear layers, and AdamW for all other weights."""
 
     def __init__(self, network: nn.Module, lr: float, weight_decay: float) -> None:
-        owners: Any = (part for part in network.modules() if getattr(part, "is_delicate", False))
-        delicate = dict.fromkeys(weight for owner in owners for weight in owner.encoder.parameters())
-        others = [weight for weight in network.parameters() if weight not in delicate]
+        owners: list[Any] = [part for part in network.modules() if getattr(part, "encoder_lr_scale", 1) != 1]
+        slowed = dict.fromkeys(weight for owner in owners for weight in owner.encoder.parameters())
+        others = [weight for weight in network.parameters() if weight not in slowed]
+        # Always three groups, as in the checkpoints, so an ensemble's slowed encoders share the lowest rate.
+        scale = min((owner.encoder_lr_scale for owner in owners), default=1)
         groups = [
-            {"params": list(delicate), "orthogonal": False, "lr": lr * DELICATE_SHARE},
+            {"params": list(slowed), "orthogonal": False, "lr": lr * scale},
             {"params": list(filterfalse(_is_matrix, others)), "orthogonal": False},
             {"params": list(filter(_is_matrix, others)), "orthogonal": True},
         ]

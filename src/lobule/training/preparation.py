@@ -45,22 +45,21 @@ from lobule.files import digest
 from lobule.inference.runs import open_run
 from lobule.settings import Settings
 from lobule.study import study_root
-from lobule.tasks import Task
+from lobule.tasks import load_task
+from lobule.tasks.base import PixelTask, Task
 from lobule.tasks.grading.scoring import AGREEMENT
-from lobule.tasks.labelling import classes_of, find_classes, suited_task
-from lobule.tasks.plan import Plan, make_plan
+from lobule.tasks.labelling import find_classes, make_plan, suited_task
+from lobule.tasks.plan import Plan
 
 # A cohort whose labels are its readers' consensus.
 
-LEARNERS = ("classification", "grading")
 
-
-def with_consensus(inventory: Inventory, settings: Settings, task: str) -> tuple[Inventory, str | None]:
+def _with_consensus(inventory: Inventory, settings: Settings, task: Task) -> tuple[Inventory, str | None]:
     """The cohort relabelled, and the kind of label that the readers gave. What nobody read is left out."""
     given = settings.readers or (
         settings.data.readers and not settings.cohort and study_root() / settings.data.readers
     )
-    if not given or task not in LEARNERS or inventory.unreadable:
+    if not given or "readers" not in task.spec.settings or inventory.unreadable:
         return inventory, None
     path = Path(given)
     agreed = _agreed(read_readers(path), settings, task, path)
@@ -87,9 +86,9 @@ def with_consensus(inventory: Inventory, settings: Settings, task: str) -> tuple
     return take_inventory(cohort, inventory.reading, study_root()), kind
 
 
-def _agreed(reads: pd.DataFrame, settings: Settings, task: str, path: Path) -> pd.DataFrame:
+def _agreed(reads: pd.DataFrame, settings: Settings, task: Task, path: Path) -> pd.DataFrame:
     """`label` and the share of readers who gave it, by the keys of slide and object."""
-    class_map = classes_of(reads["label"].unique(), settings.classes, task)
+    class_map = task.class_map(reads["label"].unique(), settings.classes)
     indices = class_map.indices(reads["label"], str(path)).astype(int)
     reads = reads.assign(
         slide_id=reads["slide_id"].map(match_key),
@@ -98,7 +97,7 @@ def _agreed(reads: pd.DataFrame, settings: Settings, task: str, path: Path) -> p
     )
     wide = reads.pivot(index=["slide_id", "object_id"], columns="reader", values="index")
     given, size = wide.fillna(MISSING).to_numpy(int), len(class_map.names)
-    agreed = consensus(given, size, settings.consensus if task == "grading" else None)
+    agreed = consensus(given, size, settings.consensus if "consensus" in task.spec.settings else None)
     counts = votes(given, size)
     total = counts.sum(axis=1)
     # One reader agrees with nobody.
@@ -140,7 +139,7 @@ class Prepared:
     settings: Settings
     inventory: Inventory
     split: Split
-    task: Task
+    task: PixelTask
     plan: Plan
     tiles: dict[str, PatientTiles]
     """Of each annotated patient outside the test set."""
@@ -183,9 +182,9 @@ def survey(manifest: Path, settings: Settings) -> tuple[Inventory, list[Problem]
     return inventory, [*(Problem("manifest", message) for message in messages), *image_problems(inventory)]
 
 
-def labelled_for(task: str, inventory: Inventory, settings: Settings) -> tuple[Inventory, Task]:
+def labelled_for(task: str, inventory: Inventory, settings: Settings) -> tuple[Inventory, PixelTask]:
     """The cohort with its readers' consensus if the task learns that, and the task on the labels that it has."""
-    inventory, kind = with_consensus(inventory, settings, task)
+    inventory, kind = _with_consensus(inventory, settings, load_task(task))
     if kind:
         # Readers gave these labels, even if a model found the lesions.
         inventory = all_accepted(inventory)
@@ -207,6 +206,7 @@ def prepare(manifest: Path, settings: Settings) -> Prepared:
     """Check the cohort, split it, plan the model's scale and cut the tiles. Raises all the errors at once."""
     inventory, problems = survey(manifest, settings)
     inventory, task = labelled_for(settings.model.task, inventory, settings)
+    task.spec.read_options(settings.task_options)
     if settings.patients:
         # The report reads it, and a mistake in it should not wait until then.
         found = patient_table_problems(Path(settings.patients), settings.patient_column, inventory.cohort)
@@ -223,19 +223,18 @@ def prepare(manifest: Path, settings: Settings) -> Prepared:
         rows = [e for e in inventory.cohort.only(development).entries if e.has_labels(task.label_kind)]
         scorable_rows(inventory, rows, task.label_kind)
     class_map = find_classes(inventory, development, settings.classes, task.label_kind, settings.model.task)
-    plan = make_plan(inventory, development, class_map, task.label_kind, settings)
+    plan = make_plan(inventory, development, class_map, task, settings)
     problems += fold_problems(inventory, split, class_map, task.label_kind)
     refuse_errors(problems)
     task.outputs(plan)
     _describe(inventory, split, plan, task.label_kind, problems)
 
-    shaping = [plan.labels, plan.patch, plan.options] if plan.options or plan.labels == "points" else []
     tiling = Tiling(
         plan.scale,
         settings.tile_budget,
         len(class_map.names),
         task.label_kind,
-        digest(plan.task, class_map.to_json(), *shaping),
+        digest(plan.task, class_map.to_json(), *task.tile_recipe(plan)),
         partial(task.labels, plan=plan),
     )
     folder = Path(settings.tiles or study_root() / "tiles") / split.cohort_name

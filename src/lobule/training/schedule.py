@@ -3,25 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from lobule.data.store import CHUNK, PatientTiles
 from lobule.settings import Settings
-from lobule.tasks.plan import Plan
 
 FEWEST_STEPS, FEWEST_PATCHES, MOST_STEPS = 500, 5600, 10_000
 # The papers' per-epoch rules (decay of the rate and of auxiliary losses) count tenths of a run.
 EPOCHS = 10
 LONGEST_ROUND = 250
 WARM_UP = 0.05
-CELLS_SHARING_A_PATCH = 2
-
-
-def covered_pixels(plan: Plan, tiles: PatientTiles) -> int:
-    """How much there is to learn from. A cell to classify is one labelled pixel, and a lesion only its middle."""
-    if plan.labels == "points":
-        return int(tiles.class_pixels.sum()) * plan.patch**2 // CELLS_SHARING_A_PATCH
-    if (plan.task, plan.labels) == ("grading", "areas"):
-        return int(tiles.class_pixels.any(axis=1).sum()) * CHUNK**2
-    return int(tiles.class_pixels.sum())
 
 
 @dataclass(frozen=True)

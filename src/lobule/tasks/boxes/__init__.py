@@ -1,65 +1,6 @@
-"""Boxes: finding objects without outlining them. The true boxes are those around the annotations' areas.
+"""Boxes: finding objects without outlining them. The true boxes are those around the annotations' areas."""
 
-The network is a `lobule.networks.detector.Detector`, or follows its contract.
-"""
+from lobule.tasks.spec import TaskSpec
 
-from typing import TYPE_CHECKING
-
-import numpy as np
-
-from lobule.annotations import ClassMap
-from lobule.cohort.cases import Case
-from lobule.data.tiling import Labels
-from lobule.evaluation import Counts, Scorer
-from lobule.frame import Window
-from lobule.settings import LossSettings
-from lobule.tasks.base import Decoder, Monitor, Scoring, ShapeTask, Thresholds
-from lobule.tasks.boxes.labels import SIDES, BoxTargets
-from lobule.tasks.boxes.scoring import LEGEND, BoxDecoder, box_counts, boxes_scorer, compare_slide, draw_boxes
-from lobule.tasks.boxes.training import CANDIDATES, BoxMonitor
-from lobule.tasks.plan import Plan
-
-if TYPE_CHECKING:
-    from torch import Tensor, nn
-
-
-class Detection:
-    label_kind = "areas"
-    headline: tuple[str, ...] = ("f1", "precision", "recall", "f1_macro", "ap")
-    legend = LEGEND
-    averages = False
-
-    def labels(self, case: Case, plan: Plan) -> Labels:
-        return BoxTargets(case.areas(plan.class_map))
-
-    def outputs(self, plan: Plan) -> int:
-        return len(plan.class_map.names) + SIDES
-
-    def loss(self, plan: Plan, settings: LossSettings) -> "nn.Module":
-        from lobule.tasks.boxes.training import DetectorLoss
-
-        return DetectorLoss()
-
-    def scores(self, logits: "Tensor", plan: Plan) -> "Tensor":
-        return logits
-
-    def thresholds(self, chosen: float | None) -> Thresholds:
-        return {"score": CANDIDATES[0] if chosen is None else chosen}
-
-    def monitor(self, plan: Plan, fixed: Thresholds | None) -> Monitor:
-        return BoxMonitor(fixed)
-
-    def decoder(self, plan: Plan, thresholds: Thresholds, grid: Window) -> Decoder:
-        return BoxDecoder(plan, thresholds["score"], grid)
-
-    def tally(self, truth: Case, prediction: Case, class_map: ClassMap, scoring: Scoring) -> Counts:
-        return box_counts(compare_slide(truth, prediction, class_map), len(class_map.names))
-
-    def scorer(self, class_map: ClassMap) -> Scorer:
-        return boxes_scorer(class_map.names)
-
-    def overlay(self, truth: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:
-        return draw_boxes(truth, prediction, class_map)
-
-
-TASK: ShapeTask = Detection()
+SPEC = TaskSpec("areas", ("threshold",), averages=False)
+SPECS = (SPEC,)

@@ -85,7 +85,7 @@ def without_duplicates(boxes: Boxes, least: float) -> Boxes:
     return boxes[kept]
 
 
-# Label planes that number the objects, so that their boxes can be read from a patch however it was warped.
+# Label targets that number the objects, so that their boxes can be read from a patch however it was warped.
 
 CLASS, OBJECT_CLASS, LOW_BYTE, HIGH_BYTE = range(4)
 # In pixels. What a patch's edge cuts thinner than this can't be told from anything else.
@@ -102,17 +102,17 @@ class BoxTargets(AreaTargets):
         self._hulls = PolygonPainter(hulls[largest_first])
         self._class_of = np.append(0, areas.objects["class_index"].to_numpy()[largest_first])
 
-    def planes(self, grid: Window, column: int, row: int, width: int, height: int) -> np.ndarray:
+    def targets(self, grid: Window, column: int, row: int, width: int, height: int) -> np.ndarray:
         window = grid.part(column, row, width, height)
         numbers = self._hulls.paint(window)
-        planes = self.areas.render(window)[0], self._class_of[numbers], numbers % 256, numbers // 256 % 256
-        return np.dstack([plane.astype(np.uint8) for plane in planes])
+        targets = self.areas.render(window)[0], self._class_of[numbers], numbers % 256, numbers // 256 % 256
+        return np.dstack([plane.astype(np.uint8) for plane in targets])
 
 
-def boxes_in(planes: np.ndarray) -> tuple[Boxes, np.ndarray]:
+def boxes_in(targets: np.ndarray) -> tuple[Boxes, np.ndarray]:
     """A patch's objects, as far as they are visible, and the mask of pixels about which nothing is known."""
-    unreviewed, classes = planes[..., CLASS] == IGNORE, planes[..., OBJECT_CLASS]
-    keys = planes[..., OBJECT_CLASS:] @ np.array([1, 1 << 8, 1 << 16])
+    unreviewed, classes = targets[..., CLASS] == IGNORE, targets[..., OBJECT_CLASS]
+    keys = targets[..., OBJECT_CLASS:] @ np.array([1, 1 << 8, 1 << 16])
     # An object mirrored at the image's edge is there twice, with one number.
     pieces = label(keys * (classes != IGNORE), connectivity=2)
     corners, found = [], []

@@ -32,6 +32,8 @@ from lobule.tasks.segmentation.scoring import SIDE, UNREVIEWED
 
 # From a detector's maps to rectangles, each found once wherever the seams fall.
 
+# Thresholds to choose from. The first is the preset, and wins ties.
+CANDIDATES = (0.5, 0.6, 0.4, 0.7, 0.3, 0.8, 0.2, 0.9, 0.95)
 SCORE_DECIMALS = 4
 # Two windows may each place an object's centre in the other's block, so both keep a box whose centre is
 # within this share of its size of theirs.

@@ -6,41 +6,42 @@ from torch import Tensor, nn
 
 from lobule.tasks.base import Thresholds
 from lobule.tasks.boxes.labels import boxes_in
-from lobule.tasks.boxes.scoring import Comparison, detections
+from lobule.tasks.boxes.scoring import CANDIDATES, Comparison, detections
 
 # A detector works out its own losses, since they depend on its anchors and proposals.
 
 
 class DetectorLoss(nn.Module):
-    def given_to_network(self, planes: Tensor) -> tuple[list[dict[str, Tensor]]]:
-        targets = [
+    def given_to_network(self, targets: Tensor) -> tuple[list[dict[str, Tensor]]]:
+        records = [
             {
-                "boxes": torch.as_tensor(boxes.corners, dtype=torch.float32, device=planes.device),
-                "labels": torch.as_tensor(boxes.classes, device=planes.device),
-                "unreviewed": torch.as_tensor(unreviewed, device=planes.device),
+                "boxes": torch.as_tensor(boxes.corners, dtype=torch.float32, device=targets.device),
+                "labels": torch.as_tensor(boxes.classes, device=targets.device),
+                "unreviewed": torch.as_tensor(unreviewed, device=targets.device),
             }
-            for boxes, unreviewed in map(boxes_in, planes.cpu().numpy())
+            for boxes, unreviewed in map(boxes_in, targets.cpu().numpy())
         ]
-        return (targets,)
+        return (records,)
 
-    def forward(self, outputs: list[Tensor], planes: Tensor, epoch: Tensor) -> Tensor:
+    def forward(self, outputs: list[Tensor], targets: Tensor, epoch: Tensor) -> Tensor:
         return torch.stack(outputs).sum()
 
 
 # F1 on the patients set aside within a training fold, at a range of thresholds.
 
-# The preset first, so that it wins ties.
-CANDIDATES = (0.5, 0.6, 0.4, 0.7, 0.3, 0.8, 0.2, 0.9, 0.95)
-
 
 class BoxMonitor:
+    metric = "f1"
+
     def __init__(self, fixed: Thresholds | None) -> None:
         self.candidates = np.array((fixed["score"],) if fixed else CANDIDATES)
         self.right, self.false = np.zeros((2, len(self.candidates)))
         self.true = 0
 
-    def update(self, scores: "Tensor", planes: "Tensor") -> None:
-        for patch, labels in zip(scores.permute(0, 2, 3, 1).cpu().numpy(), planes.cpu().numpy(), strict=True):
+    def update(self, scores: Tensor, targets: Tensor) -> None:
+        for patch, labels in zip(
+            scores.permute(0, 2, 3, 1).cpu().numpy(), targets.cpu().numpy(), strict=True
+        ):
             (true, unreviewed), found = boxes_in(labels), detections(patch)
             reviewed = [
                 2 * (part := unreviewed[top:bottom, left:right]).sum() <= part.size

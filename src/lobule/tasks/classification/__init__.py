@@ -1,12 +1,10 @@
-"""Classification of whole images, of cells at given points, or of the tissue in outlines.
+"""Classification of whole images, of the tissue in outlines, or of cells at given points."""
 
-The network gives a patch one logit for each class.
-"""
+from lobule.tasks.spec import CLASSIFIER_PATCH_SIDES, TaskSpec
 
-from lobule.tasks.base import Task
-from lobule.tasks.classification.cells import CellClassification
-from lobule.tasks.classification.images import ImageClassification
-from lobule.tasks.classification.tiles import TileClassification
+_SETTINGS = ("readers", "loss.function")
 
-TASK = ImageClassification()
-VARIANTS: tuple[Task, ...] = (TASK, TileClassification(), CellClassification())
+OF_IMAGES = TaskSpec("images", _SETTINGS, patch_sides=CLASSIFIER_PATCH_SIDES)
+OF_TILES = TaskSpec("areas", (*_SETTINGS, "largest_tile"), patch_sides=CLASSIFIER_PATCH_SIDES)
+OF_CELLS = TaskSpec("points", _SETTINGS, patch_sides=CLASSIFIER_PATCH_SIDES)
+SPECS = (OF_IMAGES, OF_TILES, OF_CELLS)

@@ -1,5 +1,8 @@
 """Cells at given points."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import shapely
@@ -7,12 +10,16 @@ from scipy.spatial import KDTree
 
 from lobule.annotations import IGNORE, ClassMap
 from lobule.cohort.cases import Case
+from lobule.cohort.inventory import Inventory
+from lobule.cohort.manifest import Entry
 from lobule.data.sampling import Placing
+from lobule.data.store import PatientTiles, foreground_pixels
 from lobule.data.tiling import Labels
 from lobule.evaluation import Counts
 from lobule.frame import Window
 from lobule.slides import Slide
-from lobule.tasks.base import Scoring, Thresholds
+from lobule.tasks.base import ObjectTask, Scoring
+from lobule.tasks.classification import OF_CELLS
 from lobule.tasks.classification.base import Classification
 from lobule.tasks.classification.scoring import class_counts, given_probabilities, probability_columns
 from lobule.tasks.plan import Plan
@@ -21,6 +28,7 @@ from lobule.tasks.points.scoring import LEGEND, draw_points
 
 # Detectors, and people, miss a nucleus's centre by about this much.
 JITTER_UM = 1.0
+CELLS_SHARING_A_PATCH = 2
 
 
 class CellTargets:
@@ -38,19 +46,23 @@ class CellTargets:
         near = self._index.query(shapely.box(*window.padded(self._reach).corners))
         return set(self._cells.classes[near].tolist())
 
-    def planes(self, grid: Window, column: int, row: int, width: int, height: int) -> np.ndarray:
+    def targets(self, grid: Window, column: int, row: int, width: int, height: int) -> np.ndarray:
         window = grid.part(column, row, width, height)
         cells = self._cells[np.sort(self._index.query(shapely.box(*window.corners)))]
         x, y = np.floor((cells.xy - window[:2]) / window.downsample).astype(int).T
         own = (x < width) & (y < height)
-        plane = np.full((height, width, 1), IGNORE, np.uint8)
-        plane[y[own], x[own], 0] = cells.classes[own]
-        return plane
+        classes = np.full((height, width, 1), IGNORE, np.uint8)
+        classes[y[own], x[own], 0] = cells.classes[own]
+        return classes
 
 
-class CellClassification(Classification):
-    label_kind = "points"
+class CellClassification(Classification, ObjectTask):
+    """Classifies the cell at each given point, from a patch centred on it."""
+
+    spec = OF_CELLS
+    aim = "classify cells as"
     legend = LEGEND
+    needs_microns = matches_points = True
 
     def labels(self, case: Case, plan: Plan) -> Labels:
         return CellTargets(case, plan)
@@ -58,8 +70,18 @@ class CellClassification(Classification):
     def placing(self, plan: Plan) -> Placing:
         return Placing(round(plan.scale.pixels_in(JITTER_UM)))
 
-    def columns(self, thresholds: Thresholds) -> dict[str, object]:
-        return {}
+    def tile_recipe(self, plan: Plan) -> list[Any]:
+        # A cell's surroundings are stored as far as a patch reaches.
+        return [plan.labels, plan.patch, plan.options, *self.source_digests]
+
+    def covered_pixels(self, plan: Plan, tiles: PatientTiles) -> int:
+        # A cell is one labelled pixel.
+        return int(tiles.class_pixels.sum()) * plan.patch**2 // CELLS_SHARING_A_PATCH
+
+    def class_amounts(
+        self, plan: Plan, inventory: Inventory, entries: Sequence[Entry], tiles: Sequence[PatientTiles]
+    ) -> np.ndarray:
+        return foreground_pixels(tiles)
 
     def centres(self, geometries: np.ndarray, plan: Plan, slide: Slide) -> np.ndarray:
         return shapely.get_coordinates(geometries)[:, None]

@@ -8,18 +8,16 @@ import numpy as np
 from lobule.annotations import IGNORE, SKIP, ClassMap
 from lobule.cohort.cases import Case
 from lobule.cohort.manifest import Entry
-from lobule.data.sampling import Placing
 from lobule.data.tiling import Labels
 from lobule.errors import UserError, listed
 from lobule.evaluation import Counts
 from lobule.frame import Window
 from lobule.palette import RIGHT, WRONG
-from lobule.tasks.base import Scoring, Thresholds
+from lobule.tasks.base import ImageTask, Scoring, Thresholds
+from lobule.tasks.classification import OF_IMAGES
 from lobule.tasks.classification.base import Classification
 from lobule.tasks.classification.scoring import class_counts, given_probabilities, probability_column
 from lobule.tasks.plan import Plan
-
-PICTURE_SIDE = 256
 
 
 def class_of(entry: Entry, class_map: ClassMap) -> int | None:
@@ -65,21 +63,21 @@ class ImageTargets:
         """No part is marked out, so glass is not stored."""
         return set()
 
-    def planes(self, grid: Window, column: int, row: int, width: int, height: int) -> np.ndarray:
+    def targets(self, grid: Window, column: int, row: int, width: int, height: int) -> np.ndarray:
         return np.full((height, width, 1 + len(self.others)), (self.index, *self.others), np.uint8)
 
 
-class ImageClassification(Classification):
-    label_kind = "images"
+class ImageClassification(Classification, ImageTask):
+    """Classifies whole images, by the mean scores of the patches that cover them."""
+
+    spec = OF_IMAGES
+    aim = "classify images as"
     legend = "A green frame is the right class, and a magenta one the wrong class."
 
     def labels(self, case: Case, plan: Plan) -> Labels:
         return ImageTargets(class_of(case.entry, plan.class_map))
 
-    def placing(self, plan: Plan) -> Placing:
-        return Placing(plan.patch // 4)
-
-    def labelled(self, entry: Entry, scores: np.ndarray, plan: Plan, thresholds: Thresholds) -> Entry:
+    def with_prediction(self, entry: Entry, scores: np.ndarray, plan: Plan, thresholds: Thresholds) -> Entry:
         names = plan.class_map.names
         columns = {probability_column(name): f"{p:.6g}" for name, p in zip(names, scores, strict=False)}
         return replace(entry, label=names[scores[: len(names)].argmax()], extra={**entry.extra, **columns})
@@ -93,7 +91,7 @@ class ImageClassification(Classification):
         )
 
     def overlay(self, truth: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:
-        picture, _ = truth.slide.thumbnail(PICTURE_SIDE, truth.extent)
+        picture = super().overlay(truth, prediction, class_map)
         right = class_of(truth.entry, class_map) == class_of(prediction.entry, class_map)
         width = max(2, len(picture) // 30)
         return cv2.copyMakeBorder(

@@ -10,10 +10,12 @@ import pandas as pd
 from lobule.annotations import IGNORE, AreaRaster, ClassMap, LabelledAreas, ObjectStitcher, shape_table
 from lobule.cohort.cases import LEVELS, Case, ProbabilityMap
 from lobule.data.sampling import ROOM_STEPS, Placing
-from lobule.data.tiling import Labels
+from lobule.data.tiling import Labels, Scale
 from lobule.evaluation import Counts
 from lobule.frame import Box, Window
-from lobule.tasks.base import Decoder, Scoring, Thresholds
+from lobule.settings import Settings
+from lobule.tasks.base import Decoder, RegionTask, Scoring, Thresholds
+from lobule.tasks.classification import OF_TILES
 from lobule.tasks.classification.base import Classification
 from lobule.tasks.classification.scoring import class_counts
 from lobule.tasks.plan import Plan
@@ -31,7 +33,7 @@ class TileTargets(AreaTargets):
         super().__init__(areas)
         self._half, self._reach = plan.patch / 2, round(plan.patch / 2 * plan.options["largest_tile"]) + 1
 
-    def planes(self, grid: Window, column: int, row: int, width: int, height: int) -> np.ndarray:
+    def targets(self, grid: Window, column: int, row: int, width: int, height: int) -> np.ndarray:
         around, inner = grid.surroundings(Box(column, row, width, height), self._reach)
         classes, _ = self.areas.render(around)
         room = np.zeros(classes.shape, np.float32)
@@ -66,9 +68,20 @@ def _likeliest(scores: np.ndarray) -> np.ndarray:
     return ((scores.argmax(axis=2) + 1) * scores.any(axis=2)).astype(np.uint8)
 
 
-class TileClassification(Classification):
-    label_kind = "areas"
+class TileClassification(Classification, RegionTask):
+    """Classifies tissue tile by tile.
+
+    Its models record no class shares. Only where a tile fits is counted, which would make thin structures seem
+    rarer than they are.
+    """
+
+    spec = OF_TILES
+    aim = "classify tissue as"
     legend = LEGEND
+    scores_areas = True
+
+    def plan_options(self, settings: Settings, class_map: ClassMap, scale: Scale) -> dict[str, Any]:
+        return {"largest_tile": settings.largest_tile}
 
     def labels(self, case: Case, plan: Plan) -> Labels:
         return TileTargets(case.areas(plan.class_map), plan)

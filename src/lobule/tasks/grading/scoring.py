@@ -86,9 +86,9 @@ class LesionTargets:
             self._values[self._index.query(shapely.box(*window.padded(self._reach).corners)), 0].tolist()
         )
 
-    def planes(self, grid: Window, column: int, row: int, width: int, height: int) -> np.ndarray:
+    def targets(self, grid: Window, column: int, row: int, width: int, height: int) -> np.ndarray:
         window = grid.part(column, row, width, height)
-        planes = np.full((height, width, 2), (IGNORE, 0), np.uint8)
+        targets = np.full((height, width, 2), (IGNORE, 0), np.uint8)
         near = np.sort(self._index.query(shapely.box(*window.corners)))
         boxes = (
             ((self._boxes[near] - [window.x, window.y] * 2) / window.downsample)
@@ -98,8 +98,8 @@ class LesionTargets:
         )
         for lesion in np.argsort(-(boxes[:, 2:] - boxes[:, :2]).prod(axis=1), kind="stable"):
             left, top, right, bottom = boxes[lesion]
-            planes[top:bottom, left:right] = self._values[near[lesion]]
-        return planes
+            targets[top:bottom, left:right] = self._values[near[lesion]]
+        return targets
 
 
 # Comparing predicted grades with true ones, lesion by lesion and then patient by patient.

@@ -1,10 +1,12 @@
 """The loss of Wetstein et al., and kappa on the patients set aside within a training fold."""
 
-import numpy as np
+import math
+
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torchmetrics.classification import MulticlassCohenKappa
 
-from lobule.evaluation.metrics import kappa
 from lobule.tasks.base import Thresholds
 from lobule.tasks.classification.training import patch_values
 from lobule.tasks.grading.scoring import AGREEMENT_LEVELS
@@ -21,24 +23,29 @@ class GradeLoss(nn.Module):
         super().__init__()
         self.agreement = agreement
 
-    def forward(self, outputs: list[Tensor], planes: Tensor, epoch: Tensor) -> Tensor:
+    def forward(self, outputs: list[Tensor], targets: Tensor, epoch: Tensor) -> Tensor:
         logits = outputs[0].float()
-        grade = ordinal_cross_entropy(logits[:, :-AGREEMENT_LEVELS], patch_values(planes))
+        grade = ordinal_cross_entropy(logits[:, :-AGREEMENT_LEVELS], patch_values(targets))
         return grade + self.agreement * ordinal_cross_entropy(
-            logits[:, -AGREEMENT_LEVELS:], patch_values(planes, 1)
+            logits[:, -AGREEMENT_LEVELS:], patch_values(targets, 1)
         )
 
 
 class KappaMonitor:
-    """Of single crops. The percentile is chosen after training, from whole lesions."""
+    """Quadratic kappa of single crops. The percentile is chosen after training, from whole lesions."""
+
+    metric = "kappa_quadratic"
 
     def __init__(self, grades: int, thresholds: Thresholds) -> None:
-        self.confusion, self.thresholds = np.zeros((grades, grades)), thresholds
+        self.grades, self.thresholds = grades, thresholds
+        # Every rank validates on the same patches. In float32, close rounds could tie.
+        self.kappa = MulticlassCohenKappa(grades, weights="quadratic", sync_on_compute=False)
+        self.kappa.set_dtype(torch.float64)
 
-    def update(self, scores: Tensor, planes: Tensor) -> None:
-        predicted = scores[:, : len(self.confusion)].argmax(1)
-        np.add.at(self.confusion, (patch_values(planes).cpu().numpy(), predicted.cpu().numpy()), 1)
+    def update(self, scores: Tensor, targets: Tensor) -> None:
+        self.kappa.update(scores[:, : self.grades].argmax(1).cpu(), patch_values(targets).cpu())
 
     def best(self) -> tuple[float, Thresholds]:
-        varied = np.count_nonzero(self.confusion.any(axis=1)) > 1
-        return float(kappa(self.confusion, 2)) if varied else np.nan, self.thresholds
+        # Patients of one grade can't choose anything.
+        varied = self.kappa.confmat.any(1).sum() > 1
+        return self.kappa.compute().item() if varied else math.nan, self.thresholds

@@ -81,7 +81,7 @@ def predicted_table(prediction: Case, class_map: ClassMap) -> pd.DataFrame:
     return points[(points["class_index"] > 0) & (points["class_index"] != IGNORE)]
 
 
-# The label planes that tiles store: the class near each cell, and the distance to the nearest one.
+# The targets that tiles store: the class near each cell, and the distance to the nearest one.
 
 CLASS, DISTANCE = range(2)
 # The distance plane counts sixteenths of a pixel, and so reaches 16 px.
@@ -106,7 +106,7 @@ class PointTargets:
     def classes_in(self, window: Window) -> set[int]:
         return set(self._classes[self._index.query(shapely.box(*window.corners))].tolist()) - {IGNORE}
 
-    def planes(self, grid: Window, column: int, row: int, width: int, height: int) -> np.ndarray:
+    def targets(self, grid: Window, column: int, row: int, width: int, height: int) -> np.ndarray:
         around, inner = grid.surroundings(Box(column, row, width, height), REACH)
         classes = np.where(self._complete.paint(around) > 0, 0, IGNORE)
         distance = np.full(classes.shape, float(REACH))

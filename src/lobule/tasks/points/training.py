@@ -35,10 +35,10 @@ class PeakLoss(nn.Module):
         self.hausdorff = hausdorff
         self.sigma = max(1.0, plan.scale.pixels_in(SIGMA_UM)) * STEPS_PER_PIXEL
 
-    def forward(self, outputs: list[Tensor], planes: Tensor, epoch: Tensor) -> Tensor:
-        reviewed = planes[..., CLASS] != IGNORE
-        classes = planes[..., CLASS].long() * reviewed
-        peaks = torch.exp(-((planes[..., DISTANCE] / self.sigma) ** 2) / 2) * (planes[..., DISTANCE] < 255)
+    def forward(self, outputs: list[Tensor], targets: Tensor, epoch: Tensor) -> Tensor:
+        reviewed = targets[..., CLASS] != IGNORE
+        classes = targets[..., CLASS].long() * reviewed
+        peaks = torch.exp(-((targets[..., DISTANCE] / self.sigma) ** 2) / 2) * (targets[..., DISTANCE] < 255)
         at_cells = peaks * (classes > 0)
 
         def loss(logits: Tensor) -> Tensor:
@@ -52,8 +52,8 @@ class PeakLoss(nn.Module):
 
         main, *auxiliary = (loss(logits.float().contiguous()) for logits in outputs)
         if self.hausdorff:
-            distance = planes[..., DISTANCE] / STEPS_PER_PIXEL
-            at_points = (planes[..., DISTANCE] <= AT_POINT) & (classes > 0)
+            distance = targets[..., DISTANCE] / STEPS_PER_PIXEL
+            at_points = (targets[..., DISTANCE] <= AT_POINT) & (classes > 0)
             presence = outputs[0][:, -1].float().sigmoid() * reviewed
             main = main + self.hausdorff * weighted_hausdorff(presence, distance, at_points) / FARTHEST
         return main + sum(auxiliary) / epoch
@@ -88,14 +88,18 @@ def weighted_hausdorff(presence: Tensor, distance: Tensor, at_points: Tensor) ->
 class PeakMonitor:
     """The threshold is chosen for finding cells; the checkpoint, by that threshold's mean F1 over classes."""
 
+    metric = "f1_macro"
+
     def __init__(self, plan: Plan, fixed: Thresholds | None) -> None:
         self.plan, self.classes = plan, plan.class_map.names
         self.candidates = (fixed["peak"],) if fixed else CANDIDATES
         self.counts = np.zeros((len(self.candidates), len(self.classes) + 1, 6))
 
-    def update(self, scores: Tensor, planes: Tensor) -> None:
+    def update(self, scores: Tensor, targets: Tensor) -> None:
         radius = self.plan.scale.pixels_in(CLASS_RADIUS_UM)
-        for patch, labels in zip(scores.permute(0, 2, 3, 1).cpu().numpy(), planes.cpu().numpy(), strict=True):
+        for patch, labels in zip(
+            scores.permute(0, 2, 3, 1).cpu().numpy(), targets.cpu().numpy(), strict=True
+        ):
             true = _marked(labels)
             found, heights = find_peaks(patch, self.plan, min(self.candidates))
             reviewed = labels[..., CLASS][tuple(found.xy.astype(int).T[::-1])] != IGNORE
@@ -114,9 +118,9 @@ class PeakMonitor:
         return float(metrics["f1_macro"][best]), {"peak": self.candidates[best], SMOOTHING: SMOOTHING_UM}
 
 
-def _marked(planes: np.ndarray) -> Marks:
+def _marked(targets: np.ndarray) -> Marks:
     """The true cells, from the pixels nearest to them."""
-    classes = planes[..., CLASS]
-    centres = (planes[..., DISTANCE] <= AT_POINT) & (classes > 0) & (classes != IGNORE)
+    classes = targets[..., CLASS]
+    centres = (targets[..., DISTANCE] <= AT_POINT) & (classes > 0) & (classes != IGNORE)
     xy = cv2.connectedComponentsWithStats(centres.view(np.uint8))[3][1:]
     return Marks(xy + 0.5, classes[tuple(xy.astype(int).T[::-1])])

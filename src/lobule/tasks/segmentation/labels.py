@@ -1,4 +1,4 @@
-"""The label planes that tiles store. They hold distances, not weights, so loss settings never retile."""
+"""The targets that tiles store. They hold distances, not weights, so loss settings never retile."""
 
 import cv2
 import numpy as np
@@ -26,11 +26,11 @@ class AreaTargets:
     def classes_in(self, window: Window) -> set[int]:
         return set(self._classes[self._index.query(shapely.box(*window.corners))].tolist())
 
-    def planes(self, grid: Window, column: int, row: int, width: int, height: int) -> np.ndarray:
+    def targets(self, grid: Window, column: int, row: int, width: int, height: int) -> np.ndarray:
         # The margin stops at the image's border, which is not the edge of the objects that it cuts.
         around, inner = grid.surroundings(Box(column, row, width, height), REACH)
         classes, objects = self.areas.render(around)
-        return np.dstack([classes, *distance_planes(classes, objects)])[inner]
+        return np.dstack([classes, *distance_maps(classes, objects)])[inner]
 
 
 class BorderTargets(AreaTargets):
@@ -45,13 +45,13 @@ class BorderTargets(AreaTargets):
             polygon_parts(shapely.difference(filled, shapely.buffer(filled, -width)))[0]
         )
 
-    def planes(self, grid: Window, column: int, row: int, width: int, height: int) -> np.ndarray:
-        planes = super().planes(grid, column, row, width, height)
+    def targets(self, grid: Window, column: int, row: int, width: int, height: int) -> np.ndarray:
+        targets = super().targets(grid, column, row, width, height)
         band = self._bands.paint(grid.part(column, row, width, height)) > 0
-        return np.dstack([planes, band & (planes[..., CLASS] == self._index_of_class)])
+        return np.dstack([targets, band & (targets[..., CLASS] == self._index_of_class)])
 
 
-def distance_planes(classes: np.ndarray, objects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def distance_maps(classes: np.ndarray, objects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """EDGE: the distance to the nearest outline, from inside or outside.
 
     GAP: the summed distances to the two nearest objects, each shrunk by a pixel so that touching ones have a

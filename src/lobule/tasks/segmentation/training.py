@@ -12,6 +12,7 @@ from lobule.settings import Boundary, LossSettings
 from lobule.tasks.base import Thresholds
 from lobule.tasks.plan import Plan
 from lobule.tasks.segmentation.labels import BORDER, CLASS, EDGE, GAP, REACH
+from lobule.tasks.training import NamedLoss
 
 # Boundary-weighted cross-entropy on every output, and Dice on the main one.
 
@@ -26,32 +27,35 @@ class SegmentationLoss(nn.Module):
 
     def __init__(self, plan: Plan, settings: LossSettings) -> None:
         super().__init__()
-        self.plane, sigma = (GAP, GAP_SIGMA) if settings.boundary == Boundary.gaps else (EDGE, EDGE_SIGMA)
+        self.channel, sigma = (GAP, GAP_SIGMA) if settings.boundary == Boundary.gaps else (EDGE, EDGE_SIGMA)
         distance = torch.arange(256.0)
         bump = torch.exp(-(distance**2) / (2 * sigma**2)) * (distance < REACH)
         self.register_buffer("weight_at", 1 + settings.boundary_weight * bump, persistent=False)
         rims = [round(RIM_SHARE * plan.diameters.get(name, 0)) for name in plan.class_map.names]
         self.border = len(rims) + 1 if "border_class" in plan.options else None
-        rims += [WIDEST_RIM] * bool(self.border)
+        rims += [WIDEST_RIM] if self.border else []
         self.register_buffer("rims", torch.tensor([0, *rims]).clamp(1, WIDEST_RIM), persistent=False)
-        self.dice_weight = settings.dice
+        self.named = NamedLoss(settings.function, len(self.rims)) if settings.function else None
+        self.dice_weight = 0 if self.named else settings.dice
 
-    def forward(self, outputs: list[Tensor], planes: Tensor, epoch: Tensor) -> Tensor:
-        reviewed = planes[..., CLASS] != IGNORE
-        classes = planes[..., CLASS].long() * reviewed
+    def forward(self, outputs: list[Tensor], targets: Tensor, epoch: Tensor) -> Tensor:
+        reviewed = targets[..., CLASS] != IGNORE
+        classes = targets[..., CLASS].long() * reviewed
         if self.border:
-            classes = classes.masked_fill((planes[..., BORDER] > 0) & reviewed, self.border)
-        weights = self.weight_at[planes[..., self.plane].long()] * reviewed
+            classes = classes.masked_fill((targets[..., BORDER] > 0) & reviewed, self.border)
+        weights = self.weight_at[targets[..., self.channel].long()] * reviewed
         weights = weights / weights.sum().clamp(min=1)
         # Reductions over a few channels are far faster when each channel is contiguous.
         main, *auxiliary = (logits.float().contiguous() for logits in outputs)
 
-        def cross_entropy(logits: Tensor) -> Tensor:
+        def class_loss(logits: Tensor) -> Tensor:
+            if self.named:
+                return self.named(logits[:, :-1], classes, reviewed)
             chosen = logits[:, :-1].log_softmax(1).gather(1, classes[:, None])[:, 0]
             return -(chosen * weights).sum()
 
-        core = (classes > 0) & (planes[..., EDGE] > self.rims[classes])
-        total = cross_entropy(main) + sum(map(cross_entropy, auxiliary)) / epoch
+        core = (classes > 0) & (targets[..., EDGE] > self.rims[classes])
+        total = class_loss(main) + sum(map(class_loss, auxiliary)) / epoch
         total += functional.binary_cross_entropy_with_logits(
             main[:, -1], core.float(), weights, reduction="sum"
         )
@@ -78,14 +82,16 @@ CANDIDATES = (0.5, 0.4, 0.6, 0.3, 0.7)
 
 
 class DiceMonitor:
+    metric = "dice"
+
     def __init__(self, classes: int, fixed: Thresholds | None) -> None:
         self.classes = classes
         self.candidates = (fixed["foreground"],) if fixed else CANDIDATES
         self.confusion = np.zeros((len(self.candidates), classes + 1, classes + 1))
 
-    def update(self, scores: Tensor, planes: Tensor) -> None:
+    def update(self, scores: Tensor, targets: Tensor) -> None:
         foreground, likeliest = scores[:, :-1].sum(1), scores[:, :-1].max(1).indices + 1
-        truth = planes[..., CLASS].long()
+        truth = targets[..., CLASS].long()
         for confusion, threshold in zip(self.confusion, self.candidates, strict=True):
             predicted = likeliest * (foreground > threshold)
             counts = multiclass_confusion_matrix(
