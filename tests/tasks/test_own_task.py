@@ -62,7 +62,7 @@ def test_it_trains_is_scored_gets_its_report_and_predicts(study, cohort):
 
     forget()
     assert load_model(study / "run/models/fold_0").card.plan.options == {"miss_cost": 3}
-    predictions = api.predict(run=study / "run", images="data/P0?.png")
+    predictions = api.predict(run=study / "run", images="data/P0?.png", mpp=0.5)
     assert read_csv(predictions)["label"].tolist() == ["normal", "tumour"] * 4
     scored = api.evaluate(cohort=cohort, predictions=predictions, task="screening")
     assert json.loads((scored / "metrics.json").read_text())["flagged"]["value"] == 0.5
