@@ -111,6 +111,7 @@ def needs(*keys: str) -> Condition:
 
 
 def never(reason: str) -> Condition:
+    """A condition that never holds, for a setting that a command has but doesn't read."""
     return Condition(lambda _: False, reason)
 
 

@@ -1,4 +1,4 @@
-"""`lobule check`."""
+"""`lobule check`: every problem in a cohort at once, with a page of pictures."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -43,119 +43,30 @@ from lobule.tasks.labelling import find_classes, make_plan
 from lobule.tasks.plan import Plan
 from lobule.training.preparation import content_problems, labelled_for, survey, warn
 
-# The part of `lobule check` that opens each image.
-
 MOST_PICTURES = 400
 # One for each kind of label: outlines, points and labelled images.
 FALLBACK_TASKS = ("segmentation", "points", "classification")
-
-
-@dataclass
-class Inspection:
-    object_ids: dict[str, set[str]]
-    """For the readers' table: the keys of each slide's shapes."""
-    pictures: dict[str, SlidePicture] = field(default_factory=dict)
-    tile_bytes: int = 0
-
-
-def inspect_images(
-    inventory: Inventory, task: PixelTask, plan: Plan | None, settings: Settings, problems: list[Problem]
-) -> Inspection:
-    """Adds to `problems`."""
-    troubled = {problem.slide_id for problem in problems if problem.severity == "error"}
-    shown = _worth_showing(inventory, problems)
-    drawn = sorted(
-        {label for facts in inventory.facts.values() for labels in facts.labels.values() for label in labels}
-    )
-    found = Inspection({match_key(entry.slide_id): set() for entry in inventory.cohort.entries})
-    rows = [entry for entry, _ in inventory.rows()]
-    looks = [
-        partial(
-            _inspect,
-            inventory.of_rows([entry]),
-            task,
-            None if entry.slide_id in troubled else plan,
-            settings,
-            drawn if entry.slide_id in shown else None,
-        )
-        for entry in rows
-    ]
-    for entry, (one, own) in zip(rows, process_map(call, looks, "Looking at each image"), strict=True):
-        problems += own
-        found.object_ids |= one.object_ids
-        found.pictures |= one.pictures
-        found.tile_bytes += one.tile_bytes
-        if own and not one.pictures and len(found.pictures) < 2 * MOST_PICTURES:
-            # If it can't be drawn, that is among its problems already.
-            with suppress(UserError, OSError):
-                found.pictures[entry.slide_id] = draw_slide(inventory.case(entry), drawn)
-    return found
-
-
-def _inspect(
-    row: Inventory, task: PixelTask, plan: Plan | None, settings: Settings, drawn: list[str] | None
-) -> tuple[Inspection, list[Problem]]:
-    """It gets a picture if the cohort's `drawn` labels are given."""
-    (entry,), found = row.cohort.entries, Inspection({})
-    case = row.case(entry)
-    problems: list[Problem] = []
-    with noted(problems, "unreadable", entry):
-        if entry.annotations:
-            problems += shape_problems(row, case)
-        if entry.annotations and settings.readers:
-            found.object_ids[match_key(entry.slide_id)] = set(map(match_key, case.annotations.shapes["id"]))
-        if drawn is not None:
-            found.pictures[entry.slide_id] = draw_slide(case, drawn)
-    if plan and entry.has_labels(task.label_kind):
-        with noted(problems, "labels", entry):
-            labels, grid = task.labels(case, plan), tile_grid(row, entry, plan.scale)
-            problems += [at_row(row, entry, "not reviewed", note, "warning") for note in labels.notes]
-            found.tile_bytes = estimate_bytes(case, labels, grid, settings.tile_budget)
-    return found, problems
-
-
-@contextmanager
-def noted(problems: list[Problem], kind: str, entry: Entry | None = None) -> Iterator[None]:
-    """One check's refusal becomes a finding, and the other checks go on."""
-    try:
-        yield
-    except (UserError, OSError) as error:
-        if entry:
-            problems.append(Problem(kind, f"row {entry.row}: {error}", entry.slide_id))
-        else:
-            problems.append(Problem(kind, str(error)))
-
-
-def _worth_showing(inventory: Inventory, problems: list[Problem]) -> set[str]:
-    """Those with a problem, then every patient's first image, then their second, and so on."""
-    patients = inventory.cohort.patients.values()
-    turn = {entry.slide_id: number for entries in patients for number, entry in enumerate(entries)}
-    troubled = [problem.slide_id for problem in problems if problem.slide_id]
-    order = troubled + sorted(turn, key=turn.__getitem__)
-    return set(list(dict.fromkeys(order))[:MOST_PICTURES])
-
-
-# `lobule check`.
 
 FORMAT_VERSION = 1
 
 
 def run(settings: Settings) -> Path:
+    """Check the cohort, and return the folder of the findings. Errors are raised once those are written."""
     manifest = chosen_manifest(settings)
     inventory, problems = survey(manifest, settings)
     name = _suited_task(inventory, settings.model.task)
     settings, task = replace(settings, model=replace(settings.model, task=name)), load_task(name)
-    with noted(problems, "readers table"):
+    with _noted(problems, "readers table"):
         inventory, task = labelled_for(name, inventory, settings)
     class_map, plan = _check_labels(inventory, task, settings, problems)
-    images = inspect_images(inventory, task, plan, settings, problems)
+    images = _inspect_images(inventory, task, plan, settings, problems)
     if settings.patients:
-        with noted(problems, "patients table"):
+        with _noted(problems, "patients table"):
             problems += patient_table_problems(
                 Path(settings.patients), settings.patient_column, inventory.cohort
             )
     if settings.readers:
-        with noted(problems, "readers table"):
+        with _noted(problems, "readers table"):
             problems += reader_table_problems(Path(settings.readers), images.object_ids)
 
     problems.sort(key=lambda problem: problem.severity)
@@ -200,17 +111,104 @@ def _check_labels(
     """Goes as far towards a plan as the cohort allows, and leaves the study's split as it is."""
     kind = task.label_kind
     class_map, patients, plan = ClassMap.build([]), set(inventory.cohort.patients), None
-    with noted(problems, "classes"):
+    with _noted(problems, "classes"):
         class_map = find_classes(inventory, patients, settings.classes, kind, settings.model.task)
         problems += label_problems(inventory, class_map, kind)
     problems += content_problems(inventory, class_map, kind, settings)
     problems += prediction_problems(inventory, kind, settings.predicted_truth)
-    with noted(problems, "split"):
+    with _noted(problems, "split"):
         split = split_cohort(inventory, settings, study_root(), save=False)
         patients = set(split.development)
         problems += fold_problems(inventory, split, class_map, kind) if class_map.names else []
-    with noted(problems, "plan"):
+    with _noted(problems, "plan"):
         # At a wrong pixel size, the tiles could be thousands of times too many to estimate.
         if class_map.names and not any(problem.kind == PIXEL_SIZE for problem in problems):
             plan = make_plan(inventory, patients, class_map, task, settings)
     return class_map, plan
+
+
+@dataclass
+class _Inspection:
+    """What was learnt from opening the images."""
+
+    object_ids: dict[str, set[str]]
+    """For the readers' table: the keys of each slide's shapes."""
+    pictures: dict[str, SlidePicture] = field(default_factory=dict)
+    tile_bytes: int = 0
+
+
+def _inspect_images(
+    inventory: Inventory, task: PixelTask, plan: Plan | None, settings: Settings, problems: list[Problem]
+) -> _Inspection:
+    """Open each image to check its shapes, draw it and estimate its tiles. What is wrong is added to `problems`."""
+    troubled = {problem.slide_id for problem in problems if problem.severity == "error"}
+    shown = _worth_showing(inventory, problems)
+    drawn = sorted(
+        {label for facts in inventory.facts.values() for labels in facts.labels.values() for label in labels}
+    )
+    found = _Inspection({match_key(entry.slide_id): set() for entry in inventory.cohort.entries})
+    rows = [entry for entry, _ in inventory.rows()]
+    looks = [
+        partial(
+            _inspect,
+            inventory.of_rows([entry]),
+            task,
+            None if entry.slide_id in troubled else plan,
+            settings,
+            drawn if entry.slide_id in shown else None,
+        )
+        for entry in rows
+    ]
+    for entry, (one, own) in zip(rows, process_map(call, looks, "Looking at each image"), strict=True):
+        problems += own
+        found.object_ids |= one.object_ids
+        found.pictures |= one.pictures
+        found.tile_bytes += one.tile_bytes
+        if own and not one.pictures and len(found.pictures) < 2 * MOST_PICTURES:
+            # If it can't be drawn, that is among its problems already.
+            with suppress(UserError, OSError):
+                found.pictures[entry.slide_id] = draw_slide(inventory.case(entry), drawn)
+    return found
+
+
+def _inspect(
+    row: Inventory, task: PixelTask, plan: Plan | None, settings: Settings, drawn: list[str] | None
+) -> tuple[_Inspection, list[Problem]]:
+    """Inspect one row. It gets a picture if `drawn`, the cohort's labels, is given."""
+    (entry,), found = row.cohort.entries, _Inspection({})
+    case = row.case(entry)
+    problems: list[Problem] = []
+    with _noted(problems, "unreadable", entry):
+        if entry.annotations:
+            problems += shape_problems(row, case)
+        if entry.annotations and settings.readers:
+            found.object_ids[match_key(entry.slide_id)] = set(map(match_key, case.annotations.shapes["id"]))
+        if drawn is not None:
+            found.pictures[entry.slide_id] = draw_slide(case, drawn)
+    if plan and entry.has_labels(task.label_kind):
+        with _noted(problems, "labels", entry):
+            labels, grid = task.labels(case, plan), tile_grid(row, entry, plan.scale)
+            problems += [at_row(row, entry, "not reviewed", note, "warning") for note in labels.notes]
+            found.tile_bytes = estimate_bytes(case, labels, grid, settings.tile_budget)
+    return found, problems
+
+
+@contextmanager
+def _noted(problems: list[Problem], kind: str, entry: Entry | None = None) -> Iterator[None]:
+    """Record an error in `problems` instead of raising it, so that the other checks go on."""
+    try:
+        yield
+    except (UserError, OSError) as error:
+        if entry:
+            problems.append(Problem(kind, f"row {entry.row}: {error}", entry.slide_id))
+        else:
+            problems.append(Problem(kind, str(error)))
+
+
+def _worth_showing(inventory: Inventory, problems: list[Problem]) -> set[str]:
+    """Those with a problem, then every patient's first image, then their second, and so on."""
+    patients = inventory.cohort.patients.values()
+    turn = {entry.slide_id: number for entries in patients for number, entry in enumerate(entries)}
+    troubled = [problem.slide_id for problem in problems if problem.slide_id]
+    order = troubled + sorted(turn, key=turn.__getitem__)
+    return set(list(dict.fromkeys(order))[:MOST_PICTURES])

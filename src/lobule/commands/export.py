@@ -13,6 +13,7 @@ from lobule.study import study_root
 
 
 def run(settings: ExportSettings) -> Path:
+    """Write one of a run's models as ONNX, and return the file."""
     source = Path(settings.run)
     models = {model.folder.name: model.folder for model in open_run(source).models}
     wanted = [settings.fold, f"fold_{file_stem(settings.fold)}"] if settings.fold else [FINAL, *models]

@@ -34,11 +34,49 @@ from lobule.study import study_root
 from lobule.tables import write_table
 from lobule.tasks.base import ImageTask, ShapeTask
 
-# Bringing a folder of predictions up to date, for `predict` and `evaluate`.
-
 MANIFEST = "cohort.csv"
 MOST_FAILURES_SHOWN = 40
 SHARES_PER_WORKER, MOST_SLURM_JOBS = 4, 50
+
+MOST_STAGES = 10
+
+
+def run(settings: PredictSettings) -> Path:
+    """Predict a cohort or some images, and return the manifest of the predictions."""
+    runs = _chain(settings.run)
+    _refuse_idle_settings(runs, settings)
+    cohort, unusable = _cohort(settings)
+    name = folder_name(
+        file_stem(f"{cohort_name(cohort.path)}-{runs[-1].card.settings.name}"),
+        cohort.path,
+        *(each.path for each in runs),
+    )
+    out = Path(settings.out or study_root() / "predictions" / name)
+    read_options = ReadOptions(settings.mpp, runs[0].card.icc, settings.masks.value)
+    outputs = Outputs(True, settings.probabilities, settings.uncertainty)
+    job = PredictionJob(out, read_options, outputs, settings.within, settings.flips, settings.device)
+    if settings.uncertainty and settings.flips is None:
+        # A patient who is predicted by one fold would otherwise seem certain.
+        job = replace(job, flips=True)
+    if (out / "cohort.csv").resolve() == cohort.path.resolve():
+        raise UserError(f"out: the predictions' manifest would replace {cohort.path}. Choose another folder.")
+    inventory = image_inventory(cohort, read_options, study_root())
+    _refuse_idle_mpp(inventory)
+    refuse_errors(pixel_size_problems(inventory))
+    job = replace(job, trained_mpp=training_pixel_size(runs, settings.trained_mpp, inventory, cohort.entries))
+    manifest = predict_cohort(
+        runs,
+        inventory,
+        cohort.entries,
+        job,
+        settings.models,
+        settings.launcher,
+        unusable,
+        settings.same_patients,
+    )
+    synthetic = " (synthetic)" if inventory.synthetic else ""
+    say(f"Results  {manifest}{synthetic}; the GeoJSON files beside it open in QuPath")
+    return manifest
 
 
 def predict_cohort(
@@ -51,7 +89,15 @@ def predict_cohort(
     unusable: Sequence[str] = (),
     same_patients: bool | None = None,
 ) -> Path:
-    """Returns the manifest. If any slide failed, it raises once the others are done and listed there."""
+    """Bring the job's folder of predictions up to date for these rows, and return its manifest.
+
+    If any slide failed, it raises once the others are done and listed there.
+
+    Args:
+        runs: The stages of the chain.
+        choice: Which of a run's models predict a patient.
+        unusable: The reasons why other rows of the manifest could not be read, to be reported with the failures.
+    """
     patients = sorted({entry.patient_id for entry in entries})
     exposures = [_exposure(run, inventory, patients, choice, same_patients) for run in runs]
     if same_patients is False:
@@ -107,7 +153,7 @@ def _exposure(
 def _launched(
     job: PredictionJob, due: list[SlideJob], launcher: Launcher, advance: Callable[[float], None]
 ) -> dict[str, str]:
-    """Here, since one process fills a CPU; else in shares, one for each GPU or Slurm job."""
+    """Predict in this process if that fills the CPU, or else in shares for each GPU or Slurm job."""
     if launcher.name == LauncherName.local and not launcher.jobs and choose_device(job.device) == "cpu":
         return job.predict(due, advance)
     from lobule.jobs import run_calls, runs_here, settled
@@ -168,49 +214,6 @@ def _slide_jobs(
         facts = inventory.facts[entry.slide_id]
         fingerprint = digest(recipe, job.trained_mpp, contents, facts.inputs, entry.region, given, *code)
         yield SlideJob(entry, folders, fingerprint, pixels=facts.extent[2] * facts.extent[3])
-
-
-# `lobule predict`.
-
-MOST_STAGES = 10
-
-
-def run(settings: PredictSettings) -> Path:
-    runs = _chain(settings.run)
-    _refuse_idle_settings(runs, settings)
-    cohort, unusable = _cohort(settings)
-    name = folder_name(
-        file_stem(f"{cohort_name(cohort.path)}-{runs[-1].card.settings.name}"),
-        cohort.path,
-        *(each.path for each in runs),
-    )
-    out = Path(settings.out or study_root() / "predictions" / name)
-    read_options = ReadOptions(settings.mpp, runs[0].card.icc, settings.masks.value)
-    outputs = Outputs(True, settings.probabilities, settings.uncertainty)
-    job = PredictionJob(out, read_options, outputs, settings.within, settings.flips, settings.device)
-    if settings.uncertainty and settings.flips is None:
-        # A patient who is predicted by one fold would otherwise seem certain.
-        job = replace(job, flips=True)
-    if (out / "cohort.csv").resolve() == cohort.path.resolve():
-        raise UserError(f"out: the predictions' manifest would replace {cohort.path}. Choose another folder.")
-    inventory = image_inventory(cohort, read_options, study_root())
-    _refuse_idle_mpp(inventory)
-    refuse_errors(pixel_size_problems(inventory))
-    job = replace(job, trained_mpp=training_pixel_size(runs, settings.trained_mpp, inventory, cohort.entries))
-    manifest = predict_cohort(
-        runs,
-        inventory,
-        cohort.entries,
-        job,
-        settings.models,
-        settings.launcher,
-        unusable,
-        settings.same_patients,
-    )
-    say(
-        f"Results  {manifest}{' (synthetic)' if inventory.synthetic else ''}; the GeoJSON files beside it open in QuPath"
-    )
-    return manifest
 
 
 def _chain(given: object) -> list[SavedRun]:
@@ -277,7 +280,7 @@ def _refuse_idle_mpp(inventory: Inventory) -> None:
 
 
 def _cohort(settings: PredictSettings) -> tuple[Cohort, list[str]]:
-    """With the reasons why any rows can't be used."""
+    """The slides to predict, and the reasons why any rows of their manifest can't be used."""
     if settings.cohort and settings.images:
         raise UserError("Give `cohort` or `images`, not both.")
     if not settings.images:

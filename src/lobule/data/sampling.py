@@ -1,4 +1,4 @@
-"""Random, augmented patches from several patients' tiles."""
+"""Training patches: drawn from several patients' tiles, warped, and varied in stain, blur and noise."""
 
 import math
 from collections.abc import Sequence
@@ -14,17 +14,29 @@ from lobule.data.store import CHUNK, PatientTiles
 from lobule.errors import UserError, listed
 from lobule.settings import Augmentation
 
-# From stored tiles to an augmented patch: cropping, warping, and changes of stain, blur and noise.
-
-# Crops from tile files, through a bounded cache of decoded chunks.
-
-# Half a megabyte each.
+# A decoded chunk takes half a megabyte.
 CHUNKS_CACHED = 1024
+
+# The warp is smooth, so it is computed at every 16th pixel and interpolated.
+STEP = 16
+
+# Optical densities of haematoxylin and eosin (Ruifrok and Johnston 2001), and what neither explains.
+HAEMATOXYLIN, EOSIN = np.array([0.65, 0.70, 0.29]), np.array([0.07, 0.99, 0.11])
+STAINS = np.column_stack([HAEMATOXYLIN, EOSIN, np.cross(HAEMATOXYLIN, EOSIN)])
+UNMIX = np.linalg.inv(STAINS)
+# Densities across the range of stained tissue, from bare glass to dark nuclei.
+TISSUE = np.array(list(product((0, 0.2, 0.5, 1, 2), (0, 0.15, 0.4, 0.8), (-0.1, 0.1)))) @ STAINS.T
+TISSUE_FIT = np.linalg.pinv(np.column_stack([255 * np.exp(-TISSUE), np.ones(len(TISSUE))]))
+BLURRED_SHARE = NOISY_SHARE = 0.25
+NOISE_DEVIATION = 32
+
+UNCHANGED = Augmentation(flips=False, rotation=0, scale=0, distortion=0, stain=0, blur=0, noise=0)
+ROOM_STEPS = 16
 
 
 @lru_cache(CHUNKS_CACHED)
 def decoded(tiles: PatientTiles, index: int) -> tuple[np.ndarray, np.ndarray]:
-    """Pixels and targets, each widened to four channels so that one pixel is one machine word."""
+    """A chunk's pixels and targets, each widened to four channels so that one pixel is one machine word."""
     pixels, targets = tiles.decode(index)
     return cv2.cvtColor(pixels, cv2.COLOR_RGB2RGBA), np.pad(
         targets, ((0, 0), (0, 0), (0, 4 - targets.shape[2]))
@@ -40,9 +52,13 @@ def crop(
     bottom: int,
     mirrored: tuple[int, int, int, int] = (0, 0, 0, 0),
 ) -> tuple[np.ndarray, np.ndarray]:
-    """RGBA pixels and four targets, with `mirrored` more pixels above, below, before and after.
+    """A rectangle of a slide's tiles, as RGBA pixels and four channels of targets.
 
     What was not stored is white, and its class is `IGNORE`.
+
+    Args:
+        slide: The slide's number in the patient's file.
+        mirrored: How many pixels to add by reflection above, below, before and after.
     """
     above, below, before, after = mirrored
     height, width = bottom - top, right - left
@@ -65,12 +81,6 @@ def crop(
     return padded[0], padded[1]
 
 
-# Flips, rotation, scale and lens distortion, as one resampling of a crop.
-
-# The warp is smooth, so it is computed at every 16th pixel and interpolated.
-STEP = 16
-
-
 def warped_patch(
     tiles: PatientTiles,
     slide: int,
@@ -81,7 +91,10 @@ def warped_patch(
     random: np.random.Generator,
     zoom: float = 1.0,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """RGBA pixels and targets of a random view centred on (x, y). The image is mirrored at its edges."""
+    """RGBA pixels and targets of a random view centred on (x, y).
+
+    Flips, rotation, scale and lens distortion are one resampling. The image is mirrored at its edges.
+    """
     lattice = _lattice(side)
     bulge = random.uniform(-strength.distortion, strength.distortion)
     zoom *= (1 + strength.scale) ** random.uniform(-1, 1)
@@ -101,7 +114,7 @@ def warped_patch(
     # OpenCV puts whole coordinates at pixel centres.
     source -= complex(left - before + 0.5, top - above + 0.5)
     columns, rows = _dense(source.real, side), _dense(source.imag, side)
-    # Four targets move as one 32-bit word.
+    # Four channels of targets move as one 32-bit word.
     warped_targets = cv2.remap(targets.view(np.float32), columns, rows, cv2.INTER_NEAREST)
     return cv2.remap(pixels, columns, rows, cv2.INTER_LINEAR), warped_targets[..., None].view(np.uint8)
 
@@ -123,20 +136,8 @@ def _span(coordinates: np.ndarray, size: int) -> tuple[int, int, int, int]:
     return max(0, min(low, 2 * size - high)), min(size, max(high, -low)), max(0, -low), max(0, high - size)
 
 
-# Stain, blur and noise.
-
-# Optical densities of haematoxylin and eosin (Ruifrok and Johnston 2001), and what neither explains.
-HAEMATOXYLIN, EOSIN = np.array([0.65, 0.70, 0.29]), np.array([0.07, 0.99, 0.11])
-STAINS = np.column_stack([HAEMATOXYLIN, EOSIN, np.cross(HAEMATOXYLIN, EOSIN)])
-UNMIX = np.linalg.inv(STAINS)
-# Densities across the range of stained tissue, from bare glass to dark nuclei.
-TISSUE = np.array(list(product((0, 0.2, 0.5, 1, 2), (0, 0.15, 0.4, 0.8), (-0.1, 0.1)))) @ STAINS.T
-TISSUE_FIT = np.linalg.pinv(np.column_stack([255 * np.exp(-TISSUE), np.ones(len(TISSUE))]))
-BLURRED_SHARE = NOISY_SHARE = 0.25
-NOISE_DEVIATION = 32
-
-
 def vary_appearance(pixels: np.ndarray, strength: Augmentation, random: np.random.Generator) -> np.ndarray:
+    """An RGB patch with a random change of stain, and sometimes with blur or noise."""
     if strength.stain:
         pixels = restain(pixels, *random_staining(strength.stain, random))
     if strength.blur and random.random() < BLURRED_SHARE:
@@ -150,7 +151,10 @@ def vary_appearance(pixels: np.ndarray, strength: Augmentation, random: np.rando
 
 
 def random_staining(strength: float, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """More or less of each stain in a slightly different hue, as a matrix of densities; and another lamp."""
+    """A random change of staining, as arguments for `restain`.
+
+    The matrix of densities has more or less of each stain, in a slightly different hue. The offset is another lamp.
+    """
     amounts = (1 + strength) ** random.uniform(-1, 1, 3)
     hues = STAINS + random.uniform(-1, 1, (3, 3)) * strength / 4
     lamp = (random.uniform(-1, 1) + random.uniform(-0.3, 0.3, 3)) * strength / 4
@@ -172,17 +176,13 @@ def _noise(side: int) -> np.ndarray:
     return np.round(128 + field * NOISE_DEVIATION).clip(1, 255).astype(np.uint8)
 
 
-# Random patches from several patients' tiles.
-
-UNCHANGED = Augmentation(flips=False, rotation=0, scale=0, distortion=0, stain=0, blur=0, noise=0)
-ROOM_STEPS = 16
-
-
 class Placing(NamedTuple):
-    """For a task that labels a patch as a whole, by the pixel drawn for its centre.
+    """Where a patch lies, for a task that labels it as a whole by the pixel drawn for its centre.
 
-    The centre is up to `jitter` pixels off. A patch may show a square up to `largest` times its side, as far as
-    that pixel's second plane, in `ROOM_STEPS` to a side, says that there is room.
+    Attributes:
+        jitter: How many pixels the centre may be off.
+        largest: A patch may show a square up to this many times its side, as far as there is room. The room is
+            that pixel's second target, in `ROOM_STEPS` to a side.
     """
 
     jitter: int
@@ -206,7 +206,15 @@ def centre_weights(patients: Sequence[PatientTiles], balanced: bool) -> np.ndarr
 
 
 class PatchSampler:
-    """Each patch is a pure function of its generator, so workers and restarts can't repeat or shift it."""
+    """Draws augmented patches from patients' tiles.
+
+    Each patch is a pure function of its random generator, so workers and restarts can't repeat or shift it.
+
+    Args:
+        side: Of a patch, in pixels.
+        balanced: See `centre_weights`.
+        placing: Given for a task that labels a patch as a whole.
+    """
 
     def __init__(
         self,
@@ -220,9 +228,8 @@ class PatchSampler:
         self.chunks = [(tiles, index) for tiles in patients for index in range(len(tiles.places))]
         if not any(tiles.class_pixels.any() for tiles in patients):
             files = listed(tiles.path.stem for tiles in patients)
-            narrow = " Outlines must hold a whole patch: lower `scale` or `patch`." * bool(
-                placing and not placing.jitter
-            )
+            fits_inside = placing and not placing.jitter
+            narrow = " Outlines must hold a whole patch: lower `scale` or `patch`." if fits_inside else ""
             raise UserError(
                 f"No reviewed pixel belongs to patient {files}. Look at them with `lobule check`.{narrow}"
             )
@@ -231,12 +238,16 @@ class PatchSampler:
         self.cumulative = np.cumsum(weights)
 
     def draw(self, random: np.random.Generator) -> tuple[int, int]:
-        """A chunk, and a class in it."""
+        """Choose a chunk, and the class in it on which to centre a patch."""
         drawn = np.searchsorted(self.cumulative, random.random() * self.cumulative[-1], side="right")
         return divmod(int(drawn), self.classes)
 
     def cut(self, chunk: int, label: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """RGB pixels and four targets, both uint8 (side, side, channels); with a `placing`, one pixel's targets."""
+        """A patch centred on a random pixel of this class in this chunk.
+
+        Returns RGB pixels and four channels of targets, both uint8 (side, side, channels). With a `placing`, the
+        targets are those of that one pixel.
+        """
         (tiles, index), placing = self.chunks[chunk], self.placing
         stored = decoded(tiles, index)[1]
         candidates = np.flatnonzero(cv2.extractChannel(stored, 0) == label)
@@ -255,9 +266,11 @@ class PatchSampler:
         return pixels, stored[y : y + 1, x : x + 1] if placing else targets
 
     def patch(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """One random patch, as `cut` gives it."""
         return self.cut(*self.draw(random), random)
 
     def batch(self, size: int, seed: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The stacked pixels and targets of `size` patches, which depend on `seed` alone."""
         random = np.random.default_rng(seed)
         pixels, targets = zip(*(self.patch(random) for _ in range(size)), strict=True)
         return np.stack(pixels), np.stack(targets)

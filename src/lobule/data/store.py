@@ -33,7 +33,7 @@ SCHEMA = pa.schema(
 
 
 class Chunk(NamedTuple):
-    """`column` and `row` are its corner's pixel on the slide's grid."""
+    """A square of a slide at the model's scale. `column` and `row` are its corner's pixel on the slide's grid."""
 
     slide: int
     column: int
@@ -43,7 +43,7 @@ class Chunk(NamedTuple):
 
 
 def write_tiles(path: Path, header: dict[str, Any], chunks: Iterable[Chunk]) -> None:
-    """`header` holds the `fingerprint`, the number of `classes` and the `slides` with their grids."""
+    """Write one patient's file. `header` holds the `fingerprint`, the number of `classes` and the `slides`' grids."""
     schema = SCHEMA.with_metadata({"lobule": json.dumps({"version": FORMAT_VERSION, **header})})
     rows = (_row(chunk, header["classes"]) for chunk in chunks)
     with atomic_write(path) as aside, pa.ipc.new_file(str(aside), schema) as writer:
@@ -52,7 +52,7 @@ def write_tiles(path: Path, header: dict[str, Any], chunks: Iterable[Chunk]) -> 
 
 
 def stored_fingerprint(path: Path) -> str | None:
-    """None for a file that is missing or damaged, and so has to be built."""
+    """The fingerprint of a tile file's inputs; None if it is missing or damaged, and so has to be built."""
     try:
         return _header(pa.ipc.open_file(pa.memory_map(str(path))).schema)["fingerprint"]
     except (OSError, pa.ArrowInvalid):
@@ -60,7 +60,12 @@ def stored_fingerprint(path: Path) -> str | None:
 
 
 class PatientTiles:
-    """Goes on reading the file that it opened, even if another run replaces it."""
+    """One patient's tile file, opened. It goes on reading that file even if another run replaces it.
+
+    Attributes:
+        places: Each chunk's slide number, column and row.
+        class_pixels: (chunk, class): the number of reviewed pixels, with background first.
+    """
 
     def __init__(self, path: Path, fingerprint: str | None = None) -> None:
         self.path = path
@@ -84,6 +89,7 @@ class PatientTiles:
         return PatientTiles, (self.path, self.fingerprint)
 
     def empty_slides(self) -> list[str]:
+        """The ids of the slides of which no pixel counts as reviewed."""
         used = {
             place[0] for place, pixels in zip(self.places, self.class_pixels, strict=True) if pixels.any()
         }
@@ -109,6 +115,7 @@ def foreground_pixels(patients: Iterable[PatientTiles]) -> np.ndarray:
 
 
 def stored_bytes(chunk: Chunk) -> int:
+    """The disk space that a chunk takes once compressed."""
     return len(_pack(chunk.pixels)) + len(_pack(chunk.targets))
 
 

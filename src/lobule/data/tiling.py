@@ -32,23 +32,33 @@ from lobule.frame import Box, Window
 from lobule.jobs.running import process_map
 from lobule.slides import Slide
 
-# The resolution at which a model sees slides.
-
 # Scanners' nominal 0.25 and 0.5 um/px are off by about this much. Resampling for it would only blur.
 TOLERANCE = 0.02
+
+BLOCK = 4 * CHUNK
+
+# A column and a row on a grid, and the window that starts there.
+Place = tuple[int, int, Window]
 
 
 @dataclass(frozen=True)
 class Scale:
-    """Microns per pixel; or, for a model that works in pixels, image pixels per model pixel."""
+    """The resolution at which a model sees slides.
+
+    Attributes:
+        mpp: Microns per pixel, or None for a model that works in pixels.
+        pixels: For such a model, the image's pixels per pixel of the model.
+    """
 
     mpp: float | None
     pixels: float = 1.0
 
     def downsample(self, slide: Slide) -> float:
+        """The slide's level-0 pixels per pixel of the model."""
         return self.pixels if self.mpp is None else self.downsample_at(slide.require_mpp())
 
     def downsample_at(self, mpp: float | None) -> float:
+        """The same for an image of this pixel size. Within `TOLERANCE` of a power of two, it is that power."""
         if self.mpp is None or mpp is None:
             return self.pixels
         exact = self.mpp / mpp
@@ -56,6 +66,7 @@ class Scale:
         return nearest if abs(exact / nearest - 1) <= TOLERANCE else exact
 
     def pixels_in(self, microns: float) -> float:
+        """A length in the model's pixels."""
         if self.mpp is None:
             raise UserError(
                 "This task measures in microns. Give the images' pixel size as `mpp`, and leave `scale` in microns."
@@ -66,15 +77,8 @@ class Scale:
         return f"{self.mpp:g} µm/px" if self.mpp else f"1/{self.pixels:g} of the images' size (no pixel size)"
 
 
-# Choosing which parts of a slide to store, and cutting them into chunks.
-
-BLOCK = 4 * CHUNK
-
-Place = tuple[int, int, Window]
-
-
 class Labels(Protocol):
-    """What a task knows of one slide."""
+    """One slide's labels, as a task presents them for tiling."""
 
     notes: list[str]
     """What the user should know, such as classes that no region of interest covers."""
@@ -89,7 +93,9 @@ class Labels(Protocol):
         """uint8 (height, width, up to 4): the class, then whatever else the task's loss needs."""
 
 
-def choose_blocks(case: Case, labels: Labels, grid: Window, budget: float) -> list[tuple[Place, list[Place]]]:
+def _choose_blocks(
+    case: Case, labels: Labels, grid: Window, budget: float
+) -> list[tuple[Place, list[Place]]]:
     """Blocks with their reviewed chunks, up to `budget` megapixels. Each class takes a block in turn."""
     queues: dict[int, list[Place]] = defaultdict(list)
     wanted = [place for place in grid.blocks(BLOCK) if _is_wanted(case, labels, place[2])]
@@ -108,13 +114,14 @@ def choose_blocks(case: Case, labels: Labels, grid: Window, budget: float) -> li
 
 
 def cut_chunks(number: int, case: Case, labels: Labels, grid: Window, budget: float) -> Iterator[Chunk]:
-    for block, chunks in choose_blocks(case, labels, grid, budget):
+    """The chunks to store of the patient's slide with this `number`, up to `budget` megapixels."""
+    for block, chunks in _choose_blocks(case, labels, grid, budget):
         yield from _cut_block(number, case, labels, grid, block, chunks)
 
 
 def estimate_bytes(case: Case, labels: Labels, grid: Window, budget: float) -> int:
     """The disk that `cut_chunks` would fill, judged by how well one block compresses."""
-    blocks = [block for block in choose_blocks(case, labels, grid, budget) if block[1]]
+    blocks = [block for block in _choose_blocks(case, labels, grid, budget) if block[1]]
     if not blocks:
         return 0
     pixels = [sum(window.width * window.height for *_, window in chunks) for _, chunks in blocks]
@@ -137,12 +144,16 @@ def _is_wanted(case: Case, labels: Labels, window: Window) -> bool:
     return labels.touches(window) and (bool(labels.classes_in(window)) or case.has_tissue(window))
 
 
-# Keeping each patient's tile file in step with its inputs.
-
-
 @dataclass(frozen=True)
 class Tiling:
-    """`labelling` is a fingerprint of all that `labels` depends on besides the case."""
+    """How a cohort is cut into tiles.
+
+    Attributes:
+        budget: The most megapixels stored per slide.
+        classes: The number of foreground classes.
+        kind: The kind of label that a row needs to be tiled.
+        labelling: A fingerprint of all that `labels` depends on besides the case.
+    """
 
     scale: Scale
     budget: float
@@ -155,7 +166,7 @@ class Tiling:
 def update_tiles(
     inventory: Inventory, patients: Sequence[str], tiling: Tiling, folder: Path
 ) -> tuple[dict[str, PatientTiles], list[str]]:
-    """Each annotated patient's tiles, and the patients whose file had to be built."""
+    """Build the files that are missing or stale. Returns each annotated patient's tiles, and who was built."""
     recipe = digest(
         version("lobule"),
         FORMAT_VERSION,
@@ -185,6 +196,7 @@ def update_tiles(
 
 
 def tile_grid(inventory: Inventory, entry: Entry, scale: Scale) -> Window:
+    """The pixel grid of a row's image at the model's scale."""
     facts = inventory.facts[entry.slide_id]
     return Box(*facts.extent).window(scale.downsample_at(facts.mpp))
 

@@ -1,4 +1,4 @@
-"""All that a saved model says of itself. Reading it needs no torch."""
+"""A saved model's model.json: its settings, plan, thresholds and training patients. Reading it needs no torch."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -27,15 +27,21 @@ Seen = dict[str, list[str]]
 
 @dataclass
 class ModelCard:
+    """Everything about a model but its weights.
+
+    Attributes:
+        icc: Whether slides' colours are converted to sRGB for it.
+        seen: Fingerprints of the `patients` (cohort and id) and `images` (content) that shaped it, and the images'
+            `signatures`, by which near copies are recognised. Formats 1 and 2 have no signatures.
+        shares: Each class's share of what it was trained on.
+    """
+
     settings: ModelSettings
     plan: Plan
     icc: bool
     thresholds: Thresholds
     seen: Seen
-    """Fingerprints of the `patients` (cohort and id) and `images` (content) that shaped it, and the images'
-    `signatures`, which know their near copies. Formats 1 and 2 have no signatures."""
     shares: dict[str, float] = field(default_factory=dict)
-    """Each class's share of what it was trained on."""
 
     @property
     def task(self) -> PixelTask:
@@ -53,11 +59,12 @@ class ModelCard:
         return {"version": FORMAT_VERSION} | vars(self) | parts
 
     def write(self, folder: Path) -> None:
+        """Write model.json into a model's folder."""
         write_json(folder / CARD, self.to_json())
 
 
 def fingerprints(inventory: Inventory, cohort_id: str, patients: Iterable[str]) -> Seen:
-    """How a model knows these patients again: by their ids within the cohort, and by their images."""
+    """What a model records to recognise these patients later: their ids within the cohort, and their images."""
     names = list(patients)
     signatures = set()
     for patient in names:
@@ -85,6 +92,7 @@ def exact_fingerprints(inventory: Inventory, patient: str) -> Iterator[str]:
 
 
 def read_card(folder: Path) -> ModelCard:
+    """Read the model.json in a model's folder, in any format so far."""
     if not (folder / CARD).is_file():
         inside = sorted(card.parent for card in folder.glob(f"models/*/{CARD}"))
         raise UserError(
@@ -110,6 +118,7 @@ def _from_version_1(stored: dict[str, Any]) -> None:
 
 @contextmanager
 def refusing_damage(folder: Path) -> Iterator[None]:
+    """Turn any error in reading a model's files into a `UserError` that names its folder."""
     try:
         yield
     except UserError:

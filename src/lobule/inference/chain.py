@@ -32,8 +32,6 @@ from lobule.slides.pyramids import MapWriter
 from lobule.tasks.base import CandidateDecoder, ImageTask, ObjectTask, PatchTask, RegionTask, ShapeTask
 from lobule.tasks.plan import TISSUE
 
-# The maps that go beside a model's shapes.
-
 LABELS, UNCERTAINTY = "label_map", "uncertainty_map"
 SUFFIXES = {
     LABELS: "labels.ome.tif",
@@ -43,10 +41,17 @@ SUFFIXES = {
 # Scores lie between 0 and 1, so their deviation is at most this.
 LARGEST_DEVIATION = 0.5
 
+OBJECTS_AT_ONCE = 5000
+
 
 @dataclass
 class Maps:
-    """`paths` is keyed by the kinds of map that are wanted, which are also their columns in a manifest."""
+    """Writes the label, probability and uncertainty images that go beside one model's shapes.
+
+    Attributes:
+        paths: The files by kind of map, which is also their column in a manifest.
+        side: Of the blocks that are added, in pixels of `grid`.
+    """
 
     paths: dict[str, Path]
     grid: Window
@@ -61,6 +66,7 @@ class Maps:
         }
 
     def add(self, block: Block, labels: np.ndarray | None) -> None:
+        """Write a block to every map. `labels` are its class indices, if a label map is wanted."""
         scores, top = block.scores[block.inner], probabilities.LEVELS - 1
         for kind, writer in self._writers.items():
             if kind == LABELS:
@@ -73,6 +79,7 @@ class Maps:
             writer.add(block.column, block.row, samples.astype(np.uint8, copy=False))
 
     def finish(self, mpp: float | None) -> None:
+        """Complete the files. `mpp` is the slide's level-0 pixel size."""
         meanings = {
             LABELS: [f"{index} = {name}" for index, name in enumerate(("background", *self.classes))],
             probabilities.COLUMN: list(self.classes),
@@ -84,13 +91,8 @@ class Maps:
             probabilities.write_header(path, self.grid, self.classes)
 
 
-# A slide through a chain of models, as a stream of shapes.
-
-OBJECTS_AT_ONCE = 5000
-
-
 def reads_annotations(cards: Sequence[ModelCard]) -> bool:
-    """Whether a stage of this chain works on shapes that no stage before it finds."""
+    """Whether a stage of this chain works on shapes that no earlier stage finds, and so needs the annotations."""
     found = set()
     for card in cards:
         if isinstance(card.task, ObjectTask) and card.task.label_kind not in found:
@@ -102,23 +104,29 @@ def reads_annotations(cards: Sequence[ModelCard]) -> bool:
 
 @dataclass
 class Chain:
-    """Models that find shapes add to the stream. One that classifies points, or grades areas, works on those of
-    the first model before it that finds their kind, or else on the slide's own annotations.
+    """One slide's way through several models, its stages.
+
+    A stage that finds shapes adds to the stream of shapes. One that classifies points or grades areas works on the
+    shapes of the first earlier stage that finds their kind, or else on the slide's own annotations.
+
+    Attributes:
+        map_paths: The maps wanted of the stage at a position.
+        side: Of a block, if not the usual one.
+        columns: Filled with what the stages add to the slide's row of the manifest.
+        candidates: Set to the first detector's decoder, which has what it found below its threshold.
     """
 
     stages: Sequence[Predictor]
     region: InferenceRegion
     map_paths: Callable[[int], dict[str, Path]] = lambda _: {}
-    """The maps wanted of the stage at a position."""
     uncertainty: bool = False
     progress: Progress = lambda _: None
     side: int | None = None
     columns: dict[str, object] = field(default_factory=dict)
-    """What the stages have to say in the slide's row of the manifest."""
     candidates: CandidateDecoder | None = None
-    """The first detector's, which has what it found below its threshold."""
 
     def shapes(self) -> Iterator[pd.DataFrame]:
+        """The predicted shapes, in batches, as the slide is worked through."""
         streams: list[tuple[str, Iterator[pd.DataFrame]]] = []
         for position, stage in enumerate(self.stages):
             kind = stage.task.label_kind
@@ -142,7 +150,7 @@ class Chain:
             yield batch.assign(area_um2=(areas * mpp**2).round(2)) if mpp and areas.any() else batch
 
     def classify_image(self, entry: Entry) -> Entry:
-        """The row with the class that a stage gives the whole image. It follows `shapes`, which may find tissue."""
+        """The row with the class that a stage gives the whole image. Call it after `shapes`, which may find tissue."""
         for stage in self.stages:
             if isinstance(stage.task, ImageTask):
                 scores = image_scores(stage, self.region, self.uncertainty)

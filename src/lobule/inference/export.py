@@ -25,6 +25,8 @@ TOLERANCE = 2e-3
 
 
 class Scores(nn.Module):
+    """A model whose `forward` gives its deployed scores, for the exporter to trace."""
+
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.model = model
@@ -34,7 +36,10 @@ class Scores(nn.Module):
 
 
 def export_onnx(model: Model, path: Path) -> None:
-    """Written only if it gives PyTorch's scores on a batch of another shape than the one it was traced with."""
+    """Write a model as ONNX, or raise `UserError` if it doesn't translate.
+
+    The graph must give PyTorch's scores on a batch of another shape than the one that it was traced with.
+    """
     name, plan = model.card.settings.name, model.card.plan
     if not getattr(model.network, "exportable", True):
         raise UserError(f"{name} has steps that don't translate to ONNX. Use `lobule predict` or load_model.")

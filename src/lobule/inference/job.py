@@ -1,4 +1,4 @@
-"""Predicting a list of slides into a folder, each on its own, and none twice."""
+"""Predicting a list of slides into a folder. A slide that fails spares the rest, and a finished one is kept."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -30,12 +30,18 @@ from lobule.tasks.plan import Plan
 from lobule.threads import thread_map
 
 COMMAND = "predict"
-# Images up to this size go through the lanes side by side; a larger one's windows do.
+# Images up to this size are predicted several at a time. Of a larger one, the threads share the windows.
 SMALL_PIXELS = 2100**2
 
 
 class SlideJob(NamedTuple):
-    """One slide to predict: by which models' folders for each stage, and a fingerprint of all that decides it."""
+    """One slide to predict.
+
+    Attributes:
+        models: For each stage of the chain, the folders of the models that are averaged.
+        fingerprint: Of everything that decides the prediction.
+        pixels: The slide's level-0 area, for progress and scheduling.
+    """
 
     entry: Entry
     models: tuple[tuple[Path, ...], ...]
@@ -45,6 +51,15 @@ class SlideJob(NamedTuple):
 
 @dataclass
 class PredictionJob:
+    """Predicts slides into the folder `out`. It can be sent to other processes.
+
+    Attributes:
+        within: The label of the outlines to which prediction keeps.
+        flips: Whether to average flipped views; None leaves it to each model.
+        reviewed: For scoring: predict only what was reviewed for this plan's task.
+        trained_mpp: The pixel size of the images that any model working in pixels was trained on.
+    """
+
     out: Path
     read_options: ReadOptions
     outputs: Outputs
@@ -52,16 +67,14 @@ class PredictionJob:
     flips: bool | None
     device: Device
     reviewed: Plan | None = None
-    """For scoring: predict only what was reviewed for this plan's task."""
     trained_mpp: float | None = None
-    """The pixel size of the images that any model working in pixels was trained on."""
 
     def due(self, slides: Sequence[SlideJob]) -> list[SlideJob]:
-        """Those whose files are missing, or were made from other inputs."""
+        """The slides whose files are missing, or were made from other inputs."""
         return [slide for slide in slides if not self._output(slide).is_complete(slide.fingerprint)]
 
     def row(self, slide: SlideJob) -> Entry:
-        """A finished slide's row of the manifest. Its own columns are today's, whenever it was predicted."""
+        """A finished slide's row of the predictions' manifest, with the cohort's other columns as they are now."""
         stored = self._output(slide).record["row"]
         models = "; ".join(
             " + ".join(Path(relpath(f, self.out)).as_posix() for f in stage) for stage in slide.models
@@ -77,7 +90,7 @@ class PredictionJob:
         )
 
     def predict(self, slides: Sequence[SlideJob], progress: Progress = lambda _: None) -> dict[str, str]:
-        """Returns the reason for each slide that failed. `progress` is told of the pixels done."""
+        """Predict these slides, and return the reason for each that failed. `progress` is told of the pixels done."""
         loading = Lock()
 
         @cache
@@ -123,7 +136,7 @@ class PredictionJob:
             self._write(slide, stages, staged, advance)
         except UserError as error:
             return str(error)
-        # Whatever a strange file provokes in a library, the other slides are still wanted. Not so a full disk.
+        # A strange file may raise anything in a library, and the other slides should go on. A full disk stops all.
         except Exception as error:
             if isinstance(error, OSError) and not isinstance(error, FileNotFoundError | PermissionError):
                 raise

@@ -26,8 +26,6 @@ from lobule.networks import build_network, run_network
 from lobule.settings.training import USUAL_NORMALISATION
 from lobule.tasks.base import ImageTask, ObjectTask, PatchTask
 
-# The floating-point type in which a device runs networks. Training and prediction use the same one.
-
 
 def precision_of(device: str) -> torch.dtype:
     """float32 on a CPU. On a GPU, bfloat16 if the card has it, and float16 on older ones such as the T4 and V100."""
@@ -51,48 +49,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
 
 
-# One image through one model, for a notebook.
-
-
-def predict_image(
-    card: ModelCard, runtime: Runtime, image: Any, mpp: float | None, shapes: Any
-) -> pd.DataFrame:
-    if isinstance(card.task, ObjectTask) and shapes is None:
-        raise UserError(
-            f"{card.settings.name} classifies given {card.task.label_kind}. Pass them as `shapes`."
-        )
-    with TemporaryDirectory() as scratch:
-        if not isinstance(image, str | PathLike):
-            tifffile.imwrite(Path(scratch, "image.tif"), _rgb(image), photometric="rgb")
-            image, mpp = Path(scratch, "image.tif"), mpp or card.plan.scale.mpp
-        if isinstance(shapes, pd.DataFrame):
-            write_shapes(Path(scratch, "shapes.parquet"), shapes)
-            shapes = Path(scratch, "shapes.parquet")
-        entry = Entry("", Path(image).stem, Path(image), (Path(shapes),) if shapes else (), mpp=mpp)
-        chain = Chain(
-            [Predictor([(card, in_turn(runtime))])], InferenceRegion(Case(entry, ReadOptions(icc=card.icc)))
-        )
-        if isinstance(card.task, ImageTask):
-            entry = chain.classify_image(entry)
-            return pd.DataFrame(
-                [{"label": entry.label, **{key: float(value) for key, value in entry.extra.items()}}]
-            )
-        found = list(chain.shapes()) or [shape_table([], [], origin="predicted")]
-        return pd.concat(found, ignore_index=True)
-
-
-def _rgb(image: Any) -> np.ndarray:
-    pixels = np.asarray(image.convert("RGB") if hasattr(image, "convert") else image)
-    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (3, 4) or not pixels.size:
-        raise UserError(f"The image is {pixels.dtype} {pixels.shape}. Give uint8 RGB as (height, width, 3).")
-    return pixels[..., :3]
-
-
-# A trained network with all that is needed to use it. On disk: safetensors and JSON, never a pickle.
-
-
 class Model(nn.Module):
-    """Takes uint8 RGB (batch, height, width, 3), so that training and prediction share one normalisation."""
+    """A network with its card. It takes uint8 RGB (batch, height, width, 3).
+
+    It normalises the pixels itself, so that training and prediction can't differ in that.
+    """
 
     mean: Tensor
     std: Tensor
@@ -121,11 +82,13 @@ class Model(nn.Module):
         self.normalise_by(self._given_mean or default_mean, self._given_std or default_std)
 
     def normalise_by(self, mean: list[float], std: list[float]) -> None:
+        """Set the mean and deviation of pixels from 0 to 1, and record them in the card."""
         self.card.settings = replace(self.card.settings, mean=mean, std=std)
         for name, values in (("mean", mean), ("std", std)):
             self.register_buffer(name, 255 * torch.tensor(values).view(1, 3, 1, 1), persistent=False)
 
     def normalised(self, pixels: Tensor) -> Tensor:
+        """The network's input (batch, 3, height, width) for uint8 pixels."""
         image = (pixels.permute(0, 3, 1, 2).float() - self.mean) / self.std
         if self.card.settings.standardise:
             spread, centre = torch.std_mean(image, dim=(1, 2, 3), keepdim=True)
@@ -140,7 +103,7 @@ class Model(nn.Module):
         return run_network(self.network, self.normalised(pixels), *targets, side=side)
 
     def deployed(self, pixels: Tensor) -> Tensor:
-        """The task's scores (image, channel, ...), as they are deployed."""
+        """The task's scores (image, channel, ...) as they are predicted, weighted by the classes' shares."""
         plan = self.card.plan
         with autocast(pixels.device.type):
             logits = self(pixels)[0]
@@ -181,9 +144,10 @@ class Model(nn.Module):
         otherwise. A model that classifies points or grades lesions takes them as `shapes`: a file or a table.
         """
 
-        return predict_image(self.card, self.eval().batch_scores, image, mpp, shapes)
+        return _predict_image(self.card, self.eval().batch_scores, image, mpp, shapes)
 
     def save(self, folder: Path) -> None:
+        """Write model.json and weights.safetensors into a new folder."""
         with atomic_write(folder) as aside:
             self.card.write(aside)
             # Copies, since safetensors refuses a layer that a network holds under two names, as DynUNet does.
@@ -203,3 +167,38 @@ def load_model(path: str | Path) -> Model:
     with refusing_damage(folder):
         model.network.load_state_dict(load_file(folder / WEIGHTS))
     return model.eval()
+
+
+def _predict_image(
+    card: ModelCard, runtime: Runtime, image: Any, mpp: float | None, shapes: Any
+) -> pd.DataFrame:
+    """One image through one model, as `Model.predict` describes."""
+    if isinstance(card.task, ObjectTask) and shapes is None:
+        raise UserError(
+            f"{card.settings.name} classifies given {card.task.label_kind}. Pass them as `shapes`."
+        )
+    with TemporaryDirectory() as scratch:
+        if not isinstance(image, str | PathLike):
+            tifffile.imwrite(Path(scratch, "image.tif"), _rgb(image), photometric="rgb")
+            image, mpp = Path(scratch, "image.tif"), mpp or card.plan.scale.mpp
+        if isinstance(shapes, pd.DataFrame):
+            write_shapes(Path(scratch, "shapes.parquet"), shapes)
+            shapes = Path(scratch, "shapes.parquet")
+        entry = Entry("", Path(image).stem, Path(image), (Path(shapes),) if shapes else (), mpp=mpp)
+        chain = Chain(
+            [Predictor([(card, in_turn(runtime))])], InferenceRegion(Case(entry, ReadOptions(icc=card.icc)))
+        )
+        if isinstance(card.task, ImageTask):
+            entry = chain.classify_image(entry)
+            return pd.DataFrame(
+                [{"label": entry.label, **{key: float(value) for key, value in entry.extra.items()}}]
+            )
+        found = list(chain.shapes()) or [shape_table([], [], origin="predicted")]
+        return pd.concat(found, ignore_index=True)
+
+
+def _rgb(image: Any) -> np.ndarray:
+    pixels = np.asarray(image.convert("RGB") if hasattr(image, "convert") else image)
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (3, 4) or not pixels.size:
+        raise UserError(f"The image is {pixels.dtype} {pixels.shape}. Give uint8 RGB as (height, width, 3).")
+    return pixels[..., :3]

@@ -27,15 +27,92 @@ from lobule.palette import colour_of
 from lobule.tables import column_name
 from lobule.tasks.base import ImageTask, RegionTask, ShapeTask
 
-# A picture of a slide's predicted shapes: all of it, and beside that a detail if it is too large to show cells.
-
+# Of the overlay, in pixels.
 SIDE, GAP, LEGEND_HEIGHT, LETTER_SIZE = 1024, 8, 22, 14
+# OpenCV draws between pixels when coordinates are shifted by some bits.
 FRACTION_BITS = 3
 
+OWN_COLUMNS = re.compile(rf"({'|'.join(SUFFIXES)})(_\d+_.*)?|shapes|overlay|model|uncertainty|percentile")
 
-def write_overlay(
+
+@dataclass(frozen=True)
+class Outputs:
+    """What is written besides the GeoJSON. `in_full` stands for the Parquet table, the label maps and the overlay."""
+
+    in_full: bool = True
+    probabilities: bool = False
+    uncertainty: bool = False
+
+
+FOR_SCORING = Outputs(in_full=False, probabilities=True)
+
+
+def predicted_row(entry: Entry) -> Entry:
+    """The row without its annotations, and without what an earlier prediction left in it."""
+    extra = {key: value for key, value in entry.extra.items() if not OWN_COLUMNS.fullmatch(key)}
+    return replace(entry, annotations=(), extra=extra)
+
+
+def write_prediction(
+    stages: Sequence[Predictor],
+    region: InferenceRegion,
+    folder: Path,
+    outputs: Outputs,
+    regions: pd.DataFrame | None = None,
+    progress: Callable[[float], None] = lambda _: None,
+) -> Entry:
+    """Predict one slide into `folder`, and return its row with the predicted label and files.
+
+    Args:
+        regions: Outlines to write among the predicted shapes, which say where the models searched.
+    """
+    case, files = region.case, {}
+    stem = file_stem(case.entry.slide_id)
+    mapped = [
+        n for n, stage in enumerate(stages) if isinstance(stage.task, ShapeTask) and stage.task.spec.averages
+    ]
+
+    def map_paths(position: int) -> dict[str, Path]:
+        stage = stages[position]
+        wanted = {
+            LABELS: outputs.in_full and isinstance(stage.task, RegionTask),
+            probabilities.COLUMN: outputs.probabilities,
+            UNCERTAINTY: outputs.uncertainty,
+        }
+        name = f"{position + 1}_{column_name(file_stem(stage.name))}" if len(mapped) > 1 else ""
+        kinds = [kind for kind in wanted if wanted[kind] and position in mapped]
+        paths = {kind: folder / ".".join(filter(None, (stem, name, SUFFIXES[kind]))) for kind in kinds}
+        files.update({"_".join(filter(None, (kind, name))): path for kind, path in paths.items()})
+        return paths
+
+    chain = Chain(stages, region, map_paths, outputs.uncertainty, progress)
+    entry, shapes = predicted_row(case.entry), None
+    if not all(isinstance(stage.task, ImageTask) for stage in stages):
+        folder.mkdir(parents=True, exist_ok=True)
+        shapes = ShapeSpool(folder)
+        if regions is not None:
+            shapes.add(regions)
+        for batch in chain.shapes():
+            shapes.add(batch)
+        entry = replace(entry, annotations=(folder / f"{stem}.geojson",))
+        write_geojson(entry.annotations[0], shapes, case.slide)
+        if chain.candidates is not None:
+            chain.candidates.write_candidates(entry.annotations[0])
+        if outputs.in_full:
+            files["shapes"] = folder / f"{stem}.parquet"
+            write_shapes(files["shapes"], shapes, copy_of=entry.annotations[0])
+    entry = chain.classify_image(entry)
+    if outputs.in_full:
+        files["overlay"] = folder / f"{stem}.overlay.jpg"
+        classifies = any(isinstance(stage.task, ImageTask) for stage in stages)
+        _write_overlay(files["overlay"], case, shapes, stages, entry.label if classifies else None)
+    return replace(entry, extra={**entry.extra, **files})
+
+
+def _write_overlay(
     path: Path, case: Case, shapes: ShapeSpool | None, stages: Sequence[Predictor], label: str | None
 ) -> None:
+    """Draw the predicted shapes on the whole slide, and beside it on a detail if cells would be too small to see."""
     counts = shapes.counts if shapes else {}
     known = [name for stage in stages for name in stage.plan.class_map.names if name in counts]
     colours = {name: colour_of(n) for n, name in enumerate(dict.fromkeys([*known, *counts]))}
@@ -104,78 +181,3 @@ def _draw(
             cv2.polylines(
                 picture, lines, False, colour, 1 if len(rings) > 200 else 2, cv2.LINE_AA, FRACTION_BITS
             )
-
-
-# A slide's prediction on disk, as one more row of a manifest.
-
-OWN_COLUMNS = re.compile(rf"({'|'.join(SUFFIXES)})(_\d+_.*)?|shapes|overlay|model|uncertainty|percentile")
-
-
-@dataclass(frozen=True)
-class Outputs:
-    """What is written besides the GeoJSON. `in_full` is the Parquet table, the label maps and the overlay."""
-
-    in_full: bool = True
-    probabilities: bool = False
-    uncertainty: bool = False
-
-
-FOR_SCORING = Outputs(in_full=False, probabilities=True)
-
-
-def predicted_row(entry: Entry) -> Entry:
-    """The row without its annotations, and without what an earlier prediction left in it."""
-    extra = {key: value for key, value in entry.extra.items() if not OWN_COLUMNS.fullmatch(key)}
-    return replace(entry, annotations=(), extra=extra)
-
-
-def write_prediction(
-    stages: Sequence[Predictor],
-    region: InferenceRegion,
-    folder: Path,
-    outputs: Outputs,
-    regions: pd.DataFrame | None = None,
-    progress: Callable[[float], None] = lambda _: None,
-) -> Entry:
-    """The case's row with the predicted label and annotations. Files go in `folder`, `regions` among the shapes."""
-    case, files = region.case, {}
-    stem = file_stem(case.entry.slide_id)
-    mapped = [
-        n for n, stage in enumerate(stages) if isinstance(stage.task, ShapeTask) and stage.task.spec.averages
-    ]
-
-    def map_paths(position: int) -> dict[str, Path]:
-        stage = stages[position]
-        wanted = {
-            LABELS: outputs.in_full and isinstance(stage.task, RegionTask),
-            probabilities.COLUMN: outputs.probabilities,
-            UNCERTAINTY: outputs.uncertainty,
-        }
-        name = f"{position + 1}_{column_name(file_stem(stage.name))}" if len(mapped) > 1 else ""
-        kinds = [kind for kind in wanted if wanted[kind] and position in mapped]
-        paths = {kind: folder / ".".join(filter(None, (stem, name, SUFFIXES[kind]))) for kind in kinds}
-        files.update({"_".join(filter(None, (kind, name))): path for kind, path in paths.items()})
-        return paths
-
-    chain = Chain(stages, region, map_paths, outputs.uncertainty, progress)
-    entry, shapes = predicted_row(case.entry), None
-    if not all(isinstance(stage.task, ImageTask) for stage in stages):
-        folder.mkdir(parents=True, exist_ok=True)
-        shapes = ShapeSpool(folder)
-        if regions is not None:
-            shapes.add(regions)
-        for batch in chain.shapes():
-            shapes.add(batch)
-        entry = replace(entry, annotations=(folder / f"{stem}.geojson",))
-        write_geojson(entry.annotations[0], shapes, case.slide)
-        if chain.candidates is not None:
-            chain.candidates.write_candidates(entry.annotations[0])
-        if outputs.in_full:
-            files["shapes"] = folder / f"{stem}.parquet"
-            write_shapes(files["shapes"], shapes, copy_of=entry.annotations[0])
-    entry = chain.classify_image(entry)
-    if outputs.in_full:
-        files["overlay"] = folder / f"{stem}.overlay.jpg"
-        classifies = any(isinstance(stage.task, ImageTask) for stage in stages)
-        write_overlay(files["overlay"], case, shapes, stages, entry.label if classifies else None)
-    return replace(entry, extra={**entry.extra, **files})

@@ -16,8 +16,6 @@ from lobule.settings import Device
 from lobule.tasks.base import PatchTask
 from lobule.threads import MOST_THREADS, usable_cores
 
-# What runs a saved network: ONNX Runtime on a CPU, PyTorch on a GPU or for a model with no ONNX graph.
-
 INPUT = "pixels"
 
 Runtime = Callable[[np.ndarray], np.ndarray]
@@ -26,8 +24,11 @@ Runtime = Callable[[np.ndarray], np.ndarray]
 # PyTorch spreads one call over all cores, or fills the GPU.
 _TORCH_TURN = threading.Lock()
 
+VIEWS = ((1, 1), (-1, 1), (1, -1), (-1, -1))
+
 
 def choose_device(asked: Device) -> str:
+    """The device that the `device` setting stands for on this machine: "cpu" or "cuda"."""
     # Asking PyTorch means importing it, which prediction on a CPU otherwise never does.
     if asked == Device.cpu or (
         asked == Device.auto and not which("nvidia-smi") and not Path("/dev/kfd").exists()
@@ -43,6 +44,8 @@ def choose_device(asked: Device) -> str:
 
 
 def in_turn(runtime: Runtime) -> Runtime:
+    """Make a PyTorch runtime safe for threads, by letting one call run at a time."""
+
     def run(pixels: np.ndarray) -> np.ndarray:
         with _TORCH_TURN:
             return runtime(pixels)
@@ -51,9 +54,10 @@ def in_turn(runtime: Runtime) -> Runtime:
 
 
 def onnx_runtime(path: Path) -> Runtime:
+    """Open an ONNX file for prediction on the CPU."""
     onnxruntime = _onnxruntime()
     options = onnxruntime.SessionOptions()
-    # Each lane's own thread computes too.
+    # The threads that call it compute too.
     options.intra_op_num_threads = max(1, usable_cores() - MOST_THREADS + 1)
     options.enable_mem_pattern = False
     options.log_severity_level = 4
@@ -65,7 +69,7 @@ def onnx_runtime(path: Path) -> Runtime:
 
 @cache
 def _onnxruntime() -> Any:
-    """With one pool of memory for all models, or each fold of each stage in a chain would keep its own."""
+    """The library, set to share one pool of memory. Otherwise each fold of each stage would keep its own."""
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
@@ -76,12 +80,14 @@ def _onnxruntime() -> Any:
     return onnxruntime
 
 
-# One or more folds of a run, and their flipped views, as a single model.
-
-VIEWS = ((1, 1), (-1, 1), (1, -1), (-1, -1))
-
-
 class Predictor:
+    """One or more folds of a run, and their flipped views, averaged as a single model.
+
+    Args:
+        members: Each fold's card, and what runs its network.
+        flips: Whether to average four flipped views; None leaves it to the model's settings.
+    """
+
     def __init__(self, members: Sequence[tuple[ModelCard, Runtime]], flips: bool | None = None) -> None:
         card = members[0][0]
         self.name, self.plan, self.task, self.icc = card.settings.name, card.plan, card.task, card.icc
@@ -92,6 +98,7 @@ class Predictor:
 
     @property
     def ensemble_size(self) -> int:
+        """How many predictions are averaged."""
         return len(self.runtimes) * len(self.views)
 
     def scores(self, pixels: np.ndarray, uncertainty: bool = False) -> np.ndarray:
@@ -120,7 +127,7 @@ class Predictor:
 
 
 def _finite_scores(name: str, runtime: Runtime, pixels: np.ndarray) -> np.ndarray:
-    """NaN passes no threshold, so it would otherwise be taken for background."""
+    """Refuse scores of NaN, which pass no threshold and so would be taken for background."""
     scores = runtime(pixels)
     if not np.isfinite(scores.sum()):
         raise UserError(

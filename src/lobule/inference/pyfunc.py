@@ -15,6 +15,8 @@ from lobule.inference.card import CARD, WEIGHTS
 
 
 class Served:
+    """A saved model behind MLflow's `predict`."""
+
     def __init__(self, path: str) -> None:
         from lobule.inference.model import load_model
 

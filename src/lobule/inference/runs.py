@@ -1,4 +1,4 @@
-"""A run's models, whom they have seen, and which of them may predict a patient."""
+"""A run's saved models, the patients that each was trained on, and which of them may predict a patient."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -28,16 +28,22 @@ from lobule.settings import FoldChoice
 from lobule.study import study_around, study_root
 from lobule.tables import read_table
 
-# Which of a cohort's patients a model was trained on, going by their images and by their ids.
+FINAL = "final"
+# Scanners at one magnification differ by up to this factor.
+SAME_PIXEL_SIZE = 1.15
 
 
 @dataclass(frozen=True)
 class History:
-    """What shaped one model."""
+    """The patients that one model was trained on.
+
+    Attributes:
+        seen: The fingerprints in its card, which holds no id in clear text.
+        listed: The ids that its run's splits.csv puts on its training side.
+    """
 
     seen: Seen
     listed: Collection[str] = ()
-    """The ids that its run's splits.csv puts on its training side. The model itself has no id in clear."""
 
 
 @dataclass
@@ -58,7 +64,12 @@ def find_exposure(
     patients: Iterable[str],
     same_patients: bool | None,
 ) -> dict[str, Exposure]:
-    """`run_ids` are all the run's patients, on any side. `same_patients` is the user's word on ids that match."""
+    """For each of a cohort's `patients`, which of the models were trained on them, going by images and by ids.
+
+    Args:
+        run_ids: All the run's patients, on any side of its split.
+        same_patients: Whether matching ids are the same people, if the user has said.
+    """
     exposure = {patient: Exposure() for patient in patients}
     roots = dict.fromkeys(filter(None, (study_root(), study_around(run.absolute()))))
     ledgers = [ledger for root in roots for ledger in read_ledgers(root)]
@@ -86,7 +97,7 @@ def find_exposure(
 
 
 def ask_if_same(run: Path | str, patients: Iterable[str], consequence: str) -> UserError:
-    """The refusal for ids that can't be settled. `consequence` says what follows if they are the same people."""
+    """The error for matching ids that may be other people. `consequence` says what to do if they are the same."""
     return UserError(
         f"{run} was trained on patients with ids like {listed(sorted(patients))}, but on other images, so Lobule can't "
         f"tell whether they are the same people. If they are not, say same_patients=false. If they are, {consequence}."
@@ -151,15 +162,10 @@ def _ids_meant(entries: Sequence[Entry], ids: SimilarIds, has_manifest: bool) ->
     )
 
 
-# A run's models, and which of them may predict a patient.
-
-FINAL = "final"
-# Scanners at one magnification differ by up to this factor.
-SAME_PIXEL_SIZE = 1.15
-
-
 @dataclass(frozen=True)
 class SavedModel:
+    """One model's folder and card. `content` is a digest of its files."""
+
     folder: Path
     card: ModelCard
     content: str
@@ -167,6 +173,8 @@ class SavedModel:
 
 @dataclass(frozen=True)
 class SavedRun:
+    """The models of a run, or a single model."""
+
     path: Path
     models: list[SavedModel]
     held_out_by: dict[str, set[str]]
@@ -193,8 +201,12 @@ class SavedRun:
     def models_for(
         self, patient: str, exposure: Exposure, choice: FoldChoice, fold_key: int
     ) -> list[SavedModel]:
-        """`fold_key` picks among equals, evenly over patients."""
-        # An id alone may be a stranger's. Taking it as the same patient costs no more than the ensemble.
+        """The models whose predictions are averaged for a patient, under the `models` setting.
+
+        Args:
+            fold_key: A number from the patient's id. Where one fold is taken, it spreads patients evenly over them.
+        """
+        # An id alone may be a stranger's. Treating them as the same patient only costs the gain of an ensemble.
         unseen = self.unexposed(exposure.certain | exposure.possible)
         named = [m for m in unseen if m.folder.name in self.held_out_by.get(match_key(patient), ())]
         usable = self.models if choice == FoldChoice.any else named or unseen
@@ -241,7 +253,7 @@ def training_pixel_size(
 
 
 def open_run(path: Path) -> SavedRun:
-    """A run's folder, or the folder of one model."""
+    """Read the cards of a run's models. `path` is a run's folder, or the folder of one model."""
     folders = (
         [path]
         if (path / CARD).is_file()

@@ -17,14 +17,23 @@ from lobule.inference.predictor import Predictor
 from lobule.settings import PATCH_MULTIPLE
 from lobule.threads import thread_map
 
-# Which parts of a slide are predicted.
+# Patches whose centres share a square of this side are cut from one read.
+READ_SIDE = 1024
+PIXELS_AT_ONCE = 2**17
+
+BLOCK, TILES_PER_BLOCK = 768, 64
+
+Progress = Callable[[float], None]
 
 
 @dataclass(frozen=True)
 class InferenceRegion:
-    """Inside `regions` if there are any; else on the tissue of a whole slide, and all over a plain image.
+    """The part of an image that is predicted: by default a whole slide's tissue, or all of a plain image.
 
-    `wanted` narrows that to save time, as cross-validation does to what was reviewed.
+    Attributes:
+        regions: Outlines to predict within instead.
+        skips_glass: False for a model that finds the tissue itself.
+        wanted: Narrows the region further to save time, as cross-validation does to what was reviewed.
     """
 
     case: Case
@@ -69,15 +78,8 @@ class InferenceRegion:
         return not self.skips_glass or self.case.has_tissue(window)
 
 
-# A patch classifier's scores at given places.
-
-# Patches whose centres share a square of this side are cut from one read.
-READ_SIDE = 1024
-PIXELS_AT_ONCE = 2**17
-
-
 def patch_scores(predictor: Predictor, case: Case, centres: np.ndarray, uncertainty: bool) -> np.ndarray:
-    """(patch, channel) for level-0 centres (patch, 2). The image is mirrored at its edges, as in training."""
+    """A classifier's scores (patch, channel) at level-0 centres (patch, 2). Edges are mirrored, as in training."""
     side = predictor.plan.patch
     grid = case.extent.window(predictor.plan.scale.downsample(case.slide))
     middles = ((centres - grid[:2]) / grid.downsample).clip(0, [grid.width, grid.height])
@@ -102,7 +104,7 @@ def patch_scores(predictor: Predictor, case: Case, centres: np.ndarray, uncertai
 
 
 def image_scores(predictor: Predictor, region: InferenceRegion, uncertainty: bool) -> np.ndarray:
-    """The mean over the patches with tissue that cover an image, by their areas."""
+    """A classifier's scores for a whole image: the mean over its patches with tissue, weighted by their areas."""
     case, plan = region.case, predictor.plan
     grid = case.extent.window(plan.scale.downsample(case.slide))
     blocks = [block for *_, block in grid.blocks(plan.patch) if region.touches(block)]
@@ -113,15 +115,11 @@ def image_scores(predictor: Predictor, region: InferenceRegion, uncertainty: boo
     return np.average(scores, axis=0, weights=[block.width * block.height for block in blocks])
 
 
-# A network's scores over a slide, one window at a time.
-
-BLOCK, TILES_PER_BLOCK = 768, 64
-
-Progress = Callable[[float], None]
-
-
 class Block(NamedTuple):
-    """`scores[inner]` (height, width, channel) has its corner at (column, row); the rest is its surroundings."""
+    """Scores over part of a slide.
+
+    `scores[inner]` (height, width, channel) has its corner at (column, row); the rest is its surroundings.
+    """
 
     column: int
     row: int
@@ -137,10 +135,10 @@ def pixel_blocks(
     uncertainty: bool,
     progress: Progress,
 ) -> Iterator[Block]:
-    """Each block is predicted with a margin of half a training patch, and only as far as its tissue reaches.
+    """A dense network's scores over `grid`, in blocks of `side` pixels.
 
-    Blocks and margins are multiples of the network's stride, so its pooling meets the same pixels wherever the
-    seams fall.
+    Each block is predicted with a margin of half a training patch, and only as far as its tissue reaches. Blocks and
+    margins are multiples of the network's stride, so its pooling meets the same pixels wherever the seams fall.
     """
     step = PATCH_MULTIPLE
     margin = step * max(2, predictor.plan.patch // 2 // step)
@@ -178,7 +176,7 @@ def tile_blocks(
     uncertainty: bool,
     progress: Progress,
 ) -> Iterator[Block]:
-    """For a patch classifier: each pixel of `tiles` is one patch."""
+    """A patch classifier's scores over a slide, in blocks of `side` tiles. Each pixel of `tiles` is one patch."""
     case = region.case
     if region.regions is None and not region.wanted and not case.tissue.mask.any():
         raise UserError(f"No tissue was found on {case.entry.image}. If it is blank, leave it out.")
@@ -217,6 +215,7 @@ def _needed(
 
 
 def window_scores(predictor: Predictor, pixels: np.ndarray, uncertainty: bool) -> np.ndarray:
+    """A dense network's scores (channel, height, width) for one RGB image of any size."""
     height, width = pixels.shape[:2]
     below, after = (max(-side % PATCH_MULTIPLE, 2 * PATCH_MULTIPLE - side) for side in (height, width))
     padded = cv2.copyMakeBorder(pixels, 0, below, 0, after, cv2.BORDER_REFLECT)

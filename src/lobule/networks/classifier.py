@@ -8,6 +8,8 @@ from lobule.networks.timm_encoder import WithEncoder
 
 
 class Classifier(WithEncoder):
+    """Classifies a patch by a linear layer on a pretrained encoder's pooled features."""
+
     def __init__(
         self,
         outputs: int,
@@ -20,9 +22,11 @@ class Classifier(WithEncoder):
         self.head = nn.Linear(getattr(self.encoder, "head_hidden_size", self.encoder.num_features), outputs)
 
     def encode(self, image: Tensor) -> list[Tensor]:
+        """The encoder's features, which training keeps if it is frozen."""
         return [self.encoder(self.fitted(image))]
 
     def decode(self, levels: list[Tensor], size: Any) -> Tensor:
+        """The logits for such features."""
         return self.head(levels[0])
 
     def forward(self, image: Tensor) -> Tensor:

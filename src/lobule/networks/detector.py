@@ -22,10 +22,15 @@ Record = dict[str, Tensor]
 
 
 class Detector(WithEncoder):
-    """Training passes `targets`, each image's `boxes`, `labels` and `unreviewed` mask, and gets the losses.
+    """The base of the box detectors.
 
+    Training passes `targets`, each image's `boxes`, `labels` and `unreviewed` mask, and gets the losses.
     Prediction gives a map that is zero except at each detection's centre pixel. There it has the score, in its
     class's channel, and then the box's left, top, right and bottom, measured from that pixel's corner.
+
+    Args:
+        anchors: For each of the three levels, finest first, the anchors' sides in pixels.
+        overlap: Of two boxes with a higher IoU, the weaker is dropped.
     """
 
     exportable = False
@@ -50,6 +55,7 @@ class Detector(WithEncoder):
         self.anchors = AnchorGenerator(tuple(map(tuple, anchors)), (SHAPES,) * LEVELS)
 
     def losses(self, images: ImageList, levels: list[Tensor], targets: list[Record]) -> list[Tensor]:
+        """The terms of the training loss, from the encoder's `levels`."""
         raise NotImplementedError
 
     def detect(self, images: ImageList, levels: list[Tensor], most: int) -> list[Record]:

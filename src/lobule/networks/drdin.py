@@ -6,7 +6,10 @@ from torch.nn import functional
 
 
 class SummedInception(nn.Module):
-    """`norm` puts batch norm after every convolution, and `norm_between` only between the paired ones."""
+    """Three parallel branches of convolutions, summed.
+
+    `norm` puts batch norm after every convolution, and `norm_between` only between the paired ones.
+    """
 
     def __init__(self, inputs: int, width: int, norm: bool, norm_between: bool = False) -> None:
         super().__init__()
@@ -29,7 +32,10 @@ class SummedInception(nn.Module):
 
 
 class DRDIN(nn.Module):
-    """`width=16, norm=False` has the authors' layers. Batch norm makes it train much sooner."""
+    """A U-Net of inception blocks with extra links between levels.
+
+    `width=16, norm=False` has the authors' layers. Batch norm makes it train much sooner.
+    """
 
     def __init__(self, outputs: int, width: int = 16, norm: bool = True) -> None:
         super().__init__()

@@ -64,6 +64,7 @@ class EncoderUNet(WithEncoder):
             self.output = nn.Sequential(nn.Conv2d(width, outputs * 64, 3, padding=1), nn.PixelShuffle(8))
 
     def encode(self, image: Tensor) -> list[Tensor]:
+        """The encoder's levels, which training keeps if it is frozen."""
         if not self.token_side:
             return self.encoder(image)
         # One token for every 16 pixels, whatever the transformer's own patch is, so that windows share a lattice.
@@ -71,6 +72,7 @@ class EncoderUNet(WithEncoder):
         return self.encoder(functional.interpolate(image, size, mode="bilinear"))
 
     def decode(self, levels: list[Tensor], size: Any, fine: Iterable[Tensor] = ()) -> Tensor:
+        """Logits of this `size`, from the encoder's levels and any `fine` ones that `detail` adds."""
         merged = None
         coarse = [level.permute(0, 3, 1, 2) if self.channels_last else level for level in levels]
         stages = list(zip([*coarse, *fine], self.lateral, self.refine, strict=True))

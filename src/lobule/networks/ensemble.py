@@ -12,7 +12,7 @@ from lobule.networks.timm_sources import Normalisation
 
 
 class Ensemble(nn.Module):
-    """`members` describes, by name, networks that have a pretrained encoder. Prediction averages their logits."""
+    """Averages the logits of networks that have a pretrained encoder. `members` describes each, by a name."""
 
     def __init__(self, outputs: int, members: dict[str, dict[str, Any]]) -> None:
         super().__init__()

@@ -38,7 +38,7 @@ class Proposer(RegionProposalNetwork):
 
 
 class FasterRCNN(Detector):
-    """The pyramid has `width` channels. Training judges `samples` proposals in each patch."""
+    """A two-stage detector. Its pyramid has `width` channels, and it learns from `samples` proposals in each patch."""
 
     def __init__(
         self,

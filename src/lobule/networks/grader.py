@@ -8,7 +8,7 @@ from lobule.networks.tile_classifier import TileClassifier
 
 
 class Grader(TileClassifier):
-    """The authors' two heads are one layer here: the grades' outputs, then those of the readers' agreement."""
+    """Grades a crop. The authors' two heads are one layer here: the grades' outputs, then the readers' agreement."""
 
     def __init__(
         self,

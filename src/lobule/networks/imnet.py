@@ -20,14 +20,17 @@ class Layers:
     published: bool
 
     def activation(self) -> nn.Module:
+        """The nonlinearity after each convolution."""
         return nn.Tanh() if self.published else nn.ReLU(inplace=True)
 
     def conv(self, inputs: int, outputs: int, kernel: int = 3, norm: bool = False) -> nn.Module:
+        """A padded convolution and its activation. The published style has batch norm only with `norm`."""
         norm = norm or not self.published
         conv = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=not norm)
         return nn.Sequential(conv, nn.BatchNorm2d(outputs) if norm else nn.Identity(), self.activation())
 
     def pair(self, inputs: int, outputs: int, norm: bool = False) -> nn.Module:
+        """Two such convolutions in a row."""
         return nn.Sequential(self.conv(inputs, outputs, norm=norm), self.conv(outputs, outputs))
 
     def regain(self, channels: int) -> nn.Module:
@@ -75,6 +78,8 @@ class EncoderStage(nn.Module):
 
 
 class DecoderStage(nn.Module):
+    """Doubles the features' size, and merges them with the encoder's at that size."""
+
     def __init__(self, layers: Layers, width: int) -> None:
         super().__init__()
         doubling = nn.ConvTranspose2d(2 * width, width, 2, stride=2)
@@ -87,9 +92,10 @@ class DecoderStage(nn.Module):
 
 
 class IMNet(nn.Module):
-    """`width=64, published=True` has the authors' layers. Training also returns three auxiliary outputs.
+    """A segmentation network that takes in the image again at every level. Training adds three auxiliary outputs.
 
-    Without `inception` it is Micro-Net (Raza et al. 2019), the paper's baseline.
+    `width=64, published=True` has the authors' layers. Without `inception` it is Micro-Net (Raza et al. 2019), the
+    paper's baseline.
     """
 
     def __init__(self, outputs: int, width: int = 8, published: bool = False, inception: bool = True) -> None:

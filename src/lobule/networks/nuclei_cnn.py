@@ -28,7 +28,10 @@ class DilatedMean(nn.Module):
 
 
 class NucleiCNN(nn.Module):
-    """`width=32, norm=False, stride=1` is as published. With a `stride`, the pixels between are interpolated."""
+    """Segments nuclei with three convolutions and two dense layers.
+
+    `width=32, norm=False, stride=1` is as published. With a `stride`, the pixels between are interpolated.
+    """
 
     def __init__(self, outputs: int, width: int = 16, norm: bool = True, stride: int = 2) -> None:
         super().__init__()

@@ -16,7 +16,7 @@ ANCHORS_PER_OBJECT = 4
 
 
 class SSD(Detector):
-    """Its anchors have sizes in pixels, where the original's are shares of an image of fixed size."""
+    """A one-stage detector. Its anchors have sizes in pixels; the original's are shares of an image of fixed size."""
 
     def __init__(
         self,

@@ -12,9 +12,11 @@ HIDDEN = 1024
 
 
 class TileClassifier(WithEncoder):
-    """The first `frozen` convolutions and their batch norms stay as pretrained.
+    """Classifies a tile by two dense layers on a pretrained encoder's pooled features.
 
-    Patches under `smallest` pixels, the least that the encoder takes, are enlarged.
+    Args:
+        frozen: How many of the first convolutions, with their batch norms, stay as pretrained.
+        smallest: The least side that the encoder takes. Smaller patches are enlarged.
     """
 
     def __init__(

@@ -20,12 +20,15 @@ LAYER_NORM_LR_SCALE = 0.1
 
 
 class WithEncoder(nn.Module):
-    """`encoder` is a timm model's name, `hf-hub:OWNER/MODEL` or `local-dir:FOLDER`.
-
-    `weights` is "hub" for the encoder's own, a file, or "random". `options` go to `timm.create_model`, and
-    `transformer_options` too if the encoder is a vision transformer.
+    """The base of networks that have a timm encoder.
 
     A network with a `frozen` encoder has `encode` and `decode`, so that training can keep what `encode` gives.
+
+    Args:
+        encoder: A timm model's name, `hf-hub:OWNER/MODEL` or `local-dir:FOLDER`.
+        weights: "hub" for the encoder's own, a file, or "random".
+        options: For `timm.create_model`.
+        transformer_options: Further options if the encoder is a vision transformer.
     """
 
     def __init__(
@@ -78,7 +81,7 @@ class WithEncoder(nn.Module):
         return LAYER_NORM_LR_SCALE if has_layer_norm and self.weights != "random" else 1.0
 
     def fitted(self, image: Tensor) -> Tensor:
-        """Resized, if the encoder takes one size only, as transformers do."""
+        """The image, resized if the encoder takes one size only, as transformers do."""
         size = self._arguments.get("img_size", self.input_side)
         return functional.interpolate(image, size, mode="bilinear") if size else image
 

@@ -8,7 +8,10 @@ from lobule.networks.drdin import SummedInception
 
 
 class TissueUNet(nn.Module):
-    """`width=16, published=True` has the authors' layers. Otherwise every convolution has batch norm."""
+    """A U-Net of inception blocks.
+
+    `width=16, published=True` has the authors' layers. Otherwise every convolution has batch norm.
+    """
 
     def __init__(self, outputs: int, width: int = 8, published: bool = False) -> None:
         super().__init__()

@@ -14,8 +14,6 @@ from lobule.settings_text import flattened
 from lobule.tasks import load_task
 from lobule.tasks.plan import Plan
 
-# A run's methods in words, from the settings that it really had.
-
 OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon", "sgd": "stochastic gradient descent", "adagrad": "Adagrad"}
 
 
@@ -28,9 +26,12 @@ def methods_text(
     scored: pd.DataFrame,
     predicted: Sequence[Entry],
 ) -> str:
-    """`scored` has a row for each patient, and a column for each metric.
+    """The methods paragraph of a network's run.
 
-    `predicted` are the images whose labels are unreviewed predictions.
+    Args:
+        record: The run's run.json, with its `hardware` sentence.
+        scored: A row for each patient, and a column for each metric.
+        predicted: The images whose labels are unreviewed predictions.
     """
     task = load_task(plan.task, plan.labels)
     by_readers = "readers" in task.spec.settings and (settings.readers or settings.data.readers)
@@ -66,6 +67,7 @@ def hardware_sentence(folds: list[dict[str, Any]]) -> str:
 
 
 def in_words(items: list[str] | tuple[str, ...], last: str = "and") -> str:
+    """A list as in "a, b and c"."""
     return f" {last} ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
 
 
@@ -76,6 +78,7 @@ def aim(plan: Plan) -> str:
 
 
 def network_options(network: dict[str, Any]) -> str:
+    """The arguments in a description of a network or a loss, as text. Paths are cut to their names."""
     return ", ".join(
         f"{name}: {PurePath(value).name if isinstance(value, str) else str(value).lower()}"
         for name, value in flattened(network).items()
@@ -84,7 +87,7 @@ def network_options(network: dict[str, Any]) -> str:
 
 
 def split_sentence(settings: Settings, split: Split, scored: int, units: str) -> str:
-    """`units` are what a patient has several of."""
+    """How `scored` patients were cross-validated. `units` are what a patient has several of, such as images."""
     folds = len(list(split.folds())) // len(split.repeats)
     if settings.split_by != SplitBy.kfold:
         scheme = f"leaving out one {settings.split_by.value} at a time ({folds} folds)"
@@ -103,6 +106,7 @@ def split_sentence(settings: Settings, split: Split, scored: int, units: str) ->
 
 
 def metrics_sentence(has_auc: bool) -> str:
+    """How the metrics and their intervals were computed."""
     exception = ", except AUC, which was computed within folds and averaged" if has_auc else ""
     return (
         f"Metrics were computed from counts summed over held-out patients{exception}. "
@@ -187,10 +191,8 @@ def _choices(settings: Settings, plan: Plan, curves: pd.DataFrame) -> str:
     return " ".join(sentences)
 
 
-# A tabular run's methods in words, from the settings that it really had.
-
-
 def tabular_methods_text(settings: Settings, split: Split, record: dict[str, Any], scored: int) -> str:
+    """The methods paragraph of a tabular model's run on `scored` patients."""
     plan, tags, network = record["plan"], record["tags"], settings.model.network
     estimator = "; ".join(filter(None, [network["_target_"].rpartition(".")[2], network_options(network)]))
     sentences = [

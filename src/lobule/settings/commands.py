@@ -15,11 +15,11 @@ from lobule.settings.training import (
     Unmarked,
 )
 
-# The settings of the commands that don't train.
-
 
 @dataclass
 class EvaluateSettings(Settings):
+    """The settings of `lobule evaluate`. It reads a cohort as training does."""
+
     predictions: FileName | None = None
     run: FileName | None = None
     task: str = "segmentation"
@@ -29,6 +29,8 @@ class EvaluateSettings(Settings):
 
 @dataclass(kw_only=True)
 class PredictSettings:
+    """The settings of `lobule predict`. `run` is one run's folder, or a list of them to chain."""
+
     run: Any
     launcher: Launcher
     cohort: FileName | None = None
@@ -48,6 +50,8 @@ class PredictSettings:
 
 @dataclass
 class ExportSettings:
+    """The settings of `lobule export`."""
+
     run: FileName
     fold: str | None = None
     out: FileName | None = None
@@ -55,7 +59,7 @@ class ExportSettings:
 
 @dataclass(kw_only=True)
 class AnalyseSettings:
-    """Each analysis extends this."""
+    """The settings that every analysis has. Each extends this class."""
 
     analysis: str
     out: FileName | None = None
@@ -63,6 +67,8 @@ class AnalyseSettings:
 
 @dataclass(kw_only=True)
 class SlideAnalysisSettings(AnalyseSettings):
+    """The settings of an analysis that reads a cohort's slides and annotations."""
+
     cohort: FileName | None = None
     patients: FileName | None = None
     patient_column: str | None = None
@@ -81,6 +87,8 @@ class SlideAnalysisSettings(AnalyseSettings):
 
 @dataclass
 class ImportSettings:
+    """The settings of `lobule import`."""
+
     source: str
     path: FileName | None = None
     out: FileName | None = None
@@ -91,6 +99,8 @@ class ImportSettings:
 
 @dataclass
 class ConvertSettings:
+    """The settings of `lobule convert`."""
+
     annotations: FileName
     out: FileName | None = None
     image: FileName | None = None
@@ -101,14 +111,15 @@ class ConvertSettings:
 
 @dataclass
 class InitSettings:
+    """The settings of `lobule init`."""
+
     out: FileName = "."
-
-
-# The settings of `lobule compare`.
 
 
 @dataclass
 class CompareSettings:
+    """The settings of `lobule compare`."""
+
     runs: list[FileName]
     # Taken as typed too, since it may hold a class's name, as in `f1/CD8+`.
     metric: FileName | None = None

@@ -1,12 +1,10 @@
-"""What `check`, `split`, `tiles` and `train` share, so that one line of overrides serves them all."""
+"""The settings that `check`, `split`, `tiles` and `train` share. conf/config.yaml has their defaults and meanings."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Annotated, Any
 
 from lobule.errors import UserError
-
-# The kinds of value that settings take.
 
 # Networks halve an image up to five times.
 PATCH_MULTIPLE = 32
@@ -27,19 +25,18 @@ Optimizer = StrEnum("Optimizer", ["adamw", "muon", "sgd", "adagrad"])
 FoldChoice = StrEnum("FoldChoice", ["best", "ensemble", "one", "any"])
 
 
-# How pixels are normalised when neither the user nor a pretrained encoder says.
-
+# The default when neither the user nor a pretrained encoder gives one.
 # Of H&E tissue, for pixel values from 0 to 1. In a model's settings, an empty list stands for "not given".
 USUAL_NORMALISATION = {"mean": [0.75, 0.62, 0.75], "std": [0.2, 0.2, 0.2]}
 
-
-# Where jobs run. conf/launcher says what each setting means.
 
 LauncherName = StrEnum("LauncherName", ["local", "slurm"])
 
 
 @dataclass
 class Launcher:
+    """Where jobs run, and with what resources. conf/launcher says what each setting means."""
+
     name: LauncherName = LauncherName.local
     jobs: int | None = None
     threads: int | None = None
@@ -58,11 +55,10 @@ class Launcher:
                 raise UserError(f"launcher.{key} must be at least 1, not {value}.")
 
 
-# What `check`, `split`, `tiles` and `train` share, so that one line of overrides serves them all.
-
-
 @dataclass
 class Preset:
+    """A known data set, from conf/data: its name, and where its files lie in the study."""
+
     name: str | None
     manifest: str | None
     readers: str | None = None
@@ -70,6 +66,8 @@ class Preset:
 
 @dataclass
 class ModelSettings:
+    """The task, the network and its normalisation. A saved model keeps these."""
+
     name: str
     task: str
     network: dict[str, Any]
@@ -81,6 +79,8 @@ class ModelSettings:
 
 @dataclass
 class LossSettings:
+    """The terms of the loss. Each task reads those that its `TaskSpec` lists."""
+
     dice: float
     boundary: Boundary
     boundary_weight: float
@@ -91,6 +91,8 @@ class LossSettings:
 
 @dataclass
 class Augmentation:
+    """The strength of each random change to a training patch; 0 turns it off."""
+
     flips: bool
     rotation: float
     scale: float
@@ -102,12 +104,16 @@ class Augmentation:
 
 @dataclass
 class Border:
+    """A band `um` microns wide along the outlines of the class `of`, learnt as one more class."""
+
     of: str | None
     um: float
 
 
 @dataclass
 class Splitting:
+    """How patients are assigned to folds and to the test set."""
+
     folds: int
     repeats: int
     split_by: SplitBy
@@ -122,6 +128,8 @@ class Splitting:
 
 @dataclass
 class Settings(Splitting):
+    """Everything that decides a run, so that one line of overrides serves each command that prepares it."""
+
     cohort: FileName | None
     data: Preset
     out: FileName | None

@@ -31,6 +31,8 @@ FORMS = "`0 to 0.5`, `0.001 to 0.1 log`, `within 10x`, a list of choices, or nul
 
 @dataclass
 class TuneSettings(Settings):
+    """The settings of `lobule tune`: those of training, with the search's space and limits."""
+
     search: dict[str, Any] = field(default_factory=dict)
     trials: int | None = None
     minutes: float | None = None
@@ -50,12 +52,13 @@ class TuneSettings(Settings):
 
     @property
     def training(self) -> Settings:
+        """These settings without those of the search."""
         return Settings(**{each.name: getattr(self, each.name) for each in fields(Settings)})
 
 
 @dataclass(frozen=True)
 class Range:
-    """Some `choices`, or else the numbers from `low` to `high`, which are whole if both ends are."""
+    """The values searched for one setting: `choices`, or numbers from `low` to `high`, whole if both ends are."""
 
     low: Any = 0
     high: Any = 0
@@ -64,6 +67,7 @@ class Range:
 
     @classmethod
     def parse(cls, key: str, given: Any, default: Any) -> "Range":
+        """Read a range in one of the `FORMS`, for the setting `key` with this default."""
         if not any(re.fullmatch(pattern.replace("*", ".+"), key) for pattern in SEARCHABLE):
             raise UserError(
                 f"search.{key}: only these can be searched: {listed(SEARCHABLE, 20)}. "
@@ -91,6 +95,7 @@ class Range:
 
     @property
     def ends(self) -> tuple[Any, ...]:
+        """The values that are checked before a search starts: every choice, or both limits."""
         return self.choices or (self.low, self.high)
 
     def __contains__(self, value: Any) -> bool:

@@ -29,24 +29,31 @@ from lobule.files import atomic_write, digest
 from lobule.inference.model import Model, autocast
 from lobule.settings import Settings
 
-# A frozen encoder's features of each patient's patches: computed once, for every step, fold and later run.
-
+# Of the files that keep a frozen encoder's features.
 FORMAT_VERSION = 1
 # A patient's patches cover their reviewed pixels this many times, each time augmented anew.
 COVERS = 4
 FEWEST_PATCHES, MOST_PATCHES, MOST_BYTES = 32, 2048, 64 << 20
 AT_ONCE = 16
 
+BATCHES_AHEAD_PER_THREAD = 2
+
 
 @dataclass
 class FeatureSampler:
-    """Draws stored patches as often as `PatchSampler` would draw their patient and class."""
+    """Draws a frozen encoder's stored features, each as often as `PatchSampler` would draw its patient and class.
+
+    Attributes:
+        places: The file number and row of each stored patch.
+        cumulative: The running sum of their weights.
+    """
 
     files: list[Path]
     places: np.ndarray
     cumulative: np.ndarray
 
     def batch(self, size: int, seed: Sequence[int]) -> tuple[list[Tensor], Tensor]:
+        """The encoder's levels and the targets of `size` patches, which depend on `seed` alone."""
         draws = np.random.default_rng(seed).random(size) * self.cumulative[-1]
         rows = []
         for file, row in self.places[np.searchsorted(self.cumulative, draws, side="right")].tolist():
@@ -60,6 +67,7 @@ class FeatureSampler:
 def feature_sampler(
     model: Model, patients: Sequence[PatientTiles], settings: Settings, device: str
 ) -> FeatureSampler:
+    """Encode patches of each patient, unless an earlier fold or run has, and return a sampler of the features."""
     network: Any = model.network
     hasher = xxhash.xxh3_128()
     for value in network.encoder.state_dict().values():
@@ -109,17 +117,9 @@ def _encode(model: Model, tiles: PatientTiles, settings: Settings, path: Path) -
         aside.write_bytes(save({name: torch.cat([part[name] for part in parts]) for name in parts[0]}))
 
 
-# Numbered batches, made ahead of the training loop by threads.
-#
-# OpenCV and NumPy release the GIL, so threads are enough. Unlike a DataLoader's processes they start at once,
-# share one cache of decoded tiles, and are safe inside any worker, rank or Slurm job.
-
-BATCHES_AHEAD_PER_THREAD = 2
-
-
 @dataclass
 class Batches:
-    """Batch number n is always the same, whichever thread makes it and however often the run was killed."""
+    """Training batches by number. Batch n is the same whichever thread makes it, and however often a run was killed."""
 
     sampler: PatchSampler | FeatureSampler
     size: int

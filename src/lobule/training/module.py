@@ -247,7 +247,7 @@ class Supervisor(Checkpoint):
 
 
 class WholeCheckpoints(TorchCheckpointIO):
-    """Lightning's own go through the temporary folder, and a copy from there to NFS can be left half-done."""
+    """Writes checkpoints atomically. Lightning copies from the temporary folder, which NFS can leave half-done."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         # Written by Python, which says when the disk is full.

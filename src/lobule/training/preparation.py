@@ -51,102 +51,28 @@ from lobule.tasks.grading.scoring import AGREEMENT
 from lobule.tasks.labelling import find_classes, make_plan, suited_task
 from lobule.tasks.plan import Plan
 
-# A cohort whose labels are its readers' consensus.
-
-
-def _with_consensus(inventory: Inventory, settings: Settings, task: Task) -> tuple[Inventory, str | None]:
-    """The cohort relabelled, and the kind of label that the readers gave. What nobody read is left out."""
-    given = settings.readers or (
-        settings.data.readers and not settings.cohort and study_root() / settings.data.readers
-    )
-    if not given or "readers" not in task.spec.settings or inventory.unreadable:
-        return inventory, None
-    path = Path(given)
-    agreed = _agreed(read_readers(path), settings, task, path)
-    slides, objects = (agreed.index.get_level_values(level) for level in (0, 1))
-    if strangers := set(slides) - {match_key(entry.slide_id) for entry in inventory.cohort.entries}:
-        raise UserError(
-            f"{path}: {inventory.cohort.path} has no slide {listed(sorted(strangers))}. Make them agree."
-        )
-    of_slides = bool((objects == "").all())
-    by_slide = {slide: rows.droplevel(0) for slide, rows in agreed.groupby(level=0)}
-    entries = []
-    kinds: set[str] = set()
-    for entry in inventory.cohort.entries:
-        own = by_slide.get(match_key(entry.slide_id))
-        if own is None:
-            entries.append(replace(entry, label=None) if of_slides else replace(entry, annotations=()))
-        elif of_slides:
-            extra = {**entry.extra, AGREEMENT: own[AGREEMENT].iloc[0]}
-            entries.append(replace(entry, label=own["label"].iloc[0], extra=extra))
-        else:
-            entries.append(_relabelled(inventory, entry, own.drop(index="", errors="ignore"), path, kinds))
-    cohort = Cohort(inventory.cohort.path, tuple(entries))
-    kind = "images" if of_slides else min(kinds, default="areas")
-    return take_inventory(cohort, inventory.reading, study_root()), kind
-
-
-def _agreed(reads: pd.DataFrame, settings: Settings, task: Task, path: Path) -> pd.DataFrame:
-    """`label` and the share of readers who gave it, by the keys of slide and object."""
-    class_map = task.class_map(reads["label"].unique(), settings.classes)
-    indices = class_map.indices(reads["label"], str(path)).astype(int)
-    reads = reads.assign(
-        slide_id=reads["slide_id"].map(match_key),
-        object_id=reads["object_id"].map(match_key),
-        index=np.where((indices > 0) & (indices != IGNORE), indices - 1, MISSING),
-    )
-    wide = reads.pivot(index=["slide_id", "object_id"], columns="reader", values="index")
-    given, size = wide.fillna(MISSING).to_numpy(int), len(class_map.names)
-    agreed = consensus(given, size, settings.consensus if "consensus" in task.spec.settings else None)
-    counts = votes(given, size)
-    total = counts.sum(axis=1)
-    # One reader agrees with nobody.
-    shares = np.where(total > 1, counts[np.arange(len(given)), agreed] / total.clip(min=1), np.nan)
-    labels = np.array([*class_map.names, "ignore"])[agreed]
-    return pd.DataFrame({"label": labels, AGREEMENT: shares.round(4)}, wide.index)
-
-
-def _relabelled(inventory: Inventory, entry: Entry, own: pd.DataFrame, path: Path, kinds: set[str]) -> Entry:
-    shapes = inventory.case(entry).annotations.shapes
-    keys = shapes["id"].map(match_key)
-    if unknown := sorted(set(own.index) - set(keys)):
-        raise UserError(
-            f"{path}: slide {entry.slide_id} has no shape with the id {listed(unknown)}. "
-            f"Its ids are {listed(shapes['id'], 5) or 'none'}.{unknown_id_advice(unknown, shapes['id'])}"
-        )
-    read = keys.isin(own.index)
-    kinds.add("points" if len(of_kind(shapes[read], "points")) else "areas")
-    unread = shapes["label"].where(shapes["label"].map(is_region), "skip")
-    shapes = shapes.assign(
-        label=keys.map(own["label"]).where(read, unread), **{AGREEMENT: keys.map(own[AGREEMENT])}
-    )
-    name = digest(inventory.facts[entry.slide_id].inputs, own.to_json(), shapes["id"][read].tolist())
-    file = study_root() / ".lobule" / "consensus" / f"{name}.parquet"
-    if not file.exists():
-        # An outline that a model drew is accepted by the readers who graded it.
-        write_shapes(file, Annotations(shapes, entry.annotations))
-    return replace(entry, annotations=(file,))
-
-
-# From settings to a checked cohort, its split, a plan and tiles. None of it needs torch.
-
 MOST_WARNINGS_SHOWN = 5
 MOST_PICTURES_PER_PATIENT = 10
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """A cohort that is ready for training: checked, split, planned and tiled.
+
+    Attributes:
+        tiles: Those of each annotated patient outside the test set.
+    """
+
     settings: Settings
     inventory: Inventory
     split: Split
     task: PixelTask
     plan: Plan
     tiles: dict[str, PatientTiles]
-    """Of each annotated patient outside the test set."""
 
     @property
     def start_digest(self) -> str:
-        """Of the models that `start_from` names."""
+        """A digest of the models that `start_from` names."""
         start = self.settings.start_from
         return digest([model.content for model in open_run(Path(start)).models]) if start else ""
 
@@ -165,7 +91,7 @@ class Prepared:
         return patient in self.tiles and self.labelled([patient]) == self.trained_on([patient])
 
     def trained_on(self, patients: Iterable[str]) -> list[Entry]:
-        """These patients' images that have the task's kind of label, be it an unreviewed prediction."""
+        """These patients' images that have the task's kind of label, including unreviewed predictions."""
         entries, kind = self.inventory.cohort.patients, self.task.label_kind
         return [entry for patient in patients for entry in entries[patient] if entry.has_labels(kind)]
 
@@ -274,6 +200,7 @@ def _describe(inventory: Inventory, split: Split, plan: Plan, kind: str, warning
 
 
 def warn(messages: list[str]) -> None:
+    """Print the first few warnings, and say where the rest are."""
     for message in messages[:MOST_WARNINGS_SHOWN]:
         say(f"Warning  {message}", style="yellow")
     if len(messages) > MOST_WARNINGS_SHOWN:
@@ -281,3 +208,77 @@ def warn(messages: list[str]) -> None:
             f"Warning  The report of `lobule check` has {len(messages) - MOST_WARNINGS_SHOWN} more.",
             style="yellow",
         )
+
+
+def _with_consensus(inventory: Inventory, settings: Settings, task: Task) -> tuple[Inventory, str | None]:
+    """The cohort relabelled with its readers' consensus, and their kind of label. What nobody read is left out."""
+    given = settings.readers or (
+        settings.data.readers and not settings.cohort and study_root() / settings.data.readers
+    )
+    if not given or "readers" not in task.spec.settings or inventory.unreadable:
+        return inventory, None
+    path = Path(given)
+    agreed = _agreed(read_readers(path), settings, task, path)
+    slides, objects = (agreed.index.get_level_values(level) for level in (0, 1))
+    if strangers := set(slides) - {match_key(entry.slide_id) for entry in inventory.cohort.entries}:
+        raise UserError(
+            f"{path}: {inventory.cohort.path} has no slide {listed(sorted(strangers))}. Make them agree."
+        )
+    of_slides = bool((objects == "").all())
+    by_slide = {slide: rows.droplevel(0) for slide, rows in agreed.groupby(level=0)}
+    entries = []
+    kinds: set[str] = set()
+    for entry in inventory.cohort.entries:
+        own = by_slide.get(match_key(entry.slide_id))
+        if own is None:
+            entries.append(replace(entry, label=None) if of_slides else replace(entry, annotations=()))
+        elif of_slides:
+            extra = {**entry.extra, AGREEMENT: own[AGREEMENT].iloc[0]}
+            entries.append(replace(entry, label=own["label"].iloc[0], extra=extra))
+        else:
+            entries.append(_relabelled(inventory, entry, own.drop(index="", errors="ignore"), path, kinds))
+    cohort = Cohort(inventory.cohort.path, tuple(entries))
+    kind = "images" if of_slides else min(kinds, default="areas")
+    return take_inventory(cohort, inventory.reading, study_root()), kind
+
+
+def _agreed(reads: pd.DataFrame, settings: Settings, task: Task, path: Path) -> pd.DataFrame:
+    """`label` and the share of readers who gave it, by the keys of slide and object."""
+    class_map = task.class_map(reads["label"].unique(), settings.classes)
+    indices = class_map.indices(reads["label"], str(path)).astype(int)
+    reads = reads.assign(
+        slide_id=reads["slide_id"].map(match_key),
+        object_id=reads["object_id"].map(match_key),
+        index=np.where((indices > 0) & (indices != IGNORE), indices - 1, MISSING),
+    )
+    wide = reads.pivot(index=["slide_id", "object_id"], columns="reader", values="index")
+    given, size = wide.fillna(MISSING).to_numpy(int), len(class_map.names)
+    agreed = consensus(given, size, settings.consensus if "consensus" in task.spec.settings else None)
+    counts = votes(given, size)
+    total = counts.sum(axis=1)
+    # One reader agrees with nobody.
+    shares = np.where(total > 1, counts[np.arange(len(given)), agreed] / total.clip(min=1), np.nan)
+    labels = np.array([*class_map.names, "ignore"])[agreed]
+    return pd.DataFrame({"label": labels, AGREEMENT: shares.round(4)}, wide.index)
+
+
+def _relabelled(inventory: Inventory, entry: Entry, own: pd.DataFrame, path: Path, kinds: set[str]) -> Entry:
+    shapes = inventory.case(entry).annotations.shapes
+    keys = shapes["id"].map(match_key)
+    if unknown := sorted(set(own.index) - set(keys)):
+        raise UserError(
+            f"{path}: slide {entry.slide_id} has no shape with the id {listed(unknown)}. "
+            f"Its ids are {listed(shapes['id'], 5) or 'none'}.{unknown_id_advice(unknown, shapes['id'])}"
+        )
+    read = keys.isin(own.index)
+    kinds.add("points" if len(of_kind(shapes[read], "points")) else "areas")
+    unread = shapes["label"].where(shapes["label"].map(is_region), "skip")
+    shapes = shapes.assign(
+        label=keys.map(own["label"]).where(read, unread), **{AGREEMENT: keys.map(own[AGREEMENT])}
+    )
+    name = digest(inventory.facts[entry.slide_id].inputs, own.to_json(), shapes["id"][read].tolist())
+    file = study_root() / ".lobule" / "consensus" / f"{name}.parquet"
+    if not file.exists():
+        # An outline that a model drew is accepted by the readers who graded it.
+        write_shapes(file, Annotations(shapes, entry.annotations))
+    return replace(entry, annotations=(file,))

@@ -16,7 +16,10 @@ LEAST_SHARE_TAKEN = 0.8
 
 
 def starting_model(prepared: Prepared, fold: Fold) -> SavedModel:
-    """Of the run's models that have seen nobody outside the fold's training patients, its final one or the first."""
+    """The model of `start_from` that a fold starts from: the final one or else the first that is safe.
+
+    A model is safe if it has seen nobody of this cohort outside the fold's training patients.
+    """
     run, inventory = open_run(Path(str(prepared.settings.start_from))), prepared.inventory
     others = sorted(inventory.cohort.patients.keys() - set(fold.training))
     exposure = run.exposure(inventory, others, prepared.settings.same_patients)
@@ -41,17 +44,16 @@ def inherit(model: Model, source: SavedModel) -> None:
     with refusing_damage(source.folder):
         stored = load_file(source.folder / WEIGHTS)
     own = model.network.state_dict()
-    fitting = {
+    matching = {
         name: value for name, value in stored.items() if name in own and own[name].shape == value.shape
     }
-    if sum(value.numel() for value in fitting.values()) < LEAST_SHARE_TAKEN * sum(
-        v.numel() for v in own.values()
-    ):
+    taken, total = (sum(value.numel() for value in weights.values()) for weights in (matching, own))
+    if taken < LEAST_SHARE_TAKEN * total:
         raise UserError(
             f"start_from: the weights of {source.folder} ({source.card.settings.name}) don't fit "
             f"{model.card.settings.name}. Use the same `model` and `model.network` settings."
         )
-    model.network.load_state_dict(fitting, strict=False)
+    model.network.load_state_dict(matching, strict=False)
     model.normalise_by(source.card.settings.mean, source.card.settings.std)
     seen = model.card.seen
     model.card.seen = {kind: sorted({*seen[kind], *source.card.seen.get(kind, ())}) for kind in seen}

@@ -1,4 +1,7 @@
-"""Boxes as arrays, and as the targets that tiles store."""
+"""Boxes as arrays, and the targets that tiles store for them.
+
+The targets number the objects, so that their boxes can be read from a patch however it was warped.
+"""
 
 from dataclasses import dataclass
 
@@ -12,13 +15,17 @@ from lobule.annotations.geometry import PolygonPainter
 from lobule.frame import Window
 from lobule.tasks.segmentation.labels import AreaTargets
 
-# Boxes as arrays, and which of them are the same object.
-
 SIDES = 4
+
+CLASS, OBJECT_CLASS, LOW_BYTE, HIGH_BYTE = range(4)
+# In pixels. What a patch's edge cuts thinner than this can't be told from anything else.
+THINNEST = 4
 
 
 @dataclass(frozen=True)
 class Boxes:
+    """Boxes with their class indices and scores."""
+
     corners: np.ndarray
     """A row of left, top, right and bottom for each."""
     classes: np.ndarray
@@ -27,10 +34,12 @@ class Boxes:
 
     @classmethod
     def unscored(cls, corners: np.ndarray, classes: np.ndarray) -> "Boxes":
+        """Boxes that have no score, such as the true ones."""
         return cls(corners, classes, np.full(len(classes), np.nan))
 
     @classmethod
     def joined(cls, *parts: "Boxes") -> "Boxes":
+        """All these boxes as one set."""
         return cls(
             np.concatenate([np.empty((0, SIDES)), *(part.corners for part in parts)]),
             np.concatenate([np.empty(0, int), *(part.classes for part in parts)]),
@@ -85,15 +94,8 @@ def without_duplicates(boxes: Boxes, least: float) -> Boxes:
     return boxes[kept]
 
 
-# Label targets that number the objects, so that their boxes can be read from a patch however it was warped.
-
-CLASS, OBJECT_CLASS, LOW_BYTE, HIGH_BYTE = range(4)
-# In pixels. What a patch's edge cuts thinner than this can't be told from anything else.
-THINNEST = 4
-
-
 class BoxTargets(AreaTargets):
-    """Objects are painted as their convex hulls, which have the same boxes and are always in one piece."""
+    """Each object's class and number, painted over its convex hull, which has the same box and is in one piece."""
 
     def __init__(self, areas: LabelledAreas) -> None:
         super().__init__(areas)
@@ -106,7 +108,7 @@ class BoxTargets(AreaTargets):
         window = grid.part(column, row, width, height)
         numbers = self._hulls.paint(window)
         targets = self.areas.render(window)[0], self._class_of[numbers], numbers % 256, numbers // 256 % 256
-        return np.dstack([plane.astype(np.uint8) for plane in targets])
+        return np.dstack([channel.astype(np.uint8) for channel in targets])
 
 
 def boxes_in(targets: np.ndarray) -> tuple[Boxes, np.ndarray]:

@@ -30,8 +30,6 @@ from lobule.tasks.boxes.labels import SIDES, Boxes, match_boxes, without_duplica
 from lobule.tasks.plan import Plan
 from lobule.tasks.segmentation.scoring import SIDE, UNREVIEWED
 
-# From a detector's maps to rectangles, each found once wherever the seams fall.
-
 # Thresholds to choose from. The first is the preset, and wins ties.
 CANDIDATES = (0.5, 0.6, 0.4, 0.7, 0.3, 0.8, 0.2, 0.9, 0.95)
 SCORE_DECIMALS = 4
@@ -40,9 +38,14 @@ SCORE_DECIMALS = 4
 LEEWAY = 0.1
 DUPLICATE_IOU = 0.5
 
+# From 1 down to 0, in thousandths.
+SCORE_BINS = 1001
+
+LEGEND = "Green: found. Yellow: false or the wrong class. Magenta: missed. Grey: not reviewed."
+
 
 def candidates_file(shapes: Path) -> Path:
-    """Boxes under the threshold. Average precision needs them, and whoever opens the predictions does not."""
+    """The file, beside the predicted shapes, of the boxes under the threshold. Only average precision reads it."""
     return shapes.with_suffix(".candidates.parquet")
 
 
@@ -58,7 +61,10 @@ def detections(scores: np.ndarray) -> Boxes:
 
 
 class BoxDecoder:
-    """Takes blocks row by row, and holds a box until no later window can reach it."""
+    """Turns a detector's maps into rectangles, each found once wherever the seams fall.
+
+    It takes blocks row by row, and holds a box until no later window can reach it.
+    """
 
     def __init__(self, plan: Plan, threshold: float, grid: Window) -> None:
         self.names, self.threshold, self.grid = np.array(plan.class_map.names), threshold, grid
@@ -101,14 +107,8 @@ class BoxDecoder:
         )
 
 
-# F1 and average precision of boxes.
-
-# From 1 down to 0, in thousandths.
-SCORE_BINS = 1001
-
-
 class Verdicts(NamedTuple):
-    """Masks over the predictions, and then over the true boxes."""
+    """The outcome of matching: `right` and `false` mask the predictions, `wanted` and `found` the true boxes."""
 
     right: np.ndarray
     false: np.ndarray
@@ -130,7 +130,7 @@ class Comparison:
     """The predictions that passed the threshold. The others serve only average precision."""
 
     def verdicts(self, index: int = 0) -> Verdicts:
-        """Within one class, or ignoring class if `index` is 0."""
+        """Match the boxes within one class, or ignoring class if `index` is 0."""
         true, predicted = (
             np.flatnonzero((boxes.classes == index) | (index == 0)) for boxes in (self.true, self.predicted)
         )
@@ -144,7 +144,7 @@ class Comparison:
 
 
 def box_counts(comparison: Comparison, classes: int) -> Counts:
-    """A row ignoring class, then one per class, each matched on its own.
+    """One image's tallies: a row ignoring class, then one per class, each matched on its own.
 
     `boxes`: matches, false boxes and true boxes where review was complete; matches and true boxes anywhere, which
     serve recall alone; and predictions with no score. `ranked`: histograms of false and right boxes' scores.
@@ -161,6 +161,8 @@ def box_counts(comparison: Comparison, classes: int) -> Counts:
 
 
 def boxes_scorer(classes: Sequence[str]) -> Scorer:
+    """F1, precision, recall and average precision, from `box_counts`."""
+
     def pooled(counts: Counts) -> Metrics:
         right, false, complete, found, wanted, _ = np.moveaxis(counts["boxes"], -1, 0)
         values = {
@@ -183,10 +185,8 @@ def boxes_scorer(classes: Sequence[str]) -> Scorer:
     return Scorer(pooled, within_folds)
 
 
-# A slide's true and predicted boxes, and which of them lie where someone looked.
-
-
 def compare_slide(case: Case, prediction: Case, class_map: ClassMap) -> Comparison:
+    """A slide's true and predicted boxes, and which of them lie where someone looked."""
     truth = case.areas(class_map)
     searched, complete = shapely.union_all(truth.review.searched), truth.review.complete & truth.reviewed
     true, outlines = _boxes(truth.objects.assign(score=np.nan), searched)
@@ -246,12 +246,8 @@ def _parts_in(shapes: pd.DataFrame, area: shapely.Geometry) -> np.ndarray:
     return parts
 
 
-# A picture of the boxes that were found, false and missed.
-
-LEGEND = "Green: found. Yellow: false or the wrong class. Magenta: missed. Grey: not reviewed."
-
-
 def draw_boxes(case: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:
+    """A picture of the boxes that were found, false and missed."""
     truth, compared = case.areas(class_map), compare_slide(case, prediction, class_map)
     region = case.extent if truth.reviewed.is_empty else Box.around(truth.reviewed.bounds)
     picture, window = case.slide.thumbnail(SIDE, region)

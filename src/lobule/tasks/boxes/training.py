@@ -8,11 +8,12 @@ from lobule.tasks.base import Thresholds
 from lobule.tasks.boxes.labels import boxes_in
 from lobule.tasks.boxes.scoring import CANDIDATES, Comparison, detections
 
-# A detector works out its own losses, since they depend on its anchors and proposals.
-
 
 class DetectorLoss(nn.Module):
+    """Adds up the losses that a detector works out itself, since they depend on its anchors and proposals."""
+
     def given_to_network(self, targets: Tensor) -> tuple[list[dict[str, Tensor]]]:
+        """The detector's further argument in training: each patch's boxes, labels and unreviewed pixels."""
         records = [
             {
                 "boxes": torch.as_tensor(boxes.corners, dtype=torch.float32, device=targets.device),
@@ -27,10 +28,9 @@ class DetectorLoss(nn.Module):
         return torch.stack(outputs).sum()
 
 
-# F1 on the patients set aside within a training fold, at a range of thresholds.
-
-
 class BoxMonitor:
+    """F1 of the validation patches' boxes, at a range of thresholds."""
+
     metric = "f1"
 
     def __init__(self, fixed: Thresholds | None) -> None:

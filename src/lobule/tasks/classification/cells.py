@@ -1,4 +1,4 @@
-"""Cells at given points."""
+"""Classification of cells at given points."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -32,7 +32,7 @@ CELLS_SHARING_A_PATCH = 2
 
 
 class CellTargets:
-    """Each cell's class at the pixel under it. The rest is stored only as its surroundings."""
+    """Targets with each cell's class at the pixel under it. Other pixels are stored only as its surroundings."""
 
     def __init__(self, case: Case, plan: Plan) -> None:
         points = reviewed_points(case, plan.class_map)

@@ -1,4 +1,4 @@
-"""Whole images, by the manifest's `label`."""
+"""Classification of whole images, by the manifest's `label`."""
 
 from dataclasses import dataclass, field, replace
 
@@ -50,7 +50,7 @@ def compared_classes(truth: Entry, prediction: Entry, class_map: ClassMap) -> tu
 
 @dataclass
 class ImageTargets:
-    """The same values at every pixel: the image's class, and whatever else its task learns."""
+    """Targets that are the same at every pixel: the image's class `index`, and any `others` that its task learns."""
 
     index: int | None
     others: tuple[int, ...] = ()

@@ -19,17 +19,26 @@ CALIBRATION_BINS = 10
 
 
 def probability_column(name: str) -> str:
+    """The name of the column that holds a class's probability."""
     return column_name(f"p_{name}")
 
 
 def probability_columns(scores: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
+    """Those columns, for scores (row, class)."""
     return {probability_column(name): scores[:, n].astype(float).round(6) for n, name in enumerate(names)}
 
 
 def class_counts(
     true: np.ndarray, predicted: np.ndarray, size: int, probabilities: np.ndarray | None
 ) -> Counts:
-    """Classes count from 0 here, and a `predicted` of `size` is no prediction. `probabilities` has a row for each."""
+    """Tallies of classified items: their confusion matrix, and histograms for AUC and calibration.
+
+    Args:
+        true: Class indices, which count from 0 here.
+        predicted: Likewise; `size` stands for no prediction.
+        size: The number of classes.
+        probabilities: (item, class), if there are any.
+    """
     confusion, scores = np.zeros((size, size + 1)), np.zeros((size, 2, SCORE_BINS))
     calibration = np.zeros((CALIBRATION_BINS, 3))
     np.add.at(confusion, (true, predicted), 1)
@@ -53,6 +62,8 @@ def class_counts(
 
 
 def classification_scorer(classes: Sequence[str]) -> Scorer:
+    """F1, accuracy, kappa, calibration and AUC, from `class_counts`."""
+
     def pooled(counts: Counts) -> Metrics:
         confusion = counts["confusion"]
         unpredicted = counts.get("unpredicted", np.zeros(confusion.shape[:-1]))
@@ -78,7 +89,10 @@ def classification_scorer(classes: Sequence[str]) -> Scorer:
 
 
 def given_probabilities(table: Any, class_map: ClassMap, where: str) -> np.ndarray | None:
-    """(row, class) from a table's columns, each named after its class or the class's one label. Of two, one will do."""
+    """The probabilities (row, class) in a table's columns, or None if it has none.
+
+    Each column is named after its class or the class's one label. With two classes, one column is enough.
+    """
     names, columns = class_map.names, []
     for index, name in enumerate(names, 1):
         labels = [label for label in class_map.targets if class_map.index(label) == index]

@@ -1,4 +1,4 @@
-"""The tissue in outlines, learnt from square tiles inside them and predicted as a map of tiles."""
+"""Classification of the tissue in outlines, learnt from square tiles inside them and predicted as a map of tiles."""
 
 from collections import Counter
 from typing import Any
@@ -27,7 +27,7 @@ LATTICE_UM, LATTICE_PIXELS, BLOCK = 4.0, 8.0, 512
 
 
 class TileTargets(AreaTargets):
-    """The class wherever a tile centred there lies within it, and how many times larger that tile could be."""
+    """Targets with the class wherever a tile centred there lies within it, and how much larger that tile could be."""
 
     def __init__(self, areas: LabelledAreas, plan: Plan) -> None:
         super().__init__(areas)
@@ -47,7 +47,7 @@ class TileTargets(AreaTargets):
 
 
 class TileDecoder:
-    """Neighbouring tiles of one class become one shape."""
+    """Joins neighbouring tiles of one class into a shape."""
 
     def __init__(self, plan: Plan, grid: Window) -> None:
         self.names, self.stitcher = np.array(plan.class_map.names), ObjectStitcher(grid)

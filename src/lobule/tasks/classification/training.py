@@ -1,4 +1,4 @@
-"""The loss, and AUC on the patients set aside within a training fold."""
+"""A classifier's loss, and its AUC on the validation patients."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -38,6 +38,11 @@ class ClassLoss(nn.Module):
 
 
 class AucMonitor:
+    """Mean AUC of the validation patches, from the histograms that the reported AUC uses.
+
+    torchmetrics sums AUROC in float32, whose rounding would decide between rounds that tie.
+    """
+
     metric = "auc"
 
     def __init__(self, classes: Sequence[str]) -> None:

@@ -31,22 +31,29 @@ from lobule.palette import FALSE, RIGHT, WRONG
 from lobule.slides import Slide
 from lobule.tasks.plan import Plan
 
-# A slide's graded lesions, and the crops that show them.
-
 # The share of a case's readers who gave its consensus. With three readers, its thirds are their number.
 AGREEMENT, AGREEMENT_LEVELS = "reader_agreement", 3
 # Crops of a lesion that fits in one still vary by this share of their side.
 LEAST_PLAY = 1 / 8
 
+# By their distance from the preset, which settles ties.
+PERCENTILES = (80.0, 90.0, 70.0, 100.0, 60.0, 50.0)
+
+SIDE = 768
+LEGEND = (
+    "Each lesion shows its true grade, then the predicted one. "
+    "Green is right, yellow one step off, and magenta further off or not graded."
+)
+
 
 def graded_lesions(case: Case, class_map: ClassMap) -> pd.DataFrame:
-    """A grade speaks for its own outline, so no region of interest is needed."""
+    """A slide's outlines that have a grade. A grade speaks for its own outline, so no region of interest is needed."""
     shapes = case.own(classified(case.annotations.shapes, class_map, "areas", case.annotations.title))
     return shapes[(shapes["class_index"] > 0) & (shapes["class_index"] != IGNORE)].reset_index(drop=True)
 
 
 def agreement_level(shares: np.ndarray) -> np.ndarray:
-    """From 1; 0 where it isn't known."""
+    """The share of agreeing readers as a level from 1 to `AGREEMENT_LEVELS`; 0 where it isn't known."""
     return np.ceil(np.nan_to_num(shares) * AGREEMENT_LEVELS - 1e-3).clip(0, AGREEMENT_LEVELS).astype(np.uint8)
 
 
@@ -61,14 +68,17 @@ def centre_boxes(geometries: np.ndarray, plan: Plan, slide: Slide) -> np.ndarray
 
 
 def crop_centres(geometries: np.ndarray, plan: Plan, slide: Slide) -> np.ndarray:
-    """(lesion, crop, 2). Evenly scattered and always the same, so that a lesion's grade doesn't depend on a draw."""
+    """The centres (lesion, crop, 2) of the crops that vote on each lesion.
+
+    They are evenly scattered and always the same, so that a lesion's grade doesn't depend on a random draw.
+    """
     boxes = centre_boxes(geometries, plan, slide)[:, None]
     spread = (qmc.Halton(2, scramble=False).random(int(plan.options["crops"])) + 0.5) % 1
     return boxes[..., :2] + spread * (boxes[..., 2:] - boxes[..., :2])
 
 
 class LesionTargets:
-    """Where a crop may be centred: its lesion's grade and level of agreement. The rest is its surroundings."""
+    """Targets with a lesion's grade and level of agreement wherever a crop of it may be centred."""
 
     def __init__(self, case: Case, plan: Plan) -> None:
         lesions = graded_lesions(case, plan.class_map)
@@ -102,12 +112,6 @@ class LesionTargets:
         return targets
 
 
-# Comparing predicted grades with true ones, lesion by lesion and then patient by patient.
-
-# By their distance from the preset, which settles ties.
-PERCENTILES = (80.0, 90.0, 70.0, 100.0, 60.0, 50.0)
-
-
 def compare_lesions(
     truth: Case, prediction: Case, class_map: ClassMap
 ) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
@@ -139,7 +143,14 @@ def _predicted(prediction: Case, class_map: ClassMap) -> pd.DataFrame:
 
 
 def grade_counts(true: np.ndarray, predicted: np.ndarray, every: np.ndarray, row: Entry, size: int) -> Counts:
-    """`predicted` pairs with `true`, and `every` has all predictions. In both, -1 is no grade."""
+    """One image's tallies of grades, which count from 0; -1 is no grade.
+
+    Args:
+        predicted: The prediction for each of the `true` grades.
+        every: All the predicted grades, from which the patient's is taken.
+        row: The predictions' row of the manifest, which states the percentile.
+        size: The number of grades.
+    """
     confusion = np.zeros((size, size))
     np.add.at(confusion, (true[predicted >= 0], predicted[predicted >= 0]), 1)
     percentile = read_percentile(row.extra.get(PERCENTILE))
@@ -152,7 +163,7 @@ def grade_counts(true: np.ndarray, predicted: np.ndarray, every: np.ndarray, row
 
 
 def patient_confusion(grades: np.ndarray, percentile: float) -> np.ndarray:
-    """A patient's true grade is that of their highest lesion."""
+    """One patient's confusion matrix: their highest true grade against this percentile of the predicted ones."""
     confusion = np.zeros((grades.shape[1],) * 2)
     if grades.any(axis=1).all():
         confusion[grade_at(grades[0], 100), grade_at(grades[1], percentile)] = 1
@@ -160,7 +171,7 @@ def patient_confusion(grades: np.ndarray, percentile: float) -> np.ndarray:
 
 
 def best_percentile(tallies: Tallies) -> float:
-    """The one with the least squared error. Kappa would be undefined for a few patients of one grade."""
+    """The percentile that grades patients with the least squared error. Kappa is undefined if all have one grade."""
     steps = np.arange(tallies.counts["grades"].shape[-1])
     cost = np.subtract.outer(steps, steps) ** 2
     return min(
@@ -170,6 +181,8 @@ def best_percentile(tallies: Tallies) -> float:
 
 
 def grading_scorer(grades: Sequence[str]) -> Scorer:
+    """Kappa and accuracy of lesions and of patients, from `grade_counts`."""
+
     def per_patient(counts: Counts) -> Counts:
         total, slides = counts[PERCENTILE]
         return counts | {"patient_confusion": patient_confusion(counts["grades"], total / slides)}
@@ -190,18 +203,10 @@ def grading_scorer(grades: Sequence[str]) -> Scorer:
     return Scorer(pooled, per_patient=per_patient)
 
 
-# A picture of true and predicted grades.
-
-SIDE = 768
-LEGEND = (
-    "Each lesion shows its true grade, then the predicted one. "
-    "Green is right, yellow one step off, and magenta further off or not graded."
-)
-
-
 def draw_lesions(
     case: Case, lesions: pd.DataFrame, grades: np.ndarray, partner: np.ndarray, class_map: ClassMap
 ) -> np.ndarray:
+    """A picture of each lesion's true and predicted grade, as `compare_lesions` gives them."""
     picture, window = case.slide.thumbnail(SIDE, case.extent)
     boxes = (shapely.bounds(lesions["geometry"].to_numpy()) - [window.x, window.y] * 2) / window.downsample
     names = (*class_map.names, "none")

@@ -1,4 +1,4 @@
-"""The loss of Wetstein et al., and kappa on the patients set aside within a training fold."""
+"""The loss of Wetstein et al., and kappa on the validation patients."""
 
 import math
 
@@ -13,12 +13,14 @@ from lobule.tasks.grading.scoring import AGREEMENT_LEVELS
 
 
 def ordinal_cross_entropy(logits: Tensor, true: Tensor) -> Tensor:
-    """Weighted by 1, and a half more for each step that the likeliest class is off. A `true` of -1 is unknown."""
+    """Cross-entropy, weighted by 1 plus a half for each step that the likeliest class is off. -1 is unknown."""
     each = functional.cross_entropy(logits, true, ignore_index=-1, reduction="none")
     return (each * (1 + (logits.argmax(1) - true).abs() / 2)).mean()
 
 
 class GradeLoss(nn.Module):
+    """Ordinal cross-entropy of the grade, plus that of the readers' agreement with the weight `agreement`."""
+
     def __init__(self, agreement: float) -> None:
         super().__init__()
         self.agreement = agreement

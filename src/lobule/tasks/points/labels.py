@@ -14,30 +14,39 @@ from lobule.cohort.cases import Case
 from lobule.errors import UserError
 from lobule.frame import Box, Window
 
-# A slide's points, and where their absence means something.
+CLASS, DISTANCE = range(2)
+# The distance channel counts sixteenths of a pixel, and so reaches 16 px.
+STEPS_PER_PIXEL = REACH = 16
+# Half a pixel's diagonal: every point has a pixel this near.
+AT_POINT = 0.75 * STEPS_PER_PIXEL
+CLASS_RADIUS_UM = 3.0
 
 
 @dataclass(frozen=True)
 class Marks:
-    """Level-0 positions (n, 2) and class indices."""
+    """Points, as level-0 positions (n, 2) and class indices."""
 
     xy: np.ndarray
     classes: np.ndarray
 
     @classmethod
     def of(cls, points: pd.DataFrame) -> "Marks":
+        """The points of a table of shapes that has a `class_index`."""
         return cls(shapely.get_coordinates(points["geometry"].to_numpy()), points["class_index"].to_numpy())
 
     def __getitem__(self, rows: np.ndarray) -> "Marks":
         return Marks(self.xy[rows], self.classes[rows])
 
     def inside(self, area: shapely.Geometry) -> np.ndarray:
+        """Whether each point lies in an area."""
         shapely.prepare(area)
         return shapely.intersects_xy(area, *self.xy.T)
 
 
 @dataclass(frozen=True)
 class ReviewedPoints:
+    """A slide's true points, and where their absence means that there is no cell."""
+
     cells: Marks
     """The points of foreground classes, each where its class was searched for."""
     doubtful: Marks
@@ -48,6 +57,7 @@ class ReviewedPoints:
 
 
 def reviewed_points(case: Case, class_map: ClassMap) -> ReviewedPoints:
+    """A slide's true points under these classes. They are worked out once for each case."""
     return case.once(("points", class_map.to_json()), lambda: _reviewed_points(case, class_map))
 
 
@@ -70,10 +80,12 @@ def _reviewed_points(case: Case, class_map: ClassMap) -> ReviewedPoints:
 
 
 def predicted_points(prediction: Case, class_map: ClassMap) -> Marks:
+    """The predicted points of foreground classes."""
     return Marks.of(predicted_table(prediction, class_map))
 
 
 def predicted_table(prediction: Case, class_map: ClassMap) -> pd.DataFrame:
+    """The same as a table of shapes, with any further columns such as `score`."""
     annotations = prediction.annotations
     if annotations.labels("areas") and not annotations.labels("points"):
         raise UserError(f"{annotations.title} holds outlines and no points. Score it with task=segmentation.")
@@ -81,17 +93,9 @@ def predicted_table(prediction: Case, class_map: ClassMap) -> pd.DataFrame:
     return points[(points["class_index"] > 0) & (points["class_index"] != IGNORE)]
 
 
-# The targets that tiles store: the class near each cell, and the distance to the nearest one.
-
-CLASS, DISTANCE = range(2)
-# The distance plane counts sixteenths of a pixel, and so reaches 16 px.
-STEPS_PER_PIXEL = REACH = 16
-# Half a pixel's diagonal: every point has a pixel this near.
-AT_POINT = 0.75 * STEPS_PER_PIXEL
-CLASS_RADIUS_UM = 3.0
-
-
 class PointTargets:
+    """Targets with the class near each cell, and the distance to the nearest one."""
+
     def __init__(self, case: Case, class_map: ClassMap) -> None:
         points = reviewed_points(case, class_map)
         self.notes, self._slide = points.notes, case.slide

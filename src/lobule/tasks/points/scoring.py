@@ -18,8 +18,6 @@ from lobule.tasks.base import Thresholds
 from lobule.tasks.plan import Plan
 from lobule.tasks.points.labels import Marks, predicted_points, predicted_table, reviewed_points
 
-# From scores to points: each peak is a cell.
-
 # No two nuclei have their centres closer than this.
 SEPARATION_UM = 2.0
 # Thresholds to choose from. The first is the preset, and wins ties.
@@ -27,11 +25,21 @@ CANDIDATES = (0.25, 0.225, 0.275, 0.2, 0.3, 0.15, 0.35, 0.1, 0.4)
 # Kept with a model's threshold, which holds only for it.
 SMOOTHING, SMOOTHING_UM = "smoothing_um", 1.0
 
+FROC_THRESHOLDS = np.arange(20) / 20
+# `froc` is the mean sensitivity at these numbers of false points per square millimetre.
+FROC_RATES = (25, 50, 100, 200, 400, 800)
+
+SIDE, MATCH_UM, WRONG_CLASS = 768, 3.0, (0, 220, 255)
+LEGEND = (
+    "Green dots are cells found, cyan ones found but given the wrong class, and yellow ones false. "
+    "Magenta rings are missed cells. The picture matches within 3 µm."
+)
+
 
 def find_peaks(
     scores: np.ndarray, plan: Plan, threshold: float, smoothing: float = SMOOTHING_UM
 ) -> tuple[Marks, np.ndarray]:
-    """Cells at pixel centres of `scores`, and their heights."""
+    """The peaks of a map (height, width, class) above `threshold`, as cells at pixel centres, and their heights."""
     smooth = np.atleast_3d(
         cv2.GaussianBlur(np.ascontiguousarray(scores), (0, 0), plan.scale.pixels_in(smoothing))
     )
@@ -47,6 +55,8 @@ def find_peaks(
 
 
 class PeakDecoder:
+    """Turns each peak of the map into a point."""
+
     def __init__(self, plan: Plan, thresholds: Thresholds, grid: Window) -> None:
         self.plan, self.thresholds, self.grid = plan, thresholds, grid
         self.found = [np.empty((0, 4))]
@@ -68,14 +78,8 @@ class PeakDecoder:
         )
 
 
-# Comparing a slide's predicted points with its reviewed ones.
-
-FROC_THRESHOLDS = np.arange(20) / 20
-# `froc` is the mean sensitivity at these numbers of false points per square millimetre.
-FROC_RATES = (25, 50, 100, 200, 400, 800)
-
-
 def tally_slide(case: Case, prediction: Case, class_map: ClassMap, match_um: float) -> Counts:
+    """Match a slide's predicted points with its reviewed ones, at the model's threshold and along the FROC curve."""
     truth, table = reviewed_points(case, class_map), predicted_table(prediction, class_map)
     predicted, mpp = Marks.of(table), case.slide.require_mpp()
     true_complete, complete = truth.cells.inside(truth.complete), predicted.inside(truth.complete)
@@ -127,10 +131,14 @@ def point_counts(
     predicted_complete: np.ndarray,
     doubtful: np.ndarray,
 ) -> np.ndarray:
-    """A row ignoring class, then one per class, each matched on its own.
+    """Tallies of matched points: a row ignoring class, then one per class, each matched on its own.
 
     Columns: matches, false points, misses and the count's error, where review was complete; then matches and
     true points anywhere, which serve recall alone.
+
+    Args:
+        true_complete: Whether each true point lies where every class was searched for; `predicted_complete` likewise.
+        doubtful: Positions of ignored points. A prediction that matches one is not false.
     """
     rows = []
     for index in range(classes + 1):
@@ -149,6 +157,8 @@ def point_counts(
 
 
 def points_scorer(classes: Sequence[str]) -> Scorer:
+    """F1, precision, recall, count error and FROC, from `tally_slide`."""
+
     def pooled(counts: Counts) -> Metrics:
         matches, false, misses, miscount, found, true = np.moveaxis(counts["points"], -1, 0)
         values = {
@@ -165,17 +175,8 @@ def points_scorer(classes: Sequence[str]) -> Scorer:
     return Scorer(pooled, _froc)
 
 
-# A picture of true and predicted cells.
-
-SIDE, MATCH_UM, WRONG_CLASS = 768, 3.0, (0, 220, 255)
-LEGEND = (
-    "Green dots are cells found, cyan ones found but given the wrong class, and yellow ones false. "
-    "Magenta rings are missed cells. The picture matches within 3 µm."
-)
-
-
 def draw_points(case: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:
-    """At most `SIDE` level-0 pixels across, around the middle cell, since single cells must be visible."""
+    """A picture of found, false and missed cells: at most `SIDE` level-0 pixels across, so that each is visible."""
     reviewed = reviewed_points(case, class_map)
     truth, extent = reviewed.cells, case.extent
     middle = truth.xy[len(truth.xy) // 2] if len(truth.xy) else extent[:2]

@@ -19,8 +19,6 @@ from lobule.tasks.points.scoring import (
     points_scorer,
 )
 
-# A Gaussian peak at every cell, and the cell's class under it.
-
 SIGMA_UM = 1.5
 # Most pixels are easy background, which makes the mean of the peak loss small beside that of the class loss.
 PEAK_WEIGHT = 5.0
@@ -30,6 +28,8 @@ PIXELS_PER_POINT = 32
 
 
 class PeakLoss(nn.Module):
+    """Cross-entropy against a Gaussian peak at every cell and its class, plus a weighted `hausdorff` term."""
+
     def __init__(self, plan: Plan, hausdorff: float) -> None:
         super().__init__()
         self.hausdorff = hausdorff
@@ -82,11 +82,11 @@ def weighted_hausdorff(presence: Tensor, distance: Tensor, at_points: Tensor) ->
     return to_points + (nearest * is_point).sum() / is_point.sum().clamp(min=1)
 
 
-# F1 on the patients set aside within a training fold, at a range of thresholds.
-
-
 class PeakMonitor:
-    """The threshold is chosen for finding cells; the checkpoint, by that threshold's mean F1 over classes."""
+    """F1 of the validation patches' cells, at a range of thresholds.
+
+    The threshold is chosen for finding cells, and the checkpoint by that threshold's mean F1 over classes.
+    """
 
     metric = "f1_macro"
 

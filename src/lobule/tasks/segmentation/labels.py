@@ -1,4 +1,4 @@
-"""The targets that tiles store. They hold distances, not weights, so loss settings never retile."""
+"""The targets that tiles store for outlines. They hold distances rather than weights, so one set serves any loss."""
 
 import cv2
 import numpy as np
@@ -15,6 +15,8 @@ REACH = 20
 
 
 class AreaTargets:
+    """Targets with each pixel's class, and its distances to outlines, as `distance_maps` gives them."""
+
     def __init__(self, areas: LabelledAreas) -> None:
         self.areas, self.notes = areas, areas.notes
         self._index = shapely.STRtree(areas.objects["geometry"].to_numpy())
@@ -34,7 +36,7 @@ class AreaTargets:
 
 
 class BorderTargets(AreaTargets):
-    """With one more plane: a band, `width` level-0 pixels wide, inside the outer outlines of one class."""
+    """Adds a fourth target: a band, `width` level-0 pixels wide, inside the outer outlines of one class."""
 
     def __init__(self, areas: LabelledAreas, index: int, width: float) -> None:
         super().__init__(areas)
@@ -52,10 +54,10 @@ class BorderTargets(AreaTargets):
 
 
 def distance_maps(classes: np.ndarray, objects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """EDGE: the distance to the nearest outline, from inside or outside.
+    """The targets EDGE and GAP, from images of class indices and of object numbers.
 
-    GAP: the summed distances to the two nearest objects, each shrunk by a pixel so that touching ones have a
-    gap too (Ronneberger et al. 2015).
+    EDGE is the distance to the nearest outline, from inside or outside. GAP is the sum of the distances to the two
+    nearest objects, each shrunk by a pixel so that touching ones have a gap too (Ronneberger et al. 2015).
     """
     depth = np.zeros(classes.shape, np.float32)
     nearest, second = (np.full(classes.shape, REACH + 1, np.float32) for _ in range(2))

@@ -19,15 +19,27 @@ from lobule.frame import Box, Window
 from lobule.palette import FALSE, RIGHT, WRONG
 from lobule.tasks.plan import Plan
 
-# From scores to outlines. Each core seeds one object, which grows to fill its class's pixels.
-
 # Objects and cores smaller than this share of their class's typical area are specks.
 SPECK_SHARE = 0.03
 LARGEST_SPECK = 64
 CROSS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
 
+BLOCK = 1024
+FULL_RESOLUTION_PIXELS = 16e6
+OBJECT_PIXELS, COARSEST_DOWNSAMPLE = 64, 16
+
+SIDE = 768
+# Grey. The overlay's other colours are those of Narayanan et al., figure 3.
+UNREVIEWED = (120, 120, 120)
+LEGEND = (
+    "Green: found. Yellow: false or the wrong class. Magenta: missed. Grey: not reviewed. "
+    "Black: predicted outlines."
+)
+
 
 class ObjectDecoder:
+    """Turns scores into outlines. Each core seeds one object, which grows to fill its class's pixels."""
+
     def __init__(self, plan: Plan, threshold: float, grid: Window) -> None:
         self.names, self.threshold = plan.class_map.names, threshold
         # Scores vary smoothly, so outlines traced on a finer grid than the model's are closer to the truth.
@@ -40,8 +52,8 @@ class ObjectDecoder:
     def add(self, column: int, row: int, scores: np.ndarray, inner: tuple[slice, slice]) -> None:
         finer = self.finer
         *each_class, core = (
-            cv2.resize(plane, None, fx=finer, fy=finer) if finer > 1 else plane
-            for plane in np.moveaxis(scores, 2, 0)
+            cv2.resize(channel, None, fx=finer, fy=finer) if finer > 1 else channel
+            for channel in np.moveaxis(scores, 2, 0)
         )
         classes = pixel_classes(each_class, self.threshold)
         if not classes.any():
@@ -64,6 +76,7 @@ class ObjectDecoder:
 
 
 def pixel_classes(each_class: list[np.ndarray], threshold: float) -> np.ndarray:
+    """Each pixel's likeliest class where the classes' scores add up to more than `threshold`, and 0 elsewhere."""
     classes = (sum(each_class[1:], each_class[0]) > threshold).view(np.uint8)
     return classes * (np.argmax(each_class, axis=0).astype(np.uint8) + 1) if len(each_class) > 1 else classes
 
@@ -96,19 +109,10 @@ def _pieces(mask: np.ndarray) -> tuple[int, np.ndarray]:
     return cv2.connectedComponents(mask.view(np.uint8), connectivity=4)
 
 
-# Comparing a slide's predicted shapes with its reviewed truth, in counts and in a picture.
-
-# Comparing a slide's predicted shapes with its reviewed truth, block by block.
-
-BLOCK = 1024
-FULL_RESOLUTION_PIXELS = 16e6
-OBJECT_PIXELS, COARSEST_DOWNSAMPLE = 64, 16
-
-
 def scoring_grid(case: Case, truth: LabelledAreas) -> Window:
-    """Full resolution, unless that is over 16 megapixels and small objects stay 64 px wide on a coarser grid.
+    """The pixels on which a slide is scored. They depend on the truth alone, so are the same for every model.
 
-    It depends on the truth alone, so that every model is scored on the same pixels.
+    It is full resolution, unless that is over 16 megapixels and small objects stay 64 px wide on a coarser grid.
     """
     affordable = math.sqrt(truth.reviewed.area / FULL_RESOLUTION_PIXELS) * 2
     areas = shapely.area(truth.objects["geometry"].to_numpy())
@@ -119,6 +123,10 @@ def scoring_grid(case: Case, truth: LabelledAreas) -> Window:
 
 
 def tally_slide(case: Case, prediction: Case, class_map: ClassMap, pixel_area: float) -> Counts:
+    """Compare a slide's predicted shapes with its reviewed truth, block by block, by pixels and by objects.
+
+    `pixel_area` is that of a level-0 pixel, in the unit in which slides are pooled.
+    """
     truth, predicted = case.areas(class_map), AreaRaster(prediction.annotations.shapes, class_map)
     probabilities = ProbabilityMap.of(prediction, class_map.names)
     grid, size = scoring_grid(case, truth), len(class_map.names) + 1
@@ -187,6 +195,8 @@ def _object_counts(
 
 
 def segmentation_scorer(classes: Sequence[str]) -> Scorer:
+    """Dice and the other metrics of pixels and objects, from `tally_slide`."""
+
     def pooled(counts: Counts) -> Metrics:
         pixels = counts["pixels"]
         # With one class and nothing else reviewed, no object can be seen to be false either.
@@ -197,19 +207,8 @@ def segmentation_scorer(classes: Sequence[str]) -> Scorer:
     return Scorer(pooled, lambda counts: per_class("auc", auc(counts["scores"]), classes))
 
 
-# A picture of where a prediction and the truth agree.
-
-SIDE = 768
-# The other colours are those of Narayanan et al., figure 3.
-UNREVIEWED = (120, 120, 120)
-LEGEND = (
-    "Green: found. Yellow: false or the wrong class. Magenta: missed. Grey: not reviewed. "
-    "Black: predicted outlines."
-)
-
-
 def draw_agreement(case: Case, prediction: Case, class_map: ClassMap, background: bool = True) -> np.ndarray:
-    """Without `background`, what has no class counts as not reviewed."""
+    """A picture of where prediction and truth agree. Without `background`, what has no class is not reviewed."""
     truth = case.areas(class_map)
     region = case.extent if truth.reviewed.is_empty else Box.around(truth.reviewed.bounds)
     picture, window = case.slide.thumbnail(SIDE, region)

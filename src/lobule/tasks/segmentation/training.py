@@ -14,14 +14,20 @@ from lobule.tasks.plan import Plan
 from lobule.tasks.segmentation.labels import BORDER, CLASS, EDGE, GAP, REACH
 from lobule.tasks.training import NamedLoss
 
-# Boundary-weighted cross-entropy on every output, and Dice on the main one.
-
 GAP_SIGMA, EDGE_SIGMA = 5.0, 2.0
 # An object's core is what remains after peeling off this share of its class's typical diameter.
 RIM_SHARE, WIDEST_RIM = 0.1, 6
 
+# Nearest to one half first, so that it wins ties.
+CANDIDATES = (0.5, 0.4, 0.6, 0.3, 0.7)
+
 
 class SegmentationLoss(nn.Module):
+    """Boundary-weighted cross-entropy on every output and Dice on the main one, plus a term for objects' cores.
+
+    `loss.function` replaces the first two.
+    """
+
     weight_at: Tensor
     rims: Tensor
 
@@ -75,13 +81,9 @@ def dice_loss(predicted: Tensor, true: Tensor) -> Tensor:
     return 1 - ((2 * shared + 1) / (both + 1)).mean()
 
 
-# Dice on the patients set aside within a training fold, at a range of thresholds.
-
-# Nearest to one half first, so that it wins ties.
-CANDIDATES = (0.5, 0.4, 0.6, 0.3, 0.7)
-
-
 class DiceMonitor:
+    """Dice of the validation patches, at a range of thresholds."""
+
     metric = "dice"
 
     def __init__(self, classes: int, fixed: Thresholds | None) -> None:
