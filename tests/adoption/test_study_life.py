@@ -16,8 +16,9 @@ from tests.manual import section, shell_lines, write_files
 from tests.terminal import Terminal
 
 SIDE = 128
-DUCTS = [shapely.Point(x, y).buffer(18) for x in (32, 96) for y in (32, 96)]
+CENTRES = np.array([(x, y) for x in (32, 96) for y in (32, 96)])
 GRADE_COLOURS = [(150, 100, 180), (105, 60, 150), (60, 25, 110)]
+STROMAL_NUCLEUS = (205, 140, 185)
 WHOLE, LEFT_HALF = shapely.box(0, 0, SIDE, SIDE), shapely.box(0, 0, SIDE // 2, SIDE)
 FIRST, LATER = [f"P{n:02}" for n in range(6)], [f"P{n:02}" for n in range(6, 16)]
 UNANNOTATED, CORRECTED = "P05", "P03"
@@ -41,24 +42,34 @@ def grade(number, duct):
     return (number + duct) % 3 + 1
 
 
+def ducts_of(slide):
+    """Two in each half. They lie elsewhere on each slide, or the slides would be near copies of each other."""
+    shifts = np.random.default_rng(list(slide.encode())).integers(-7, 8, CENTRES.shape)
+    return list(shapely.buffer(shapely.points(CENTRES + shifts), 18))
+
+
 def scan(folder, slide, number):
+    random = np.random.default_rng([*slide.encode(), 0, 1])
     pixels = np.full((SIDE, SIDE, 3), (235, 180, 210))
     rows, columns = np.mgrid[:SIDE, :SIDE]
-    for position, duct in enumerate(DUCTS):
+    for x, y in random.integers(0, SIDE, (60, 2)):
+        pixels[np.hypot(columns - x, rows - y) < 2.5] = STROMAL_NUCLEUS
+    for position, duct in enumerate(ducts_of(slide)):
         pixels[shapely.contains_xy(duct, columns, rows)] = GRADE_COLOURS[grade(number, position) - 1]
-    noise = np.random.default_rng(list(slide.encode())).integers(-12, 13, pixels.shape)
+    noise = random.integers(-12, 13, pixels.shape)
     write_pyramid(folder / f"{slide}.tif", (pixels + noise).astype(np.uint8), 2.0, downsamples=(1, 2))
 
 
 def annotate(folder, slide, number):
     """QuPath with half the slide reviewed and a fold, or ImageScope, or ASAP. Returns the ducts' ids."""
+    ducts = ducts_of(slide)
     if number % 3 == 0:
-        shapes = [*(("DCIS", duct) for duct in DUCTS[:2]), ("Fold", shapely.box(0, 58, 30, 70))]
+        shapes = [*(("DCIS", duct) for duct in ducts[:2]), ("Fold", shapely.box(0, 58, 30, 70))]
         path = write_outlines(folder / f"{slide}.geojson", [*shapes, ("ROI", LEFT_HALF)])
     else:
         path = folder / f"{slide}.xml"
         write = imagescope_layers if number % 3 == 1 else asap_groups
-        path.write_text(write({"DCIS": DUCTS, "ROI": [WHOLE]}))
+        path.write_text(write({"DCIS": ducts, "ROI": [WHOLE]}))
     shapes = read_annotations(path).shapes
     return shapes["id"][shapes["label"] == "DCIS"]
 
@@ -87,7 +98,7 @@ def admit(archive, folder, patients):
     outlines.mkdir(parents=True, exist_ok=True)
     for patient in patients:
         number = int(patient[1:])
-        for slide in [f"{patient}_left", *[f"{patient}_right"] * (number == 1)]:
+        for slide in [f"{patient}_left", f"{patient}_right"] if number == 1 else [f"{patient}_left"]:
             scan(archive / folder, slide, number)
             for position, name in enumerate(
                 annotate(outlines, slide, number) if patient != UNANNOTATED else ()
@@ -120,7 +131,7 @@ def test_a_study_grows_and_moves_and_only_what_must_rerun_does(study, monkeypatc
     grades = admit(archive, "slides", FIRST)
     follow(2)
     grades.to_excel("data/grades.xlsx", index=False)
-    Path("conf/model").mkdir()
+    Path("conf/model").mkdir(exist_ok=True)
     for name, settings in SMALL.items():
         Path(f"conf/{name}.yaml").write_text(f"# @package _global_\n{yaml.safe_dump(settings)}")
     small = Path("conf/config.yaml").read_text()
@@ -133,7 +144,7 @@ def test_a_study_grows_and_moves_and_only_what_must_rerun_does(study, monkeypatc
     assert Path("checks/dcis/report.html").exists()
     # The ducts outside the reviewed halves are found, and would cost a fifth of this if they counted as false.
     assert json.loads(Path("runs/ducts/metrics.json").read_text())["ppv"]["value"] > 0.85
-    assert len(read_annotations("predictions/dcis/P00_left.geojson").shapes) == len(DUCTS)
+    assert len(read_annotations("predictions/dcis/P00_left.geojson").shapes) == len(CENTRES)
     first_folds = folds("runs/ducts/splits.csv")
     assert folds("runs/grades/splits.csv") == first_folds
     graded = read_csv("analyses/grading/patients.csv").set_index("patient_id")
@@ -156,7 +167,8 @@ def test_a_study_grows_and_moves_and_only_what_must_rerun_does(study, monkeypatc
     assert terminal.stages == []
 
     admit(archive, "new-slides", LATER)
-    corrected = [("DCIS", DUCTS[0].buffer(1)), ("DCIS", DUCTS[1]), ("ROI", LEFT_HALF)]
+    first, second, *_ = ducts_of(f"{CORRECTED}_left")
+    corrected = [("DCIS", first.buffer(1)), ("DCIS", second), ("ROI", LEFT_HALF)]
     write_outlines(archive / "qupath" / "annotations" / f"{CORRECTED}_left.geojson", corrected)
     predicted = stamps("predictions/dcis/*.geojson")
     tiles = {path.stem: path.read_bytes() for path in Path("results/tiles").rglob("*.arrow")}
