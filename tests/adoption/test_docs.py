@@ -10,11 +10,10 @@ import pytest
 import shapely
 import yaml
 
-import lobule.analyses
-from lobule import api, read_annotations
-from lobule.annotations import readers
+from lobule import api, load_model, read_annotations, tasks
 from lobule.cli.main import main
 from lobule.cohort.importers import layouts
+from lobule.demo import generate_cohort
 from lobule.slides import write_pyramid
 from tests.cohorts import discs, read_csv, write_cohort, write_outlines
 from tests.manual import (
@@ -27,9 +26,26 @@ from tests.manual import (
     shell_lines,
     write_files,
 )
+from tests.terminal import Terminal
 
 PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/**/*.md")])
 PLACEHOLDER = re.compile(r"\b(NAME|N)\b|\.\.\.|=( |$)")
+EXAMPLE_FILES = [
+    *(("extending.md", heading) for heading in ("A network", "MONAI's", "An analysis")),
+    ("adding-a-task.md", "An example"),
+    ("configuration.md", "Your study's own files"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _examples_are_forgotten(monkeypatch):
+    """Other tests have modules of the same names, in other studies."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    yield
+    for name in ("screening", "plain", "lobule.cohort.importers.layouts.by_folder"):
+        sys.modules.pop(name, None)
+    tasks.task_variants.cache_clear()
+    tasks._task_module.cache_clear()
 
 
 def prose(page):
@@ -51,8 +67,8 @@ def anchors(page):
 def test_every_command_is_accepted(study, capsys):
     found = {tuple(arguments): page for page in PAGES for arguments in commands(page)}
     assert len(found) > 60
-    write_files(section("extending.md", "A network"), study)
-    write_files(section("configuration.md", "Your study's own files"), study)
+    for page, heading in EXAMPLE_FILES:
+        write_files(section(page, heading), study)
     refused = []
     for arguments, page in found.items():
         # A file that an earlier command would have written.
@@ -78,46 +94,65 @@ def test_every_link_leads_somewhere_and_every_page_is_linked():
     assert set(REPOSITORY.glob("docs/**/*.md")) <= reached
 
 
-@pytest.fixture
-def extend(study, monkeypatch):
-    """Adds an example of extending.md to a package, as if it had been saved in the source tree."""
-    added = []
-
-    def add(heading, package, name):
-        write_files(section("extending.md", heading), study)
-        folder = study.joinpath("src", *package.__name__.split("."))
-        monkeypatch.setattr(package, "__path__", [*package.__path__, str(folder)])
-        added.append(f"{package.__name__}.{name}")
-        readers.all_readers.cache_clear()
-
-    yield add
-    readers.all_readers.cache_clear()
-    for name in [name for name in sys.modules if name.startswith(tuple(added))]:
-        del sys.modules[name]
+def test_the_task_in_the_manual_is_the_one_that_is_tested():
+    (code,) = blocks(section("adding-a-task.md", "An example"), "python")
+    assert code == "# screening.py\n" + (REPOSITORY / "tests/tasks/screening.py").read_text(encoding="utf-8")
 
 
-def test_an_annotation_format_is_added_as_the_manual_says(extend):
-    extend("An annotation format", readers, "wkt")
+def test_monais_network_and_loss_train_as_the_manual_says(study):
+    write_files(section("extending.md", "MONAI's"), study)
+    quick = {"folds": 2, "only_fold": 0, "steps": 1, "patch": 64, "batch_size": 2}
+    run = api.train(model="attention", cohort=write_cohort(study / "data", 2, side=64), **quick)
+    assert type(load_model(run / "models" / "fold_0").network).__name__ == "AttentionUnet"
+    assert "monai.losses.DiceFocalLoss" in (run / "report.html").read_text(encoding="utf-8")
+
+
+def test_an_annotation_format_is_added_as_the_manual_says(study):
+    write_files(section("extending.md", "An annotation format"), study)
     Path("duct.wkt").write_text(shapely.box(0, 0, 4, 5).wkt)
     (shape,) = read_annotations("duct.wkt").shapes.itertuples()
     assert (shape.label, shape.geometry.area) == ("duct", 20)
 
 
-def test_an_importer_is_added_as_the_manual_says(extend):
-    extend("An importer", layouts, "by_folder")
+def test_an_importer_is_added_as_the_manual_says(study, monkeypatch):
+    write_files(section("extending.md", "An importer"), study)
+    folder = study.joinpath("src", *layouts.__name__.split("."))
+    monkeypatch.setattr(layouts, "__path__", [*layouts.__path__, str(folder)])
     Path("scans/P7").mkdir(parents=True)
     Path("scans/P7/left.svs").touch()
     rows = read_csv(api.import_cohort(source="by_folder", path="scans"))
     assert rows[["patient_id", "slide_id"]].to_numpy().tolist() == [["P7", "left"]]
 
 
-def test_an_analysis_is_added_as_the_manual_says(study, extend):
-    extend("An analysis", lobule.analyses, "duct_area")
+def test_an_analysis_is_added_as_the_manual_says(study):
+    write_files(section("extending.md", "An analysis"), study)
     cohort = write_cohort(study / "data", 2, annotations=lambda n: f"{n}.geojson")
     for n in range(2):
         write_outlines(study / "data" / f"{n}.geojson", [("duct", shapely.box(0, 0, 20, 10 + 10 * n))])
     patients = read_csv(api.analyse(analysis="duct_area", cohort=cohort) / "patients.csv")
     assert patients["area_um2"].astype(float).tolist() == [50, 100]
+
+
+def test_the_first_page_runs_as_written(study, monkeypatch, capsys):
+    terminal = Terminal(monkeypatch, capsys)
+    start, enter, *lines = (line for step in "234" for line in shell_lines(section("start.md", f"{step}. ")))
+    terminal(start, enter)
+    # A small demo and short runs, so that the page's commands need no change to be quick.
+    generate_cohort(Path("data/demo"), patients=3, side_um=448, mpp=2)
+    Path("conf/demo").mkdir()
+    quick = {"steps": 1, "patch": 64, "batch_size": 2, "scale": 4, "launcher": {"jobs": 1}}
+    Path("conf/demo/segmentation.yaml").write_text(f"# @package _global_\n{yaml.safe_dump(quick)}")
+    for model in ("imnet", "unet"):
+        network = {"name": model, "network": {"_target_": "lobule.networks.nuclei_cnn.NucleiCNN", "width": 2}}
+        Path("conf/model").mkdir(exist_ok=True)
+        Path(f"conf/model/{model}.yaml").write_text(
+            f"# @package _global_\n{yaml.safe_dump({'model': network})}"
+        )
+    terminal(*lines)
+    assert Path("runs/ducts/report.html").is_file()
+    assert len(list(Path("predictions/ducts").glob("*.geojson"))) == len(read_csv("data/demo/cohort.csv"))
+    (comparison,) = Path("comparisons").glob("*/comparison.csv")
+    assert read_csv(comparison)[["first", "second"]].iloc[0].tolist() == ["ducts", "unet"]
 
 
 def test_an_experiment_is_saved_as_the_manual_says(study, capsys):

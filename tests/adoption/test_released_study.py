@@ -54,11 +54,11 @@ def contents(*folders):
     return {path.read_bytes() for path in files if path.is_file() and ".records" not in path.parts}
 
 
-def assert_same_metrics(folder, expected_folder, **tolerance):
+def assert_same_metrics(folder, expected_folder, redefined=("calibration_error",), **tolerance):
+    """Compare the values. Intervals, and the `redefined` metrics, are computed differently since 0.4.0."""
     found, expected = (read_json(Path(each, "metrics.json")) for each in (folder, expected_folder))
-    assert expected.keys() <= found.keys()
-    for name in expected:
-        assert found[name] == pytest.approx(expected[name], **tolerance), name
+    for name in (name for name in expected if not name.startswith(redefined)):
+        assert found[name]["value"] == pytest.approx(expected[name]["value"], **tolerance), name
 
 
 @pytest.mark.parametrize("run", ["discs", "unet", "points", "cells", "grades"])
@@ -108,7 +108,7 @@ def test_stored_predictions_and_their_probability_maps_score_as_they_did():
     scored = api.evaluate(cohort=COHORT, predictions="runs/discs/predictions/cohort.csv", task="segmentation")
     found, expected = read_json(scored / "metrics.json"), read_json("runs/discs/metrics.json")
     for name in ("dice", "f1", "aji", "kappa"):
-        assert found[name] == pytest.approx(expected[name])
+        assert found[name]["value"] == pytest.approx(expected[name]["value"])
     # A run's AUC is a mean over its folds, so the test set's is the one to compare with.
     scored = api.evaluate(
         cohort=COHORT, predictions="test/predictions/cohort.csv", task="segmentation", split="test"
@@ -121,7 +121,10 @@ def test_stored_predictions_and_their_probability_maps_score_as_they_did():
 def test_runs_compare_as_they_did_and_nothing_is_lost(released):
     api.compare(runs=["runs/discs", "runs/unet"], out="comparison")
     found, expected = (pd.read_csv(each / "comparison/comparison.csv") for each in (Path(), released))
-    pd.testing.assert_frame_equal(found, expected)
+    # The folds' AUCs are weighted differently since 0.4.0.
+    columns = ["first_value", "second_value", "difference", "p"]
+    found, expected = (table.set_index("metric").drop(index="auc")[columns] for table in (found, expected))
+    pd.testing.assert_frame_equal(found.loc[expected.index], expected)
     assert contents(released / "comparison") <= contents("comparison")
 
 
@@ -169,7 +172,11 @@ def test_a_searchs_winner_trains_into_an_old_run_that_is_kept_whole(released):
 
 def test_a_tabular_run_is_repeated_exactly_and_the_old_one_is_kept_whole(released):
     run = api.train(*FOREST, cohort=COHORT, folds=2, out="runs/forest")
-    assert_same_metrics(run, released / "runs/forest")
+    assert_same_metrics(run, released / "runs/forest", redefined=("calibration_error", "auc"))
+    found, expected = (
+        pd.read_csv(each / "predictions/out_of_fold.csv") for each in (run, released / "runs/forest")
+    )
+    pd.testing.assert_frame_equal(found, expected)
     assert contents(released / "runs/forest") <= contents("runs/forest.earlier-1")
 
 
