@@ -75,7 +75,8 @@ def test_every_command_is_accepted(study, capsys):
         for file in re.findall(r"experiment=(\S+\.yaml)", " ".join(arguments)):
             Path(file).parent.mkdir(parents=True, exist_ok=True)
             Path(file).write_text("steps: 1")
-        if "--help" not in arguments and main([*arguments, "--cfg", "job"]):
+        only_print = [] if "--info" in arguments else ["--cfg", "job"]
+        if "--help" not in arguments and main([*arguments, *only_print]):
             refused.append(f"{page.name}: {' '.join(arguments)}: {capsys.readouterr().err}")
     capsys.readouterr()
     assert not refused, "\n".join(refused)
