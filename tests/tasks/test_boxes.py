@@ -137,7 +137,7 @@ def test_points_and_percentages_are_refused(tmp_path, shape, scores, remedy):
         metrics_of(case_with(tmp_path, [("duct", disc(50, 50))]), [("duct", shape)], scores)
 
 
-def test_boxes_are_read_from_planes_for_touching_split_mirrored_and_cut_objects(tmp_path):
+def test_boxes_are_read_from_targets_for_touching_split_mirrored_and_cut_objects(tmp_path):
     in_two = shapely.union(square(20, 70, 5), square(45, 80, 5))
     shapes = [("duct", square(20, 20)), ("duct", square(40, 20)), ("nest", in_two), ("duct", square(108, 50))]
     targets = TASK.labels(case_with(tmp_path, shapes), PLAN).targets(Window(0, 0, SIDE, SIDE), 0, 0, 100, 100)

@@ -103,6 +103,10 @@ def test_a_mistake_is_explained(cohort, mistake, message):
 def test_a_shipped_task_refuses_options(cohort):
     with pytest.raises(UserError, match="no options of its own"):
         api.tiles("model=classifier", "+task_options.miss_cost=2", cohort=cohort)
+    assert (
+        main(["tiles", "-m", "model=classifier,screener", "++task_options.miss_cost=3", f"cohort={cohort}"])
+        == 0
+    )
 
 
 @pytest.mark.parametrize("shape", [(40,), (2, 4, 5)], ids=["patches", "pixels"])

@@ -65,6 +65,10 @@ class Model(nn.Module):
         self.network.to(memory_format=torch.channels_last)
         if standalone := getattr(self.network, "standalone", None):
             card.settings = replace(card.settings, network=standalone(card.settings.network))
+        # MONAI's transformers take images of one size, and slides are predicted in windows of any.
+        is_monais = type(self.network).__module__.startswith("monai.")
+        has_one_size = is_monais and not isinstance(self.task, PatchTask)
+        self._window_side = card.settings.network.get("img_size") if has_one_size else None
         # Either is empty unless the user gave it, or the model is a saved one.
         self._given_mean, self._given_std = card.settings.mean, card.settings.std
         self._normalise_as_given(USUAL_NORMALISATION["mean"], USUAL_NORMALISATION["std"])
@@ -100,7 +104,7 @@ class Model(nn.Module):
         side = (
             self.card.settings.network.get("img_size") if self.task.placing(self.card.plan) is None else None
         )
-        return run_network(self.network, self.normalised(pixels), *targets, side=side)
+        return run_network(self.network, self.normalised(pixels), *targets, side=self._window_side)
 
     def deployed(self, pixels: Tensor) -> Tensor:
         """The task's scores (image, channel, ...) as they are predicted, weighted by the classes' shares."""

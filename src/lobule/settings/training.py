@@ -22,15 +22,13 @@ Sides = StrEnum("Sides", ["train", "test", "all"])
 Boundary = StrEnum("Boundary", ["gaps", "edges"])
 LabelKind = StrEnum("LabelKind", ["images", "areas", "points"])
 Optimizer = StrEnum("Optimizer", ["adamw", "muon", "sgd", "adagrad"])
+LauncherName = StrEnum("LauncherName", ["local", "slurm"])
 FoldChoice = StrEnum("FoldChoice", ["best", "ensemble", "one", "any"])
 
 
-# The default when neither the user nor a pretrained encoder gives one.
-# Of H&E tissue, for pixel values from 0 to 1. In a model's settings, an empty list stands for "not given".
+# That of H&E tissue, for pixel values from 0 to 1. It applies when neither the user nor an encoder gives one.
+# In a model's settings, an empty list stands for "not given".
 USUAL_NORMALISATION = {"mean": [0.75, 0.62, 0.75], "std": [0.2, 0.2, 0.2]}
-
-
-LauncherName = StrEnum("LauncherName", ["local", "slurm"])
 
 
 @dataclass

@@ -41,13 +41,14 @@ class TaskSpec:
 
     def read_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The values of the task's own settings: those given, checked against their types, or else the defaults."""
-        known = [option.name for option in fields(self.options)] if self.options else []
-        if unknown := [name for name in given if name not in known]:
-            raise UserError(
-                f"task_options.{unknown[0]}: the task has no such option. It has {listed(known) or 'none'}."
-            )
+        # A sweep or an experiment may carry another task's. The command line refuses those that no run reads.
         if not self.options:
             return {}
+        known = [option.name for option in fields(self.options)]
+        if unknown := [name for name in given if name not in known]:
+            raise UserError(
+                f"task_options.{unknown[0]}: the task has no such option. It has {listed(known)}."
+            )
         try:
             return vars(OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(self.options), given)))
         except OmegaConfBaseException as error:
