@@ -101,9 +101,6 @@ class Model(nn.Module):
 
     def forward(self, pixels: Tensor, *targets: Any) -> list[Tensor]:
         """Logits: the main output, then any auxiliary ones."""
-        side = (
-            self.card.settings.network.get("img_size") if self.task.placing(self.card.plan) is None else None
-        )
         return run_network(self.network, self.normalised(pixels), *targets, side=self._window_side)
 
     def deployed(self, pixels: Tensor) -> Tensor:
