@@ -1,5 +1,7 @@
 """A shape in each format, on a slide with scanned bounds and a fractional level, through to the stored tiles."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -22,6 +24,24 @@ def extent(mask):
     return np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])
 
 
+def annotate(writer, folder, slide):
+    left, top, right, bottom = SHAPE
+    if writer == "imagescope":
+        # ImageScope shows a Leica slide's scanned bounds, turned a quarter clockwise.
+        x, y = ORIGIN[0], ORIGIN[1] + HEIGHT
+        left, top, right, bottom = y - bottom, left - x, y - top, right - x
+    path = WRITERS[writer](folder, [shapely.box(left, top, right, bottom)], slide)
+    if writer in ("coco", "labelme"):
+        # These state the size of the picture that they were drawn on.
+        stated = json.loads(path.read_text())
+        for image in stated.get("images", ()):
+            image.update(width=slide.width, height=slide.height)
+        if "imageWidth" in stated:
+            stated.update(imageWidth=slide.width, imageHeight=slide.height)
+        path.write_text(json.dumps(stated))
+    return path
+
+
 @pytest.mark.parametrize("scale", [0.5, 1.25, 3.3])
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_shape_lands_on_its_pixels(study, monkeypatch, writer, scale):
@@ -41,7 +61,7 @@ def test_a_shape_lands_on_its_pixels(study, monkeypatch, writer, scale):
         rgb = np.full((HEIGHT, WIDTH, 3), (230, 170 + patient, 200), np.uint8)
         rgb[expected[1] : expected[3], expected[0] : expected[2]] = (40, 20, 90)
         write_bounded_slide(study / f"{patient}.scn", rgb, origin=ORIGIN)
-        annotations = WRITERS[writer](study, [shapely.box(*SHAPE)], open_slide(study / f"{patient}.scn"))
+        annotations = annotate(writer, study, open_slide(study / f"{patient}.scn"))
         rows.append({"patient_id": patient, "image": f"{patient}.scn", "annotations": annotations.name})
     pd.DataFrame(rows).to_csv(study / "cohort.csv", index=False)
 

@@ -1,5 +1,4 @@
 import json
-import random
 import subprocess
 import sys
 from pathlib import Path
@@ -111,11 +110,12 @@ def test_bad_slides_are_listed_after_the_others_are_done(runs, slides, capsys):
     assert read_csv("out/cohort.csv")["slide_id"].tolist() == ["c"]
 
 
-def test_killed_at_random_moments_a_job_ends_with_the_same_files(runs, slides):
+def test_killed_at_several_moments_a_job_ends_with_the_same_files(runs, slides):
     predict(runs["ducts"], out="whole")
     predict(runs["cells"])
     command = ["predict", f"run={runs['ducts']}", "images=slides/*.png", "mpp=0.5", "out=out"]
-    for rename in random.Random(0).sample(range(2, 12), 5):
+    # Each start keeps the slides that are finished, so these add up to fewer renames than the job has.
+    for rename in (1, 2, 3, 5, 2):
         assert (
             subprocess.run([sys.executable, "-c", KILLED_AT_A_RENAME, str(rename), *command]).returncode == -9
         )
