@@ -25,6 +25,7 @@ def extent(mask):
 
 
 def annotate(writer, folder, slide):
+    folder.mkdir()
     left, top, right, bottom = SHAPE
     if writer == "imagescope":
         # ImageScope shows a Leica slide's scanned bounds, turned a quarter clockwise.
@@ -61,8 +62,8 @@ def test_a_shape_lands_on_its_pixels(study, monkeypatch, writer, scale):
         rgb = np.full((HEIGHT, WIDTH, 3), (230, 170 + patient, 200), np.uint8)
         rgb[expected[1] : expected[3], expected[0] : expected[2]] = (40, 20, 90)
         write_bounded_slide(study / f"{patient}.scn", rgb, origin=ORIGIN)
-        annotations = annotate(writer, study, open_slide(study / f"{patient}.scn"))
-        rows.append({"patient_id": patient, "image": f"{patient}.scn", "annotations": annotations.name})
+        annotations = annotate(writer, study / str(patient), open_slide(study / f"{patient}.scn"))
+        rows.append({"patient_id": patient, "image": f"{patient}.scn", "annotations": annotations})
     pd.DataFrame(rows).to_csv(study / "cohort.csv", index=False)
 
     tiles = PatientTiles(api.tiles(cohort="cohort.csv", scale=scale, folds=2, unmarked="background")["0"])
