@@ -5,15 +5,17 @@ python -m benchmarks.intervals
 
 import timeit
 from functools import partial
+from itertools import product
 
 import numpy as np
 from scipy import stats
 
 from lobule.evaluation import Tallies, estimate, values_by
+from lobule.tasks.classification.scoring import classification_scorer
 from lobule.tasks.segmentation.scoring import segmentation_scorer
-from tests.evaluation.simulation import simulated
+from tests.evaluation.simulation import binormal, simulated
 
-TRIALS = 4000
+TRIALS = 1000
 NAMES = ("dice", "iou", "ppv", "npv", "tpr", "tnr", "kappa", "auc", "f1", "aji", "pq")
 
 
@@ -55,6 +57,18 @@ def main() -> None:
         covered = {n: np.mean([t[n].low <= truth[n][0] <= t[n].high for t in trials]) for n in NAMES}
         print(
             f"Coverage, {patients} patients:",
+            ", ".join(f"{name} {share:.1%}" for name, share in covered.items()),
+        )
+
+    scorer = classification_scorer(["no", "yes"])
+    for auc, folds in product((0.75, 0.9, 0.97), (1, 3)):
+        shift = 2**0.5 * stats.norm.ppf(auc)
+        right = stats.norm.cdf(shift / 2)
+        truths = {"auc": auc, "recall/yes": right, "accuracy": right, "f1": right, "kappa": 2 * right - 1}
+        trials = [estimate(binormal(random, 12, shift, folds), scorer) for _ in range(TRIALS)]
+        covered = {n: np.mean([t[n].low <= true <= t[n].high for t in trials]) for n, true in truths.items()}
+        print(
+            f"Coverage, 12 patients a class in {folds} folds, AUC {auc}:",
             ", ".join(f"{name} {share:.1%}" for name, share in covered.items()),
         )
 

@@ -4,6 +4,7 @@ import numpy as np
 from scipy.special import expit, ndtr
 
 from lobule.evaluation import Tallies
+from lobule.tasks.classification.scoring import class_counts
 
 BINS = 32
 
@@ -43,3 +44,22 @@ def simulated(random, patients, folds=3, bins=BINS):
         (names % folds).astype(str),
         {k: np.add.reduceat(v, starts) for k, v in counts.items()},
     )
+
+
+def diagnosed(true, risks, folds=None, patients=None):
+    """A classifier's tallies for cases with these risks of class 1. By default each is a patient, all in one fold."""
+    patients = np.arange(len(true)) if patients is None else patients
+    names, first = np.unique(patients, return_index=True)
+    each = [
+        class_counts(true[own], (risks[own] > 0.5).astype(int), 2, np.c_[1 - risks[own], risks[own]])
+        for own in (patients == name for name in names)
+    ]
+    folds = np.zeros(len(true), int) if folds is None else folds
+    counts = {name: np.stack([one[name] for one in each]) for name in each[0]}
+    return Tallies(names.astype(str), folds[first].astype(str), counts)
+
+
+def binormal(random, per_class, shift, folds=1):
+    """Patients whose log-odds are normal, with the classes `shift` apart and the threshold midway."""
+    true = np.repeat([0, 1], per_class)
+    return diagnosed(true, expit(random.normal((true - 0.5) * shift)), np.arange(len(true)) % folds)

@@ -1,11 +1,16 @@
 import numpy as np
 import pytest
 from scipy import stats
+from scipy.special import expit
+from sklearn.metrics import brier_score_loss
+from statsmodels.api import GLM, add_constant, families
+from statsmodels.stats.proportion import proportion_confint
 
 from lobule import UserError
 from lobule.evaluation import Tallies, estimate, values_by
+from lobule.tasks.classification.scoring import classification_scorer
 from lobule.tasks.segmentation.scoring import segmentation_scorer
-from tests.evaluation.simulation import simulated
+from tests.evaluation.simulation import binormal, diagnosed, simulated
 
 SCORER = segmentation_scorer(["duct"])
 
@@ -32,12 +37,12 @@ def test_intervals_cover_the_truth(patients):
         )
 
 
-def test_the_interval_of_a_mean_is_students():
-    found = np.array([70.0, 82, 64, 91, 77, 85])
+def test_far_from_the_ends_the_interval_of_a_mean_is_nearly_students():
+    found = np.array([47.0, 52, 46, 55, 49, 51])
     tallies = simulated(np.random.default_rng(0), 6)
     tallies.counts["pixels"][:, 1] = np.column_stack([100 - found, found])
     expected = stats.ttest_1samp(found / 100, 0).confidence_interval()
-    assert estimate(tallies, SCORER)["tpr"] == pytest.approx((found.mean() / 100, *expected))
+    assert estimate(tallies, SCORER)["tpr"] == pytest.approx((found.mean() / 100, *expected), abs=2e-4)
 
 
 @pytest.mark.parametrize("name", ["dice", "auc", "aji"])
@@ -48,7 +53,11 @@ def test_repeats_leave_out_all_of_a_patient_at_once(name):
     )
     without = [value(rows(tallies, tallies.patients != patient), name) for patient in first.patients]
     result = estimate(tallies, SCORER)[name]
-    assert result.high - result.value == pytest.approx(stats.t.ppf(0.975, 8) * np.sqrt(8 * np.var(without)))
+    size = result.value * (1 - result.value) / (8 * np.var(without))
+    expected = proportion_confint(
+        result.value * size, size, 2 * stats.norm.sf(stats.t.ppf(0.975, 8)), "wilson"
+    )
+    assert result[1:] == pytest.approx(expected)
 
 
 def test_auc_is_averaged_within_folds_so_calibration_does_not_matter():
@@ -74,3 +83,58 @@ def test_tallies_survive_the_disk(tmp_path):
     np.savez(tmp_path / "newer.npz", version=99)
     with pytest.raises(UserError, match="newer Lobule"):
         Tallies.load(tmp_path / "newer.npz")
+
+
+CLASSIFIER = classification_scorer(["no", "yes"])
+
+
+def test_a_perfect_score_of_twelve_patients_is_not_certain():
+    true = np.repeat([0, 1], [100, 12])
+    metrics = estimate(diagnosed(true, 0.1 + 0.8 * true), CLASSIFIER)
+    exact = proportion_confint(12, 12, method="beta")[0]
+    for name in ("recall/yes", "auc"):
+        assert metrics[name] == pytest.approx((1, exact, 1), abs=0.03)
+    assert metrics["recall/no"].low > 0.95
+
+
+@pytest.mark.parametrize(("name", "truth"), [("recall/yes", 0.9), ("auc", 0.9), ("auc", 0.97)])
+def test_intervals_cover_high_values_in_twelve_patients_a_class(name, truth):
+    random = np.random.default_rng(0)
+    shift = stats.norm.ppf(truth) * (np.sqrt(2) if name == "auc" else 2)
+    trials = [estimate(binormal(random, 12, shift), CLASSIFIER)[name] for _ in range(150)]
+    assert np.mean([low <= truth <= high for _, low, high in trials]) >= 0.92
+
+
+def test_a_tiny_fold_weighs_only_as_much_as_its_pairs():
+    true, risks = np.tile([0, 1], 22), np.r_[np.tile([0.2, 0.8], 20), 0.8, 0.2, 0.8, 0.2]
+    metrics = estimate(diagnosed(true, risks, np.repeat([0, 1], [40, 4])), CLASSIFIER)
+    assert metrics["auc"].value == metrics["auc/yes"].value == pytest.approx(400 / 404)
+
+
+def test_errors_of_calibration_do_not_cancel():
+    random = np.random.default_rng(0)
+    true, risks = (np.arange(1000) < 310).astype(int), random.uniform(0.45, 0.55, 1000)
+    metrics = estimate(diagnosed(true, risks, patients=np.arange(1000) % 20), CLASSIFIER)
+    assert metrics["calibration_error"].value == pytest.approx(0.19, abs=0.005)
+
+
+@pytest.mark.parametrize(("slope", "shift"), [(1, 0), (0.5, -1)])
+def test_slope_intercept_and_brier_score_are_statsmodels_and_scikit_learns(slope, shift):
+    random = np.random.default_rng(0)
+    odds = random.normal(0, 1.5, 2000)
+    true = (random.random(2000) < expit(slope * odds + shift)).astype(int)
+    metrics = estimate(diagnosed(true, expit(odds), patients=np.arange(2000) % 20), CLASSIFIER)
+    expected = {
+        "calibration_slope": GLM(true, add_constant(odds), families.Binomial()).fit().params[1],
+        "calibration_intercept/yes": GLM(true, np.ones(2000), families.Binomial(), offset=odds)
+        .fit()
+        .params[0],
+        "brier": brier_score_loss(true, expit(odds)),
+    }
+    assert {name: metrics[name].value for name in expected} == pytest.approx(expected, abs=0.01)
+    assert metrics["calibration_slope"].low < slope < metrics["calibration_slope"].high
+
+
+def test_classes_that_a_threshold_parts_have_no_slope():
+    true = np.tile([0, 1], 5)
+    assert estimate(diagnosed(true, 0.3 + 0.4 * true), CLASSIFIER)["calibration_slope"].value is None

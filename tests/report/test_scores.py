@@ -10,6 +10,7 @@ from sklearn.metrics import confusion_matrix, roc_auc_score
 from lobule.annotations import ClassMap
 from lobule.cohort.manifest import Cohort, Entry
 from lobule.evaluation import Tallies
+from lobule.evaluation.calibration import RISKS, score_bins
 from lobule.report.document import figure_svg, new_figure, write_document
 from lobule.report.scores import score_sections
 from lobule.report.sections import groups_of
@@ -59,9 +60,9 @@ def test_the_area_under_the_roc_curve_is_the_mean_of_the_folds_aucs(scored):
 
 def test_calibration_and_confusion_are_scikit_learns(scored):
     images, tables = scored
-    observed, stated = calibration_curve(
-        images["true"] == images["called"], np.maximum(images["p"], 1 - images["p"]), n_bins=10
-    )
+    binned = RISKS[score_bins(images["p"].to_numpy())]
+    assert binned == pytest.approx(images["p"], abs=0.004)
+    observed, stated = calibration_curve(images["true"], binned, n_bins=10)
     assert tables["tables/calibration"][["observed", "stated"]].to_numpy() == pytest.approx(
         np.c_[observed, stated]
     )

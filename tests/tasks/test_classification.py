@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 from sklearn import metrics as sklearn_metrics
-from torchmetrics.functional.classification import multiclass_calibration_error
+from torchmetrics.functional.classification import binary_calibration_error
 
 from lobule import UserError, api
 from lobule.annotations import ClassMap
@@ -47,11 +47,13 @@ def test_metrics_agree_with_scikit_learn_and_torchmetrics(study):
         "f1": sklearn_metrics.f1_score(true, found, average="macro"),
         "balanced_accuracy": sklearn_metrics.balanced_accuracy_score(true, found),
         "kappa": sklearn_metrics.cohen_kappa_score(true, found),
-        "calibration_error": multiclass_calibration_error(
-            torch.tensor(scores), torch.tensor(true), 3, 10
-        ).item(),
     }
     assert {name: ours[name] for name in expected} == pytest.approx(expected, abs=1e-6)
+    # A score's bin is 3% wide in odds, and may straddle two tenths.
+    errors = [
+        binary_calibration_error(torch.tensor(scores[:, n]), torch.tensor(true == n), 10) for n in range(3)
+    ]
+    assert ours["calibration_error"] == pytest.approx(np.mean(errors), abs=0.015)
     assert ours["auc"] == pytest.approx(
         sklearn_metrics.roc_auc_score(true, scores, multi_class="ovr"), abs=1e-3
     )

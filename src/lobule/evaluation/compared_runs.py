@@ -154,7 +154,7 @@ def _require_one_scoring(runs: Sequence[ScoredRun]) -> None:
 # A comparison's numbers.
 
 MODELS, RECIPES = "fitted models", "recipes"
-WITHIN_NOISE, UNDEFINED = "within noise", "undefined"
+WITHIN_NOISE, TOO_FEW, UNDEFINED = "within noise", "too few patients", "undefined"
 FIRST_BETTER, SECOND_BETTER = "first is better", "second is better"
 COLUMNS = [
     "first",
@@ -187,6 +187,10 @@ def comparison_table(pairs: Sequence[tuple[Contender, Contender]], metrics: Sequ
     table["main"] = table["metric"] == metrics[0]
     table.insert(len(COLUMNS), "p_holm", table.groupby("main")["p"].transform(lambda p: holm(p.to_numpy())))
     table["verdict"] = list(map(_verdict, table["metric"], table["difference"], table["p_holm"]))
+    # A permutation of n patients has no p-value below 2 ** (1 - n), however large the difference.
+    patients = len(np.unique(pairs[0][0].runs[0].tallies.patients))
+    if 2.0 ** (1 - patients) > LEVEL:
+        table.loc[(table["about"] == MODELS) & (table["verdict"] == WITHIN_NOISE), "verdict"] = TOO_FEW
     return table.sort_values("main", ascending=False, kind="stable", ignore_index=True)
 
 

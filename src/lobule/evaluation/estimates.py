@@ -1,6 +1,7 @@
 """Metrics with 95% intervals over patients, and the files and tables that hold them."""
 
 import math
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,14 +10,18 @@ import pandas as pd
 from scipy import sparse
 from scipy.special import stdtrit
 
-from lobule.evaluation.metrics import ratio
+from lobule.evaluation.metrics import mean_of_defined, ratio
 from lobule.evaluation.tallies import Counts, Metrics, Scorer, Tallies
 from lobule.files import write_json
 
 CONFIDENCE = 0.95
 # By the start of a metric's name. All others are shares.
-RANGES = {"kappa": (-1.0, 1.0), "count_error": (0.0, math.inf)}
-LOWER_IS_BETTER = ("count_error", "calibration_error", "fpr", "fnr")
+RANGES = {
+    "kappa": (-1.0, 1.0),
+    "count_error": (0.0, math.inf),
+    **dict.fromkeys(("calibration_slope", "calibration_intercept"), (-math.inf, math.inf)),
+}
+LOWER_IS_BETTER = ("count_error", "calibration_error", "brier", "fpr", "fnr")
 # Subtracting a patient's area-weighted counts from a total leaves this much rounding, relative to the total.
 ROUNDING = 1e-12
 
@@ -60,10 +65,48 @@ class Jackknife(NamedTuple):
 
 def estimate(tallies: Tallies, scorer: Scorer) -> dict[str, Estimate]:
     """Each of a scorer's metrics over all the patients, with its 95% interval."""
-    return {
-        name: interval(each.value, each.variance, each.freedom, metric_range(name))
-        for name, each in jackknife(tallies, scorer).items()
-    }
+    behind = cache(partial(_patients_behind, tallies, scorer))
+    estimates = {}
+    for name, each in jackknife(tallies, scorer).items():
+        lowest, highest = bounds = metric_range(name)
+        share = (each.value - lowest) / (highest - lowest) if math.isfinite(highest - lowest) else math.nan
+        if math.isnan(share) or math.isnan(each.variance):
+            estimates[name] = interval(each.value, each.variance, each.freedom, bounds)
+            continue
+        if min(share, 1 - share) > ROUNDING:
+            variance, freedom = each.variance / (highest - lowest) ** 2, each.freedom
+            size = share * (1 - share) / variance if variance else math.inf
+        else:
+            # A perfect score has no spread to go by. All that is known is that so many patients had no error.
+            size = behind()[name]
+            freedom = max(1, size - 1)
+        low, high = (lowest + end * (highest - lowest) for end in _wilson(share, size, freedom))
+        estimates[name] = Estimate(each.value, min(low, each.value), max(high, each.value))
+    return estimates
+
+
+def _wilson(share: float, size: float, freedom: float) -> tuple[float, float]:
+    """Wilson's interval for a share of `size` independent cases, with Student's t.
+
+    Far from 0 and 1 it is the value plus and minus t standard errors. Near them it leans away, as it must.
+    """
+    share, lean = min(max(share, 0), 1), float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) ** 2 / size
+    margin = math.sqrt(lean * share * (1 - share) + lean**2 / 4)
+    return max(0, (share + lean / 2 - margin) / (1 + lean)), min(1, (share + lean / 2 + margin) / (1 + lean))
+
+
+def _patients_behind(tallies: Tallies, scorer: Scorer) -> dict[str, int]:
+    """For each metric, how many patients define it on their own.
+
+    One that spans the classes, or that no single patient has, rests on no more patients than the rarest class.
+    """
+    alone = values_by(tallies, scorer, tallies.patients)
+    counts = {name: int(np.isfinite(values).sum()) for name, values in alone.items()}
+    everyone = len(np.unique(tallies.patients))
+    of_classes = [count for name, count in counts.items() if count and name.startswith(("recall/", "tpr/"))]
+    rarest = min(of_classes, default=everyone)
+    spans_classes = ("auc", "kappa", "balanced_accuracy", "f1_macro")
+    return {name: rarest if name.startswith(spans_classes) or not n else n for name, n in counts.items()}
 
 
 def jackknife(tallies: Tallies, scorer: Scorer) -> dict[str, Jackknife]:
@@ -100,10 +143,11 @@ def values_by(tallies: Tallies, scorer: Scorer, keys: np.ndarray) -> Metrics:
     fold_of_row = np.unique(tallies.folds, return_inverse=True)[1]
     cells, cell_of_row = np.unique(np.column_stack([group_of_row, fold_of_row]), axis=0, return_inverse=True)
     metrics = scorer.pooled(summed(tallies.counts, group_of_row))
-    for name, values in scorer.within_folds(summed(tallies.counts, cell_of_row)).items():
-        total, defined = (np.bincount(cells[:, 0], part, len(groups)) for part in _value_and_count(values))
-        metrics[name] = ratio(total, defined)
-    return metrics
+    averaged = {
+        name: ratio(*(np.bincount(cells[:, 0], part, len(groups)) for part in parts))
+        for name, parts in _weighted(scorer, summed(tallies.counts, cell_of_row)).items()
+    }
+    return metrics | _with_class_means(averaged)
 
 
 def _without_each_patient(tallies: Tallies, scorer: Scorer, patient_of_row: np.ndarray, size: int) -> Metrics:
@@ -113,17 +157,39 @@ def _without_each_patient(tallies: Tallies, scorer: Scorer, patient_of_row: np.n
     fold_of_row = np.unique(tallies.folds, return_inverse=True)[1]
     by_fold = summed(tallies.counts, fold_of_row)
     reduced = {name: less(by_fold[name][fold_of_row], count) for name, count in tallies.counts.items()}
-    whole_folds = scorer.within_folds(by_fold)
-    for name, values in scorer.within_folds(reduced).items():
+    whole_folds, averaged = _weighted(scorer, by_fold), {}
+    for name, parts in _weighted(scorer, reduced).items():
         # Leaving a patient out changes only the folds that hold them.
-        total, defined = (
-            before.sum() + np.bincount(patient_of_row, after - before[fold_of_row], size)
-            for before, after in zip(
-                _value_and_count(whole_folds[name]), _value_and_count(values), strict=True
+        total, weight = (
+            less(
+                before.sum() + np.bincount(patient_of_row, after, size),
+                np.bincount(patient_of_row, before[fold_of_row], size),
             )
+            for before, after in zip(whole_folds[name], parts, strict=True)
         )
-        metrics[name] = ratio(total, defined)
-    return metrics
+        averaged[name] = ratio(total, weight)
+    return metrics | _with_class_means(averaged)
+
+
+def _weighted(scorer: Scorer, counts: Counts) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """For each metric that is computed within folds, its values times their weights, and the weights."""
+    weights, parts = scorer.fold_weights(counts), {}
+    for name, values in scorer.within_folds(counts).items():
+        weight = np.where(np.isfinite(values), weights.get(name, 1.0), 0.0)
+        parts[name] = np.nan_to_num(values) * weight, weight
+    return parts
+
+
+def _with_class_means(metrics: Metrics) -> Metrics:
+    by_class = {
+        name: [values for key, values in metrics.items() if key.startswith(f"{name}/")] for name in metrics
+    }
+    means = {
+        name: mean_of_defined(np.stack(each, axis=-1))
+        for name, each in by_class.items()
+        if each and "/" not in name
+    }
+    return metrics | means
 
 
 def summed(counts: Counts, group_of_row: np.ndarray) -> Counts:
@@ -140,10 +206,6 @@ def less(total: np.ndarray, part: np.ndarray) -> np.ndarray:
     """`total - part`, with what is only rounding set to zero."""
     rest = total - part
     return np.where(rest > total * ROUNDING, rest, 0.0)
-
-
-def _value_and_count(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return np.nan_to_num(values), np.isfinite(values).astype(float)
 
 
 # Metrics as users get them.

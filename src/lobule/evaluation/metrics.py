@@ -1,7 +1,7 @@
 """The metrics, as functions of counts. An undefined value is NaN, never 0 or 1."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ from scipy.spatial import KDTree
 
 from lobule.annotations.classes import label_key
 from lobule.errors import UserError
-from lobule.evaluation.tallies import Metrics
+from lobule.evaluation.tallies import Counts, Metrics, Scorer
 
 # Arithmetic in which an undefined value stays undefined (NaN) rather than becoming 0 or 1.
 
@@ -44,6 +44,25 @@ def auc(histograms: np.ndarray) -> np.ndarray:
     negatives, positives = histograms[..., 0, :], histograms[..., 1, :]
     beaten = np.cumsum(negatives, axis=-1) - negatives / 2
     return ratio((positives * beaten).sum(axis=-1), positives.sum(axis=-1) * negatives.sum(axis=-1))
+
+
+def comparable_pairs(histograms: np.ndarray) -> np.ndarray:
+    """The number of pairs of a negative and a positive, on which an AUC rests."""
+    return histograms.sum(axis=-1).prod(axis=-1)
+
+
+def class_weights(name: str, weights: np.ndarray, classes: Sequence[str]) -> Metrics:
+    """A `Scorer`'s fold weights for `name/class`, from the classes on the last axis."""
+    return {f"{name}/{label}": weights[..., index] for index, label in enumerate(classes)}
+
+
+def scorer_with_auc(pooled: Callable[[Counts], Metrics], classes: Sequence[str]) -> Scorer:
+    """A scorer of `pooled`, and of each class's AUC from the histograms in the count `scores`."""
+    return Scorer(
+        pooled,
+        lambda counts: per_class("auc", auc(counts["scores"]), classes),
+        lambda counts: class_weights("auc", comparable_pairs(counts["scores"]), classes),
+    )
 
 
 # Metrics of confusion matrices (..., truth, prediction) in which index 0 is background.

@@ -18,16 +18,21 @@ Metrics = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Scorer:
-    """A task's metrics. Both functions take counts with one leading axis and give a value along it.
+    """A task's metrics. Each function takes counts with one leading axis, and gives values along it.
 
-    `pooled` sees counts summed over all patients. `within_folds` sees one fold at a time and its values are
-    averaged, because scores from differently calibrated models must not be ranked together.
+    Attributes:
+        pooled: Sees counts summed over all patients.
+        within_folds: Sees one fold at a time, because scores from differently calibrated models must not be
+            ranked together. Its values are then averaged.
+        fold_weights: Each fold's weight in that average, by metric, such as its number of comparable pairs for an
+            AUC. A metric with no weight is the mean of its classes' values, or else of the folds' alike.
+        per_patient: Adds to one patient's counts what only all their slides together can say.
     """
 
     pooled: Callable[[Counts], Metrics]
     within_folds: Callable[[Counts], Metrics] = lambda _: {}
+    fold_weights: Callable[[Counts], Metrics] = lambda _: {}
     per_patient: Callable[[Counts], Counts] = lambda counts: counts
-    """Adds to one patient's counts what only all their slides together can say."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from lobule.evaluation.compared_runs import (
     FIRST_BETTER,
     MODELS,
     RECIPES,
+    TOO_FEW,
     UNDEFINED,
     WITHIN_NOISE,
     Contender,
@@ -108,7 +109,9 @@ def _sentence(row: dict[Any, Any], words: Glossary) -> str:
     scope = "As recipes" if row["about"] == RECIPES else "As fitted models"
     if row["verdict"] == UNDEFINED:
         return f"{first} and {second} can't be compared in {title}: too few patients define it."
-    if row["verdict"] == WITHIN_NOISE:
+    if row["verdict"] == TOO_FEW:
+        finding = f"there are too few patients to test whether {first} and {second} differ"
+    elif row["verdict"] == WITHIN_NOISE:
         finding = f"the difference between {first} and {second} is within noise"
     else:
         better, worse = (first, second) if row["verdict"] == FIRST_BETTER else (second, first)

@@ -35,8 +35,10 @@ EVERYWHERE: dict[str, Entry] = {
     "balanced_accuracy": ("Balanced accuracy", "Each class's sensitivity, averaged."),
     "calibration_error": (
         "Calibration error",
-        "The gap between stated confidence and being right; lower is better.",
+        "The gap between a class's predicted probability and how often it occurs; lower is better.",
     ),
+    "brier": ("Brier score", "The mean squared error of the probabilities; lower is better."),
+    "calibration_slope": ("Calibration slope", "1 is ideal; below it, the probabilities are too extreme."),
 }
 OF_CLASSES: dict[str, Entry] = {
     "f1": ("F1", "Balances precision against sensitivity, averaged over the classes; 1 is perfect.")

@@ -107,10 +107,14 @@ def split_sentence(settings: Settings, split: Split, scored: int, units: str) ->
 
 def metrics_sentence(has_auc: bool) -> str:
     """How the metrics and their intervals were computed."""
-    exception = ", except AUC, which was computed within folds and averaged" if has_auc else ""
+    exception = (
+        ", except AUC, which was computed within folds and averaged by their comparable pairs"
+        if has_auc
+        else ""
+    )
     return (
         f"Metrics were computed from counts summed over held-out patients{exception}. "
-        "Their 95% intervals are from a jackknife over patients, with Student's t."
+        "Their 95% intervals are Wilson's, with Student's t and the variance of a jackknife over patients."
     )
 
 

@@ -9,7 +9,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from lobule.evaluation import Counts, Tallies
-from lobule.evaluation.metrics import ratio
+from lobule.evaluation.calibration import RISKS, calibration_bins, predicted_risks
+from lobule.evaluation.metrics import comparable_pairs, ratio
 from lobule.report.document import new_figure
 from lobule.tasks.points.scoring import FROC_THRESHOLDS, froc_curve
 
@@ -118,7 +119,6 @@ def _outcomes(classes: Sequence[str], *counts: np.ndarray) -> Plot:
 
 # What other thresholds would give, and whether scores are probabilities. A task gets those that its tallies allow.
 
-CALIBRATION_BINS = 10
 # Closer near 0, where a good model's curve bends.
 FALSE_RATES = np.linspace(0, 1, 101) ** 2
 
@@ -132,27 +132,30 @@ def score_plots(tallies: Tallies, totals: Counts, classes: Sequence[str]) -> Ite
     if "ranked" in totals and totals["ranked"].any():
         yield _precision_recall(totals, classes)
         yield _calibration(_binned(totals["ranked"][1:, :, ::-1], classes), "Score")
-    if "calibration" in totals and totals["calibration"].any():
-        yield _calibration(_calibration_rows("the class chosen", *totals["calibration"].T), "Confidence")
+    if "confusion" in totals and np.any(totals.get("scores", 0)):
+        # Of two classes, either's curve is the other's turned over.
+        first = int(len(classes) == 2)
+        yield _calibration(
+            _binned(predicted_risks(totals)[first:], classes[first:], RISKS), "Predicted probability"
+        )
     if "pixels" in totals and totals["scores"][:, 0].any():
         yield _calibration(_binned(totals["scores"], classes), "Predicted probability")
 
 
 def _roc_table(tallies: Tallies, classes: Sequence[str]) -> pd.DataFrame:
-    """The mean of the folds' curves, so that the area under it is the AUC that is reported."""
+    """The folds' curves, averaged by their comparable pairs, so that the area under it is the AUC that is reported."""
     scores = tallies.counts["scores"]
     folds = np.stack([scores[tallies.folds == fold].sum(axis=0) for fold in np.unique(tallies.folds)])
     # Of two classes that exclude each other, either's curve is the other's mirrored.
     first = int("confusion" in tallies.counts and len(classes) == 2)
     rows = []
     for index in range(first, len(classes)):
-        curves = []
-        for histograms in folds[:, index]:
-            if histograms.any(axis=1).all():
-                above = np.cumsum(np.pad(histograms[:, ::-1], ((0, 0), (1, 0))), axis=1)
-                curves.append(np.interp(FALSE_RATES, *(above / above[:, -1:])))
+        curves, pairs = [], comparable_pairs(folds[:, index].astype(float))
+        for histograms in folds[pairs > 0, index]:
+            above = np.cumsum(np.pad(histograms[:, ::-1], ((0, 0), (1, 0))), axis=1)
+            curves.append(np.interp(FALSE_RATES, *(above / above[:, -1:])))
         if curves:
-            points = [(0.0, 0.0), *zip(FALSE_RATES, np.mean(curves, axis=0), strict=True)]
+            points = [(0.0, 0.0), *zip(FALSE_RATES, np.average(curves, 0, pairs[pairs > 0]), strict=True)]
             rows += [(classes[index], *point) for point in points]
     return pd.DataFrame(rows, columns=["class", "false_positive_rate", "sensitivity"])
 
@@ -198,13 +201,12 @@ def _precision_recall(totals: Counts, classes: Sequence[str]) -> Plot:
     )
 
 
-def _binned(histograms: np.ndarray, classes: Sequence[str]) -> pd.DataFrame:
-    """`histograms` is (class, wrong or right, evenly spaced scores from 0 to 1)."""
-    levels = np.linspace(0, 1, histograms.shape[-1])
-    bins = np.eye(CALIBRATION_BINS)[(levels * CALIBRATION_BINS).astype(int).clip(max=CALIBRATION_BINS - 1)]
+def _binned(histograms: np.ndarray, classes: Sequence[str], scores: np.ndarray | None = None) -> pd.DataFrame:
+    """`histograms` is (class, wrong or right, bin). The bins' `scores` are evenly spaced unless given."""
+    scores = np.linspace(0, 1, histograms.shape[-1]) if scores is None else scores
     return pd.concat(
-        _calibration_rows(name, (wrong + right) @ bins, right @ bins, (wrong + right) * levels @ bins)
-        for name, (wrong, right) in zip(classes, histograms, strict=True)
+        _calibration_rows(name, *calibration_bins(each, scores))
+        for name, each in zip(classes, histograms, strict=True)
     )
 
 
@@ -214,7 +216,7 @@ def _calibration_rows(name: str, amount: np.ndarray, right: np.ndarray, stated: 
 
 
 def _calibration(table: pd.DataFrame, stated: str) -> Plot:
-    labels = {"title": "Calibration", "xlabel": stated, "ylabel": "Share that is right"}
+    labels = {"title": "Calibration", "xlabel": stated, "ylabel": "Share that is of the class"}
     return Plot(
         "calibration",
         "Where calibration follows the dotted line, the model's scores can be read as probabilities.",

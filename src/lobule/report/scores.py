@@ -127,6 +127,7 @@ def _subgroups(
         "By site and subgroup",
         "The number of patients is in brackets, and the dotted line is everyone's result. Measurements are cut at "
         "their median. These groups are not tested: among many small ones, some stand out by chance."
+        + (" A group's AUC compares only its own patients who share a fold." if "auc" in names else "")
         + (
             f" Only the first {MOST_GROUPS} are shown, which leaves out groups of {beyond}." if beyond else ""
         ),

@@ -17,7 +17,7 @@ from lobule.cohort.identifiers import match_key, one_spelling
 from lobule.cohort.own_split import TEST, in_order
 from lobule.errors import UserError, listed
 from lobule.evaluation import Counts, Estimate, Scorer, Tallies, estimate
-from lobule.evaluation.metrics import auc, ratio
+from lobule.evaluation.metrics import auc, comparable_pairs, ratio
 from lobule.tables import is_missing
 
 USUAL_POSITIVES, DEMO_POSITIVE = ("cancer", "malignant"), "adjacent"
@@ -179,7 +179,11 @@ def detect(patients: pd.DataFrame, columns: list[str], test_only: bool = False) 
     truth = table["cancer"].to_numpy(bool)
     counts = {name: _by_class(truth, table[name].to_numpy(int)) for name in ("score", "called_cancer")}
     tallies = Tallies(table["patient_id"].to_numpy(str), table["fold"].to_numpy(str), counts)
-    scorer = Scorer(_rates, lambda counts: {"auc": auc(counts["score"])})
+    scorer = Scorer(
+        _rates,
+        lambda counts: {"auc": auc(counts["score"])},
+        lambda counts: {"auc": comparable_pairs(counts["score"])},
+    )
     return Detection(estimate(tallies, scorer), table, pd.DataFrame(rules))
 
 

@@ -22,7 +22,7 @@ from lobule.annotations import (
 from lobule.cohort.cases import Case
 from lobule.errors import UserError, listed
 from lobule.evaluation import Counts, Scorer
-from lobule.evaluation.metrics import MATCH_IOU, mean_of_defined, per_class, ratio
+from lobule.evaluation.metrics import MATCH_IOU, class_weights, mean_of_defined, per_class, ratio
 from lobule.evaluation.tallies import Metrics
 from lobule.frame import Box, Window
 from lobule.palette import FALSE, RIGHT, WRONG
@@ -182,7 +182,10 @@ def boxes_scorer(classes: Sequence[str]) -> Scorer:
         gains = np.nansum(counts["ranked"][..., 1, :] * ratio(right, right + false), axis=-1)
         return per_class("ap", ratio(gains, complete * (unscored == 0))[..., 1:], classes)
 
-    return Scorer(pooled, within_folds)
+    def true_boxes(counts: Counts) -> Metrics:
+        return class_weights("ap", counts["boxes"][..., 1:, 2], classes)
+
+    return Scorer(pooled, within_folds, true_boxes)
 
 
 def compare_slide(case: Case, prediction: Case, class_map: ClassMap) -> Comparison:

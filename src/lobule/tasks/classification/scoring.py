@@ -4,18 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import logit
 
 from lobule.annotations import ClassMap
 from lobule.errors import UserError, listed
 from lobule.evaluation import Counts, Scorer
-from lobule.evaluation.metrics import auc, kappa, mean_of_defined, per_class, ratio
+from lobule.evaluation.calibration import SCORE_BINS, calibration_metrics, predicted_risks, score_bins
+from lobule.evaluation.metrics import kappa, mean_of_defined, per_class, ratio, scorer_with_auc
 from lobule.evaluation.tallies import Metrics
 from lobule.tables import column_name
-
-# Bins of log-odds, since confident scores crowd at 0 and 1.
-SCORE_BINS, LARGEST_LOG_ODDS = 1024, 16
-CALIBRATION_BINS = 10
 
 
 def probability_column(name: str) -> str:
@@ -40,24 +36,14 @@ def class_counts(
         probabilities: (item, class), if there are any.
     """
     confusion, scores = np.zeros((size, size + 1)), np.zeros((size, 2, SCORE_BINS))
-    calibration = np.zeros((CALIBRATION_BINS, 3))
     np.add.at(confusion, (true, predicted), 1)
     if probabilities is not None:
-        levels = (
-            ((logit(probabilities) / LARGEST_LOG_ODDS + 1) / 2 * SCORE_BINS)
-            .clip(0, SCORE_BINS - 1)
-            .astype(int)
-        )
+        levels = score_bins(probabilities)
         np.add.at(scores, (np.arange(size), (true[:, None] == np.arange(size)).astype(int), levels), 1)
-        true, probabilities, predicted = (part[predicted < size] for part in (true, probabilities, predicted))
-        confidence = probabilities[np.arange(len(true)), predicted]
-        bins = (confidence * CALIBRATION_BINS).astype(int).clip(max=CALIBRATION_BINS - 1)
-        np.add.at(calibration, bins, np.column_stack([np.ones(len(true)), true == predicted, confidence]))
     return {
         "confusion": confusion[:, :-1],
         "unpredicted": confusion[:, -1],
         "scores": scores,
-        "calibration": calibration,
     }
 
 
@@ -74,7 +60,6 @@ def classification_scorer(classes: Sequence[str]) -> Scorer:
             confusion.sum(axis=-1) + unpredicted,
             confusion.sum(axis=-2),
         )
-        images, hits, confidence = np.moveaxis(counts["calibration"], -1, 0)
         return {
             **per_class("f1", ratio(2 * right, true + predicted), classes),
             **per_class("precision", ratio(right, predicted), classes),
@@ -82,10 +67,10 @@ def classification_scorer(classes: Sequence[str]) -> Scorer:
             "balanced_accuracy": mean_of_defined(ratio(right, true)),
             "accuracy": ratio(right.sum(axis=-1), true.sum(axis=-1)),
             "kappa": kappa(with_none),
-            "calibration_error": ratio(np.abs(hits - confidence).sum(axis=-1), images.sum(axis=-1)),
+            **calibration_metrics(predicted_risks(counts), classes),
         }
 
-    return Scorer(pooled, lambda counts: per_class("auc", auc(counts["scores"]), classes))
+    return scorer_with_auc(pooled, classes)
 
 
 def given_probabilities(table: Any, class_map: ClassMap, where: str) -> np.ndarray | None:

@@ -172,7 +172,10 @@ def points_scorer(classes: Sequence[str]) -> Scorer:
             metrics |= per_class(name, value[..., 1:], classes, overall=value[..., 0])
         return metrics
 
-    return Scorer(pooled, _froc)
+    def true_points(counts: Counts) -> Metrics:
+        return {"froc": counts["froc"][..., 0, [0, 2]].sum(axis=-1)} if "froc" in counts else {}
+
+    return Scorer(pooled, _froc, true_points)
 
 
 def draw_points(case: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:

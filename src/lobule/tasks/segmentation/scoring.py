@@ -13,7 +13,12 @@ from skimage.segmentation import find_boundaries, watershed
 from lobule.annotations import IGNORE, AreaRaster, ClassMap, LabelledAreas, ObjectStitcher, shape_table
 from lobule.cohort.cases import LEVELS, Case, ProbabilityMap
 from lobule.evaluation import Counts, Scorer
-from lobule.evaluation.metrics import auc, confusion_metrics, object_counts, object_metrics, per_class
+from lobule.evaluation.metrics import (
+    confusion_metrics,
+    object_counts,
+    object_metrics,
+    scorer_with_auc,
+)
 from lobule.evaluation.tallies import Metrics
 from lobule.frame import Box, Window
 from lobule.palette import FALSE, RIGHT, WRONG
@@ -204,7 +209,7 @@ def segmentation_scorer(classes: Sequence[str]) -> Scorer:
         objects = object_metrics(counts["objects"] * has_negatives[..., None, None], classes)
         return confusion_metrics(pixels, counts["one_sided_pixels"], classes) | objects
 
-    return Scorer(pooled, lambda counts: per_class("auc", auc(counts["scores"]), classes))
+    return scorer_with_auc(pooled, classes)
 
 
 def draw_agreement(case: Case, prediction: Case, class_map: ClassMap, background: bool = True) -> np.ndarray:
