@@ -53,8 +53,9 @@ stages:
         - results/${item}/truth.json: {persist: true}
         - results/${item}/folds.csv: {persist: true}
         - results/${item}/patients.csv: {persist: true}
-      metrics:
         - results/${item}/metrics.json: {persist: true, cache: false}
+      metrics:
+        - results/${item}/headline.json: {persist: true, cache: false}
       plots:
         - results/${item}/curves.csv: {x: step, y: loss, template: scatter, persist: true, cache: false}
         - results/${item}/headline.csv: {x: value, y: metric, template: bar_horizontal, persist: true, cache: false}

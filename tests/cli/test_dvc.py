@@ -1,5 +1,6 @@
 """What DVC adds to a study: experiments, sharing, and tiles elsewhere. tests/adoption follows a study's life."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -32,7 +33,10 @@ def test_an_experiment_is_tracked_in_the_study_and_a_clone_has_nothing_to_rerun(
         repo.add("data/mine")
         repo.reproduce()
         terminal("git add -A && git commit -m first")
-        assert "dice" in repo.metrics.show()[""]["data"]["results/unet/metrics.json"]["data"]
+        (shown,) = (file["data"] for file in repo.metrics.show()[""]["data"].values())
+        every = json.loads(Path("results/unet/metrics.json").read_text())
+        assert {"dice", "f1", "kappa", "auc"} <= shown.keys() and len(shown) < 10
+        assert shown == {name: every[name]["value"] for name in shown}
         assert "results/unet/curves.csv" in repo.plots.show()["workspace"]["sources"]["data"]
     with terminal.dvc() as repo:
         repo.experiments.run(params=["train.steps=3"], tmp_dir=True, name="longer")

@@ -124,6 +124,26 @@ def test_a_reader_belongs_to_its_study_and_an_edit_changes_only_its_files_finger
         assert {".wkt", ".geojson"} <= set(readable_suffixes())
 
 
+def test_import_pairs_a_readers_files_and_editing_the_reader_rebuilds_the_tiles(home, monkeypatch, capsys):
+    monkeypatch.chdir(home)
+    Path("scans").mkdir()
+    for n in range(2):
+        Path(f"data/P0{n}.png").rename(f"scans/P0{n}.png")
+        Path(f"data/{n}.wkt").rename(f"scans/P0{n}.wkt")
+    cohort = api.import_cohort(source="folder", path="scans", pattern="{patient}.png", mpp=0.5)
+    assert [Path(name).name for name in read_csv(cohort)["annotations"]] == ["P00.wkt", "P01.wkt"]
+
+    def tiles():
+        capsys.readouterr()
+        api.tiles(cohort=cohort, folds=2, check_alignment=False, scale=0.5, patch=64)
+        return capsys.readouterr().out
+
+    assert "built 2" in tiles()
+    assert "built" not in tiles()
+    save(home, "readers/wkt.py", READER.replace("splitlines())", "replace('20', '30').splitlines())"))
+    assert "built 2" in tiles()
+
+
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [

@@ -2,7 +2,6 @@
 
 from lobule.annotations.areas import AreaRaster, LabelledAreas, classified, find_review
 from lobule.annotations.classes import IGNORE, SKIP, ClassMap, is_region, reading_order
-from lobule.annotations.readers import all_suffixes
 from lobule.annotations.readers.coco import annotated_images
 from lobule.annotations.reading import read_annotations
 from lobule.annotations.source import named_image
@@ -10,10 +9,7 @@ from lobule.annotations.stitching import ObjectStitcher
 from lobule.annotations.table import Annotations, shape_table
 from lobule.annotations.writing import write_geojson, write_shapes
 
-ANNOTATION_SUFFIXES = all_suffixes()
-
 __all__ = [
-    "ANNOTATION_SUFFIXES",
     "IGNORE",
     "SKIP",
     "Annotations",

@@ -16,6 +16,7 @@ import shapely
 import xxhash
 
 from lobule.annotations import IGNORE, ClassMap, is_region
+from lobule.annotations.readers import study_reader_digests
 from lobule.annotations.table import DIMENSIONS
 from lobule.cohort.alignment import Alignment, measure_alignment
 from lobule.cohort.cases import Case, ReadOptions
@@ -184,7 +185,8 @@ def _cache_file(cohort: Cohort, root: Path) -> Path:
 
 def _key(entry: Entry, reading: ReadOptions) -> str:
     paths = [str(path) for path in (entry.image, *entry.annotations)]
-    return digest(paths, entry.mpp, entry.region, reading.mpp, reading.masks)
+    readers = study_reader_digests(entry.annotations)
+    return digest(paths, entry.mpp, entry.region, reading.mpp, reading.masks, *readers)
 
 
 def _is_current(record: dict | None) -> bool:
@@ -253,7 +255,12 @@ def _gather_facts(case: Case, identity: ImageIdentity) -> RowFacts:
     alignment = measure_alignment(case) if entry.annotations else []
     return RowFacts(
         content=identity.of_pixels,
-        inputs=digest(identity.of_files, digest_files(entry.annotations), slide.mpp),
+        inputs=digest(
+            identity.of_files,
+            digest_files(entry.annotations),
+            slide.mpp,
+            *study_reader_digests(entry.annotations),
+        ),
         blank=identity.blank,
         extent=list(case.extent),
         mpp=slide.mpp,

@@ -11,7 +11,7 @@ from lobule.cohort.ledger import cohort_ledger
 from lobule.cohort.patients import read_patients
 from lobule.evaluation import Tallies, estimate
 from lobule.evaluation.tallies import TRUTH_FILE, Truths
-from lobule.files import digest, write_text
+from lobule.files import digest, write_json, write_text
 from lobule.report.sections import EXPERIMENT
 from lobule.settings import Settings
 from lobule.settings_text import plain
@@ -58,6 +58,9 @@ def write_run_results(learner: Learner, run: RunFolder, tables: Mapping[str, pd.
             write_table(staged / "predictions" / f"{name}.csv", rows.sort_values(order, kind="stable"))
         for name, table in tables.items():
             write_table(staged / name, table)
+        # For `dvc metrics diff`, which would list every class and interval of metrics.json.
+        headline = {name: results.metrics[name].value for name in learner.headline if name in results.metrics}
+        write_json(staged / "headline.json", headline)
         learner.write_report(staged, results)
     return results
 

@@ -27,7 +27,7 @@ RECORD, CONFIG, SPLITS = "run.json", "config.yaml", "splits.csv"
 CHECKPOINTS = ".checkpoints"
 TOP_FILES = (
     *("metrics.json", "report.html", CONFIG, SPLITS, "experiment.yaml", "tallies.npz", "truth.json"),
-    *("folds.csv", "patients.csv", "curves.csv", "headline.csv", RECORD),
+    *("folds.csv", "patients.csv", "curves.csv", "headline.csv", "headline.json", RECORD),
 )
 FOLDERS = ("figures", "tables", "models", "predictions", "overlays", "tallies")
 # The files of a run of Lobule 0.3 that must make way for a new run. Others, such as predicted shapes, can stay.

@@ -40,11 +40,6 @@ def all_readers() -> dict[str, Reader]:
     return {name: cast(Reader, importlib.import_module(f"{__name__}.{name}")) for name in names}
 
 
-def all_suffixes() -> tuple[str, ...]:
-    """The file endings of the readers that come with Lobule."""
-    return _suffixes_of(all_readers().values())
-
-
 def study_readers() -> dict[Path, Reader]:
     """The study's own readers, by their files."""
     readers = {}

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from pathlib import Path, PurePosixPath
 
-from lobule.annotations import ANNOTATION_SUFFIXES
+from lobule.annotations.readers import readable_suffixes
 from lobule.cohort.importers.pairing import PICTURES, NamedFile, Pairing, unmarked_masks
 from lobule.cohort.importers.source import Found, Request, files_under
 from lobule.cohort.manifest import Entry
@@ -84,10 +84,11 @@ def _images_and_annotations(request: Request, found: Found) -> tuple[list[NamedF
         if file.has_suffix(SLIDE_SUFFIXES) and not (file.has_suffix(PICTURES) and file.looks_like_mask)
     ]
     images = _except(images, unmarked_masks(images))
-    annotations = [file for file in _except(beside, images) if file.has_suffix(ANNOTATION_SUFFIXES)]
+    suffixes = readable_suffixes()
+    annotations = [file for file in _except(beside, images) if file.has_suffix(suffixes)]
     if separate:
         found.report(f"Annotation files outside {separate}, left out", annotations)
-        annotations = [file for file in apart if file.has_suffix(ANNOTATION_SUFFIXES)]
+        annotations = [file for file in apart if file.has_suffix(suffixes)]
     return images, annotations
 
 
