@@ -34,10 +34,10 @@ def slides(entries):
 def test_predictions_are_trained_on_but_not_scored(study):
     manifest = with_predictions(study, [1, 4, 5], patient_id=lambda n: "AABCDE"[n])
     prepared = prepare(manifest, settings())
-    assert slides(prepared.labelled("ABCDE")) == ["P00", "P02", "P03"]
+    assert slides(prepared.scored_on("ABCDE")) == ["P00", "P02", "P03"]
     assert len(prepared.trained_on("ABCDE")) == 6 and sorted(prepared.tiles) == list("ABCDE")
     assert list(filter(prepared.can_validate, "ABCDE")) == ["B", "C"]
-    assert len(prepare(manifest, settings("predicted_truth=true")).labelled("ABCDE")) == 6
+    assert len(prepare(manifest, settings("predicted_truth=true")).scored_on("ABCDE")) == 6
 
 
 def test_a_run_states_that_it_trained_on_predictions(study):
@@ -80,19 +80,19 @@ def test_a_corrected_file_is_truth(study):
     content = json.loads((study / "1.geojson").read_text())
     content["features"].pop()
     (study / "1.geojson").write_text(json.dumps(content))
-    assert slides(prepare(manifest, settings()).labelled(["P01", "P04"])) == ["P01"]
+    assert slides(prepare(manifest, settings()).scored_on(["P01", "P04"])) == ["P01"]
 
 
 def test_a_prediction_of_nothing_is_not_truth_either(study):
     manifest = with_predictions(study, [1, 4], model=lambda n: "run/fold_0" if n in (1, 4) else "")
     write_geojson(study / "4.geojson", shape_table([], [], origin="predicted"))
-    assert slides(prepare(manifest, settings()).labelled(["P00", "P01", "P04"])) == ["P00"]
+    assert slides(prepare(manifest, settings()).scored_on(["P00", "P01", "P04"])) == ["P00"]
 
 
 def test_predicted_cells_dont_disqualify_drawn_areas_on_the_same_image(study):
     manifest = write_cohort(study, 3, 64, annotations=lambda n: f"P{n:02}_mask.png;cells.geojson")
     write_geojson(study / "cells.geojson", shape_table([shapely.Point(16, 16)], "cell", origin="predicted"))
-    assert len(prepare(manifest, settings()).labelled(["P00", "P01", "P02"])) == 3
+    assert len(prepare(manifest, settings()).scored_on(["P00", "P01", "P02"])) == 3
 
 
 def test_a_classifiers_labels_are_not_truth(study):

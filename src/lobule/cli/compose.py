@@ -34,6 +34,7 @@ from lobule.settings.training import USUAL_NORMALISATION
 from lobule.settings.tuning import TuneSettings
 from lobule.settings_text import flattened
 from lobule.study import shipped, studies_in_use
+from lobule.tasks import task_specs
 
 # The config groups that users choose from, and the choice of each if they make none.
 GROUPS = {"model": "imnet", "data": None, "experiment": None, "launcher": "local"}
@@ -103,7 +104,7 @@ def _presets(config: DictConfig, schema: type) -> list[str]:
     # A space from `search=NAME` or from an experiment is complete as it is.
     if schema is TuneSettings and not config.search:
         # The general space is of networks' settings.
-        if config.model.task != "tabular":
+        if task_specs(config.model.task)[0].has_network:
             presets.append("search=general")
         presets += [f"search/task={quoted(config.model.task)}", f"search/model={quoted(config.model.name)}"]
     if issubclass(schema, Settings) and _uses_demo(config):

@@ -153,13 +153,13 @@ def learns_from(settings: Any, *kinds: str | None) -> bool:
     from lobule.cohort.inventory import take_inventory
     from lobule.cohort.manifest import scan_manifest
     from lobule.commands.inputs import chosen_manifest
-    from lobule.training.preparation import labelled_for
+    from lobule.training.preparation import choose_task
 
     try:
         manifest = chosen_manifest(settings)
         # The command finds what is read here in the inventory's cache.
         inventory = take_inventory(scan_manifest(manifest)[0], ReadOptions.of(settings), study_root())
-        _, task = labelled_for(getattr(settings, "task", settings.model.task), inventory, settings)
+        _, task = choose_task(getattr(settings, "task", settings.model.task), inventory, settings)
     except (UserError, OSError):
         return True
     return task.label_kind in kinds or bool(inventory.unreadable) or not inventory.facts

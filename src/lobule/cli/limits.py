@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from lobule.errors import UserError
-from lobule.settings import PATCH_MULTIPLE
+from lobule.settings import Settings
 from lobule.settings.tuning import TuneSettings
 from lobule.settings_text import flattened, plain
+from lobule.tasks import task_specs
 
 SEARCH_PREFIX = "search."
 
@@ -34,10 +35,6 @@ def _per_channel(each: Limit) -> Limit:
 
 
 POSITIVE = Limit(lambda value: 0 < value < math.inf, "above 0")
-# For the tasks that give a whole patch one label.
-CLASSIFIED_PATCH = Limit(
-    lambda side: 32 <= side <= 1024 and not side % 16, "a multiple of 16 from 32 to 1024"
-)
 LIMITS = {
     **dict.fromkeys(("steps", "passes", "batch_size", "lr", "lr_decay"), POSITIVE),
     **dict.fromkeys(("tile_budget", "mpp", "match_um", "border.um"), POSITIVE),
@@ -60,10 +57,6 @@ LIMITS = {
     "threshold": Limit(lambda value: 0 < value < 1, "between 0 and 1"),
     "model.mean": _per_channel(_between(0, 1)),
     "model.std": _per_channel(Limit(lambda value: 0 < value <= 1, "above 0 and at most 1")),
-    "patch": Limit(
-        lambda side: 64 <= side <= 4096 and not side % PATCH_MULTIPLE,
-        f"a multiple of {PATCH_MULTIPLE} from 64 to 4096",
-    ),
     "scale": Limit(
         lambda scale: scale == "pixels" or (type(scale) in (int, float) and 0.05 <= scale <= 256),
         "microns per pixel from 0.05 to 256, or `pixels`",
@@ -78,8 +71,14 @@ LIMITS = {
 def check_limits(settings: Any) -> None:
     """Raise `UserError` for the first setting that is out of range."""
     given = flattened(plain(settings))
-    classifies = given.get("model.task") in ("classification", "grading")
-    limits = LIMITS | {"patch": CLASSIFIED_PATCH} if classifies else LIMITS
+    limits = dict(LIMITS)
+    if isinstance(settings, Settings):
+        spec = task_specs(settings.model.task)[0]
+        spec.read_options(settings.task_options)
+        sides = spec.patch_sides
+        limits["patch"] = Limit(
+            sides.__contains__, f"a multiple of {sides.step} from {sides[0]} to {sides[-1]}"
+        )
     for key, value in given.items():
         if value is not None and key in limits and not limits[key].allows(value):
             raise UserError(f"{key}={value} is out of range. It must be {limits[key].wording}.")

@@ -143,7 +143,7 @@ def uses_of(command: str, settings: Any) -> Uses:
     """When the command reads each of its settings. A study's own analysis lists none, so all are accepted."""
     if command == "analyse":
         return ANALYSIS_USES.get(settings.analysis, {})
-    return uses("out studies") if command == "init" else COMMAND_USES[command]
+    return COMMAND_USES[command]
 
 
 def refuse_unused(command: str, keys: Sequence[str], runs: Iterable[Any], read_cohort: bool) -> None:

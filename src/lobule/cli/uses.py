@@ -310,7 +310,7 @@ CONVERT = {
 
 # `check`, `split` and `tiles` prepare a run, and take the line of settings that `train` will be given.
 COMMAND_USES: dict[str, Uses] = {
-    "init": uses("out"),
+    "init": uses("out studies"),
     "import": IMPORT,
     "check": CHECK,
     "convert": CONVERT,

@@ -13,7 +13,7 @@ from lobule.annotations.table import unknown_id_advice
 from lobule.cohort.cases import Case
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory, RowFacts, class_name
-from lobule.cohort.manifest import Cohort, Entry
+from lobule.cohort.manifest import Cohort, Entry, is_image_label
 from lobule.cohort.patients import scan_patients, unmatched_patients
 from lobule.cohort.readers import read_readers
 from lobule.cohort.splits import Split
@@ -57,11 +57,11 @@ def at_row(inventory: Inventory, entry: Entry, kind: str, text: str, severity: s
 
 def label_problems(inventory: Inventory, class_map: ClassMap, kind: str) -> Iterator[Problem]:
     """Check the labels of `kind` ("areas", "points" or "images"): their place, meaning and review."""
-    if kind != "images":
+    if not is_image_label(kind):
         yield from _misplaced_shapes(inventory)
         yield from _palette_conflicts(inventory)
     yield from _unmapped_labels(inventory, class_map, kind)
-    if kind != "images" and not inventory.reading.unmarked:
+    if not is_image_label(kind) and not inventory.reading.unmarked:
         yield from _unreviewed_slides(inventory, class_map)
 
 
@@ -289,7 +289,7 @@ def _totals(slides: list[dict[str, Any]]) -> dict[str, Any]:
 
 def predicted_rows(inventory: Inventory, kind: str) -> list[Entry]:
     """The rows whose labels of `kind` ("areas", "points" or "images") a model gave and no person accepted."""
-    if kind == "images":
+    if is_image_label(kind):
         return [entry for entry in inventory.cohort.entries if _has_probability(entry)]
     rows = inventory.rows()
     # Where a model found nothing its file is empty, and only the manifest that `predict` wrote says whose it is.
@@ -350,7 +350,7 @@ def scored_against_predictions(images: int) -> str:
 def _described(inventory: Inventory, entries: Sequence[Entry], kind: str) -> str:
     readable = (inventory.facts[entry.slide_id] for entry in entries if entry.slide_id in inventory.facts)
     files = (name for facts in readable for name in facts.unreviewed.get(kind, ()))
-    what = "labels" if kind == "images" else f"{kind} in {listed(dict.fromkeys(files), 3) or 'the files'}"
+    what = "labels" if is_image_label(kind) else f"{kind} in {listed(dict.fromkeys(files), 3) or 'the files'}"
     rows = listed(sorted(entry.row for entry in entries))
     return (
         f"{inventory.cohort.path}, row {rows}: the {what} are a model's predictions that nobody has reviewed"
@@ -360,7 +360,7 @@ def _described(inventory: Inventory, entries: Sequence[Entry], kind: str) -> str
 def _remedy(kind: str) -> str:
     accept = (
         "Once you have checked a row's label, clear its probabilities in the columns p_CLASS."
-        if kind == "images"
+        if is_image_label(kind)
         else "To accept them, correct them in QuPath or draw a region with the class ROI over those that you have "
         "checked, and export them again."
     )

@@ -20,7 +20,7 @@ from lobule.annotations.readers import study_reader_digests
 from lobule.annotations.table import DIMENSIONS
 from lobule.cohort.alignment import Alignment, measure_alignment
 from lobule.cohort.cases import Case, ReadOptions
-from lobule.cohort.manifest import Cohort, Entry
+from lobule.cohort.manifest import Cohort, Entry, is_image_label
 from lobule.cohort.near_copies import image_signature
 from lobule.errors import UserError, listed
 from lobule.files import digest, digest_files, write_text
@@ -100,7 +100,7 @@ class Inventory:
 
     def labels(self, entry: Entry, kind: str) -> dict[str, int]:
         """How often each label of this kind occurs in a readable row."""
-        if kind == "images":
+        if is_image_label(kind):
             return {entry.label: 1} if entry.label else {}
         return self.facts[entry.slide_id].labels.get(kind, {})
 

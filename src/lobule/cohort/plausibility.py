@@ -15,7 +15,7 @@ from lobule.annotations import ClassMap
 from lobule.cohort.alignment import CUES, SCALES, Alignment, Fit, View
 from lobule.cohort.checks import Problem, at_row
 from lobule.cohort.inventory import Inventory, class_name
-from lobule.cohort.manifest import Entry
+from lobule.cohort.manifest import Entry, is_image_label
 from lobule.errors import listed
 
 PIXEL_SIZE = "pixel size"
@@ -87,7 +87,7 @@ def tissue_problems(inventory: Inventory, kind: str) -> Iterator[Problem]:
         if facts.no_tissue:
             where = f"this row's region of {entry.image.name}" if entry.region else entry.image.name
             text = f"no tissue was found on {where}."
-            if kind == "images" and entry.label and facts.whole_slide:
+            if is_image_label(kind) and entry.label and facts.whole_slide:
                 yield at_row(inventory, entry, "no tissue", f"{text} Remove its row, or clear its label.")
             else:
                 advice = "If its scan failed, remove its row."

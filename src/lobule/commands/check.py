@@ -41,9 +41,11 @@ from lobule.tasks import load_task, task_variants
 from lobule.tasks.base import PixelTask
 from lobule.tasks.labelling import find_classes, make_plan
 from lobule.tasks.plan import Plan
-from lobule.training.preparation import content_problems, labelled_for, survey, warn
+from lobule.training.preparation import choose_task, content_problems, survey, warn
 
 MOST_PICTURES = 400
+# In a set of tiles, about this many are compressed to estimate the disk that all will take.
+ESTIMATED_IMAGES = 1000
 # One for each kind of label: outlines, points and labelled images.
 FALLBACK_TASKS = ("segmentation", "points", "classification")
 
@@ -57,7 +59,7 @@ def run(settings: Settings) -> Path:
     name = _suited_task(inventory, settings.model.task)
     settings, task = replace(settings, model=replace(settings.model, task=name)), load_task(name)
     with _noted(problems, "readers table"):
-        inventory, task = labelled_for(name, inventory, settings)
+        inventory, task = choose_task(name, inventory, settings)
     class_map, plan = _check_labels(inventory, task, settings, problems)
     images = _inspect_images(inventory, task, plan, settings, problems)
     if settings.patients:
@@ -148,6 +150,7 @@ def _inspect_images(
     )
     found = _Inspection({match_key(entry.slide_id): set() for entry in inventory.cohort.entries})
     rows = [entry for entry, _ in inventory.rows()]
+    step = max(1, len(rows) // ESTIMATED_IMAGES)
     looks = [
         partial(
             _inspect,
@@ -156,8 +159,9 @@ def _inspect_images(
             None if entry.slide_id in troubled else plan,
             settings,
             drawn if entry.slide_id in shown else None,
+            0 if position % step else step,
         )
-        for entry in rows
+        for position, entry in enumerate(rows)
     ]
     for entry, (one, own) in zip(rows, process_map(call, looks, "Looking at each image"), strict=True):
         problems += own
@@ -172,9 +176,17 @@ def _inspect_images(
 
 
 def _inspect(
-    row: Inventory, task: PixelTask, plan: Plan | None, settings: Settings, drawn: list[str] | None
+    row: Inventory,
+    task: PixelTask,
+    plan: Plan | None,
+    settings: Settings,
+    drawn: list[str] | None,
+    weight: int,
 ) -> tuple[_Inspection, list[Problem]]:
-    """Inspect one row. It gets a picture if `drawn`, the cohort's labels, is given."""
+    """Inspect one row. It gets a picture if `drawn`, the cohort's labels, is given.
+
+    Its tiles' bytes count `weight` times in the estimate of the disk.
+    """
     (entry,), found = row.cohort.entries, _Inspection({})
     case = row.case(entry)
     problems: list[Problem] = []
@@ -189,7 +201,8 @@ def _inspect(
         with _noted(problems, "labels", entry):
             labels, grid = task.labels(case, plan), tile_grid(row, entry, plan.scale)
             problems += [at_row(row, entry, "not reviewed", note, "warning") for note in labels.notes]
-            found.tile_bytes = estimate_bytes(case, labels, grid, settings.tile_budget)
+            if weight:
+                found.tile_bytes = weight * estimate_bytes(case, labels, grid, settings.tile_budget)
     return found, problems
 
 

@@ -35,7 +35,7 @@ from lobule.settings.commands import CompareSettings
 from lobule.settings_text import flattened
 from lobule.study import study_root, tracking_root
 from lobule.tables import read_table
-from lobule.tasks import load_task
+from lobule.tasks import load_task, task_specs
 from lobule.tasks.plan import Plan
 from lobule.tracking import Tracker
 from lobule.tracking.runs import KEY_TAG
@@ -224,19 +224,18 @@ def _read(folder: Path, source: str) -> ScoredRun:
 
 
 def _scoring(stored: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    if stored["task"] == "tabular":
+    if not task_specs(stored["task"])[0].has_network:
         tabular, rules = TabularScoring(stored["classes"]), {key: stored[key] for key in ("task", "classes")}
         return {"scoring": rules, "scorer": tabular.scorer, "headline": tabular.headline, "legend": ""}
     plan = Plan.from_json(stored)
     task, targets = load_task(plan.task, plan.labels), plan.class_map.targets
-    by_area = task.label_kind == "areas" and plan.task in ("segmentation", "classification")
     rules = {
         "task": plan.task,
         "labels": task.label_kind,
         "classes": list(plan.class_map.names),
         "renamed labels": {label: name for label, name in targets.items() if label != label_key(name)},
-        "units of area": by_area and ("microns" if plan.scale.mpp else "pixels"),
-        "match_um": task.label_kind == "points" and config["match_um"],
+        "units of area": task.scores_areas and ("microns" if plan.scale.mpp else "pixels"),
+        "match_um": task.matches_points and config["match_um"],
     }
     scorer = task.scorer(plan.class_map)
     return {"scoring": rules, "scorer": scorer, "headline": task.headline, "legend": task.legend}

@@ -38,10 +38,9 @@ from lobule.report.results import Results
 from lobule.report.sections import MOST_LEVELS, groups_of, patient_variables
 from lobule.settings import EvaluateSettings, Side
 from lobule.study import study_root
-from lobule.tasks import Task
-from lobule.tasks.base import PatchTask, Scoring
+from lobule.tasks.base import PatchTask, Scoring, Task
 from lobule.tasks.labelling import find_classes
-from lobule.training.preparation import content_problems, labelled_for, survey
+from lobule.training.preparation import choose_task, content_problems, survey
 
 
 def run(settings: EvaluateSettings) -> Path:
@@ -58,7 +57,7 @@ def run(settings: EvaluateSettings) -> Path:
     out = evaluation_folder(settings, settings.task, source)
     clinical = read_patients(settings.patients, settings.patient_column) if settings.patients else None
     inventory, problems = survey(chosen_manifest(settings), settings)
-    inventory, task = labelled_for(settings.task, inventory, settings)
+    inventory, task = choose_task(settings.task, inventory, settings)
     kind, patients = task.label_kind, inventory.cohort.patients
     if saved:
         class_map = classes_for(saved, task, settings)
@@ -142,7 +141,6 @@ def _tallies(
     scoring = Scoring(all(inventory.facts[entry.slide_id].mpp for entry, _ in pairs), settings.match_um)
     reading, scorer = inventory.reading, task.scorer(class_map)
 
-    has_shapes = task.label_kind != "images"
     # A run's own predictions are in the right frame, however poor they are. A map of tiles follows no edge closely.
     checks_alignment = settings.check_alignment and not (settings.run or isinstance(task, PatchTask))
 
@@ -150,7 +148,9 @@ def _tallies(
         truth = Case(entry, reading)
         prediction = replace(truth, entry=predicted)
         try:
-            if has_shapes and len(prediction.shapes_off_image()) > STRAY_SHARE * len(prediction.annotations):
+            if task.has_shapes and len(prediction.shapes_off_image()) > STRAY_SHARE * len(
+                prediction.annotations
+            ):
                 raise UserError(
                     f"many shapes lie outside {entry.image.name}. Give them in its level-0 pixels."
                 )

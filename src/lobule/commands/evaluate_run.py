@@ -19,7 +19,7 @@ from lobule.settings import EvaluateSettings, FoldChoice, Side
 from lobule.settings.training import LabelKind
 from lobule.settings_text import plain
 from lobule.study import recorded_path, shipped
-from lobule.tasks import Task
+from lobule.tasks.base import Task
 
 # What the run's own cohort's files mean. None of it can be assumed of another cohort.
 OF_THE_COHORT = (

@@ -12,6 +12,7 @@ from lobule.console import say
 from lobule.errors import UserError
 from lobule.settings import Settings
 from lobule.study import study_root
+from lobule.tasks import task_specs
 from lobule.training.cross_validation import cross_validate
 from lobule.training.learner import Learner
 from lobule.training.preparation import prepare
@@ -32,7 +33,7 @@ def run(settings: Settings) -> Path:
 
 def open_learner(settings: Settings) -> Learner:
     """Read, check and split the data that the settings name, for the kind of model that they name."""
-    if settings.model.task == "tabular":
+    if not task_specs(settings.model.task)[0].has_network:
         return _table_learner(settings)
     prepared = prepare(chosen_manifest(settings), settings)
     # Only now, so that a mistake in the cohort is reported without waiting for torch.

@@ -21,7 +21,7 @@ from lobule.report.plots import curves_figure
 from lobule.report.results import Page, Results, write_results
 from lobule.report.sections import flow_section, reproduction_section, sealed_set_sentence
 from lobule.settings import Settings
-from lobule.tasks import Task
+from lobule.tasks.base import Task
 from lobule.tasks.plan import Plan
 
 MOST_PICTURES, MOST_METRICS_SHOWN = 6, 4

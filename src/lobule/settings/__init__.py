@@ -6,7 +6,6 @@ from lobule.settings.commands import (
     EvaluateSettings,
     ExportSettings,
     ImportSettings,
-    InitSettings,
     PredictSettings,
     SlideAnalysisSettings,
 )
@@ -41,7 +40,6 @@ __all__ = [
     "FileName",
     "FoldChoice",
     "ImportSettings",
-    "InitSettings",
     "Launcher",
     "LossSettings",
     "Masks",

@@ -110,13 +110,6 @@ class ConvertSettings:
 
 
 @dataclass
-class InitSettings:
-    """The settings of `lobule init`."""
-
-    out: FileName = "."
-
-
-@dataclass
 class CompareSettings:
     """The settings of `lobule compare`."""
 

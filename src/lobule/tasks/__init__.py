@@ -13,7 +13,7 @@ from functools import cache
 from importlib import import_module, invalidate_caches
 from importlib.util import find_spec
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lobule.errors import UserError, listed
 from lobule.study import study_root, working_study
@@ -21,7 +21,6 @@ from lobule.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
     from lobule.tasks.base import PixelTask
-    from lobule.tasks.base import Task as Task
 
 _NOT_TASKS = ("base", "labelling", "plan", "spec", "training")
 
@@ -72,10 +71,3 @@ def _task_module(name: str) -> ModuleType:
             f"{module.__file__} is named as a task, but lists none. End it with TASKS = [YourTask()]."
         )
     return module
-
-
-def __getattr__(name: str) -> Any:
-    # Imported on first use, since it needs NumPy.
-    if name == "Task":
-        return import_module(f"{__name__}.base").Task
-    raise AttributeError(f"module '{__name__}' has no attribute '{name}'")

@@ -66,7 +66,7 @@ class NetworkLearner(Learner[Model]):
         self.inventory, self.split, self.patients = prepared.inventory, prepared.split, set(prepared.tiles)
         self.task, self.plan = prepared.task, prepared.plan
         self.classes, self.headline = self.plan.class_map.names, self.task.headline
-        scorable = (fold for fold in self.split.folds() if prepared.labelled(fold.held_out))
+        scorable = (fold for fold in self.split.folds() if prepared.scored_on(fold.held_out))
         self.folds = chosen_folds(scorable, self.settings.only_fold)
         self.pixels = {
             patient: self.task.covered_pixels(self.plan, tiles) for patient, tiles in prepared.tiles.items()
@@ -103,11 +103,11 @@ class NetworkLearner(Learner[Model]):
         self.task.loss(self.plan, self.settings.loss)
 
     def can_score(self, patient: str) -> bool:
-        return bool(self.prepared.labelled([patient]))
+        return bool(self.prepared.scored_on([patient]))
 
     def count_classes(self, patients: Iterable[str]) -> int:
         class_map, kind = self.plan.class_map, self.task.label_kind
-        entries = self.prepared.labelled(patients)
+        entries = self.prepared.scored_on(patients)
         return len({name for entry in entries for name in self.inventory.classes(entry, class_map, kind)})
 
     def launcher(self, jobs: int) -> Launcher:
@@ -157,7 +157,7 @@ class NetworkLearner(Learner[Model]):
         module.on_round = lambda curves: on_round(Progress(curves, interim_score))
         fit(module, device, fold.name, work / "last.ckpt")
         write_json(work / HARDWARE, _hardware(device, module))
-        model, validation = module.chosen_model(), self.prepared.labelled(self.set_aside(fold)[1])
+        model, validation = module.chosen_model(), self.prepared.scored_on(self.set_aside(fold)[1])
         if self.task.tunes_on_slides and validation and self.settings.threshold is None:
             with TemporaryDirectory() as scratch:
                 tallies = predict_and_tally(
@@ -202,7 +202,7 @@ class NetworkLearner(Learner[Model]):
 
     def score(self, fold: Fold, fitted: Model, scratch: Path) -> Tallies:
         return predict_and_tally(
-            self.prepared, fold, self._predictor(fitted), self.prepared.labelled(fold.held_out), scratch
+            self.prepared, fold, self._predictor(fitted), self.prepared.scored_on(fold.held_out), scratch
         )
 
     def score_saved(self, fold: Fold, fitted: Model | None, run: RunFolder, staged: Path) -> Tallies:

@@ -64,7 +64,7 @@ def score_saved_model(prepared: Prepared, fold: Fold, run: RunFolder, staged: Pa
 
     The model is read back from its files, so that what is reported is what a user gets.
     """
-    model, entries, rows = run.model(fold), prepared.labelled(fold.held_out), {}
+    model, entries, rows = run.model(fold), prepared.scored_on(fold.held_out), {}
     predictor = Predictor([(read_card(model), open_runtime(model, choose_device(prepared.settings.device)))])
     pictured = {entry.slide_id for entry in prepared.pictured(fold)}
 
@@ -104,7 +104,7 @@ def truth_fingerprints(prepared: Prepared, patients: Sequence[str]) -> dict[str,
             return digest(facts.content, facts.extent, entry.label)
         return digest(files(entry.annotations), facts.extent, facts.mpp, options.masks, options.unmarked)
 
-    return {patient: digest(sorted(map(truth, prepared.labelled([patient])))) for patient in patients}
+    return {patient: digest(sorted(map(truth, prepared.scored_on([patient])))) for patient in patients}
 
 
 def write_network_report(
@@ -122,7 +122,7 @@ def write_network_report(
         inventory=prepared.inventory,
         clinical=results.clinical,
         split=prepared.split,
-        labelled=prepared.labelled(prepared.split.development),
+        labelled=prepared.scored_on(prepared.split.development),
         task=prepared.task,
         plan=prepared.plan,
         record=record | {"hardware": hardware},

@@ -27,7 +27,7 @@ from lobule.cohort.checks import (
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.identity_checks import image_problems
 from lobule.cohort.inventory import Inventory, take_inventory
-from lobule.cohort.manifest import Cohort, Entry, scan_manifest
+from lobule.cohort.manifest import Cohort, Entry, is_image_label, scan_manifest
 from lobule.cohort.plausibility import (
     alignment_problems,
     pixel_size_problems,
@@ -82,13 +82,13 @@ class Prepared:
             return set()
         return {entry.slide_id for entry in predicted_rows(self.inventory, self.task.label_kind)}
 
-    def labelled(self, patients: Iterable[str]) -> list[Entry]:
+    def scored_on(self, patients: Iterable[str]) -> list[Entry]:
         """These patients' images that may be scored: those with labels that a person drew or accepted."""
         return [entry for entry in self.trained_on(patients) if entry.slide_id not in self._unscored]
 
     def can_validate(self, patient: str) -> bool:
         """Whether all of a patient's tiles may be scored, as those that choose a checkpoint or stop a trial must."""
-        return patient in self.tiles and self.labelled([patient]) == self.trained_on([patient])
+        return patient in self.tiles and self.scored_on([patient]) == self.trained_on([patient])
 
     def trained_on(self, patients: Iterable[str]) -> list[Entry]:
         """These patients' images that have the task's kind of label, including unreviewed predictions."""
@@ -97,7 +97,7 @@ class Prepared:
 
     def pictured(self, fold: Fold) -> list[Entry]:
         """The held-out images that get an overlay. In a set of tiles a patient may have thousands of images."""
-        by_patient = groupby(self.labelled(fold.held_out), lambda entry: entry.patient_id)
+        by_patient = groupby(self.scored_on(fold.held_out), lambda entry: entry.patient_id)
         return [entry for _, entries in by_patient for entry in islice(entries, MOST_PICTURES_PER_PATIENT)]
 
 
@@ -108,7 +108,7 @@ def survey(manifest: Path, settings: Settings) -> tuple[Inventory, list[Problem]
     return inventory, [*(Problem("manifest", message) for message in messages), *image_problems(inventory)]
 
 
-def labelled_for(task: str, inventory: Inventory, settings: Settings) -> tuple[Inventory, PixelTask]:
+def choose_task(task: str, inventory: Inventory, settings: Settings) -> tuple[Inventory, PixelTask]:
     """The cohort with its readers' consensus if the task learns that, and the task on the labels that it has."""
     inventory, kind = _with_consensus(inventory, settings, load_task(task))
     if kind:
@@ -122,7 +122,7 @@ def content_problems(
 ) -> list[Problem]:
     """Pixel sizes that can't be right, slides without tissue, and annotations that don't sit on their image."""
     problems = [*pixel_size_problems(inventory), *tissue_problems(inventory, kind)]
-    if settings.check_alignment and kind != "images":
+    if settings.check_alignment and not is_image_label(kind):
         rows = stored_alignment(inventory)
         problems += alignment_problems(inventory.cohort.path, rows, class_map, inventory.reading.masks)
     return problems
@@ -131,7 +131,7 @@ def content_problems(
 def prepare(manifest: Path, settings: Settings) -> Prepared:
     """Check the cohort, split it, plan the model's scale and cut the tiles. Raises all the errors at once."""
     inventory, problems = survey(manifest, settings)
-    inventory, task = labelled_for(settings.model.task, inventory, settings)
+    inventory, task = choose_task(settings.model.task, inventory, settings)
     task.spec.read_options(settings.task_options)
     if settings.patients:
         # The report reads it, and a mistake in it should not wait until then.

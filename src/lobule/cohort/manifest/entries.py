@@ -45,7 +45,7 @@ class Entry:
 
     def has_labels(self, kind: str) -> bool:
         """Whether the row has a `label`, for the kind "images", or annotation files, for "areas" and "points"."""
-        return bool(self.label if kind == "images" else self.annotations)
+        return bool(self.label if is_image_label(kind) else self.annotations)
 
 
 @dataclass(frozen=True)
@@ -207,3 +207,8 @@ def _with_place(entry: Entry, folder: ManifestFolder) -> str:
 def _with_path(entry: Entry, folder: ManifestFolder) -> str:
     parts = [part for part in folder.cell(entry.image).split("/") if part != ".."]
     return "_".join([entry.patient_id, *parts, *map(str, entry.region or ())])
+
+
+def is_image_label(kind: str) -> bool:
+    """Whether labels of this kind are in the manifest's `label` column, rather than shapes in annotation files."""
+    return kind == "images"

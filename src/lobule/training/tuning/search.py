@@ -22,6 +22,7 @@ from lobule.settings import Settings
 from lobule.settings.tuning import Range, TuneSettings
 from lobule.settings_text import flattened, plain
 from lobule.study import study_root
+from lobule.tasks import task_specs
 from lobule.training.learner import Learner
 from lobule.training.tuning.storage import JOURNAL, explained, open_storage
 
@@ -38,7 +39,9 @@ def space_of(settings: TuneSettings) -> Space:
     if model.network.get("frozen") is True:
         # Each augmentation would have its own features computed and stored.
         given = {key: value for key, value in given.items() if not key.startswith("augment.")}
-    if model.task == "tabular" and (idle := [key for key in given if not key.startswith("model.network.")]):
+    if not task_specs(model.task)[0].has_network and (
+        idle := [key for key in given if not key.startswith("model.network.")]
+    ):
         raise UserError(
             f"search.{idle[0]} means nothing to a tabular model. Search model.network's settings."
         )
