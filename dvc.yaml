@@ -14,7 +14,7 @@ stages:
 
   split:
     cmd: lobule split --params params.yaml --inputs "${inputs}" out=results/split
-    deps: ["${inputs}", conf]
+    deps: ["${inputs}", conf, extensions]
     params: [common, split]
     outs:
       - splits: {persist: true, cache: false}
@@ -23,7 +23,7 @@ stages:
 
   tiles:
     cmd: lobule tiles -m --params params.yaml out="${tile_folder}"
-    deps: ["${inputs}", conf, results/split/splits.csv]
+    deps: ["${inputs}", conf, extensions, results/split/splits.csv]
     params: [models, common, split, tiles]
     outs:
       - ${tile_folder}:
@@ -34,7 +34,7 @@ stages:
     foreach: ${models}
     do:
       cmd: lobule train --params params.yaml model=${item} tiles="${tile_folder}" out=results/${item} overwrite=true
-      deps: ["${inputs}", conf, results/split/splits.csv, "${tile_folder}"]
+      deps: ["${inputs}", conf, extensions, results/split/splits.csv, "${tile_folder}"]
       params: [common, split, tiles, train]
       outs:
         - results/${item}/.records: {persist: true}

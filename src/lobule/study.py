@@ -46,6 +46,12 @@ def studies_in_use() -> list[Path]:
     return list(dict.fromkeys((study_root(), working_study())))
 
 
+def put_study_code_on_path() -> None:
+    """Let the modules in each study's extensions/, or at its root, be imported. Workers are given the same path."""
+    folders = [str(folder) for study in studies_in_use() for folder in (study / EXTENSIONS, study)]
+    sys.path += [folder for folder in folders if folder not in sys.path]
+
+
 @contextmanager
 def in_study(root: Path) -> Iterator[None]:
     """Make `root` the study of this process, and of those that it starts. The working folder stays as it is."""
@@ -95,7 +101,7 @@ def import_extension(path: Path, needs: Sequence[str]) -> ModuleType:
     module = _module_from(path, path.read_bytes())
     if missing := [name for name in needs if not hasattr(module, name)]:
         raise UserError(
-            f"{path} must define {listed(missing)}. If it only serves other modules, move it beside train.py."
+            f"{path} must define {listed(missing)}. If it only serves other modules, move it up to {EXTENSIONS}/."
         )
     return module
 
@@ -108,8 +114,7 @@ def _module_from(path: Path, source: bytes) -> ModuleType:
     # Two studies may each have a module of this name, and one process may work in both.
     module = ModuleType(f"{path.stem.replace('.', '_')}_{xxhash.xxh32_hexdigest(bytes(path) + source)}")
     module.__file__, sys.modules[module.__name__] = str(path), module
-    if (study := str(path.parents[2])) not in sys.path:
-        sys.path.append(study)
+    put_study_code_on_path()
     try:
         exec(compile(source, path, "exec"), vars(module))
     except Exception as error:

@@ -3,25 +3,25 @@
 stages:
   tissue:
     cmd: lobule train --section tissue --inputs "${inputs}" out=results/tissue overwrite=true
-    deps: ["${inputs}", ../../conf]
+    deps: ["${inputs}", ../../conf, ../../extensions]
     params: [common, tissue]
     outs: [results/tissue: {persist: true, cache: false}]
 
   ducts:
     cmd: lobule train --section ducts --inputs "${inputs}" out=results/ducts overwrite=true
-    deps: ["${inputs}", ../../conf]
+    deps: ["${inputs}", ../../conf, ../../extensions]
     params: [common, ducts]
     outs: [results/ducts: {persist: true, cache: false}]
 
   cells:
     cmd: lobule train --section cells --inputs "${inputs}" out=results/cells overwrite=true
-    deps: ["${inputs}", ../../conf]
+    deps: ["${inputs}", ../../conf, ../../extensions]
     params: [common, cells]
     outs: [results/cells: {persist: true, cache: false}]
 
   classes:
     cmd: lobule train --section classes --inputs "${inputs}" out=results/classes overwrite=true
-    deps: ["${inputs}", ../../conf]
+    deps: ["${inputs}", ../../conf, ../../extensions]
     params: [common, classes]
     outs: [results/classes: {persist: true, cache: false}]
 
@@ -35,7 +35,7 @@ stages:
     foreach: ${with_ihc}
     do:
       cmd: lobule train --section ihc_cells --inputs "${inputs}" out=results/ihc_cells overwrite=true
-      deps: ["${inputs}", ../../conf]
+      deps: ["${inputs}", ../../conf, ../../extensions]
       params: [common, ihc_cells]
       outs: [results/ihc_cells: {persist: true, cache: false}]
 

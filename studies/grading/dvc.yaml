@@ -3,7 +3,7 @@
 stages:
   grader:
     cmd: lobule train --section grader --inputs "${inputs}" out=results/grader overwrite=true
-    deps: ["${inputs}", ../../conf]
+    deps: ["${inputs}", ../../conf, ../../extensions]
     params: [common, grader]
     outs: [results/grader: {persist: true, cache: false}]
 

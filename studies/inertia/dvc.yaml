@@ -3,7 +3,7 @@
 stages:
   compartments:
     cmd: lobule train --section compartments --inputs "${inputs}" out=results/compartments overwrite=true
-    deps: ["${inputs}", ../../conf]
+    deps: ["${inputs}", ../../conf, ../../extensions]
     params: [common, compartments]
     outs: [results/compartments: {persist: true, cache: false}]
 

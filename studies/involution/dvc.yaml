@@ -3,7 +3,7 @@
 stages:
   tissues:
     cmd: lobule train --section tissues --inputs "${inputs}" out=results/tissues overwrite=true
-    deps: ["${inputs}", ../../conf]
+    deps: ["${inputs}", ../../conf, ../../extensions]
     params: [common, tissues]
     outs: [results/tissues: {persist: true, cache: false}]
 
@@ -23,6 +23,6 @@ stages:
     foreach: ${with_levels}
     do:
       cmd: lobule train --section forest --inputs "${inputs}" out=results/forest overwrite=true
-      deps: ["${inputs}", ../../conf, results/analysis, results/predictions]
+      deps: ["${inputs}", ../../conf, ../../extensions, results/analysis, results/predictions]
       params: [common, forest]
       outs: [results/forest: {persist: true, cache: false}]

@@ -3,13 +3,13 @@
 stages:
   ducts:
     cmd: lobule train --section ducts --inputs "${inputs}" out=results/ducts overwrite=true
-    deps: ["${inputs}", ../../conf]
+    deps: ["${inputs}", ../../conf, ../../extensions]
     params: [common, ducts]
     outs: [results/ducts: {persist: true, cache: false}]
 
   nuclei:
     cmd: lobule train --section nuclei --inputs "${inputs}" out=results/nuclei overwrite=true
-    deps: ["${inputs}", ../../conf]
+    deps: ["${inputs}", ../../conf, ../../extensions]
     params: [common, nuclei]
     outs: [results/nuclei: {persist: true, cache: false}]
 
@@ -29,6 +29,6 @@ stages:
     foreach: ${with_scores}
     do:
       cmd: lobule train --section classifier --inputs "${inputs}" out=results/classifier overwrite=true
-      deps: ["${inputs}", ../../conf, results/analysis, results/predictions]
+      deps: ["${inputs}", ../../conf, ../../extensions, results/analysis, results/predictions]
       params: [common, classifier]
       outs: [results/classifier: {persist: true, cache: false}]

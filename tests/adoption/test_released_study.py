@@ -197,5 +197,8 @@ def test_predicting_again_replaces_lobules_files_and_keeps_a_correction():
     with pytest.raises(UserError, match="1 of 8 slides were not predicted"):
         api.predict(run="runs/discs", cohort=COHORT, probabilities=True, out="predictions")
     assert read_json("predictions/P00.geojson") == corrected
+    listed = pd.read_csv("predictions/cohort.csv", index_col="slide_id")
+    assert len(listed) == 8 and listed.loc["P00", "annotations"] == "P00.geojson"
+    assert listed["model"].isna().to_dict() == {slide: slide == "P00" for slide in listed.index}
     assert read_json("predictions/P01.probabilities.json")["version"] == 2
     assert not list(Path("predictions").glob("*earlier*"))

@@ -56,6 +56,14 @@ def test_an_experiment_is_tracked_in_the_study_and_a_clone_has_nothing_to_rerun(
     assert terminal.stages == []
     assert Path("results/unet/models/fold_0/weights.safetensors").exists()
 
+    Path("extensions/__pycache__").mkdir()
+    Path("extensions/__pycache__/network.pyc").touch()
+    with terminal.dvc() as repo:
+        assert not repo.status()
+    Path("extensions/network.py").write_text("WIDTH = 2\n")
+    with terminal.dvc() as repo:
+        assert "train@unet" in repo.status()
+
 
 def test_tiles_go_to_scratch_and_losing_them_retrains_nothing(study, terminal):
     scratch, pipeline = study / "scratch", Path("dvc.yaml")

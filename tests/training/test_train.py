@@ -156,8 +156,9 @@ def test_a_network_is_added_as_the_manual_says_and_editing_it_retrains(study, co
     (study / "conf" / "model").mkdir(parents=True)
     (study / "conf" / "model" / "plain.yaml").write_text(config)
     monkeypatch.setattr(sys, "path", sys.path.copy())
+    (study / "extensions").mkdir()
     for text in (code, code + "# edited"):
-        (study / "plain.py").write_text(text)
+        (study / "extensions" / "plain.py").write_text(text)
         assert main(["train", *QUICK, "model=plain"]) == 0
     assert len(list(study.glob("runs/data/plain-*/metrics.json"))) == 2
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from lobule.cli.catalogue import COMMANDS
 from lobule.cli.parser import build_parser, parse_arguments
 from lobule.errors import UserError
-from lobule.study import in_study, studies_in_use, tracking_root, working_study
+from lobule.study import in_study, put_study_code_on_path, tracking_root, working_study
 from lobule.tracking.secrets import redacted
 
 if TYPE_CHECKING:
@@ -47,8 +47,7 @@ def run_job(job: "Job") -> Any:
     if job.study != working_study():
         say(f"Study    {job.study}")
     with in_study(job.study):
-        # A study's own networks lie at its root, where `python train.py` would find them.
-        sys.path += [str(study) for study in studies_in_use() if str(study) not in sys.path]
+        put_study_code_on_path()
         # Before the command, which may seal patients and then train for days.
         remember_study(tracking_root().resolve())
         return import_module(COMMANDS[job.command].module).run(job.settings)

@@ -9,7 +9,7 @@ from shutil import which
 
 from lobule.errors import UserError, listed
 from lobule.settings import FileName
-from lobule.study import shipped
+from lobule.study import EXTENSIONS, shipped
 
 TEMPLATE = Path(__file__).parent / "new_study"
 CONFIG_HEADER = """\
@@ -47,8 +47,12 @@ def run(settings: InitSettings) -> Path:
             raise UserError("A study is kept under git, which is not installed. Install git and try again.")
     for name, text in files.items():
         write_text(folder / name, text)
+    # Every pipeline depends on this folder, so git must keep it while it is empty.
+    write_text(folder / EXTENSIONS / ".gitkeep", "")
     if not is_adding:
         _start_git_and_dvc(folder)
+        with (folder / ".dvcignore").open("a", encoding="utf-8") as ignored:
+            ignored.write("\n__pycache__/\n")
         write_text(folder / ".dvc" / "config", _text_of(TEMPLATE / "dvc_config"))
         say(
             f"Started a study in {folder}. Name your cohort in params.yaml, or keep the demo, and run `dvc repro`."

@@ -112,7 +112,12 @@ def predict_cohort(
         say(f"Slides   {len(due)} to predict, {len(slides) - len(due)} done earlier")
         with timed_progress("Predicting", sum(slide.pixels for slide in due)) as advance:
             failures |= _launched(job, due, launcher, advance)
-        rows = [job.row(slide) for slide in slides if slide.entry.slide_id not in failures]
+        # A corrected slide can't be predicted again. It stays listed, but not as the work of these models.
+        rows = [
+            job.row(slide._replace(models=()) if slide.entry.slide_id in failures else slide)
+            for slide in slides
+            if slide.entry.slide_id not in failures or job.is_corrected(slide)
+        ]
         with staging_folder(job.out, COMMAND) as staged:
             write_table(staged / MANIFEST, manifest_frame(job.out / MANIFEST, rows))
             manifest.commit(staged)

@@ -73,6 +73,12 @@ class PredictionJob:
         """The slides whose files are missing, or were made from other inputs."""
         return [slide for slide in slides if not self._output(slide).is_complete(slide.fingerprint)]
 
+    def is_corrected(self, slide: SlideJob) -> bool:
+        """Whether the user has edited an earlier prediction of this slide, and all of its files are still there."""
+        output = self._output(slide)
+        is_whole = all((self.out / name).is_file() for name in output.files)
+        return bool(output.record.get("row")) and is_whole and bool(output.users_files())
+
     def row(self, slide: SlideJob) -> Entry:
         """A finished slide's row of the predictions' manifest, with the cohort's other columns as they are now."""
         stored = self._output(slide).record["row"]

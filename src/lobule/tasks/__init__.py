@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from lobule.errors import UserError, listed
-from lobule.study import study_root, working_study
+from lobule.study import put_study_code_on_path
 from lobule.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
@@ -56,14 +56,12 @@ def load_task(name: str, label_kind: str | None = None) -> "PixelTask":
 def _task_module(name: str) -> ModuleType:
     if name in task_names():
         return import_module(f"{__name__}.{name}")
-    # Worker processes and Slurm jobs are given this path too, and so can unpickle the task.
-    studies = dict.fromkeys(map(str, (study_root(), working_study())))
-    sys.path += [folder for folder in studies if folder not in sys.path]
+    put_study_code_on_path()
     invalidate_caches()
     if not name.isidentifier() or name in sys.stdlib_module_names or not find_spec(name):
         raise UserError(
             f"There is no task '{name}'. Choose from: {listed(task_names())}. "
-            f"A task of your own is a file {name}.py at the root of the study, or on PYTHONPATH."
+            f"A task of your own is a file {name}.py in the study's extensions/, or on PYTHONPATH."
         )
     module = import_module(name)
     if not getattr(module, "TASKS", None):

@@ -135,8 +135,7 @@ def prepare(manifest: Path, settings: Settings) -> Prepared:
     task.spec.read_options(settings.task_options)
     if settings.patients:
         # The report reads it, and a mistake in it should not wait until then.
-        found = patient_table_problems(Path(settings.patients), settings.patient_column, inventory.cohort)
-        problems += [problem for problem in found if problem.severity == "error"]
+        problems += patient_table_problems(Path(settings.patients), settings.patient_column, inventory.cohort)
     everyone = find_classes(inventory, inventory.cohort.patients, settings.classes, task.label_kind)
     problems += label_problems(inventory, everyone, task.label_kind)
     problems += content_problems(inventory, everyone, task.label_kind, settings)
