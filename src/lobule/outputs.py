@@ -163,7 +163,8 @@ class Output:
         mark = self.folder / f"{UNHASHED_MARK}{self.command}"
         if name in self._recorded() or not mark.is_file():
             return False
-        return name.partition("/")[0] in (mark.read_text(encoding="utf-8").splitlines() or UNHASHED_NAMES)
+        marked = mark.read_text(encoding="utf-8").splitlines() or UNHASHED_NAMES
+        return name in marked or name.partition("/")[0] in marked
 
     def _refuse(self, names: Collection[str]) -> None:
         if names:

@@ -187,7 +187,8 @@ def test_a_planted_quadrant_is_found_and_scored_within_folds():
     assert set(rules["normal_epithelium"]) == {"below"} and set(rules["normal_stroma"]) == {"above"}
     assert rules[["epithelium", "stroma"]].to_numpy() == pytest.approx(np.tile([0.7, 0.4], (3, 1)), abs=0.05)
     by_fold = [roc_auc_score(rows["cancer"], rows["score"]) for _, rows in found.scored.groupby("fold")]
-    assert found.metrics["auc"].value == pytest.approx(np.mean(by_fold)) and np.mean(by_fold) > 0.95
+    pairs = found.scored.groupby("fold")["cancer"].agg(lambda cancer: cancer.value_counts().prod())
+    assert 0.95 < found.metrics["auc"].value == pytest.approx(np.average(by_fold, weights=pairs))
     assert found.metrics["specificity"].value == pytest.approx(
         1 - found.scored.query("~cancer")["called_cancer"].mean()
     )

@@ -68,7 +68,8 @@ def test_a_run_follows_the_cohorts_split_and_leaves_sealed_patients_alone(study)
         expected = cohen_kappa_score(rows["label"], rows["predicted"], labels=range(6), weights=weights)
         assert metrics[name]["low"] < metrics[name]["value"] == pytest.approx(expected)
     by_fold = [roc_auc_score(part["label"] == 5, part["p_5"]) for _, part in rows.groupby("fold")]
-    assert metrics["auc/5"]["value"] == pytest.approx(np.mean(by_fold))
+    pairs = rows.groupby("fold")["label"].agg(lambda labels: (labels == 5).sum() * (labels != 5).sum())
+    assert metrics["auc/5"]["value"] == pytest.approx(np.average(by_fold, weights=pairs))
     assert metrics["f1/3"]["value"] is None
 
     model, held_out = load_tabular("run/models/fold_0"), rows[rows["fold"] == 0]

@@ -1,6 +1,7 @@
 """Metrics with 95% intervals over patients, and the files and tables that hold them."""
 
 import math
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -66,23 +67,30 @@ class Jackknife(NamedTuple):
 def estimate(tallies: Tallies, scorer: Scorer) -> dict[str, Estimate]:
     """Each of a scorer's metrics over all the patients, with its 95% interval."""
     behind = cache(partial(_patients_behind, tallies, scorer))
-    estimates = {}
-    for name, each in jackknife(tallies, scorer).items():
-        lowest, highest = bounds = metric_range(name)
-        share = (each.value - lowest) / (highest - lowest) if math.isfinite(highest - lowest) else math.nan
-        if math.isnan(share) or math.isnan(each.variance):
-            estimates[name] = interval(each.value, each.variance, each.freedom, bounds)
-            continue
-        if min(share, 1 - share) > ROUNDING:
-            variance, freedom = each.variance / (highest - lowest) ** 2, each.freedom
-            size = share * (1 - share) / variance if variance else math.inf
-        else:
-            # A perfect score has no spread to go by. All that is known is that so many patients had no error.
-            size = behind()[name]
-            freedom = max(1, size - 1)
-        low, high = (lowest + end * (highest - lowest) for end in _wilson(share, size, freedom))
-        estimates[name] = Estimate(each.value, min(low, each.value), max(high, each.value))
-    return estimates
+    return {
+        name: metric_interval(each, metric_range(name), partial(lambda name: behind()[name], name))
+        for name, each in jackknife(tallies, scorer).items()
+    }
+
+
+def metric_interval(found: Jackknife, bounds: tuple[float, float], patients: Callable[[], int]) -> Estimate:
+    """A metric's interval: Wilson's within finite `bounds`, or else Student's.
+
+    `patients` counts those on whom the metric rests. It is called only for a score at one of the bounds.
+    """
+    lowest, highest = bounds
+    share = (found.value - lowest) / (highest - lowest) if math.isfinite(highest - lowest) else math.nan
+    if math.isnan(share) or math.isnan(found.variance):
+        return interval(found.value, found.variance, found.freedom, bounds)
+    if min(share, 1 - share) > ROUNDING:
+        variance, freedom = found.variance / (highest - lowest) ** 2, found.freedom
+        size = share * (1 - share) / variance if variance else math.inf
+    else:
+        # A perfect score has no spread to go by. All that is known is that so many patients had no error.
+        size = patients()
+        freedom = max(1, size - 1)
+    low, high = (lowest + end * (highest - lowest) for end in _wilson(share, size, freedom))
+    return Estimate(found.value, min(low, found.value), max(high, found.value))
 
 
 def _wilson(share: float, size: float, freedom: float) -> tuple[float, float]:

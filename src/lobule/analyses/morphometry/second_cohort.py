@@ -22,7 +22,7 @@ from lobule.analyses.statistics import compare_groups, group_figure
 from lobule.cohort.identifiers import match_key
 from lobule.errors import UserError, listed
 from lobule.evaluation import Estimate
-from lobule.evaluation.estimates import Jackknife, interval
+from lobule.evaluation.estimates import Jackknife, metric_interval
 from lobule.evaluation.metrics import ratio
 from lobule.report.document import Section
 from lobule.tabular.ranked import scaled, scaling
@@ -98,7 +98,7 @@ def outcome_auc(scores: pd.Series, events: pd.Series) -> Estimate:
     rightly_ordered, pairs = np.where(event, beaten, others - beaten), event.sum() * (~event).sum()
     total = beaten[event].sum()
     auc = Jackknife(float(total / pairs), ratio(total - rightly_ordered, pairs - others))
-    return interval(auc.value, auc.variance, auc.freedom, (0.0, 1.0))
+    return metric_interval(auc, (0.0, 1.0), lambda: int(min(event.sum(), (~event).sum())))
 
 
 def _refuse_shared(first: OpenCohort, second: OpenCohort) -> None:
