@@ -166,6 +166,14 @@ def test_spawned_workers_and_ranks_with_a_parallel_loader_give_the_weights_of_fo
     assert len(weights(forked)) == 2
 
 
+def test_a_search_finishes_in_spawned_workers_with_a_parallel_loader(study, monkeypatch):
+    monkeypatch.setattr(worker, "_can_fork", lambda: False)
+    api.tune(*QUICK, AT_ONCE, "workers=2", "trials=2", "out=search")
+    outcomes = set(read_csv("search/trials.csv")["outcome"])
+    # Which trial reports first decides whether the other is pruned.
+    assert outcomes in ({"complete (defaults)", "complete"}, {"complete (defaults)", "pruned"})
+
+
 @pytest.mark.parametrize("scorer_fails", [False, True])
 def test_with_a_spare_core_other_processes_score_and_track_to_the_same_files(
     study, brief, two_cores, monkeypatch, scorer_fails
