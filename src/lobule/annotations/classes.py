@@ -114,7 +114,7 @@ class ClassMap:
         return self.index(label) not in (0, IGNORE, SKIP)
 
     def unknown(self, labels: Iterable[str]) -> list[str]:
-        """Those of these labels that the map doesn't cover, sorted."""
+        """The labels that this class map has no entry for, sorted."""
         return sorted(label for label in set(labels) if self.index(label) is None)
 
     def indices(self, labels: Iterable[str], where: str = "The annotations") -> np.ndarray:

@@ -93,7 +93,7 @@ class Annotations:
     notes: list[str] = field(default_factory=list)
     masks: dict[int, MaskCover] = field(default_factory=dict)
     unreviewed: dict[int, int] = field(default_factory=dict)
-    """For each file that holds predictions which nobody has accepted, how many."""
+    """The number of predicted shapes that nobody has accepted, in each file that has any."""
 
     def __len__(self) -> int:
         return len(self.shapes)

@@ -33,7 +33,7 @@ Uses = Mapping[str, tuple[Condition, ...]]
 
 
 def uses(names: str, *conditions: Condition) -> dict[str, tuple[Condition, ...]]:
-    """These settings, separated by spaces, take effect when all the conditions hold. With none, always."""
+    """Declare that a command reads the settings in `names` (separated by spaces) when all the conditions hold."""
     return dict.fromkeys(names.split(), conditions)
 
 
@@ -59,7 +59,7 @@ def trained_specs(settings: Any) -> tuple[TaskSpec, ...]:
 
 
 def of_tasks(names: str, *conditions: Condition, specs_of: SpecsOf = trained_specs) -> Uses:
-    """These settings take effect for the tasks that list them in their `TaskSpec`, when the conditions hold too."""
+    """Like `uses`, for settings that are read only if the task lists them in its `TaskSpec`."""
     return {name: (*_task_reads(name, specs_of), *conditions) for name in names.split()}
 
 

@@ -70,10 +70,10 @@ def _published() -> list[str]:
 
 def _pipeline_files(studies: list[str]) -> dict[str, str]:
     """The text of each file of these published studies, by its path in the study folder."""
-    files = {}
+    files, published = {}, _published()
     for study in studies:
-        if study not in _published():
-            raise UserError(f"studies: there is no study '{study}'. Choose from: {listed(_published())}.")
+        if study not in published:
+            raise UserError(f"studies: there is no study '{study}'. Choose from: {listed(published)}.")
         for name in (f"studies/{study}/dvc.yaml", f"studies/{study}/params.yaml"):
             files[name] = _text_of(shipped(name))
         files[f"studies/{study}/inputs/.gitkeep"] = ""

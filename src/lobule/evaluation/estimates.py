@@ -67,8 +67,12 @@ class Jackknife(NamedTuple):
 def estimate(tallies: Tallies, scorer: Scorer) -> dict[str, Estimate]:
     """Each of a scorer's metrics over all the patients, with its 95% interval."""
     behind = cache(partial(_patients_behind, tallies, scorer))
+
+    def patients_behind(name: str) -> int:
+        return behind()[name]
+
     return {
-        name: metric_interval(each, metric_range(name), partial(lambda name: behind()[name], name))
+        name: metric_interval(each, metric_range(name), partial(patients_behind, name))
         for name, each in jackknife(tallies, scorer).items()
     }
 

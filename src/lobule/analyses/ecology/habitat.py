@@ -319,7 +319,7 @@ def _disc(radius_um: float) -> np.ndarray:
 
 
 def _points_in_outlines(outlines: np.ndarray, xy: np.ndarray) -> Iterator[np.ndarray]:
-    """For each outline, the rows of `xy` that lie in it.
+    """Find the points inside each outline, and yield their indices in `xy`.
 
     `xy` must be sorted by x. That is far cheaper than a spatial index of millions of points.
     """

@@ -88,7 +88,7 @@ class Partitions:
 
 @dataclass(frozen=True)
 class Regions:
-    """For some positions, the number of the region that holds each, under each partition."""
+    """Assigns the points `xy` to regions. Each way of dividing the tissue gives a region number per point."""
 
     partitions: Partitions
     xy: np.ndarray

@@ -274,7 +274,10 @@ def _from_landmarks(graph: sparse.csr_array, cluster: np.ndarray, centres: np.nd
 
 
 def measure_orientation(clusters: ClusterGraph, axes: np.ndarray) -> Samples:
-    """For each nucleus, Haralick's statistics of the long axes of the joined pairs in its cluster."""
+    """Measure how well neighbouring nuclei line up within each cluster.
+
+    The measures are Haralick's statistics of neighbours' long axes. Each nucleus gets its cluster's values.
+    """
     bins = _orientation_bins(clusters.of_nucleus, axes)
     first, second = clusters.edges[np.isfinite(axes[clusters.edges]).all(axis=1)].T
     joined, owner = np.unique(clusters.of_nucleus[first], return_inverse=True)

@@ -27,7 +27,7 @@ class _Index(NamedTuple):
     names: list[str]
     categories: dict[str, Any]
     annotations: dict[str, list[dict[str, Any]]]
-    """By the image's id. Ids are compared as text, since some tools quote them in one list only."""
+    """Each image's annotations, keyed by its id as text: some tools write an id as both 7 and "7" in one file."""
 
 
 def recognises(source: Source) -> bool:
