@@ -69,7 +69,7 @@ def estimate(tallies: Tallies, scorer: Scorer) -> dict[str, Estimate]:
     behind = cache(partial(_patients_behind, tallies, scorer))
 
     def patients_behind(name: str) -> int:
-        return behind()[name]
+        return behind().get(name, len(np.unique(tallies.patients)))
 
     return {
         name: metric_interval(each, metric_range(name), partial(patients_behind, name))
@@ -126,7 +126,8 @@ def jackknife(tallies: Tallies, scorer: Scorer) -> dict[str, Jackknife]:
     patients, patient_of_row = np.unique(tallies.patients, return_inverse=True)
     everyone = values_by(tallies, scorer, np.zeros(len(patient_of_row), int))
     without = _without_each_patient(tallies, scorer, patient_of_row, len(patients))
-    return {name: Jackknife(float(everyone[name][0]), without[name]) for name in everyone}
+    from_sums = {name: Jackknife(float(everyone[name][0]), without[name]) for name in everyone}
+    return from_sums | {name: Jackknife(*found) for name, found in scorer.jointly(tallies).items()}
 
 
 def interval(value: float, variance: float, freedom: float, bounds: tuple[float, float]) -> Estimate:

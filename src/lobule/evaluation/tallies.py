@@ -27,12 +27,15 @@ class Scorer:
         fold_weights: Each fold's weight in that average, by metric, such as its number of comparable pairs for an
             AUC. A metric with no weight is the mean of its classes' values, or else of the folds' alike.
         per_patient: Adds to one patient's counts what only all their slides together can say.
+        jointly: For metrics that no sum of counts gives, such as the C-index. It sees every row, and gives each
+            metric's value and its values without each patient, in the order of `np.unique`.
     """
 
     pooled: Callable[[Counts], Metrics]
     within_folds: Callable[[Counts], Metrics] = lambda _: {}
     fold_weights: Callable[[Counts], Metrics] = lambda _: {}
     per_patient: Callable[[Counts], Counts] = lambda counts: counts
+    jointly: Callable[["Tallies"], dict[str, tuple[float, np.ndarray]]] = lambda _: {}
 
 
 @dataclass(frozen=True)
