@@ -15,7 +15,7 @@ import shapely
 from lobule.annotations import Annotations, ClassMap, LabelledAreas, read_annotations
 from lobule.annotations.classes import label_key
 from lobule.cohort.manifest import Entry
-from lobule.errors import refuse_newer
+from lobule.errors import UserError, refuse_newer
 from lobule.files import digest, digest_files, write_json
 from lobule.frame import Box, Window
 from lobule.settings import Settings
@@ -26,6 +26,10 @@ Built = TypeVar("Built")
 FORMAT_VERSION = 2
 LEVELS = 256
 COLUMN = "probabilities"
+NO_IMAGE = (
+    "embeddings but no image, and this needs pixels. Give the slides in a column `image`, "
+    "or use a model that learns from embeddings, such as model=abmil."
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,8 @@ class Case:
 
     @cached_property
     def slide(self) -> Slide:
+        if not self.entry.has_image:
+            raise UserError(f"Row {self.entry.row} of the manifest has {NO_IMAGE}")
         slide = open_slide(self.entry.image, self.entry.mpp, icc=self.reading.icc)
         # The cohort-wide `mpp` only fills gaps: scanners in one cohort differ.
         if slide.mpp is None and self.reading.mpp:

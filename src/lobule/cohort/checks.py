@@ -10,7 +10,7 @@ import shapely
 
 from lobule.annotations import ClassMap, is_region
 from lobule.annotations.table import unknown_id_advice
-from lobule.cohort.cases import Case
+from lobule.cohort.cases import NO_IMAGE, Case
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory, RowFacts, class_name
 from lobule.cohort.manifest import Cohort, Entry, is_image_label
@@ -53,6 +53,12 @@ def at_row(inventory: Inventory, entry: Entry, kind: str, text: str, severity: s
 
 
 # Quick checks, which need only the inventory.
+
+
+def missing_image_problems(cohort: Cohort) -> Iterator[Problem]:
+    """For a command that needs pixels: the rows that have only a bag of features."""
+    if rows := sorted(entry.row for entry in cohort.entries if not entry.has_image):
+        yield Problem("no image", f"{cohort.path}, row {listed(rows, 5)}: there are {NO_IMAGE}")
 
 
 def label_problems(inventory: Inventory, class_map: ClassMap, kind: str) -> Iterator[Problem]:
@@ -244,6 +250,7 @@ def describe_slides(inventory: Inventory, class_map: ClassMap) -> list[dict[str,
         for labels in facts.labels.values():
             for label, count in labels.items():
                 objects[class_name(class_map, label) or label] += count
+        bag = inventory.bags.get(entry.slide_id)
         slides.append(
             {
                 "slide_id": entry.slide_id,
@@ -251,8 +258,9 @@ def describe_slides(inventory: Inventory, class_map: ClassMap) -> list[dict[str,
                 "site": entry.site,
                 "label": entry.label,
                 "row": entry.row,
-                "width": facts.extent[2],
-                "height": facts.extent[3],
+                "width": facts.extent[2] if entry.has_image else None,
+                "height": facts.extent[3] if entry.has_image else None,
+                "patches": bag and bag.header.patches,
                 "mpp": facts.mpp,
                 "scanner": facts.scanner,
                 "annotated": bool(entry.annotations),

@@ -1,26 +1,28 @@
-"""Checks that no image or patient appears under two names."""
+"""Checks that no image, bag or patient appears under two names."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
+from lobule.cohort.bags import refuse_mixed_bags
 from lobule.cohort.checks import Problem, at_row
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.manifest import Entry
 from lobule.cohort.near_copies import copies_across
+from lobule.errors import UserError, listed
 from lobule.frame import Box
 
 
 def image_problems(inventory: Inventory) -> Iterator[Problem]:
-    """Report the images that would make a split unsound: unreadable ones, duplicates and near copies."""
+    """Report the images and bags that would make a split unsound: unreadable ones, duplicates and near copies."""
     for entry in inventory.cohort.entries:
         if entry.slide_id in inventory.unreadable:
             yield at_row(inventory, entry, "unreadable", inventory.unreadable[entry.slide_id])
     by_content: dict[str, list[Entry]] = defaultdict(list)
     for entry, facts in inventory.rows():
         # Plain glass is the same for everyone and says nothing of a patient.
-        if not facts.blank:
+        if entry.has_image and not facts.blank:
             by_content[facts.content].append(entry)
     repeated = set()
     for entries in by_content.values():
@@ -29,6 +31,45 @@ def image_problems(inventory: Inventory) -> Iterator[Problem]:
                 repeated.add(entries[second].slide_id)
                 yield _duplicate(inventory, entries[first], entries[second])
     yield from _near_copies(inventory, inventory.signatures.keys() - repeated)
+    yield from _repeated_bags(inventory, repeated)
+    yield from _mixed_bags(inventory)
+
+
+def _repeated_bags(inventory: Inventory, reported: set[str]) -> Iterator[Problem]:
+    """Report rows whose bag is an earlier row's, or was made from an earlier row's slide."""
+    first_with: dict[str, Entry] = {}
+    for entry, facts in sorted(inventory.rows() if inventory.bags else [], key=lambda row: row[0].row):
+        bag = inventory.bags.get(entry.slide_id)
+        if facts.blank or entry.slide_id in reported:
+            continue
+        contents = [
+            *([bag.content, bag.header.image] if bag else []),
+            None if entry.region else facts.content,
+        ]
+        firsts = [first_with.setdefault(content, entry) for content in contents if content]
+        if first := next((each for each in firsts if each is not entry), None):
+            text = (
+                f"{entry.sources[-1].name} is of the same slide as {first.sources[-1].name} in row {first.row}, "
+                f"under patients {entry.patient_id} and {first.patient_id}. Remove a row or correct it."
+            )
+            yield at_row(inventory, entry, "duplicate", text)
+
+
+def _mixed_bags(inventory: Inventory) -> Iterator[Problem]:
+    rows = sorted((e for e in inventory.cohort.entries if e.slide_id in inventory.bags), key=lambda e: e.row)
+    headers = {f"row {entry.row}": inventory.bags[entry.slide_id].header for entry in rows}
+    try:
+        refuse_mixed_bags(headers)
+    except UserError as error:
+        yield Problem("mixed bags", f"{inventory.cohort.path}: {error}")
+        return
+    unnamed = [row for row, header in headers.items() if not header.encoder]
+    if encoder := unnamed and next((header.encoder for header in headers.values() if header.encoder), None):
+        text = (
+            f"{inventory.cohort.path}, {listed(unnamed, 5)}: the bags don't name their encoder, and the others are "
+            f"from {encoder}. Make sure that these are too: many encoders have the same width."
+        )
+        yield Problem("mixed bags", text, severity="warning")
 
 
 def _near_copies(inventory: Inventory, slides: set[str]) -> Iterator[Problem]:

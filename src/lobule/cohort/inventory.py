@@ -3,11 +3,12 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.metadata import version
+from operator import call
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from lobule.annotations import IGNORE, ClassMap, is_region
 from lobule.annotations.readers import study_reader_digests
 from lobule.annotations.table import DIMENSIONS
 from lobule.cohort.alignment import Alignment, measure_alignment
+from lobule.cohort.bags import BagFacts, BagHeader, identify_bag
 from lobule.cohort.cases import Case, ReadOptions
 from lobule.cohort.manifest import Cohort, Entry, is_image_label
 from lobule.cohort.near_copies import image_signature
@@ -47,7 +49,10 @@ class RowFacts:
     """What checks, splits and plans need to know about one readable row, without opening its files again."""
 
     content: str
-    """A digest of the pixels, which stays the same when an image is saved in another lossless format."""
+    """A digest of the pixels, which stays the same when an image is saved in another lossless format.
+
+    A row with only a bag has the digest of the slide that `lobule embed` made it from, or else that of the bag.
+    """
     inputs: str
     """A digest of the image's bytes, the annotation files' bytes and the pixel size."""
     blank: bool
@@ -89,6 +94,8 @@ class Inventory:
     unreadable: dict[str, str]
     signatures: dict[str, str] = field(default_factory=dict)
     """By slide id, the signatures that find near copies. None for blank images, or with `check_copies=false`."""
+    bags: dict[str, BagFacts] = field(default_factory=dict)
+    """By slide id, for the readable rows that have `embeddings`."""
 
     @property
     def synthetic(self) -> bool:
@@ -113,7 +120,8 @@ class Inventory:
         """The inventory of some readable rows, which is small enough to send to another process."""
         facts = {entry.slide_id: self.facts[entry.slide_id] for entry in entries}
         signatures = {slide: self.signatures[slide] for slide in facts if slide in self.signatures}
-        return Inventory(Cohort(self.cohort.path, tuple(entries)), self.reading, facts, {}, signatures)
+        bags = {slide: self.bags[slide] for slide in facts if slide in self.bags}
+        return Inventory(Cohort(self.cohort.path, tuple(entries)), self.reading, facts, {}, signatures, bags)
 
     def case(self, entry: Entry) -> Case:
         """Open a row's files."""
@@ -146,27 +154,42 @@ def take_inventory(cohort: Cohort, reading: ReadOptions, root: Path) -> Inventor
     Args:
         root: The study's folder, which holds the cache.
     """
-    cache = _cache_file(cohort, root)
-    known = json.loads(cache.read_bytes()) if cache.exists() else {}
+    reads: dict[str, Callable[[], dict | str]] = {}
+    identities: dict[Path, ImageIdentity] = {}
     keys = [_key(entry, reading) for entry in cohort.entries]
-    rows = dict(zip(keys, cohort.entries, strict=True))
-    stale = {key: entry for key, entry in rows.items() if not _is_current(known.get(key))}
-    read = process_map(partial(_record, reading, {}), list(stale.values()), "Reading the cohort")
-    fresh = dict(zip(stale, read, strict=True))
-    records, facts, unreadable, signatures = {}, {}, {}, {}
     for key, entry in zip(keys, cohort.entries, strict=True):
-        record = fresh[key] if key in fresh else known[key]
-        if isinstance(record, str):
-            unreadable[entry.slide_id] = record
-        else:
-            records[key], facts[entry.slide_id] = record, RowFacts(**record["facts"])
-            if record["signature"] and reading.check_copies:
-                signatures[entry.slide_id] = record["signature"]
-    if records != known:
+        if entry.has_image:
+            reads[key] = partial(_record, reading, identities, entry)
+        if entry.embeddings:
+            reads[str(entry.embeddings)] = partial(_bag_record, entry.embeddings)
+    records = _cached(reads, _cache_file(cohort, root))
+    inventory = Inventory(cohort, reading, {}, {})
+    for key, entry in zip(keys, cohort.entries, strict=True):
+        image, bag, slide = records.get(key), records.get(str(entry.embeddings)), entry.slide_id
+        if reasons := [record for record in (image, bag) if isinstance(record, str)]:
+            inventory.unreadable[slide] = " ".join(reasons)
+            continue
+        if bag:
+            inventory.bags[slide] = BagFacts(bag["content"], bag["inputs"], BagHeader(*bag["header"]))
+        inventory.facts[slide] = (
+            RowFacts(**image["facts"]) if image else _without_image(inventory.bags[slide])
+        )
+        if image and image["signature"] and reading.check_copies:
+            inventory.signatures[slide] = image["signature"]
+    return inventory
+
+
+def _cached(reads: dict[str, Callable[[], dict | str]], cache: Path) -> dict[str, Any]:
+    """The result of each read, from the cache if its files are unchanged. Text is the reason why one failed."""
+    known = json.loads(cache.read_bytes()) if cache.exists() else {}
+    stale = {key: read for key, read in reads.items() if not _is_current(known.get(key))}
+    fresh = dict(zip(stale, process_map(call, list(stale.values()), "Reading the cohort"), strict=True))
+    records = {key: fresh[key] if key in fresh else known[key] for key in reads}
+    if (sound := {key: record for key, record in records.items() if isinstance(record, dict)}) != known:
         # The cache only saves time, and the study may be read-only.
         with suppress(OSError):
-            write_text(cache, json.dumps(records))
-    return Inventory(cohort, reading, facts, unreadable, signatures)
+            write_text(cache, json.dumps(sound))
+    return records
 
 
 def image_inventory(cohort: Cohort, reading: ReadOptions, root: Path) -> Inventory:
@@ -212,6 +235,17 @@ def _record(reading: ReadOptions, identities: dict[Path, ImageIdentity], entry: 
         return {"stamps": stamps, "facts": vars(facts), "signature": signature}
     except (UserError, OSError) as error:
         return str(error)
+
+
+def _bag_record(path: Path) -> dict | str:
+    try:
+        return {"stamps": _stamps([str(path)]), **identify_bag(path)._asdict()}
+    except (UserError, OSError) as error:
+        return str(error)
+
+
+def _without_image(bag: BagFacts) -> RowFacts:
+    return RowFacts(bag.header.image or bag.content, bag.inputs, False, [0, 0, 0, 0], None, False, None)
 
 
 def _stamps(paths: Iterable[str]) -> dict[str, list[int]]:

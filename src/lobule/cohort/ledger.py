@@ -159,7 +159,7 @@ def cohort_name(manifest: Path) -> str:
 
 
 def _images_of(inventory: Inventory) -> tuple[dict[str, set[str]], dict[str, str]]:
-    """The keys of each patient's images, and the signature for each key."""
+    """The keys of each patient's images and bags, and the signature for each key."""
     images, signatures = defaultdict(set), {}
     for entry, facts in inventory.rows():
         if not facts.blank:
@@ -167,6 +167,8 @@ def _images_of(inventory: Inventory) -> tuple[dict[str, set[str]], dict[str, str
             images[entry.patient_id].add(key)
             if entry.slide_id in inventory.signatures:
                 signatures[key] = inventory.signatures[entry.slide_id]
+            if bag := inventory.bags.get(entry.slide_id):
+                images[entry.patient_id].add(image_key(bag.content, None))
     return images, signatures
 
 

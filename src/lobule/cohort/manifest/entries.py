@@ -33,6 +33,7 @@ class Entry:
     patient_id: str
     slide_id: str
     image: Path
+    """In a row that has only a bag of features, the bag stands in for the image. See `has_image`."""
     annotations: tuple[Path, ...] = ()
     label: str | None = None
     site: str | None = None
@@ -42,6 +43,17 @@ class Entry:
     extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """Every other column. Text when read; paths and numbers may be given for writing."""
     row: int = field(default=0, compare=False)
+    embeddings: Path | None = None
+    """The bag of the image's patch features."""
+
+    @property
+    def has_image(self) -> bool:
+        return not self.embeddings or self.image != self.embeddings
+
+    @property
+    def sources(self) -> tuple[Path, ...]:
+        """The image and the bag, or whichever of them the row has."""
+        return (self.image, self.embeddings) if self.embeddings and self.has_image else (self.image,)
 
     def has_labels(self, kind: str) -> bool:
         """Whether the row has a `label`, for the kind "images", or annotation files, for "areas" and "points"."""

@@ -21,6 +21,7 @@ COLUMNS = {
     "patient_id": (),
     "slide_id": (),
     "image": ("images", "image_path", "image_file", "slide_path", "file", "file_name", "file_path", "path"),
+    "embeddings": ("embedding",),
     "annotations": ("annotation", "annotation_file", "annotation_path", "mask", "mask_file", "mask_path"),
     "label": (),
     "site": (),
@@ -97,7 +98,8 @@ def _record(entry: Entry, folder: ManifestFolder) -> dict[str, Any]:
     record = {
         "patient_id": entry.patient_id,
         "slide_id": entry.slide_id,
-        "image": folder.lasting_cell(entry.image),
+        "image": folder.lasting_cell(entry.image) if entry.has_image else "",
+        "embeddings": folder.lasting_cell(entry.embeddings) if entry.embeddings else "",
         "annotations": ";".join(files),
         "label": entry.label,
         "site": entry.site,
@@ -117,7 +119,9 @@ class _Rows:
     """Reads each row by itself, and notes what is wrong with it."""
 
     def __init__(self, path: Path) -> None:
-        self.table = read_patient_rows(path, required=("image",), aliases=COLUMNS)
+        # Embeddings will do in place of images. Their column keeps its name, since it comes later in COLUMNS.
+        aliases = COLUMNS | {"image": (*COLUMNS["image"], "embeddings", *COLUMNS["embeddings"])}
+        self.table = read_patient_rows(path, required=("image",), aliases=aliases)
         self.frame = self.table.frame
         self.folder = ManifestFolder(path)
         self.problems: dict[int, list[str]] = defaultdict(list)
@@ -133,19 +137,22 @@ class _Rows:
             self.frame.index,
             self._patients(),
             self._cells("slide_id"),
-            self._cells("image"),
+            self._stated("image"),
+            self._stated("embeddings"),
             one_spelling(self._stated("label")),
             one_spelling(self._cells("site")),
             self._pixel_sizes(),
-            self._sides(skip=["slide_id", "image", *file_columns]),
+            self._sides(skip=["slide_id", "image", "embeddings", *file_columns]),
             self._stated("region"),
         )
         records = zip(*(column.tolist() for column in columns), strict=True)
-        for position, (row, patient, slide, image, label, site, mpp, split, region) in enumerate(records):
+        for position, record in enumerate(records):
+            row, patient, slide, image, bag, label, site, mpp, split, region = record
+            embeddings = self._file(row, "embeddings", bag) if bag else None
             yield Entry(
                 patient_id=patient,
                 slide_id=slide,
-                image=self._file(row, "image", image),
+                image=embeddings if embeddings and not image else self._file(row, "image", image),
                 annotations=self._annotations(row, [cells[position] for cells in files]) if files else (),
                 label=label or None,
                 site=site or None,
@@ -154,6 +161,7 @@ class _Rows:
                 region=self._region(row, region) if region else None,
                 extra={name: cells[position] for name, cells in others.items()},
                 row=row,
+                embeddings=embeddings,
             )
 
     def _cells(self, name: str) -> pd.Series:
