@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import skops.io
 from scipy import stats
+from scipy.special import softmax
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis, QuadraticDiscriminantAnalysis
 from sklearn.metrics import mutual_info_score, roc_auc_score
 from sklearn.preprocessing import scale
@@ -60,12 +61,28 @@ def test_discriminants_match_scikit_learns(monkeypatch):
     monkeypatch.setattr(ranked, "RIDGE", 0)
     features, labels = cohort(3, size=3000)
     for name, oracle in [("lda", LinearDiscriminantAnalysis()), ("qda", QuadraticDiscriminantAnalysis())]:
-        model = RankedClassifier(classifier=name).fit(features, labels)
-        kept = scale(features)[:, model.chosen_]
+        trial = trials(features, labels, features, [("wilcoxon", name)], 3)["wilcoxon", name]
+        kept = scale(features)[:, trial.columns]
         # The two differ only in dividing by n or by n - 1.
-        assert model.predict_proba(features) == pytest.approx(
+        assert softmax(trial.logits, axis=1) == pytest.approx(
             oracle.fit(kept, labels).predict_proba(kept), abs=1e-3
         )
+
+
+@pytest.mark.parametrize("classifier", CLASSIFIERS)
+@pytest.mark.parametrize("effect", [0, 1.5])
+def test_probabilities_hold_for_new_patients_of_unequal_classes(classifier, effect):
+    random, stated, happened = np.random.default_rng(0), [], []
+    for _ in range(6):
+        labels = (np.arange(2080) % 4 == 0).astype(int)
+        features = random.normal(size=(2080, 100))
+        features[:, 0] += effect * labels
+        model = RankedClassifier(classifier=classifier).fit(features[:80], labels[:80])
+        stated.append(model.predict_proba(features[80:])[:, 1])
+        happened.append(labels[80:])
+    stated, happened = np.concatenate(stated), np.concatenate(happened)
+    for third in np.array_split(np.argsort(stated), 3):
+        assert stated[third].mean() == pytest.approx(happened[third].mean(), abs=0.1)
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -77,7 +94,8 @@ def test_shared_trials_score_as_separate_classifiers_do(classes):
         expected = roc_auc_score(
             truth, probabilities[:, 1] if classes == 2 else probabilities, multi_class="ovr"
         )
-        assert mean_auc(trial.logits, truth) == pytest.approx(expected, abs=2e-3)
+        # Calibration keeps the order of two classes. Of three, it can change that against the other two together.
+        assert mean_auc(trial.logits, truth) == pytest.approx(expected, abs=2e-3 if classes == 2 else 0.03)
         assert expected > 0.75
 
 

@@ -8,7 +8,8 @@ from itertools import product
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
-from scipy.special import entr, softmax
+from scipy.optimize import minimize
+from scipy.special import entr, log_softmax, softmax
 from scipy.stats import rankdata
 from sklearn import config_context
 from sklearn.base import BaseEstimator, ClassifierMixin
@@ -100,6 +101,8 @@ CLASSIFIERS = ("lda", "qda", "svm")
 INNER_FOLDS = 5
 # Added to the variances of scaled features: a class of three patients has a singular covariance.
 RIDGE = 0.01
+# Above 0, so that calibration keeps the patients' order, which it could reverse in a small cohort.
+LEAST_SLOPE = 0.05
 
 Pair = tuple[str, str]
 # An SVC, or the classes' means and covariances: nothing that skops would need to be told to trust.
@@ -117,7 +120,7 @@ class RankedClassifier(ClassifierMixin, BaseEstimator):
     """Scales, fills gaps with the mean, keeps the `top` features by `ranker`, and fits `classifier`.
 
     "auto" chooses the ranker or the classifier by cross-validation within the rows given to `fit`.
-    Classes weigh the same whatever their size, so probabilities are those of a balanced cohort.
+    The same folds calibrate the probabilities, since features that were picked from many look better than they are.
     """
 
     def __init__(
@@ -137,7 +140,9 @@ class RankedClassifier(ClassifierMixin, BaseEstimator):
         self.classes_, labels = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError("The patients are all of one class; at least two are needed.")
-        self.ranker_, self.classifier_ = best_pair(features, labels, pairs, self.top, self.random_state)
+        held_out = held_out_logits(features, labels, pairs, self.top, self.random_state)
+        self.ranker_, self.classifier_ = best = _highest_auc(held_out, pairs)
+        self.calibration_ = calibration([(logits[best], truth) for logits, truth in held_out], labels)
         self.centre_, self.spread_ = scaling(features)
         features = scaled(features, self.centre_, self.spread_)
         self.chosen_ = top_features(features, labels, self.ranker_, self.top)
@@ -148,7 +153,9 @@ class RankedClassifier(ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         features = validate_data(self, X, dtype=float, ensure_all_finite="allow-nan", reset=False)
         features = scaled(features, self.centre_, self.spread_)
-        return softmax(_logits(self.model_, features[:, self.chosen_]), axis=1)
+        # Models of format 2 were saved without a calibration.
+        slope, intercepts = getattr(self, "calibration_", (1, 0))
+        return softmax(slope * _logits(self.model_, features[:, self.chosen_]) + intercepts, axis=1)
 
     def predict(self, X: Any) -> np.ndarray:
         likeliest = self.predict_proba(X).argmax(axis=1)
@@ -178,14 +185,43 @@ def trials(
 
 def best_pair(features: np.ndarray, labels: np.ndarray, pairs: Sequence[Pair], top: int, seed: int) -> Pair:
     """The pair of highest cross-validated AUC; the first, if a class has too few patients to hold one out."""
-    folds = min(INNER_FOLDS, np.bincount(labels).min())
-    if len(pairs) == 1 or folds < 2:
-        return pairs[0]
-    total = np.zeros(len(pairs))
+    return _highest_auc(held_out_logits(features, labels, pairs, top, seed) if len(pairs) > 1 else [], pairs)
+
+
+def held_out_logits(
+    features: np.ndarray, labels: np.ndarray, pairs: Sequence[Pair], top: int, seed: int
+) -> list[tuple[dict[Pair, np.ndarray], np.ndarray]]:
+    """For each inner fold, every pair's logits and the labels. There is no fold if a class has one patient."""
+    if (folds := min(INNER_FOLDS, np.bincount(labels).min())) < 2:
+        return []
+    held_out = []
     for train, test in StratifiedKFold(folds, shuffle=True, random_state=seed).split(features, labels):
         tried = trials(features[train], labels[train], features[test], pairs, top)
-        total += [mean_auc(tried[pair].logits, labels[test]) for pair in pairs]
-    return pairs[int(total.argmax())]
+        held_out.append(({pair: trial.logits for pair, trial in tried.items()}, labels[test]))
+    return held_out
+
+
+def _highest_auc(held_out: list[tuple[dict[Pair, np.ndarray], np.ndarray]], pairs: Sequence[Pair]) -> Pair:
+    return max(pairs, key=lambda pair: sum(mean_auc(logits[pair], truth) for logits, truth in held_out))
+
+
+def calibration(held_out: list[tuple[np.ndarray, np.ndarray]], labels: np.ndarray) -> tuple[float, np.ndarray]:
+    """A slope, and an intercept for each class, that turn logits into probabilities. `held_out` is by inner fold."""
+    counts = np.bincount(labels)
+    if not held_out:
+        return LEAST_SLOPE, np.log(counts)
+    logits, truth = map(np.concatenate, zip(*held_out, strict=True))
+    # Platt's soft targets: classes that happen to be separated still get no probability of 0 or 1.
+    targets = (np.eye(len(counts))[truth] * counts + 1) / (counts[truth, None] + len(counts))
+
+    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        logs = log_softmax(weights[0] * logits + weights[1:], axis=1)
+        errors = np.exp(logs) - targets
+        return -(targets * logs).sum(), np.r_[(errors * logits).sum(), errors.sum(axis=0)]
+
+    bounds = [(LEAST_SLOPE, None), *[(None, None)] * len(counts)]
+    best = minimize(loss, np.r_[LEAST_SLOPE, np.log(counts)], jac=True, bounds=bounds).x
+    return float(best[0]), best[1:]
 
 
 def mean_auc(logits: np.ndarray, labels: np.ndarray) -> float:
@@ -234,7 +270,6 @@ def _fit(classifier: str, features: np.ndarray, labels: np.ndarray) -> Fitted:
 
 def _logits(model: Fitted, features: np.ndarray) -> np.ndarray:
     if isinstance(model, SVC):
-        # Margins, not Platt's calibration, which can turn the order round in a small cohort.
         margins = model.decision_function(features)
         return np.column_stack([-margins, margins]) if margins.ndim == 1 else margins
     means, covariances = model
