@@ -20,8 +20,9 @@ from lobule.evaluation import Tallies, estimate
 from lobule.frame import Box, Window
 from lobule.networks import build_network
 from lobule.tasks import load_task
+from lobule.tasks.boxes.decoding import detections
 from lobule.tasks.boxes.labels import Boxes, boxes_in, without_duplicates
-from lobule.tasks.boxes.scoring import candidates_file, detections
+from lobule.tasks.candidates import candidates_file
 from lobule.tasks.plan import Plan
 from tests.cohorts import settings, write_cohort, write_outlines
 

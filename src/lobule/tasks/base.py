@@ -85,7 +85,7 @@ class Decoder(Protocol):
 
 @runtime_checkable
 class CandidateDecoder(Decoder, Protocol):
-    """A decoder that also keeps what it found below its threshold, for average precision."""
+    """A decoder that also keeps what it found below its threshold, for the FROC curve and average precision."""
 
     def write_candidates(self, shapes: Path) -> None:
         """Write those candidates beside this file of predicted shapes."""

@@ -1,8 +1,8 @@
-"""From a detector's maps to boxes, and how those compare with the true ones."""
+"""How predicted boxes compare with the true ones."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import cv2
@@ -15,96 +15,22 @@ from lobule.annotations import (
     Annotations,
     ClassMap,
     classified,
-    read_annotations,
-    shape_table,
-    write_shapes,
 )
 from lobule.cohort.cases import Case
-from lobule.errors import UserError, listed
+from lobule.errors import UserError
 from lobule.evaluation import Counts, Scorer
 from lobule.evaluation.metrics import MATCH_IOU, class_weights, mean_of_defined, per_class, ratio
 from lobule.evaluation.tallies import Metrics
-from lobule.frame import Box, Window
+from lobule.frame import Box
 from lobule.palette import FALSE, RIGHT, WRONG
-from lobule.tasks.boxes.labels import SIDES, Boxes, match_boxes, without_duplicates
-from lobule.tasks.plan import Plan
+from lobule.tasks.boxes.labels import Boxes, match_boxes
+from lobule.tasks.candidates import with_candidates
 from lobule.tasks.segmentation.scoring import SIDE, UNREVIEWED
-
-# Thresholds to choose from. The first is the preset, and wins ties.
-CANDIDATES = (0.5, 0.6, 0.4, 0.7, 0.3, 0.8, 0.2, 0.9, 0.95)
-SCORE_DECIMALS = 4
-# Two windows may each place an object's centre in the other's block, so both keep a box whose centre is
-# within this share of its size of theirs.
-LEEWAY = 0.1
-DUPLICATE_IOU = 0.5
 
 # From 1 down to 0, in thousandths.
 SCORE_BINS = 1001
 
 LEGEND = "Green: found. Yellow: false or the wrong class. Magenta: missed. Grey: not reviewed."
-
-
-def candidates_file(shapes: Path) -> Path:
-    """The file, beside the predicted shapes, of the boxes under the threshold. Only average precision reads it."""
-    return shapes.with_suffix(".candidates.parquet")
-
-
-def detections(scores: np.ndarray) -> Boxes:
-    """The boxes written in a map (height, width, classes and sides), in its pixels."""
-    rows, columns = np.nonzero(scores[..., :-SIDES].any(axis=2))
-    each_class, sides = np.hsplit(scores[rows, columns].astype(float), [-SIDES])
-    return Boxes(
-        sides + np.column_stack([columns, rows] * 2),
-        each_class.argmax(axis=1) + 1,
-        each_class.max(axis=1).round(SCORE_DECIMALS),
-    )
-
-
-class BoxDecoder:
-    """Turns a detector's maps into rectangles, each found once wherever the seams fall.
-
-    It takes blocks row by row, and holds a box until no later window can reach it.
-    """
-
-    def __init__(self, plan: Plan, threshold: float, grid: Window) -> None:
-        self.names, self.threshold, self.grid = np.array(plan.class_map.names), threshold, grid
-        self.waiting: list[Boxes] = []
-        self.weak: list[Boxes] = []
-        self.window_top = self.settled_top = 0
-
-    def add(self, column: int, row: int, scores: np.ndarray, inner: tuple[slice, slice]) -> None:
-        boxes, (rows, columns) = detections(scores), inner
-        centres, leeway = boxes.corners[:, :2] + boxes.sizes / 2, LEEWAY * boxes.sizes
-        own = (centres + leeway >= (columns.start, rows.start)) & (
-            centres - leeway < (columns.stop, rows.stop)
-        )
-        self.window_top = row - rows.start
-        corners = boxes.corners + [column - columns.start, self.window_top] * 2
-        boxes = replace(boxes, corners=corners.clip(0, [self.grid.width, self.grid.height] * 2))
-        self.waiting.append(boxes[own.all(axis=1) & (boxes.sizes > 0).all(axis=1)])
-
-    def take(self, last: bool) -> pd.DataFrame:
-        done = Boxes.joined()
-        if last or self.window_top > self.settled_top:
-            self.settled_top = self.window_top
-            boxes = without_duplicates(Boxes.joined(*self.waiting), DUPLICATE_IOU)
-            settled = last | (boxes.corners[:, 3] <= self.window_top)
-            done, self.waiting = boxes[settled], [boxes[~settled]]
-            self.weak.append(done[done.scores < self.threshold])
-        return self._shapes(done[done.scores >= self.threshold])
-
-    def write_candidates(self, shapes: Path) -> None:
-        write_shapes(candidates_file(shapes), self._shapes(Boxes.joined(*self.weak)))
-
-    def _shapes(self, boxes: Boxes) -> pd.DataFrame:
-        boxes, grid = boxes[np.lexsort(boxes.corners[:, :2].T)], self.grid
-        corners = (boxes.corners * grid.downsample + [grid.x, grid.y] * 2).round(2)
-        return shape_table(
-            replace(boxes, corners=corners).rectangles,
-            self.names[boxes.classes - 1].tolist(),
-            origin="predicted",
-            score=boxes.scores,
-        )
 
 
 class Verdicts(NamedTuple):
@@ -193,10 +119,7 @@ def compare_slide(case: Case, prediction: Case, class_map: ClassMap) -> Comparis
     truth = case.areas(class_map)
     searched, complete = shapely.union_all(truth.review.searched), truth.review.complete & truth.reviewed
     true, outlines = _boxes(truth.objects.assign(score=np.nan), searched)
-    reported = _predictions(prediction.annotations, class_map).assign(reported=True)
-    files = [file for file in map(candidates_file, prediction.entry.annotations) if file.is_file()]
-    weak = [_predictions(read_annotations(file, case.slide), class_map) for file in files]
-    predicted, shapes = _boxes(pd.concat([reported, *(one.assign(reported=False) for one in weak)]), searched)
+    predicted, shapes = _boxes(with_candidates(prediction, partial(_predictions, class_map)), searched)
     return Comparison(
         true,
         _mostly_in(outlines, truth.reviewed),
@@ -207,21 +130,13 @@ def compare_slide(case: Case, prediction: Case, class_map: ClassMap) -> Comparis
     )
 
 
-def _predictions(annotations: Annotations, class_map: ClassMap) -> pd.DataFrame:
+def _predictions(class_map: ClassMap, annotations: Annotations) -> pd.DataFrame:
     if annotations.labels("points") and not annotations.labels("areas"):
         raise UserError(
             f"{annotations.title} holds points and no boxes or outlines. Score it with task=points."
         )
     shapes = classified(annotations.shapes, class_map, "areas", annotations.title)
-    shapes = shapes[(shapes["class_index"] > 0) & (shapes["class_index"] != IGNORE)]
-    column = next((name for name in shapes if name.casefold() == "score"), None)
-    scores = pd.to_numeric(shapes[column], errors="coerce") if column else np.nan
-    shapes = shapes[["id", "geometry", "class_index"]].assign(score=scores)
-    if len(strange := shapes["id"][(shapes["score"] < 0) | (shapes["score"] > 1)]):
-        raise UserError(
-            f"{annotations.title}, shape {listed(strange)}: a `score` must be from 0 to 1. Rescale or remove it."
-        )
-    return shapes
+    return shapes[(shapes["class_index"] > 0) & (shapes["class_index"] != IGNORE)]
 
 
 def _boxes(shapes: pd.DataFrame, searched: shapely.Geometry) -> tuple[Boxes, pd.DataFrame]:

@@ -12,16 +12,9 @@ from lobule.frame import Window
 from lobule.settings import LossSettings
 from lobule.tasks.base import Decoder, Monitor, Scoring, ShapeTask, Thresholds
 from lobule.tasks.boxes import SPEC
+from lobule.tasks.boxes.decoding import CANDIDATES, BoxDecoder
 from lobule.tasks.boxes.labels import SIDES, BoxTargets
-from lobule.tasks.boxes.scoring import (
-    CANDIDATES,
-    LEGEND,
-    BoxDecoder,
-    box_counts,
-    boxes_scorer,
-    compare_slide,
-    draw_boxes,
-)
+from lobule.tasks.boxes.scoring import LEGEND, box_counts, boxes_scorer, compare_slide, draw_boxes
 from lobule.tasks.plan import Plan
 
 if TYPE_CHECKING:

@@ -5,8 +5,9 @@ import torch
 from torch import Tensor, nn
 
 from lobule.tasks.base import Thresholds
+from lobule.tasks.boxes.decoding import CANDIDATES, detections
 from lobule.tasks.boxes.labels import boxes_in
-from lobule.tasks.boxes.scoring import CANDIDATES, Comparison, detections
+from lobule.tasks.boxes.scoring import Comparison
 
 
 class DetectorLoss(nn.Module):

@@ -1,29 +1,19 @@
-"""From scores to points, and how those compare with the reviewed ones."""
+"""How predicted points compare with the reviewed ones."""
 
 from collections.abc import Sequence
 
 import cv2
 import numpy as np
-import pandas as pd
 import shapely
 
-from lobule.annotations import ClassMap, shape_table
+from lobule.annotations import ClassMap
 from lobule.cohort.cases import Case
 from lobule.evaluation import Counts, Scorer
 from lobule.evaluation.metrics import match_points, mean_of_defined, per_class, ratio
 from lobule.evaluation.tallies import Metrics
-from lobule.frame import Box, Window
+from lobule.frame import Box
 from lobule.palette import FALSE, RIGHT, WRONG
-from lobule.tasks.base import Thresholds
-from lobule.tasks.plan import Plan
 from lobule.tasks.points.labels import Marks, predicted_points, predicted_table, reviewed_points
-
-# No two nuclei have their centres closer than this.
-SEPARATION_UM = 2.0
-# Thresholds to choose from. The first is the preset, and wins ties.
-CANDIDATES = (0.25, 0.225, 0.275, 0.2, 0.3, 0.15, 0.35, 0.1, 0.4)
-# Kept with a model's threshold, which holds only for it.
-SMOOTHING, SMOOTHING_UM = "smoothing_um", 1.0
 
 FROC_THRESHOLDS = np.arange(20) / 20
 # `froc` is the mean sensitivity at these numbers of false points per square millimetre.
@@ -34,48 +24,6 @@ LEGEND = (
     "Green dots are cells found, cyan ones found but given the wrong class, and yellow ones false. "
     "Magenta rings are missed cells. The picture matches within 3 µm."
 )
-
-
-def find_peaks(
-    scores: np.ndarray, plan: Plan, threshold: float, smoothing: float = SMOOTHING_UM
-) -> tuple[Marks, np.ndarray]:
-    """The peaks of a map (height, width, class) above `threshold`, as cells at pixel centres, and their heights."""
-    smooth = np.atleast_3d(
-        cv2.GaussianBlur(np.ascontiguousarray(scores), (0, 0), plan.scale.pixels_in(smoothing))
-    )
-    heights = smooth.sum(axis=2)
-    side = 2 * max(1, round(plan.scale.pixels_in(SEPARATION_UM))) + 1
-    tops = (heights > threshold) & (
-        heights == cv2.dilate(heights, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (side, side)))
-    )
-    # A flat top is one cell.
-    centres = cv2.connectedComponentsWithStats(tops.view(np.uint8))[3][1:]
-    columns, rows = centres.astype(int).T
-    return Marks(centres + 0.5, smooth[rows, columns].argmax(axis=1) + 1), heights[rows, columns]
-
-
-class PeakDecoder:
-    """Turns each peak of the map into a point."""
-
-    def __init__(self, plan: Plan, thresholds: Thresholds, grid: Window) -> None:
-        self.plan, self.thresholds, self.grid = plan, thresholds, grid
-        self.found = [np.empty((0, 4))]
-
-    def add(self, column: int, row: int, scores: np.ndarray, inner: tuple[slice, slice]) -> None:
-        cells, heights = find_peaks(scores, self.plan, self.thresholds["peak"], self.thresholds[SMOOTHING])
-        rows, columns = inner
-        xy = cells.xy - (columns.start, rows.start)
-        own = ((xy >= 0) & (xy < (columns.stop - columns.start, rows.stop - rows.start))).all(axis=1)
-        self.found.append(np.column_stack([xy + np.array([column, row]), cells.classes, heights])[own])
-
-    def take(self, last: bool) -> pd.DataFrame:
-        found, self.found = np.concatenate(self.found), self.found[:1]
-        x, y, classes, heights = found[np.lexsort((found[:, 0], found[:, 1]))].T
-        grid, names = self.grid, np.array(self.plan.class_map.names)
-        points = shapely.points(grid.x + x * grid.downsample, grid.y + y * grid.downsample)
-        return shape_table(
-            points, names[classes.astype(int) - 1].tolist(), origin="predicted", score=heights.round(3)
-        )
 
 
 def tally_slide(case: Case, prediction: Case, class_map: ClassMap, match_um: float) -> Counts:

@@ -24,17 +24,9 @@ from lobule.tasks.base import (
 )
 from lobule.tasks.plan import NUCLEUS_UM, Plan, Sizes, TrainingImages
 from lobule.tasks.points import SPEC
+from lobule.tasks.points.decoding import CANDIDATES, SMOOTHING, SMOOTHING_UM, PeakDecoder
 from lobule.tasks.points.labels import PointTargets
-from lobule.tasks.points.scoring import (
-    CANDIDATES,
-    LEGEND,
-    SMOOTHING,
-    SMOOTHING_UM,
-    PeakDecoder,
-    draw_points,
-    points_scorer,
-    tally_slide,
-)
+from lobule.tasks.points.scoring import LEGEND, draw_points, points_scorer, tally_slide
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

@@ -9,15 +9,9 @@ from torch.nn import functional
 from lobule.annotations import IGNORE
 from lobule.tasks.base import Thresholds
 from lobule.tasks.plan import Plan
+from lobule.tasks.points.decoding import CANDIDATES, SMOOTHING, SMOOTHING_UM, find_peaks
 from lobule.tasks.points.labels import AT_POINT, CLASS, CLASS_RADIUS_UM, DISTANCE, STEPS_PER_PIXEL, Marks
-from lobule.tasks.points.scoring import (
-    CANDIDATES,
-    SMOOTHING,
-    SMOOTHING_UM,
-    find_peaks,
-    point_counts,
-    points_scorer,
-)
+from lobule.tasks.points.scoring import point_counts, points_scorer
 
 SIGMA_UM = 1.5
 # Most pixels are easy background, which makes the mean of the peak loss small beside that of the class loss.

@@ -23,15 +23,9 @@ from lobule.tasks.base import (
 )
 from lobule.tasks.plan import TISSUE, Plan
 from lobule.tasks.segmentation import SPEC
+from lobule.tasks.segmentation.decoding import ObjectDecoder, pixel_classes
 from lobule.tasks.segmentation.labels import AreaTargets, BorderTargets
-from lobule.tasks.segmentation.scoring import (
-    LEGEND,
-    ObjectDecoder,
-    draw_agreement,
-    pixel_classes,
-    segmentation_scorer,
-    tally_slide,
-)
+from lobule.tasks.segmentation.scoring import LEGEND, draw_agreement, segmentation_scorer, tally_slide
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
