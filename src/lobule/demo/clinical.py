@@ -1,4 +1,4 @@
-"""Synthetic patients, and the effects that their clinical variables have on their tissue."""
+"""Synthetic patients, the effects that their clinical variables have on their tissue, and their outcomes."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,7 @@ IHC_SUBTYPES = ("cd4", "cd8", "foxp3", "negative")
 # Patients come in blocks that hold each combination of site, group and grade once.
 BLOCK = np.array([(place % 2, (place + 1) // 2 % 2, place % 3 + 1) for place in range(12)])
 PLACES_WITH_TWO_SLIDES = (0, 5, 7, 10)
+FOLLOW_UP_MONTHS = (60, 120)
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Effects:
     acini_by_age: dict[int, float]
     orientation_sd_degrees_by_score: dict[int, float]
     ihc_shares_by_compartment: dict[str, dict[str, float]]
+    recurrences_per_month_by_group: dict[str, float]
+    """Constant hazards. On a slide, the group `adjacent` shows as a field of invasive nests."""
 
 
 PLANTED = Effects(
@@ -37,6 +40,7 @@ PLANTED = Effects(
         "invasive": dict(zip(IHC_SUBTYPES, (0.30, 0.45, 0.10, 0.15), strict=True)),
         "stroma": dict(zip(IHC_SUBTYPES, (0.40, 0.25, 0.10, 0.25), strict=True)),
     },
+    recurrences_per_month_by_group={"pure": 0.004, "adjacent": 0.032},
 )
 
 
@@ -54,6 +58,8 @@ class Patient:
     slides: int
     lymphocyte_share: float
     periductal_share: float
+    months: float
+    recurred: bool
 
     @property
     def acini_per_lobule(self) -> float:
@@ -74,6 +80,8 @@ class Patient:
             "score": self.score,
             "risk": "low" if self.score < 39 else "intermediate" if self.score < 55 else "high",
             "null_marker": self.null_marker,
+            "months": self.months,
+            "recurrence": "yes" if self.recurred else "no",
             "synthetic": "true",
         }
 
@@ -81,9 +89,11 @@ class Patient:
 def draw_patient(seed: int, index: int) -> Patient:
     """The patient at position `index` of the cohort. It doesn't depend on how many patients there are."""
     block, place = divmod(index, len(BLOCK))
-    age, score, null = _unconfounded(np.random.default_rng([seed, 0, block]), 3)[place]
+    age, score, null, luck = _unconfounded(np.random.default_rng([seed, 0, block]), 4)[place]
     rng = np.random.default_rng([seed, 1, index])
     group = GROUPS[BLOCK[place, 1]]
+    recurrence = float(-np.log1p(-luck) / PLANTED.recurrences_per_month_by_group[group])
+    follow_up = np.random.default_rng([seed, 9, index]).uniform(*FOLLOW_UP_MONTHS)
     return Patient(
         id=f"P{index + 1:03}",
         site=SITES[BLOCK[place, 0]],
@@ -95,6 +105,8 @@ def draw_patient(seed: int, index: int) -> Patient:
         slides=2 if place in PLACES_WITH_TWO_SLIDES else 1,
         lymphocyte_share=PLANTED.lymphocyte_share_by_group[group] * rng.lognormal(0, 0.15),
         periductal_share=PLANTED.periductal_share_by_group[group] + rng.uniform(-0.08, 0.08),
+        months=round(min(recurrence, follow_up), 1),
+        recurred=recurrence <= follow_up,
     )
 
 
