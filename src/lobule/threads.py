@@ -11,7 +11,7 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# While one thread reads or waits, the other computes. More would only multiply a network's working memory.
+# While one thread reads or waits, the other computes.
 MOST_THREADS = 2
 _thread = threading.local()
 
@@ -29,7 +29,9 @@ def _cores() -> int:
     return cpu_count(only_physical_cores=True)
 
 
-def thread_map(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def thread_map(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int = MOST_THREADS
+) -> Iterator[Result]:
     """Like `map`, but threads work a few items ahead of the consumer.
 
     Called from one of those threads, it is plain `map`, so that nested calls don't multiply the threads.
@@ -37,12 +39,12 @@ def thread_map(function: Callable[[Item], Result], items: Iterable[Item]) -> Ite
     if usable_cores() == 1 or getattr(_thread, "is_worker", False):
         yield from map(function, items)
         return
-    pool = ThreadPoolExecutor(MOST_THREADS, initializer=setattr, initargs=(_thread, "is_worker", True))
+    pool = ThreadPoolExecutor(threads, initializer=setattr, initargs=(_thread, "is_worker", True))
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > MOST_THREADS + 1:
+            if len(pending) > threads + 1:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
