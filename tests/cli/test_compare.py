@@ -61,7 +61,7 @@ def test_one_seed_each_speaks_of_fitted_models_and_knows_that_fewer_errors_are_b
     first, second = stored(study / "Müller (1)", 30), stored(study / "007", 10, lr=0.2)
     assert main(["compare", "runs=[Müller (1),007]", "out=out"]) == 0
     said, table = capsys.readouterr().out, rows(study / "out").set_index("metric")
-    assert "As fitted models, 007 is better than Müller (1) in the main metric." in said
+    assert "On 12 patients, 007 is better than Müller (1) in Mean F1 of the classes." in said
     assert "3 or more seeds" in said
     assert table.loc["recall", "difference"] == pytest.approx(np.mean(first - second) / 100)
     assert table.loc["f1_macro", ["p", "p_holm"]].tolist() == [2 / 2**12] * 2
@@ -85,7 +85,7 @@ def test_three_seeds_each_speak_of_recipes_and_training_noise_can_explain_a_gap(
         ["cellnet lr=0.2", "cellnet lr=0.3", "recipes", "first is better"],
     ]
     assert table["p_holm"].min() == pytest.approx(3 * table["p"].min())
-    assert "cellnet lr=0.1 and cellnet lr=0.2 is within noise" in capsys.readouterr().out
+    assert "differs by more than noise in 2 of the 3 pairs." in capsys.readouterr().out
 
     two_each = rows(api.compare(runs=[f"sweep/{lr}-{seed}" for lr in (0.1, 0.2) for seed in (0, 1)])).query(
         "main"
@@ -94,6 +94,20 @@ def test_three_seeds_each_speak_of_recipes_and_training_noise_can_explain_a_gap(
     assert two_each["verdict"].iloc[0] == "second is better"
     api.compare(runs=["sweep/0.1-0", "sweep/0.1-1"])
     assert "is training noise" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("patients", "runs", "verdict"), [(5, 2, "too few"), (6, 2, "first"), (6, 3, "too few")]
+)
+def test_a_gap_that_no_test_could_confirm_is_not_called_noise(study, capsys, patients, runs, verdict):
+    """Six patients reach p = 1/32, which Holm's correction for three pairs lifts above 0.05."""
+    names = list("abc"[:runs])
+    for number, name in enumerate(names):
+        stored(study / name, 10 + 30 * number, patients=PATIENTS[:patients], lr=number)
+    assert rows(api.compare(runs=names)).query("main")["verdict"].str.startswith(verdict).all()
+    said = capsys.readouterr().out
+    assert said.startswith(f"{patients} patients are too few to tell whether") == (verdict == "too few")
+    assert "noise" not in said
 
 
 def test_a_sweeps_replaced_runs_are_not_compared(study):

@@ -15,10 +15,12 @@ from contextlib import contextmanager, suppress
 from urllib.request import urlopen
 from xml.etree import ElementTree
 
+import numpy as np
 import pandas as pd
 import pytest
 
 from lobule import UserError, api
+from lobule.report.document import Section, write_document
 from lobule.tables import read_table
 from lobule.tracking.view import LOCAL_ADDRESS
 from tests.cohorts import TINY, write_cohort
@@ -35,6 +37,9 @@ OFFLINE = [
     "--disable-sync",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+OVERFLOWING = (
+    "return [...document.querySelectorAll('html, .scroll')].filter(e => e.scrollWidth > e.clientWidth).length"
+)
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +78,7 @@ def results(request, in_trained):
 def test_a_page_needs_nothing_else_and_names_stay_text(browser, results, tmp_path):
     page = shutil.copy(results / "report.html", tmp_path / "sent.html")
     browser.get_log("performance")
+    browser.set_window_size(1366, 768)
     browser.get(page.as_uri())
     for folded in browser.find_elements("tag name", "summary"):
         folded.click()
@@ -86,6 +92,7 @@ def test_a_page_needs_nothing_else_and_names_stay_text(browser, results, tmp_pat
     ]
     assert [url for url in asked if not url.startswith("data:")] == [page.as_uri()]
     assert browser.get_log("browser") == []
+    assert browser.execute_script(OVERFLOWING) == 0
     pictures = browser.execute_script(
         "return [...document.images].map(image => [image.naturalWidth, image.src])"
     )
@@ -93,7 +100,8 @@ def test_a_page_needs_nothing_else_and_names_stay_text(browser, results, tmp_pat
     assert all(width for width, _ in pictures)
 
     assert PATIENT in [cell.text for cell in browser.find_elements("xpath", "//td[contains(., '1+1')]")]
-    assert browser.find_elements("css selector", "b, i, script") == []
+    assert browser.find_elements("css selector", "b, i") == []
+    assert len(browser.find_elements("tag name", "script")) == 1
     drawn = {
         base64.b64decode(url.partition(",")[2]) for _, url in pictures if url.startswith("data:image/svg")
     }
@@ -108,6 +116,23 @@ def test_a_page_needs_nothing_else_and_names_stay_text(browser, results, tmp_pat
     assert {PATIENT, "'=1+1"} <= set(cells)
     assert not [cell for cell in cells if cell.startswith("=")]
     assert {PATIENT, "=1+1"} <= set(read_table(results / "patients.csv").frame["patient_id"])
+
+
+def test_wide_tables_fit_the_page_and_pictures_enlarge(browser, tmp_path):
+    names = {f"median_area_of_kind_{n}_um2": [-1.2345e-5 * n, 123456.0] for n in range(20)}
+    table = pd.DataFrame({"patient_id": ["W" * 25, "x" * 200], "note": "some words " * 12, **names})
+    section = Section("Wide", tables={"wide": table}, pictures=[("tissue", np.zeros((60, 60, 3), np.uint8))])
+    write_document(tmp_path, "Title", False, "The finding.\n\nThe rest.", [section])
+    browser.set_window_size(1366, 768)
+    browser.get((tmp_path / "report.html").as_uri())
+    assert browser.find_element("css selector", "h1 + p").text == "The finding."
+    assert browser.execute_script(OVERFLOWING) == 0
+    assert "Median area of kind 19 (µm²)" in [cell.text for cell in browser.find_elements("tag name", "th")]
+    picture, widths = browser.find_element("tag name", "img"), []
+    for _ in range(2):
+        picture.click()
+        widths.append(picture.size["width"])
+    assert widths[0] > 1300 > 300 > widths[1]
 
 
 def test_names_stay_text_in_figures(trained):
@@ -154,7 +179,7 @@ return rows;
 """
 
 
-def test_the_link_that_train_prints_opens_the_runs_with_their_metrics(chrome, study, monkeypatch, capsys):
+def test_the_link_that_train_prints_opens_the_runs_and_their_pages(chrome, study, monkeypatch, capsys):
     from selenium.webdriver.support.wait import WebDriverWait
 
     quick = {"cohort": write_cohort(study / "data" / "ducts", 4, side=64), "folds": 2, "steps": 2}
@@ -182,11 +207,21 @@ def test_the_link_that_train_prints_opens_the_runs_with_their_metrics(chrome, st
         chrome.get(link.replace(LOCAL_ADDRESS, address))
         try:
             rows = WebDriverWait(chrome, 120).until(rows_once_loaded)
+            run = chrome.find_element("xpath", "//a[contains(@href, '/runs/')][contains(., 'first')]")
+            chrome.get(f"{run.get_attribute('href')}/artifacts/report.html")
+            chrome.switch_to.frame(
+                WebDriverWait(chrome, 60).until(lambda _: chrome.find_element("id", "html"))
+            )
+            WebDriverWait(chrome, 60).until(lambda _: chrome.find_element("link text", "Methods")).click()
+            scrolled_to = chrome.execute_script(
+                "return document.elementFromPoint(innerWidth / 2, 10).innerText"
+            )
         finally:
             chrome.save_screenshot(study / "mlflow.png")
             chrome.get("about:blank")
             chrome.get_log("browser")
 
+    assert scrolled_to == "Methods"
     # The folds stay folded away under their runs.
     failed, finished = rows
     assert [row["Run Name"].split()[-1] for row in rows] == ["unlucky", "first"]

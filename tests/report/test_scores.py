@@ -9,10 +9,10 @@ from sklearn.metrics import confusion_matrix, roc_auc_score
 
 from lobule.annotations import ClassMap
 from lobule.cohort.manifest import Cohort, Entry
-from lobule.evaluation import Tallies
+from lobule.evaluation import Estimate, Tallies
 from lobule.evaluation.calibration import RISKS, score_bins
 from lobule.report.document import figure_svg, new_figure, write_document
-from lobule.report.scores import score_sections
+from lobule.report.scores import score_finding, score_sections
 from lobule.report.sections import groups_of
 from lobule.tasks import load_task
 from lobule.tasks.classification.scoring import class_counts, classification_scorer
@@ -87,6 +87,68 @@ def test_each_subgroup_is_scored_on_its_own_patients(scored):
     assert found["value"].to_dict() == pytest.approx({name: values.mean() for name, values in groups.items()})
 
 
+def one_case_each(true, risks, folds, sites=None):
+    """The tables of a classifier's page, as they are stored and as they are shown."""
+    rows = [
+        Tallies.of_fold(
+            str(fold), [(f"P{n}", class_counts(np.r_[label], np.r_[int(p > 0.5)], 2, np.c_[1 - p, p]))]
+        )
+        for n, (label, p, fold) in enumerate(zip(true, risks, folds, strict=True))
+    ]
+    entries = [Entry(f"P{n}", f"P{n}", Path("a.png"), site=sites and sites[n]) for n in range(len(true))]
+    task, scorer = SimpleNamespace(headline=("auc", "accuracy")), classification_scorer(CLASSES)
+    sections = score_sections(Tallies.joined(rows), scorer, task, CLASSES, Cohort(Path(), entries), None)
+    return [
+        {key: table for each in sections for key, table in getattr(each, kind).items()}
+        for kind in ("tables", "shown")
+    ]
+
+
+def test_a_calibrated_model_looks_so_on_few_patients():
+    random, points = np.random.default_rng(0), []
+    for risks in random.random((8, 40)):
+        points.append(
+            one_case_each((random.random(40) < risks).astype(int), risks, [0] * 40)[0]["tables/calibration"]
+        )
+        assert points[-1]["amount"].sum() == 40
+    points = pd.concat(points)
+    # With a point for each tenth, this gap is 0.16.
+    assert (points["observed"] - points["stated"]).abs().mean() < 0.1
+    assert points["stated"].between(points["low"], points["high"]).mean() > 0.9
+
+
+def test_a_subgroups_auc_says_how_many_patients_it_rests_on():
+    """The north has only tumours in fold 1, so those three patients are compared with nobody."""
+    true, risks = [0, 0, 1, 1, 1, 1, 1, 0, 1, 0, 1], [0.1, 0.6, 0.5, 0.9, 0.2, 0.3, 0.4, 0.1, 0.9, 0.1, 0.9]
+    tables, shown = one_case_each(true, risks, [0] * 4 + [1] * 5 + [0] * 2, ["north"] * 7 + ["south"] * 4)
+    found = tables["tables/subgroups"].query("metric == 'auc'")
+    assert found[["patients", "patients_used", "value"]].to_numpy().tolist() == [[7, 4, 0.75], [4, 4, 1]]
+    assert [cell.endswith("from 4 of 7") for cell in shown["tables/subgroups"]["AUC"]] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("patients", "auc", "finding"),
+    [
+        (
+            40,
+            (0.9, 0.8, 0.95),
+            "AUC is 0.90 (95% interval 0.80 to 0.95) on 40 patients, where 0.5 is guessing",
+        ),
+        (
+            40,
+            (0.6, 0.45, 0.75),
+            "AUC is 0.60 (95% interval 0.45 to 0.75) on 40 patients, which can't be told from",
+        ),
+        (9, (0.7, 0.3, 0.95), "9 patients are too few to tell how good the predictions are: AUC is 0.70"),
+        (3, (0.99, 0.98, 1), "3 patients are too few"),
+        (1, (None, None, None), "1 patient is too few"),
+    ],
+)
+def test_the_finding_claims_no_more_than_the_patients_show(patients, auc, finding):
+    tallies = Tallies(np.arange(patients), np.zeros(patients), {})
+    assert score_finding(tallies, {"auc": Estimate(*auc)}, ["auc"], "patient").startswith(finding)
+
+
 def test_a_measurement_that_most_patients_top_out_is_still_cut_in_two():
     values = pd.Series([*range(10), *[100] * 20], dtype=float)
     assert [(name, len(patients)) for name, patients in groups_of(values)] == [("≤ 9", 10), ("> 9", 20)]
@@ -130,7 +192,7 @@ POINTS = {
             ranked_boxes(),
             {
                 "precision_recall": [["benign", 0.25, 1], ["benign", 0.5, 1], ["benign", 0.5, 2 / 3]],
-                "calibration": [["benign", 0.65, 1, 2], ["benign", 0.75, 0, 2]],
+                "calibration": [["benign", 0.7, 0.5, 4], ["benign", 0.9, 1, 4]],
                 "outcomes": [["benign", 6, 2, 2]],
             },
         ),
@@ -152,6 +214,6 @@ def test_each_task_gets_the_plots_that_its_tallies_allow(tmp_path, name, counts,
     assert {path.stem for path in tmp_path.glob("figures/*")} == set(expected)
     for plot, rows in expected.items():
         table = pd.read_csv(tmp_path / "tables" / f"{plot}.csv")
-        assert table.head(len(rows)).to_numpy().ravel().tolist() == pytest.approx(
+        assert table.iloc[: len(rows), : len(rows[0])].to_numpy().ravel().tolist() == pytest.approx(
             [cell for row in rows for cell in row], nan_ok=True
         )

@@ -172,7 +172,7 @@ COLUMNS = [
 
 def comparison_table(pairs: Sequence[tuple[Contender, Contender]], metrics: Sequence[str]) -> pd.DataFrame:
     """The first of `metrics` is the main one. Holm's correction treats it as one family, and the rest as another."""
-    rows = []
+    rows, informative = [], []
     for first, second in pairs:
         scorer = first.runs[0].scorer
         before, after = ([run.tallies for run in side.runs] for side in (first, second))
@@ -181,16 +181,18 @@ def comparison_table(pairs: Sequence[tuple[Contender, Contender]], metrics: Sequ
         else:
             about, differences = MODELS, compare_models(before[0], after[0], scorer)
         for metric in metrics:
-            one, other, change, p = differences[metric]
+            one, other, change, p, patients = differences[metric]
+            informative.append(patients)
             rows.append((first.name, second.name, about, metric, one, other, *change, p))
     table = pd.DataFrame(rows, columns=COLUMNS).astype(dict.fromkeys(COLUMNS[4:], float))
     table["main"] = table["metric"] == metrics[0]
     table.insert(len(COLUMNS), "p_holm", table.groupby("main")["p"].transform(lambda p: holm(p.to_numpy())))
     table["verdict"] = list(map(_verdict, table["metric"], table["difference"], table["p_holm"]))
-    # A permutation of n patients has no p-value below 2 ** (1 - n), however large the difference.
-    patients = len(np.unique(pairs[0][0].runs[0].tallies.patients))
-    if 2.0 ** (1 - patients) > LEVEL:
-        table.loc[(table["about"] == MODELS) & (table["verdict"] == WITHIN_NOISE), "verdict"] = TOO_FEW
+    # A permutation of n patients has no p-value below 2 ** (1 - n), however large the difference, and Holm's
+    # correction multiplies the smallest by the number of tests. Patients who don't define a metric don't count.
+    tests = table.groupby("main")["p"].transform("count")
+    hopeless = (table["about"] == MODELS) & (2.0 ** (1 - np.array(informative)) * tests > LEVEL)
+    table.loc[hopeless & (table["verdict"] == WITHIN_NOISE), "verdict"] = TOO_FEW
     return table.sort_values("main", ascending=False, kind="stable", ignore_index=True)
 
 

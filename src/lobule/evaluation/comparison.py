@@ -92,6 +92,8 @@ class Difference(NamedTuple):
     second: float
     change: Estimate
     p: float
+    patients: int
+    """Those who bear on it. A patient who lacks a class says nothing of that class's metric."""
 
 
 def compare_models(first: Tallies, second: Tallies, scorer: Scorer) -> dict[str, Difference]:
@@ -108,6 +110,7 @@ def compare_models(first: Tallies, second: Tallies, scorer: Scorer) -> dict[str,
             after[name].value,
             interval(change.value, change.variance, change.freedom, _bounds(name)),
             p[name],
+            len(change.informative),
         )
         for name, change in changes.items()
     }
@@ -152,7 +155,8 @@ def _between_recipes(name: str, first: list[Jackknife], second: list[Jackknife])
         p = 2 * float(stdtr(freedom, -abs(change.value) / math.sqrt(variance)))
     else:
         freedom, p = change.freedom, 1.0 if abs(change.value) <= ROUNDING else math.nan
-    return Difference(before.value, after.value, interval(change.value, variance, freedom, _bounds(name)), p)
+    limits = interval(change.value, variance, freedom, _bounds(name))
+    return Difference(before.value, after.value, limits, p, len(change.informative))
 
 
 def _mean(seeds: list[Jackknife]) -> Jackknife:

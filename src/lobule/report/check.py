@@ -12,6 +12,7 @@ import shapely
 from lobule.annotations import ClassMap, is_region
 from lobule.cohort.cases import Case
 from lobule.palette import colour_of
+from lobule.report.glossary import counted
 from lobule.report.page import picture_url, write_page
 
 SIDE = 720
@@ -66,6 +67,18 @@ def _draw(picture: np.ndarray, geometries: np.ndarray, colour: tuple[int, ...]) 
     cv2.polylines(picture, dots, False, colour, 5, cv2.LINE_AA, SUBPIXEL_BITS)
 
 
+def check_finding(findings: dict[str, Any]) -> str:
+    """Whether the cohort can be used, in one sentence."""
+    errors, warnings = findings["errors"], len(findings["problems"]) - findings["errors"]
+    size = (
+        f"{counted(findings['patients'], 'patient')} and {counted(len(findings['slides']), 'readable image')}"
+    )
+    to_read = f"{counted(warnings, 'warning')} to read" if warnings else "no warnings"
+    if errors:
+        return f"This cohort of {size} can't be used yet: it has {counted(errors, 'error')} to mend, and {to_read}."
+    return f"This cohort of {size} has no errors, and {to_read}."
+
+
 def write_check_report(
     path: Path, findings: dict[str, Any], class_map: ClassMap, pictures: Mapping[str, SlidePicture]
 ) -> None:
@@ -74,6 +87,7 @@ def write_check_report(
         path,
         "check.html",
         title="Cohort check",
+        finding=check_finding(findings),
         class_map=class_map,
         pictures=pictures,
         longest_id=LONGEST_ID,

@@ -1,6 +1,7 @@
 """The page of a comparison."""
 
 import shlex
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +14,9 @@ from lobule.evaluation.compared_runs import (
     FIRST_BETTER,
     MODELS,
     RECIPES,
+    SECOND_BETTER,
     TOO_FEW,
     UNDEFINED,
-    WITHIN_NOISE,
     Contender,
     ScoredRun,
     differing,
@@ -23,7 +24,7 @@ from lobule.evaluation.compared_runs import (
 )
 from lobule.evaluation.comparison import FEWEST_SEEDS, LEVEL
 from lobule.report.document import Section
-from lobule.report.glossary import Glossary, optimism
+from lobule.report.glossary import Glossary, counted, optimism, too_few
 from lobule.report.plots import forest
 
 
@@ -68,7 +69,7 @@ def comparison_warnings(comparison: Comparison) -> list[str]:
 
 
 def comparison_summary(comparison: Comparison) -> str:
-    """The page's opening: a verdict for each pair, and how far it holds."""
+    """The page's opening: the finding, the figures of each pair, and how far they hold."""
     rows, kinds = comparison.main.to_dict("records"), set(comparison.table["about"])
     paragraphs = [_sentence(row, comparison.words) for row in rows[:MOST_PAIRS_TOLD]]
     paired, unpaired = comparison.patients["patient_id"].nunique(), len(comparison.left_out)
@@ -76,8 +77,8 @@ def comparison_summary(comparison: Comparison) -> str:
     scope = [f"The runs are paired on {paired} patients{others}."]
     if len(rows) > MOST_PAIRS_TOLD:
         scope.append(f"comparison.csv has all {len(rows)} pairs.")
-    if MODELS in kinds and 2 ** (1 - paired) > LEVEL:
-        scope.append("That is too few for a permutation test to find any difference.")
+    if TOO_FEW in set(comparison.main["verdict"]):
+        scope.append("Too few of them bear on the result for a permutation test to find any difference.")
     if RECIPES in kinds:
         scope.append(
             "What is said of recipes allows for the spread between training seeds as well as between patients."
@@ -89,7 +90,7 @@ def comparison_summary(comparison: Comparison) -> str:
             "What is said of fitted models holds only for them: trained again, they could change places. "
             f"To compare recipes, give {FEWEST_SEEDS} or more seeds of each (lobule train -m seed=0,1,2)."
         )
-    return "\n\n".join([*paragraphs, " ".join(scope)])
+    return "\n\n".join([_finding(rows, comparison.words, paired), *paragraphs, " ".join(scope)])
 
 
 def comparison_methods(comparison: Comparison) -> str:
@@ -104,22 +105,32 @@ def comparison_methods(comparison: Comparison) -> str:
     return " ".join(sentences)
 
 
+def _finding(rows: list[dict[Any, Any]], words: Glossary, patients: int) -> str:
+    """`rows` has the main metric of each pair."""
+    verdicts, title = Counter(row["verdict"] for row in rows), words.title(rows[0]["metric"])
+    among, differ = counted(patients, "patient"), verdicts[FIRST_BETTER] + verdicts[SECOND_BETTER]
+    first, second = rows[0]["first"], rows[0]["second"]
+    runs = f"{first} and {second}" if len(rows) == 1 else "these runs"
+    if verdicts[TOO_FEW] + verdicts[UNDEFINED] == len(rows):
+        return too_few(patients, f"whether {runs} differ in {title}")
+    if not differ:
+        return f"On {among}, the difference in {title} between {runs} is within noise."
+    if len(rows) > 1:
+        return f"On {among}, {title} differs by more than noise in {differ} of the {len(rows)} pairs."
+    better, worse = (first, second) if verdicts[FIRST_BETTER] else (second, first)
+    return f"On {among}, {better} is better than {worse} in {title}."
+
+
 def _sentence(row: dict[Any, Any], words: Glossary) -> str:
     first, second, title = row["first"], row["second"], words.title(row["metric"])
-    scope = "As recipes" if row["about"] == RECIPES else "As fitted models"
     if row["verdict"] == UNDEFINED:
         return f"{first} and {second} can't be compared in {title}: too few patients define it."
-    if row["verdict"] == TOO_FEW:
-        finding = f"there are too few patients to test whether {first} and {second} differ"
-    elif row["verdict"] == WITHIN_NOISE:
-        finding = f"the difference between {first} and {second} is within noise"
-    else:
-        better, worse = (first, second) if row["verdict"] == FIRST_BETTER else (second, first)
-        finding = f"{better} is better than {worse} in the main metric"
+    verdict = {FIRST_BETTER: f"{first} is better", SECOND_BETTER: f"{second} is better"}
     interval = "" if np.isnan(row["low"]) else f"95% interval {row['low']:+.3f} to {row['high']:+.3f}; "
     return (
-        f"{scope}, {finding}. {title} is {row['first_value']:.3f} for {first} and {row['second_value']:.3f} for "
-        f"{second}, a change of {row['difference']:+.3f} ({interval}corrected p = {row['p_holm']:.2g})."
+        f"As {row['about']}, {title} is {row['first_value']:.3f} for {first} and {row['second_value']:.3f} for "
+        f"{second}, a change of {row['difference']:+.3f} ({interval}corrected p = {row['p_holm']:.2g}): "
+        f"{verdict.get(row['verdict'], row['verdict'])}."
     )
 
 
@@ -154,7 +165,9 @@ def _settings(runs: list[ScoredRun]) -> Section:
     text = "" if keys else "None."
     if "split_hash" in keys:
         text = "The runs have different folds, so patients were predicted by models with different training sets."
-    return Section("Settings that differ", text, {"settings": table})
+    return Section(
+        "Settings that differ", text, {"settings": table}, headers={run.name: run.name for run in runs}
+    )
 
 
 def _left_out(reasons: dict[str, str]) -> Section:

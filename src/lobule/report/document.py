@@ -17,6 +17,7 @@ from matplotlib.text import Text
 
 from lobule.files import atomic_write
 from lobule.report.page import data_url, picture_url, write_page
+from lobule.report.tables import LONGEST_UNBROKEN, MOST_COLUMNS_SHOWN, MOST_ROWS_SHOWN, page_table
 from lobule.tables import write_table
 
 # Figures in one style, made without pyplot's global state.
@@ -75,7 +76,6 @@ def _take_text_literally(figure: Figure) -> None:
         text.set_parse_math(False)
 
 
-MOST_ROWS_SHOWN, MOST_COLUMNS_SHOWN = 200, 24
 SMALL_PICTURE = 200
 FIGURES, TABLES = "figures", "tables"
 
@@ -93,10 +93,15 @@ class Section:
     figures: dict[str, Figure] = field(default_factory=dict)
     pictures: list[tuple[str, np.ndarray]] = field(default_factory=list)
     shown: dict[str, pd.DataFrame] = field(default_factory=dict)
-    """What the page shows in place of the table with the same key, whose file keeps the plain numbers."""
+    """What the page shows in place of the table with the same key, whose file keeps the plain numbers.
+
+    An empty table here keeps that one off the page.
+    """
     code: str = ""
     folded: bool = False
     """For specialists: only the title shows until it is clicked."""
+    headers: dict[str, str] = field(default_factory=dict)
+    """The page's words for columns whose names don't explain themselves, such as `{"rho": "Spearman's rho"}`."""
 
 
 def write_document(
@@ -107,16 +112,23 @@ def write_document(
     sections: Sequence[Section],
     warnings: Sequence[str] = (),
 ) -> None:
-    """Write report.html into `out`, with each table beside it as CSV and each figure as SVG."""
+    """Write report.html into `out`, with each table beside it as CSV and each figure as SVG.
+
+    Args:
+        summary: Its first paragraph is the finding, in one plain sentence, and opens the page in large type.
+    """
+    finding, _, summary = summary.partition("\n\n")
     shown = [_written(out, section) for section in sections]
     write_page(
         out / "report.html",
         "document.html",
         title=title,
         synthetic=synthetic,
+        finding=finding,
         summary=summary,
         sections=shown,
         warnings=warnings,
+        longest_unbroken=LONGEST_UNBROKEN,
     )
 
 
@@ -127,8 +139,12 @@ def _written(out: Path, section: Section) -> dict[str, Any]:
     for name, svg in figures.items():
         with atomic_write(out / FIGURES / f"{name}.svg") as aside:
             aside.write_bytes(svg)
+    shown = {name: table for name, table in (section.tables | section.shown).items() if not table.empty}
     return vars(section) | {
-        "tables": [_excerpt(name, table) for name, table in (section.tables | section.shown).items()],
+        "tables": [
+            {"parts": page_table(table, section.headers), "source": _source(name, table)}
+            for name, table in shown.items()
+        ],
         "figures": {name: data_url(svg, "svg+xml") for name, svg in figures.items()},
         "pictures": [(caption, picture_url(pixels)) for caption, pixels in section.pictures],
         "picture_rem": _picture_rem([pixels for _, pixels in section.pictures]),
@@ -142,16 +158,8 @@ def _picture_rem(pictures: list[np.ndarray]) -> int:
     return 30 if all(pixels.shape[1] >= 2 * pixels.shape[0] for pixels in pictures) else 20
 
 
-def _excerpt(name: str, table: pd.DataFrame) -> dict[str, Any]:
-    part = table.iloc[:MOST_ROWS_SHOWN, :MOST_COLUMNS_SHOWN]
-    rows = [list(map(cell_text, row)) for row in part.itertuples(index=False)]
-    return {"name": name, "columns": list(part.columns), "rows": rows, "whole": part.shape == table.shape}
-
-
-def cell_text(value: Any) -> str:
-    """A value as a page's table shows it."""
-    if pd.isna(value):
-        return ""
-    if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
-    return str(value)
+def _source(name: str, table: pd.DataFrame) -> str:
+    """The table's file, and how much of it the page leaves out."""
+    limits = zip((MOST_ROWS_SHOWN, MOST_COLUMNS_SHOWN), table.shape, ("rows", "columns"), strict=True)
+    cuts = [f"the first {most} of {size:,} {unit}" for most, size, unit in limits if size > most]
+    return f"{name}.csv: {' and '.join(cuts)}" if cuts else f"{name}.csv"

@@ -1,6 +1,7 @@
 """Rendering a page that needs no other file and no network. Every value is escaped."""
 
 import base64
+import hashlib
 import io
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,25 @@ from PIL import Image
 
 from lobule.files import write_text
 
+# MLflow shows a page in a sandboxed frame, where a link to `#section` leads nowhere. Elsewhere no script is needed.
+SCRIPT = """
+for (const link of document.querySelectorAll("nav a")) link.onclick = event => {
+  event.preventDefault();
+  const section = document.querySelector(link.getAttribute("href"));
+  section.open = true;
+  scrollBy(0, section.getBoundingClientRect().top);
+};
+"""
+
 
 def write_page(path: Path, template: str, **values: Any) -> None:
     """Fill in one of the templates, and write it."""
     environment = Environment(
         loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
-    write_text(path, environment.get_template(template).render(**values))
+    # The page's security policy lets only the script with this hash run.
+    allowed = base64.b64encode(hashlib.sha256(SCRIPT.encode()).digest()).decode()
+    write_text(path, environment.get_template(template).render(script=SCRIPT, script_hash=allowed, **values))
 
 
 def data_url(content: bytes, kind: str) -> str:

@@ -1,6 +1,7 @@
 """The plots of a model's scores, errors and training."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from textwrap import shorten
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lobule.evaluation import Counts, Tallies
+from lobule.evaluation import Counts, Scorer, Tallies, estimate
 from lobule.evaluation.calibration import RISKS, calibration_bins, predicted_risks
 from lobule.evaluation.metrics import comparable_pairs, ratio
 from lobule.report.document import new_figure
@@ -121,6 +122,7 @@ def _outcomes(classes: Sequence[str], *counts: np.ndarray) -> Plot:
 
 # Closer near 0, where a good model's curve bends.
 FALSE_RATES = np.linspace(0, 1, 101) ** 2
+FEWEST_IN_POINT = 15
 
 
 def score_plots(tallies: Tallies, totals: Counts, classes: Sequence[str]) -> Iterator[Plot]:
@@ -131,15 +133,14 @@ def score_plots(tallies: Tallies, totals: Counts, classes: Sequence[str]) -> Ite
         yield _froc(totals)
     if "ranked" in totals and totals["ranked"].any():
         yield _precision_recall(totals, classes)
-        yield _calibration(_binned(totals["ranked"][1:, :, ::-1], classes), "Score")
+        yield _calibration(tallies, tallies.counts["ranked"][:, 1:, :, ::-1], classes, "Score")
     if "confusion" in totals and np.any(totals.get("scores", 0)):
         # Of two classes, either's curve is the other's turned over.
         first = int(len(classes) == 2)
-        yield _calibration(
-            _binned(predicted_risks(totals)[first:], classes[first:], RISKS), "Predicted probability"
-        )
+        risks = predicted_risks(tallies.counts)[:, first:]
+        yield _calibration(tallies, risks, classes[first:], "Predicted probability", RISKS)
     if "pixels" in totals and totals["scores"][:, 0].any():
-        yield _calibration(_binned(totals["scores"], classes), "Predicted probability")
+        yield _calibration(tallies, tallies.counts["scores"], classes, "Predicted probability")
 
 
 def _roc_table(tallies: Tallies, classes: Sequence[str]) -> pd.DataFrame:
@@ -201,28 +202,53 @@ def _precision_recall(totals: Counts, classes: Sequence[str]) -> Plot:
     )
 
 
-def _binned(histograms: np.ndarray, classes: Sequence[str], scores: np.ndarray | None = None) -> pd.DataFrame:
-    """`histograms` is (class, wrong or right, bin). The bins' `scores` are evenly spaced unless given."""
+def _calibration(
+    tallies: Tallies,
+    histograms: np.ndarray,
+    classes: Sequence[str],
+    stated: str,
+    scores: np.ndarray | None = None,
+) -> Plot:
+    """`histograms` is (row of the tallies, class, wrong or right, bin). The bins' `scores` are even unless given."""
     scores = np.linspace(0, 1, histograms.shape[-1]) if scores is None else scores
-    return pd.concat(
-        _calibration_rows(name, *calibration_bins(each, scores))
-        for name, each in zip(classes, histograms, strict=True)
-    )
-
-
-def _calibration_rows(name: str, amount: np.ndarray, right: np.ndarray, stated: np.ndarray) -> pd.DataFrame:
-    columns = {"stated": ratio(stated, amount), "observed": ratio(right, amount), "amount": amount}
-    return pd.DataFrame({"class": name, **columns}).dropna()
-
-
-def _calibration(table: pd.DataFrame, stated: str) -> Plot:
+    rows = [
+        (name, *point)
+        for index, name in enumerate(classes)
+        for point in _calibration_points(tallies, np.stack(calibration_bins(histograms[:, index], scores)))
+    ]
+    table = pd.DataFrame(rows, columns=["class", "stated", "observed", "amount", "low", "high"])
     labels = {"title": "Calibration", "xlabel": stated, "ylabel": "Share that is of the class"}
+    figure = class_curves(table, "stated", "observed", True, "o", **labels)
+    for line, (_, points) in zip(figure.axes[0].lines, table.groupby("class", sort=False), strict=False):
+        limits = points[["stated", "low", "high"]].to_numpy(float).T
+        figure.axes[0].vlines(*limits, color=line.get_color(), alpha=0.4)
     return Plot(
         "calibration",
-        "Where calibration follows the dotted line, the model's scores can be read as probabilities.",
-        class_curves(table, "stated", "observed", True, ".", **labels),
+        "Where calibration follows the dotted line, the scores can be read as probabilities. Its points are tenths "
+        f"of the score, merged where they have under {FEWEST_IN_POINT} cases, with 95% intervals over patients.",
+        figure,
         table,
     )
+
+
+def _calibration_points(tallies: Tallies, tenths: np.ndarray) -> list[tuple[float | None, ...]]:
+    """`tenths` is (cases, positives or summed score; row of the tallies; tenth of the score)."""
+    repeats = len(tallies.patients) / len(set(tallies.patients))
+    groups = [tenth for tenth in np.moveaxis(tenths, -1, 0) if tenth[0].any()]
+    while len(groups) > 2:
+        cases, _, summed = np.sum(groups, axis=-1).T
+        smallest = int(cases.argmin())
+        if cases[smallest] >= FEWEST_IN_POINT * repeats:
+            break
+        gaps = np.pad(np.diff(summed / cases), 1, constant_values=np.inf)
+        first = smallest - int(gaps[smallest] < gaps[smallest + 1])
+        groups[first : first + 2] = [groups[first] + groups[first + 1]]
+    scorer, points = Scorer(lambda counts: {"share": ratio(counts["positives"], counts["cases"])}), []
+    for cases, positives, summed in groups:
+        counts = {"cases": cases, "positives": positives}
+        observed, low, high = estimate(replace(tallies, counts=counts), scorer)["share"]
+        points.append((summed.sum() / cases.sum(), observed, cases.sum(), low, high))
+    return points
 
 
 LONGEST_LABEL = 60

@@ -13,7 +13,7 @@ from lobule.evaluation.estimates import by_patient, is_better_lower, write_metri
 from lobule.evaluation.tallies import TALLIES_FILE
 from lobule.report.document import Section, write_document
 from lobule.report.glossary import Glossary
-from lobule.report.scores import score_sections, score_sentence
+from lobule.report.scores import score_finding, score_sections
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,10 @@ class Page:
     """What one kind of results adds to the page that they all share.
 
     Attributes:
-        context: Follows the main result in the summary: what was scored, and against what.
+        context: Follows the finding: what was scored, and against what.
         pictures: Sections that come straight after the headline metrics.
         sections: Those that follow the plots and subgroups, such as the methods.
+        who: What the finding calls one of the scored patients.
     """
 
     title: str
@@ -71,6 +72,7 @@ class Page:
     sections: Sequence[Section]
     pictures: Sequence[Section] = ()
     warnings: Sequence[str] = ()
+    who: str = "held-out patient"
 
 
 def write_results(folder: Path, results: Results, page: Page) -> None:
@@ -82,7 +84,7 @@ def write_results(folder: Path, results: Results, page: Page) -> None:
     sections = [headline, *page.pictures, *details, *page.sections, _patients_section(results)]
     # The parts for specialists go last.
     sections.sort(key=lambda section: section.folded)
-    summary = f"{score_sentence(tallies, results.metrics, results.headline)} {page.context}"
+    summary = f"{score_finding(tallies, results.metrics, results.headline, page.who)}\n\n{page.context}"
     write_document(folder, page.title, results.inventory.synthetic, summary, sections, page.warnings)
     tallies.save(folder / TALLIES_FILE)
     write_metrics(folder / "metrics.json", results.metrics)

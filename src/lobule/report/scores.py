@@ -9,12 +9,15 @@ import pandas as pd
 from lobule.cohort.manifest import Cohort
 from lobule.errors import listed
 from lobule.evaluation import Estimate, Scorer, Tallies, estimate
+from lobule.evaluation.estimates import metric_range, values_by
 from lobule.report.document import TABLES, Section
-from lobule.report.glossary import Glossary, counted, main_metric
+from lobule.report.glossary import FEWEST_PATIENTS, Glossary, counted, main_metric, too_few, with_interval
 from lobule.report.plots import error_plots, forest, score_plots
 from lobule.report.sections import groups_of, patient_variables
 
 MOST_METRICS_SHOWN, MOST_GROUPS = 4, 60
+# An interval that spans more than this share of a metric's range says next to nothing.
+WIDEST_TELLING = 0.5
 
 
 class Scored(Protocol):
@@ -55,15 +58,26 @@ def score_sections(
     return sections
 
 
-def score_sentence(tallies: Tallies, metrics: dict[str, Estimate], headline: Sequence[str]) -> str:
-    """The main result, with its interval and the number of patients, as one sentence."""
-    name = main_metric(headline, metrics)
-    (value, low, high), words = metrics[name], Glossary(tallies.counts)
-    among = counted(len(set(tallies.patients)), "patient")
-    if value is None:
-        return f"{words.title(name)} is undefined for these {among}."
-    interval = "" if low is None else f" (95% interval {low:.2f} to {high:.2f})"
-    return f"{words.title(name)} is {value:.2f}{interval} over {among}."
+def score_finding(tallies: Tallies, metrics: dict[str, Estimate], headline: Sequence[str], noun: str) -> str:
+    """The main result in one sentence, or that the patients are too few. `noun` is such as "test patient"."""
+    name, patients = main_metric(headline, metrics), len(set(tallies.patients))
+    term, found, among = Glossary(tallies.counts).term(name), metrics[name], counted(patients, noun)
+    result = f"{term.title} is {with_interval(found)}"
+    lowest, highest = metric_range(name)
+    if found.value is None and patients >= FEWEST_PATIENTS:
+        return f"{result} for these {among}."
+    if (
+        patients < FEWEST_PATIENTS
+        or found.low is None
+        or found.high is None
+        or (found.high - found.low > WIDEST_TELLING * (highest - lowest))
+    ):
+        return too_few(patients, f"how good the predictions are: {result}", noun)
+    if term.chance is None:
+        return f"{result} on {among}, where {term.scale}." if term.scale else f"{result} on {among}."
+    if found.low <= term.chance <= found.high:
+        return f"{result} on {among}, which can't be told from guessing ({term.chance:g})."
+    return f"{result} on {among}, where {term.chance:g} is guessing and 1 is perfect."
 
 
 def _headline(
@@ -115,19 +129,29 @@ def _subgroups(
     everyone = [(variable, *part) for variable, parts in groups.items() for part in parts]
     rows, shown = [], []
     for variable, group, patients in everyone[:MOST_GROUPS]:
-        metrics = estimate(tallies.only(patients), scorer)
-        rows += [(variable, group, len(patients), name, *metrics[name]) for name in names]
-        shown.append(
-            (variable, group, len(patients), *(metrics[name].text for name in names[:MOST_METRICS_SHOWN]))
-        )
-    table = pd.DataFrame(rows, columns=["variable", "group", "patients", "metric", *Estimate._fields])
+        own = tallies.only(patients)
+        metrics, used = estimate(own, scorer), _patients_compared(own, scorer)
+        size, cells = len(patients), []
+        for name in names:
+            rests_on = used.get(name, size)
+            rows.append((variable, group, size, name, *metrics[name], rests_on))
+            cells.append(metrics[name].text + (f", from {rests_on} of {size}" if 0 < rests_on < size else ""))
+        shown.append((variable, group, size, *cells[:MOST_METRICS_SHOWN]))
+    columns = ["variable", "group", "patients", "metric", *Estimate._fields, "patients_used"]
+    table = pd.DataFrame(rows, columns=columns)
+    partial = dict.fromkeys(map(words.title, table["metric"][table["patients_used"] < table["patients"]]))
     labels = [f"{variable}: {group} ({patients})" for variable, group, patients, *_ in shown]
     beyond = listed(dict.fromkeys(variable for variable, *_ in everyone[MOST_GROUPS:]))
     return Section(
         "By site and subgroup",
         "The number of patients is in brackets, and the dotted line is everyone's result. Measurements are cut at "
         "their median. These groups are not tested: among many small ones, some stand out by chance."
-        + (" A group's AUC compares only its own patients who share a fold." if "auc" in names else "")
+        + (
+            f" {listed(partial)} compares only patients who share a fold, so it leaves out a fold in which the group "
+            "has nobody to compare, as with one class. The table says how many patients remain."
+            if partial
+            else ""
+        )
         + (
             f" Only the first {MOST_GROUPS} are shown, which leaves out groups of {beyond}." if beyond else ""
         ),
@@ -144,3 +168,12 @@ def _subgroups(
             )
         },
     )
+
+
+def _patients_compared(tallies: Tallies, scorer: Scorer) -> dict[str, int]:
+    """For each metric that is computed within folds, the number of patients in the folds that define it."""
+    folds, by_fold = np.unique(tallies.folds), values_by(tallies, scorer, tallies.folds)
+    return {
+        name: len(set(tallies.patients[np.isin(tallies.folds, folds[np.isfinite(by_fold[name])])]))
+        for name in scorer.within_folds({name: count[:1] for name, count in tallies.counts.items()})
+    }

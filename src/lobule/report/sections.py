@@ -24,7 +24,7 @@ def patient_variables(patients: Sequence[str], cohort: Cohort, clinical: pd.Data
     table = (pd.DataFrame() if clinical is None else clinical.rename(index=match_key)).reindex(keys)
     table = table.set_axis(list(patients)).drop(columns="synthetic", errors="ignore")
     # Names, dates and notes would identify people, and make no groups.
-    table = table[[name for name in table if _is_measured(table[name]) or _has_groups(table[name])]]
+    table = table[[name for name in table if is_measured(table[name]) or _has_groups(table[name])]]
     sites = [
         " + ".join(sorted({e.site for e in cohort.patients[name] if e.site})) or None for name in patients
     ]
@@ -36,7 +36,7 @@ def patient_variables(patients: Sequence[str], cohort: Cohort, clinical: pd.Data
 
 def groups_of(values: pd.Series) -> Iterator[tuple[str, list[str]]]:
     """Each group's name and patients. A measurement is cut at its median."""
-    if _is_measured(values):
+    if is_measured(values):
         median = values.median()
         # With most patients at the top value, nobody would be above the median.
         cut = median if median < values.max() else values[values < median].max()
@@ -55,7 +55,7 @@ def characteristics(variables: pd.DataFrame) -> pd.DataFrame:
     """The usual first table of a paper: each variable's median and quartiles, or its groups' shares."""
     rows = []
     for name, values in variables.items():
-        measured = _is_measured(values)
+        measured = is_measured(values)
         if measured:
             low, median, high = np.nanquantile(values, [0.25, 0.5, 0.75])
             rows.append(
@@ -73,7 +73,8 @@ def _has_groups(values: pd.Series) -> bool:
     return 0 < values.nunique() <= min(MOST_LEVELS, values.count() / 2)
 
 
-def _is_measured(values: pd.Series) -> bool:
+def is_measured(values: pd.Series) -> bool:
+    """Whether a variable is a measurement, rather than a few groups."""
     return pd.api.types.is_numeric_dtype(values) and values.nunique() > 1 and not _has_groups(values)
 
 
