@@ -124,7 +124,8 @@ def _check_labels(
         problems += fold_problems(inventory, split, class_map, kind) if class_map.names else []
     with _noted(problems, "plan"):
         # At a wrong pixel size, the tiles could be thousands of times too many to estimate.
-        if class_map.names and not any(problem.kind == PIXEL_SIZE for problem in problems):
+        has_pixels = all(entry.has_image for entry in inventory.cohort.entries)
+        if class_map.names and has_pixels and not any(problem.kind == PIXEL_SIZE for problem in problems):
             plan = make_plan(inventory, patients, class_map, task, settings)
     return class_map, plan
 
@@ -149,7 +150,7 @@ def _inspect_images(
         {label for facts in inventory.facts.values() for labels in facts.labels.values() for label in labels}
     )
     found = _Inspection({match_key(entry.slide_id): set() for entry in inventory.cohort.entries})
-    rows = [entry for entry, _ in inventory.rows()]
+    rows = [entry for entry, _ in inventory.rows() if entry.has_image]
     step = max(1, len(rows) // ESTIMATED_IMAGES)
     looks = [
         partial(
