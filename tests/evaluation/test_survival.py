@@ -13,7 +13,14 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 from lobule.evaluation import Tallies, estimate
 from lobule.evaluation.comparison import compare_models
 from lobule.evaluation.estimates import jackknife
-from lobule.evaluation.survival import Baseline, Censoring, default_horizon, survival_scorer, survival_tallies
+from lobule.evaluation.survival import (
+    Baseline,
+    Censoring,
+    c_index,
+    default_horizon,
+    survival_scorer,
+    survival_tallies,
+)
 from lobule.report.survival import calibration_plot, kaplan_meier, kaplan_meier_plot
 
 HORIZON = 1.0
@@ -44,6 +51,7 @@ def test_the_c_index_is_lifelines_also_with_ties_and_for_some_of_the_patients():
     for some in (rows, rows.iloc[:70]):
         found = estimate(tallies_of(rows).only(some.index), SCORER)["c_index"]
         assert found.value == pytest.approx(concordance_index(some["time"], -some["risk"], some["event"]))
+        assert c_index(some["time"], some["event"], some["risk"]) == found.value
 
 
 def test_scores_of_different_folds_are_never_ranked_together():

@@ -1,5 +1,6 @@
 import pytest
 
+from lobule.cohort.identifiers import read_patient_rows
 from lobule.errors import UserError
 from lobule.tables import read_table
 from lobule.tables.events import read_outcomes
@@ -90,3 +91,22 @@ def test_a_time_of_zero_is_kept_and_a_blank_one_left_out(tmp_path):
 def test_unusable_times_are_refused(tmp_path, times, problem):
     with pytest.raises(UserError, match=problem):
         outcomes(tmp_path, "event", "1100", times=times)
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "is_numbered"),
+    [
+        ("age", [30 + row * 7 % 31 for row in range(60)], True),
+        ("Slide", range(60), False),
+        ("woman", [f"W{row % 30}" for row in range(60)], False),
+        ("woman", [row // 2 for row in range(60)], False),
+    ],
+)
+def test_rows_stand_for_patients_only_if_no_column_could_name_them(tmp_path, header, cells, is_numbered):
+    (tmp_path / "trial.csv").write_text("\n".join([f"{header},event", *(f"{cell},1" for cell in cells)]))
+    if is_numbered:
+        ids = read_patient_rows(tmp_path / "trial.csv", number_rows=True).identifiers("patient_id")
+        assert ids.tolist() == [f"trial row {row}" for row in range(2, 62)]
+    else:
+        with pytest.raises(UserError, match="has no column patient_id"):
+            read_patient_rows(tmp_path / "trial.csv", number_rows=True)

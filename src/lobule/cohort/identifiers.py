@@ -23,6 +23,9 @@ MOST_PARTS_OF_AN_ID = 16
 _RESERVED_BY_WINDOWS = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 
 PATIENT = "patient_id"
+ROW_NUMBERS = "row number"
+MOST_CATEGORIES = 20
+_ID_LIKE_HEADER = re.compile(r"(^|_)(id|no|nr|number|name)$|patient|case|slide|sample|image|file")
 
 # The headers of TCGA's barcode in its own files and in the GDC's.
 _BARCODES = ("bcr_patient_barcode", "cases.submitter_id", "case_submitter_id", "submitter_id")
@@ -129,6 +132,7 @@ def read_patient_rows(
     required: Sequence[str] = (),
     aliases: Mapping[str, Sequence[str]] | None = None,
     row_per_patient: bool = False,
+    number_rows: bool = False,
 ) -> Table:
     """Read a table whose rows belong to patients, and call the column of their ids `patient_id`.
 
@@ -138,6 +142,8 @@ def read_patient_rows(
         required, aliases: The table's other columns, as for `read_table`.
         row_per_patient: If so, a column headed just `ID` will do when there is no other. In a table of slides
             it could as well number the slides.
+        number_rows: If so, a table in which no column could name a patient or a slide has a patient for each row,
+            such as "gbsg2 row 7". Published tables often come without ids. `headers` then gives `ROW_NUMBERS`.
     """
     last_resort = ("id",) if row_per_patient else ()
     headers = (id_column,) if id_column else (*PATIENT_HEADERS, *last_resort)
@@ -146,6 +152,14 @@ def read_patient_rows(
         name = next((name for name in table.headers if header_key(name) == header_key(id_column)), None)
     else:
         name = find_patient_column(table, setting) or next((n for n in last_resort if n in table.frame), None)
+    if (
+        name is None
+        and number_rows
+        and not id_column
+        and not any(_could_be_ids(table, n) for n in table.frame)
+    ):
+        frame = table.frame.assign(**{PATIENT: f"{table.path.stem} row " + table.frame.index.astype("str")})
+        return replace(table, frame=frame, headers={**table.headers, PATIENT: ROW_NUMBERS})
     if name is None:
         remedy = "Head the column of patients' ids patient_id"
         if setting:
@@ -155,6 +169,16 @@ def read_patient_rows(
             f"Its header has: {listed(table.headers.values(), most=30)}. {remedy}."
         )
     return with_patient_column(table, name)
+
+
+def _could_be_ids(table: Table, name: str) -> bool:
+    """Whether a column is named as ids are, holds too many words for categories, or ties rows together in runs."""
+    cells = table.frame[name]
+    if _ID_LIKE_HEADER.search(name) or (cells.nunique() > MOST_CATEGORIES and not table.is_numeric(name)):
+        return True
+    # A patient's rows usually follow each other. A number that recurs by chance is scattered.
+    runs = (cells != cells.shift()).sum()
+    return bool(MOST_CATEGORIES < cells.nunique() == runs < 0.75 * len(cells))
 
 
 def find_patient_column(table: Table, setting: str | None = None) -> str | None:

@@ -58,6 +58,12 @@ def survival_scorer(horizon: float) -> Scorer:
     return Scorer(lambda _: {}, within_folds=of_one_patient, jointly=partial(_metrics, horizon=horizon))
 
 
+def c_index(time: ArrayLike, event: ArrayLike, risk: ArrayLike) -> float:
+    """Harrell's C-index of one model's scores, without an interval. It is NaN if no pair can be compared."""
+    concordant, pairs = _concordant_pairs(np.asarray(time), np.asarray(event, bool), np.asarray(risk))
+    return float(ratio(concordant.sum(), pairs.sum()))
+
+
 def default_horizon(time: ArrayLike, column: str = "") -> float:
     """A round time at which a quarter of the patients are still followed.
 

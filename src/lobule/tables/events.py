@@ -42,17 +42,22 @@ class Outcomes:
     time: pd.Series
     event: pd.Series
     """True for an event at that time, False for a patient who was censored then."""
+    competing: pd.Series
+    """True where a competing event ended the follow-up. `event` is False there."""
     reading: str
     """A sentence that says which values were taken for the event, for the user to check."""
 
 
-def read_outcomes(table: Table, time: str, event: str, event_value: Any = None) -> Outcomes:
+def read_outcomes(
+    table: Table, time: str, event: str, event_value: Any = None, competing_value: Any = None
+) -> Outcomes:
     """Read times and events, refusing any coding that could be meant either way round.
 
     Args:
         time: The column of times from a common origin, such as surgery, to the event or the last follow-up.
         event: The column that says which of the two it was.
         event_value: The value, or list of values, that means the event. All others then mean censored.
+        competing_value: Likewise for an event that rules the other out, such as death from another cause.
     """
     time, event = table.column(time), table.column(event)
     times, cells = _times(table, time), table.frame[event]
@@ -60,8 +65,16 @@ def read_outcomes(table: Table, time: str, event: str, event_value: Any = None) 
     if event_value is None:
         happened = _self_explanatory(table, event, cells[stated]).reindex(cells.index, fill_value=False)
     else:
-        happened = has_value(table, event, event_value, "event_value")
-    if not (stated & ~happened).any() and (blank := (cells == "") & times.notna()).any():
+        happened = _has_value(table, event, event_value, "event_value")
+    competing = _has_value(
+        table, event, [] if competing_value is None else competing_value, "competing_value"
+    )
+    if (both := cells[competing & happened]).size:
+        raise UserError(
+            f"competing_value: {both.iloc[0]} is the event itself. Choose another value of {event}."
+        )
+    stated |= happened | competing
+    if not (stated & ~happened & ~competing).any() and (blank := (cells == "") & times.notna()).any():
         if event_value is None:
             raise UserError(
                 f"{table.path}: {table.headers[event]} marks events only, and is blank in row "
@@ -71,15 +84,17 @@ def read_outcomes(table: Table, time: str, event: str, event_value: Any = None) 
         stated |= blank
     _require_times_of_both(table, time, times[stated], happened[stated])
     known = stated & times.notna()
-    events, censored = (
+    events, censored, rivals = (
         f"{listed(cells[rows].replace('', 'a blank').unique(), 5) or 'no value'} ({rows.sum():,} rows)"
-        for rows in (known & happened, known & ~happened)
+        for rows in (known & happened, known & ~happened & ~competing, known & competing)
     )
     reading = f"In {table.headers[event]}, the event is {events} and censored is {censored}."
-    return Outcomes(times[known], happened[known], reading)
+    if competing.any():
+        reading += f" The competing event is {rivals}."
+    return Outcomes(times[known], happened[known], competing[known], reading)
 
 
-def has_value(table: Table, column: str, values: Any, setting: str) -> pd.Series:
+def _has_value(table: Table, column: str, values: Any, setting: str) -> pd.Series:
     """Which rows hold one of a setting's values. `1:DECEASED` is both 1 and deceased, and 1 is also yes and TRUE."""
     cells = table.frame[table.column(column)]
     spellings = {cell: _spellings(cell) for cell in cells.unique()}
