@@ -227,6 +227,10 @@ class PixelTask(Task):
         """Thresholds that patches can't settle, chosen from the validation patients' whole slides."""
         raise NotImplementedError
 
+    def columns(self, thresholds: Thresholds) -> dict[str, object]:
+        """Columns that the predictions' manifest needs for them to be scored."""
+        return {}
+
     # Reporting
 
     def overlay(self, truth: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:
@@ -338,10 +342,6 @@ class ObjectTask(PatchTask):
             scores: (shape, patch, channel).
             chained: Whether the shapes come from another model.
         """
-
-    def columns(self, thresholds: Thresholds) -> dict[str, object]:
-        """Columns that the predictions' manifest needs for them to be scored."""
-        return {}
 
 
 def channel_softmax(logits: "Tensor") -> "Tensor":
