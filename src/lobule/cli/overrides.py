@@ -22,8 +22,8 @@ from lobule.settings_text import flattened
 NETWORK_FILE = re.compile(r"\+*model\.network\.(members\.\w+\.)?(encoder|weights)")
 # The sections of a pipeline's params.yaml. A stage also takes those of the stages before it.
 STAGES = ("split", "tiles", "train")
-# The keys that dvc.yaml reads itself.
-PIPELINE_KEYS = ("generate", "inputs", "models")
+# The keys that dvc.yaml reads itself, or names as a stage's `--section`.
+PIPELINE_KEYS = ("generate", "inputs", "models", "encoders", "embed")
 
 
 def file_settings(schema: type) -> dict[str, bool]:
@@ -153,6 +153,8 @@ def section_params(path: Path, name: str, schema_for: Callable[[list[str]], type
         raise UserError(
             f"{path}: `common` has {listed(sorted(unknown))}. Move that to the stage that it is for."
         )
+    if common.get("data") not in (None, "demo") and "data" not in known and "cohort" in known:
+        raise UserError(f"{path}: the stage {name} takes no `data`. In `common`, give `cohort` instead.")
     shared = _overrides({key: value for key, value in common.items() if key in known})
     return Params(shared + _overrides(own), [text for text in shared if text not in _overrides(own)])
 

@@ -87,6 +87,20 @@ PAGES = {
         | LABELS
         | {"tile_budget=64": "most megapixels stored per slide", "out=DIR": "default: tiles/"},
     ),
+    "embed": HelpPage(
+        "Turn each slide into a bag of patch features",
+        "cohort=data/cohort.csv encoder=uni",
+        {
+            "cohort=FILE": COHORT["cohort=FILE"],
+            "encoder=NAME": "dinov2 (default), uni, uni2, virchow2, h_optimus, gigapath, phikon, or any of timm's",
+            "weights=FILE": "the encoder's weights, instead of downloading them",
+            "scale=0.5": "microns per pixel for the encoder, or `pixels`",
+            "patch=224": "the side of a patch, in pixels at that scale",
+            "mpp=0.5": LABELS["mpp=0.5"],
+            "launcher=NAME": "where slides are embedded",
+            "out=DIR": "default: embeddings/NAME",
+        },
+    ),
     "train": HelpPage(
         "Train and score a model by patient-level cross-validation",
         "model=imnet cohort=data/cohort.csv",

@@ -288,6 +288,14 @@ PREDICT = {
     **uses(SLURM_SETTINGS, ON_SLURM),
 }
 
+EMBED = {
+    **uses("cohort out encoder weights options mean std scale patch icc batch_size device"),
+    **uses("mpp", MPP_LACKING, Condition(lambda s: s.scale != "pixels", "scale=pixels needs no pixel size")),
+    **uses("launcher launcher.name launcher.jobs launcher.threads"),
+    **uses("launcher.devices", ONE_DEVICE),
+    **uses(SLURM_SETTINGS, ON_SLURM),
+}
+
 NOT_THE_DEMO = Condition(lambda s: s.source != "demo", "the demo is drawn, not read from files")
 IMPORT = {
     **uses("source out"),
@@ -316,6 +324,7 @@ COMMAND_USES: dict[str, Uses] = {
     "convert": CONVERT,
     "split": TRAIN,
     "tiles": TRAIN,
+    "embed": EMBED,
     "train": TRAIN,
     "tune": TUNE,
     "predict": PREDICT,
