@@ -21,7 +21,9 @@ def simulated(rows, features, effect=0.7):
 def test_without_a_penalty_it_is_the_cox_model_of_statsmodels_also_with_ties():
     values, outcomes = simulated(200, 4)
     outcomes = outcomes.round(1)
-    expected = (values - values.mean(axis=0)) @ PHReg(outcomes[:, 0], values, outcomes[:, 1]).fit().params
+    expected = (values - values.mean(axis=0)) @ PHReg(
+        outcomes[:, 0], values, outcomes[:, 1], ties="efron"
+    ).fit().params
     assert RidgeCox(0).fit(values, outcomes).predict(values) == pytest.approx(expected, abs=1e-4)
 
 

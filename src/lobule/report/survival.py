@@ -14,6 +14,7 @@ from lobule.evaluation.estimates import CONFIDENCE
 from lobule.evaluation.tallies import Tallies
 from lobule.report.plots import Plot, new_plot
 
+Z = float(ndtri((1 + CONFIDENCE) / 2))  # a 95% interval reaches this many standard errors each way
 MOST_CALIBRATION_GROUPS, EVENTS_PER_GROUP = 10, 20
 # With more patients than this, the marks of censoring would hide the curves.
 MOST_CENSORED_MARKED = 200
@@ -37,7 +38,7 @@ def curve_table(
     place = np.searchsorted(steps, counts.index, side="right")
     share, error = np.append(start, share)[place], np.append(0.0, error)[place]
     with np.errstate(divide="ignore", invalid="ignore"):
-        factor = np.exp(ndtri((1 + CONFIDENCE) / 2) * error / (share * -np.log(share)))
+        factor = np.exp(Z * error / (share * -np.log(share)))
     band = np.where((share > 0) & (share < 1), share ** np.stack([factor, 1 / factor]), np.nan)
     return pd.DataFrame(
         {

@@ -1,4 +1,4 @@
-"""Cox's proportional hazards model with a ridge penalty, as a scikit-learn estimator."""
+"""Cox's proportional hazards model: its likelihood, and a scikit-learn estimator with a ridge penalty."""
 
 from typing import Any
 
@@ -16,8 +16,6 @@ PENALTIES = np.logspace(0, 6, 49)
 
 class RidgeCox(BaseEstimator):
     """A linear log relative hazard. Features are standardised, and a missing one is the training median.
-
-    statsmodels and lifelines fit the same model, but take many seconds for hundreds of features.
 
     Args:
         penalty: Half of this times the squared coefficients is taken from the log partial likelihood. By default it
@@ -42,10 +40,10 @@ class RidgeCox(BaseEstimator):
         if values.shape[1] > len(values):  # the solution lies in the span of the rows
             basis, triangle = np.linalg.qr(values.T)
             values = triangle.T
-        likelihood, coefficients = _PartialLikelihood(values, time, event), np.zeros(values.shape[1])
+        likelihood, coefficients = PartialLikelihood(values, time, event), np.zeros(values.shape[1])
         # The penalty is chosen from the likelihood's shape at zero, and again from that at the first solution.
         for _ in range(2 if self.penalty is None else 1):
-            self.penalty_ = likelihood.best_penalty(coefficients) if self.penalty is None else self.penalty
+            self.penalty_ = _best_penalty(likelihood, coefficients) if self.penalty is None else self.penalty
             coefficients = minimize(
                 likelihood.loss, coefficients, (self.penalty_,), "L-BFGS-B", jac=True, options={"ftol": 1e-12}
             ).x
@@ -58,37 +56,65 @@ class RidgeCox(BaseEstimator):
         return self.scaler_.transform(X) @ self.coef_
 
 
-class _PartialLikelihood:
-    """With Breslow's handling of ties. Rows are kept latest first, so that a risk set is a running sum."""
+def _best_penalty(likelihood: "PartialLikelihood", coefficients: np.ndarray) -> float:
+    """The penalty with the highest marginal likelihood, if the log likelihood is quadratic round this point."""
+    information = likelihood.information(coefficients)
+    curvatures, axes = np.linalg.eigh(information)
+    pulls = (information @ coefficients - likelihood.loss(coefficients)[1]) @ axes
+    totals = curvatures + PENALTIES[:, None]
+    evidence = (pulls**2 / totals - np.log(totals / PENALTIES[:, None])).sum(axis=1)
+    return float(PENALTIES[evidence.argmax()])
+
+
+class PartialLikelihood:
+    """Cox's partial likelihood of (rows, features) `values`, with Efron's handling of tied times.
+
+    statsmodels and lifelines loop over the times in Python, which is too slow for hundreds of models or features.
+
+    Attributes:
+        event_times: The time of each event, in the order of `schoenfeld_residuals`.
+    """
 
     def __init__(self, values: np.ndarray, time: np.ndarray, event: np.ndarray) -> None:
-        order = np.argsort(-time, kind="stable")
+        order = np.argsort(-time, kind="stable")  # latest first, so that a risk set is a running sum
         self.values, self.events = values[order], np.flatnonzero(event[order])
-        self.last_at_risk = np.searchsorted(-time[order], -time[order][self.events], side="right") - 1
+        self.event_times = time[order][self.events]
+        self.last_at_risk = np.searchsorted(-time[order], -self.event_times, side="right") - 1
+        _, self.ties, self.tie, sizes = np.unique(
+            -self.event_times, return_index=True, return_inverse=True, return_counts=True
+        )
+        # Among tied events, each takes a further equal share of them all out of the risk set.
+        self.gone = (np.arange(len(self.events)) - self.ties[self.tie]) / sizes[self.tie]
         self.observed = self.values[self.events].sum(axis=0)
 
-    def loss(self, coefficients: np.ndarray, penalty: float) -> tuple[float, np.ndarray]:
-        """The penalised negative log likelihood, and its gradient."""
+    def loss(self, coefficients: np.ndarray, penalty: float = 0.0) -> tuple[float, np.ndarray]:
+        """The negative log likelihood with a ridge penalty, and its gradient."""
         hazards, at_risk, expected = self._fitted(coefficients)
         loss = np.log(at_risk / hazards[self.events]).sum() + penalty * coefficients @ coefficients / 2
         return loss, expected @ self.values - self.observed + penalty * coefficients
 
-    def best_penalty(self, coefficients: np.ndarray) -> float:
-        """The penalty with the highest marginal likelihood, if the log likelihood is quadratic round this point."""
-        hazards, at_risk, expected = self._fitted(coefficients)
-        means = np.cumsum(hazards[:, None] * self.values, axis=0)[self.last_at_risk] / at_risk[:, None]
-        weighted = np.sqrt(expected)[:, None] * self.values
-        information = weighted.T @ weighted - means.T @ means
-        curvatures, axes = np.linalg.eigh(information)
-        pulls = (self.observed - expected @ self.values + information @ coefficients) @ axes
-        totals = curvatures + PENALTIES[:, None]
-        evidence = (pulls**2 / totals - np.log(totals / PENALTIES[:, None])).sum(axis=1)
-        return float(PENALTIES[evidence.argmax()])
+    def information(self, coefficients: np.ndarray) -> np.ndarray:
+        """The Hessian of the loss without a penalty."""
+        weighted = np.sqrt(self._fitted(coefficients)[2])[:, None] * self.values
+        means = self.values[self.events] - self.schoenfeld_residuals(coefficients)
+        return weighted.T @ weighted - means.T @ means
+
+    def schoenfeld_residuals(self, coefficients: np.ndarray) -> np.ndarray:
+        """For each event, how far its values lie from the hazard-weighted mean of those at risk."""
+        hazards, at_risk, _ = self._fitted(coefficients)
+        return (
+            self.values[self.events] - self._over_risk_sets(hazards[:, None] * self.values) / at_risk[:, None]
+        )
 
     def _fitted(self, coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each row's relative hazard, their sum over each event's risk set, and each row's expected events."""
         scores = self.values @ coefficients
         hazards = np.exp((scores - scores.max()).clip(min=-600))
-        at_risk = np.cumsum(hazards)[self.last_at_risk]
-        steps = np.bincount(self.last_at_risk, 1 / at_risk, len(hazards))
-        return hazards, at_risk, hazards * np.cumsum(steps[::-1])[::-1]
+        at_risk = self._over_risk_sets(hazards[:, None])[:, 0]
+        exposure = np.cumsum(np.bincount(self.last_at_risk, 1 / at_risk, len(hazards))[::-1])[::-1]
+        exposure[self.events] -= np.bincount(self.tie, self.gone / at_risk)[self.tie]
+        return hazards, at_risk, hazards * exposure
+
+    def _over_risk_sets(self, columns: np.ndarray) -> np.ndarray:
+        of_ties = np.add.reduceat(columns[self.events], self.ties)[self.tie]
+        return np.cumsum(columns, axis=0)[self.last_at_risk] - self.gone[:, None] * of_ties
