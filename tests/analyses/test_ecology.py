@@ -219,6 +219,16 @@ def test_planted_effects_are_recovered(demo):
     assert metrics["ck5_spearman/area"].value > 0.5
 
 
+def test_each_score_is_adjusted_for_the_lymphocytes_abundance(demo):
+    model = tables(demo[1])["logistic"]
+    assert model.loc[model["value"] == "colocalisation", "term"].tolist() == [
+        "colocalisation",
+        "lymphocyte_share",
+    ]
+    assert demo[1].summary.startswith("Lymphocyte proximity is higher in adjacent than in pure")
+    assert tables(demo[1])["characteristics"].iloc[0, 2:5].tolist() == ["12", "6", "6"]
+
+
 def test_the_planted_null_is_not_and_inference_finds_the_invasive_fields(demo, study):
     folder, drawn = demo
     clinical = pd.read_csv(folder / "patients.csv")

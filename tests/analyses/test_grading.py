@@ -6,6 +6,7 @@ import pytest
 import shapely
 import shapely.affinity
 from PIL import Image
+from scipy import stats
 from sklearn.metrics import cohen_kappa_score, confusion_matrix
 
 from lobule import UserError
@@ -233,5 +234,26 @@ def test_a_model_that_copies_a_reader_scores_what_that_reader_scores(grades):
     kappas = {name: found.metrics[f"kappa_quadratic/{name}"] for name in ("A", "AI for A", "AI")}
     assert kappas["AI for A"] == pytest.approx(kappas["A"])
     assert kappas["AI"].value > kappas["A"].value + 0.05
-    headline = found.headline("kappa_quadratic")
-    assert found.metrics["kappa_quadratic_model"].text in headline and kappas["AI"].text not in headline
+    finding = found.finding("kappa_quadratic", "lesions")
+    model, people = (found.metrics[f"kappa_quadratic{end}"].value for end in ("_model", ""))
+    assert f"is {model:.2f} against {people:.2f}" in finding
+
+
+def test_the_tables_of_lesions_and_of_patients_count_by_the_consensus(grades):
+    ages = pd.Series([40, 51, 62, 73, 84, np.nan], [f"P{n}" for n in range(6)], name="age")
+    ages.rename_axis("patient_id").to_csv("ages.csv")
+    found = analysed(readers="readers.csv", predictions="model.csv", patients="ages.csv")
+    table = table_of(found, "lesions_by_grade")
+    by_patient = grades.groupby("patient_id")[["A", "B", "C"]].max().median(axis=1)
+    for column, given in (
+        ("lesions", grades[["A", "B", "C"]].median(axis=1)),
+        ("lesions/model", grades["AI"]),
+        ("patients", by_patient),
+    ):
+        assert table[column].tolist() == [len(given), *((given == grade).sum() for grade in (1, 2, 3))]
+    assert table.loc[0, ["lesions_per_patient", "area_mm2"]].tolist() == pytest.approx([10, 64e-6])
+    described = table_of(found, "characteristics").set_index("level")
+    assert described["All"].tolist() == ["6", "62 (51 to 73)", "1 (17%)"]
+    assert described.loc["median (quartiles)", "p"] == pytest.approx(
+        stats.mannwhitneyu(*(own for _, own in ages.dropna().groupby(by_patient))).pvalue
+    )

@@ -102,8 +102,8 @@ def test_three_groups_strata_and_covariates_from_a_clinical_table(slides):
 
 def test_it_warns_only_of_a_site_that_tracks_the_groups(slides):
     found = analyse(slides.assign(Scanner=slides["Diagnosis"].str[0], Site=np.repeat(["x", "y"], 24)))
-    assert "Scanner tracks the groups" in found.summary
-    assert "Site" not in found.summary
+    (warning,) = found.warnings
+    assert "Scanner tracks the groups" in warning and "but Scanner tracks the groups" in found.summary
 
 
 def test_a_patient_in_both_groups_is_refused_unless_paired(slides):
@@ -150,7 +150,22 @@ def test_the_clinical_tables_ids_are_named_and_a_bound_is_no_category(slides):
         analyse(slides, patient_column="Kennung")
 
 
-def test_it_does_not_advise_strata_that_were_given(slides):
-    confounded = slides.assign(Scanner=slides["Diagnosis"].str[0])
-    assert "strata=Scanner" in analyse(confounded).summary
-    assert "strata=" not in analyse(confounded, strata=["scanner"]).summary
+def test_a_difference_that_only_the_site_makes_is_tested_within_sites_unasked(slides):
+    patient = np.repeat(np.arange(24), 2)
+    site = (patient % 2) ^ (patient >= 20)
+    found = analyse(
+        slides.assign(**{"CD8+ %": slides["CD8+ %"] - 2 * (patient % 2) + 5 * site, "site": site})
+    )
+    within = found.metrics["p_stratified/site"].value
+    assert found.metrics["p_patient"].value < 0.05 < within
+    assert found.summary.endswith(f"but site tracks the groups, and within it p = {within:.2g}.")
+    assert "strata=" not in found.warnings[0]
+
+
+def test_the_finding_is_one_sentence_or_says_that_the_patients_are_too_few(slides):
+    assert analyse(slides).summary.startswith("CD8+ % is higher in adjacent than in pure (means 2.")
+    assert "does not differ clearly" in analyse(slides.assign(Diagnosis=np.repeat(["a", "b"], 24))).summary
+    assert (
+        "too few to tell whether the groups differ (3 in adjacent and 3 in pure)"
+        in analyse(slides[:12]).summary
+    )

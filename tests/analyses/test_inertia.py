@@ -211,7 +211,8 @@ def test_shuffled_labels_give_chance_on_held_out_patients_only():
 def test_the_command_finds_a_planted_difference(study, cores):
     main(["analyse", "analysis=inertia", "cohort=cohort.csv", "tile_um=4", "min_area_um2=100", "out=out"])
     metrics = json.loads((study / "out" / "metrics.json").read_text())
-    assert metrics["auc"]["value"] == 1
+    assert metrics["auc"]["value"] == metrics["auc/per_image"]["value"] == 1
+    assert metrics["p_chance"]["value"] < 0.05
     assert metrics["p_patient/epithelium_per_compartment"]["value"] < 0.01
     assert metrics["p_patient/stroma_per_compartment"]["value"] > 0.2
     excluded = pd.read_csv("out/excluded.csv")
@@ -230,8 +231,25 @@ def test_test_patients_are_scored_by_the_others_thresholds(study, cores):
 
 
 def test_a_site_that_tracks_the_diagnoses_is_pointed_out(cores):
-    cores[:6].assign(site=cores["label"], label=["a", "b"] * 3).to_csv("cohort.csv", index=False)
-    assert "site tracks" in run(settings()).summary
+    cores.assign(site=cores["label"]).to_csv("cohort.csv", index=False)
+    found = run(settings())
+    assert "site tracks the diagnoses" in found.warnings[0]
+    assert (found.metrics["auc"].value, found.metrics["p_chance"].value) == (1, 1)
+    assert found.summary.startswith("There is no clear sign")
+
+
+def test_images_are_shown_by_their_own_diagnosis_even_where_a_patients_differ(cores):
+    cores[:4].assign(patient_id=["A", "A", "B", "C"]).to_csv("cohort.csv", index=False)
+    found = run(settings())
+    images = next(each.tables["images"] for each in found.sections if "images" in each.tables)
+    assert images[["diagnosis", "images", "patients"]].to_numpy().tolist() == [
+        ["Malignant", 2, 2],
+        ["normal", 2, 2],
+    ]
+    assert images["epithelium_per_image"].tolist() == pytest.approx(
+        [(100 + 121) / 6, (16 + 25) / 6], rel=0.01
+    )
+    assert found.patients["group"].isna().tolist() == [True, False, False]
 
 
 def test_patients_lost_in_measuring_are_not_blamed_on_the_diagnoses(cores):

@@ -154,6 +154,21 @@ def test_mistakes_are_explained(study, labels, change, message):
         run(replace(read_cohort(labels), **change))
 
 
+def test_a_site_that_explains_an_association_is_named_and_can_be_adjusted_for(study):
+    site = np.repeat([0, 1], 8)
+    write_slides(
+        [lobule(10, 3 + 8 * at + n % 4) for n, at in enumerate(site)], site=np.array(["x", "y"])[site]
+    )
+    clinical = {"patient_id": [f"P{n}" for n in range(16)], "density": 50 * site + np.tile([1, 4, 4, 1], 4)}
+    pd.DataFrame(clinical).to_csv("patients.csv", index=False)
+    plain, adjusted = (run(replace(SETTINGS, patients="patients.csv", covariates=c)) for c in ([], ["site"]))
+    assert (
+        plain.summary.startswith("Involution goes with density")
+        and "site tracks density" in plain.warnings[0]
+    )
+    assert adjusted.summary.startswith("No clinical variable") and not adjusted.warnings
+
+
 def test_the_demos_truth_is_recovered_and_the_trained_forest_agrees(study):
     few_trees(study)
     generate_cohort(study / "data/demo", patients=12, mpp=2)
@@ -178,6 +193,7 @@ def test_the_demos_truth_is_recovered_and_the_trained_forest_agrees(study):
     tests = pd.read_csv("found/associations.csv").set_index(["variable", "measure"])
     assert tests.loc[("age", "acini_count"), "high"] < 0
     assert tests.loc[("age", "acini_count"), "q"] < 0.01
+    assert tests.loc[("age", "mean_level"), "low"] > 0 < tests.loc[("age", "mean_forest_level"), "low"]
     assert (tests.loc["null_marker", ["q", "q_adjusted"]] > 0.05).all(axis=None)
     levels, metrics = pd.read_csv("found/levels.csv"), json.loads(Path("found/metrics.json").read_text())
     expected = cohen_kappa_score(levels["level"], levels["forest"], labels=range(6), weights="linear")

@@ -123,7 +123,7 @@ def test_scores_are_normal_quantiles_of_shared_ranks():
 
 def test_regressions_match_statsmodels_and_age_explains_menopause(patients):
     scores = van_der_waerden(patients[["acini"]])
-    table = associations(scores, patients, ["age", "noise", "menopause", "histology"], "age")
+    table = associations(scores, patients, ["age", "noise", "menopause", "histology"], patients[["age"]])
     table, data = table.set_index("variable"), patients.assign(score=scores["acini"])
     for variable in ("noise", "menopause", "histology"):
         for suffix, terms in (("", ""), ("_adjusted", " + age")):
@@ -137,7 +137,12 @@ def test_regressions_match_statsmodels_and_age_explains_menopause(patients):
     assert table.loc["menopause", "q"] < 0.001
     assert table.loc["menopause", "q_adjusted"] > 0.05
     assert table.loc["menopause", "contrast"] == "pre v post"
-    assert math.isnan(table.loc["age", "p_adjusted"])
+    assert table.loc["age", "p_adjusted"] == table.loc["age", "p"]
+    adjusted = associations(scores, patients, ["noise"], patients[["age", "histology"]])
+    fit = smf.ols("score ~ noise + age + histology", data).fit()
+    assert adjusted.loc[0, ["slope_adjusted", "p_adjusted"]].tolist() == pytest.approx(
+        [fit.params["noise"], fit.pvalues["noise"]]
+    )
 
 
 def test_too_few_patients_or_a_constant_give_no_test(patients):

@@ -27,6 +27,7 @@ from lobule.demo import ensure_manifest, generate_cohort
 from lobule.errors import UserError
 from lobule.evaluation import Scorer, Tallies, estimate
 from lobule.evaluation.metrics import auc
+from lobule.jobs import running
 from lobule.settings.training import Unmarked
 from tests.cohorts import write_cohort, write_outlines
 
@@ -85,7 +86,9 @@ def test_the_study_from_the_command_line(study):
         "event=invasive",
     ]
     given = ["analysis=morphometry", "cohort=cohort.csv", "patients=patients.csv", "rounds=6", "out=out"]
-    assert not main(["analyse", *given, *second])
+    clinical = pd.read_csv("patients.csv").assign(er=[1, 1, 1, 1, 1, 1, 0, 0, 0, 1, 0, 1, 1, *[0] * 7])
+    clinical.to_csv("patients.csv", index=False)
+    assert not main(["analyse", *given, "covariates=[ER]", *second])
 
     def table(name):
         return pd.read_csv(study / "out" / f"{name}.csv")
@@ -101,6 +104,9 @@ def test_the_study_from_the_command_line(study):
 
     metrics, others = json.loads((study / "out/metrics.json").read_text()), table("second_patients")
     assert metrics["auc/high_vs_low"]["value"] > 0.8
+    assert metrics["p_chance/high_vs_low"]["value"] < 0.05
+    model = table("clinical_model").set_index("contrast").loc["high_vs_low"]
+    assert (model["unit"], model["odds_ratio"]) == ("1 v 0", pytest.approx((2 / 7) / (6 / 3)))
     expected = roc_auc_score(others["event"] == "yes", others["high_risk_score"])
     assert metrics["auc/second_cohort"]["value"] == pytest.approx(expected)
     assert expected > 0.9
@@ -207,6 +213,19 @@ def test_slides_are_pooled_and_thin_patients_are_missing_not_zero(study):
     ) * 3
     assert list(findings.sections[-1].tables["slides"]["wrong_size"]) == [1, 0, 0]
     assert "features are given alone" in findings.summary
+
+
+def test_other_processes_measure_the_same(study, monkeypatch):
+    write_planted(study, scores=SCORES[:4])
+    pd.read_csv("cohort.csv").assign(patient_id=list("ABBC")).to_csv("cohort.csv", index=False)
+    write_outlines(study / "A01.geojson", [DUCT])
+    here, left_out = measured()
+    monkeypatch.setattr(running, "usable_cores", lambda: 2)
+    for limit in ("TRIAL_SECONDS", "WORTHWHILE_SECONDS"):
+        monkeypatch.setattr(running, limit, 0)
+    there, left_out_there = measured()
+    assert there.features.equals(here.features) and there.slides.equals(here.slides)
+    assert [each.slide_id for each in left_out] == ["A01"] and left_out_there == left_out
 
 
 def test_a_region_of_interest_may_be_renamed_or_in_a_file_of_its_own(study):

@@ -12,7 +12,8 @@ from lobule.analyses.statistics import (
     rank_test,
     signed_rank_test,
 )
-from lobule.analyses.statistics.significance import is_confounded, logistic_model, stratified_rank_test
+from lobule.analyses.statistics.confounding import Batches, is_confounded
+from lobule.analyses.statistics.significance import logistic_model, stratified_rank_test
 
 
 def clustered(seed, patients=16, slides=5, shift=0.0):
@@ -71,9 +72,12 @@ def test_a_site_effect_vanishes_within_strata():
     site = pd.Series(np.repeat([0, 1], 40))
     second = pd.Series(np.tile(np.arange(40), 2) < np.repeat([8, 32], 40))
     values = pd.Series(rng.normal(size=80) + 4 * site)
-    assert is_confounded(pd.crosstab(site, second))
-    assert not is_confounded(pd.DataFrame([[10, 9], [11, 10]]))
-    assert is_confounded(pd.DataFrame([[3, 0], [0, 3]]))
+    assert is_confounded(site, second) and is_confounded(site, values)
+    assert not is_confounded(site, pd.Series(["a", "b"] * 40))
+    assert is_confounded(pd.Series(list("xxxyyy")), pd.Series(list("aaabbb")))
+    assert list(Batches(pd.DataFrame({"scanner": site, "batch": np.arange(80) % 4})).strata(second)) == list(
+        site
+    )
     assert (
         rank_test([values[second], values[~second]])
         < 0.001

@@ -53,7 +53,12 @@ def load_analysis(name: str) -> Analysis:
         module = import_module(f"{__name__}.{name}")
 
         def run(settings: Any) -> "Findings":
-            return import_module(f"{__name__}.{name}.run").run(settings)
+            from threadpoolctl import threadpool_limits
+
+            shipped = import_module(f"{__name__}.{name}.run")
+            # A sum's last digits depend on how many threads share it.
+            with threadpool_limits(1):
+                return shipped.run(settings)
 
     else:
         raise UserError(

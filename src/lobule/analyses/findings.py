@@ -30,7 +30,7 @@ class Findings:
     title: str
     synthetic: bool
     summary: str
-    """The text that opens the report, and is printed."""
+    """The text that opens the report, and is printed. Its first paragraph is the finding, in one sentence."""
     metrics: dict[str, Estimate]
     patients: pd.DataFrame
     """A row per patient, with `patient_id` as its first column."""
@@ -38,6 +38,9 @@ class Findings:
     sections: list[Section] = field(default_factory=list)
     files: dict[str, pd.DataFrame] = field(default_factory=dict)
     """Tables that are written as NAME.csv but not shown in the report."""
+    warnings: list[str] = field(default_factory=list)
+    titles: dict[str, str] = field(default_factory=dict)
+    """The report's words for those columns of the tables whose names don't explain themselves."""
 
 
 def require_within(settings: object, ranges: Mapping[str, tuple[float, float]]) -> None:

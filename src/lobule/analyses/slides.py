@@ -3,11 +3,14 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, groupby
 from pathlib import Path
 from typing import TypeVar
 
 import pandas as pd
 import shapely
+from threadpoolctl import threadpool_limits
 
 from lobule.analyses.findings import Exclude, Excluded
 from lobule.annotations import IGNORE, Annotations, ClassMap, find_review, is_region
@@ -15,7 +18,7 @@ from lobule.annotations.areas import Review
 from lobule.annotations.classes import label_key
 from lobule.annotations.table import Kind, of_kind
 from lobule.cohort.cases import Case, ReadOptions
-from lobule.cohort.checks import refuse_errors
+from lobule.cohort.checks import missing_image_problems, refuse_errors
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.identity_checks import image_problems
 from lobule.cohort.inventory import Inventory, image_inventory
@@ -23,12 +26,14 @@ from lobule.cohort.manifest import Entry, read_manifest
 from lobule.cohort.patients import read_patients
 from lobule.cohort.plausibility import pixel_size_problems
 from lobule.cohort.splits import note_test_scoring, sealed_patients, split_cohort
-from lobule.console import tracked
 from lobule.errors import UserError
+from lobule.jobs.running import process_map
 from lobule.settings import SlideAnalysisSettings, SplitBy, Splitting
 from lobule.study import study_root
 
 Result = TypeVar("Result")
+Part = TypeVar("Part")
+Pooled = TypeVar("Pooled")
 SEALED, NOT_SEALED = "sealed for testing; use split=test or split=all to include them", "not a test patient"
 
 
@@ -65,18 +70,53 @@ class OpenCohort:
         """Apply `function` to each slide, and return each manifest entry with its result.
 
         A slide for which it raises `Exclude` is added to `excluded`. It is an error if no slide is left.
+        Slides may be measured in other processes, so `function` must return all that it finds, and change nothing.
         """
-        results, path = [], self.inventory.cohort.path
-        for entry in tracked(self.entries, "Measuring"):
-            try:
-                results.append((entry, function(self.inventory.case(entry))))
-            except Exclude as reason:
-                self.excluded.append(Excluded(entry.patient_id, entry.slide_id, str(reason)))
-            except UserError as error:
-                raise UserError(f"{path}, row {entry.row}: {error}") from error
+        on_slide = partial(_outcome, function, self.inventory.reading, self.inventory.cohort.path)
+        return self._kept(process_map(on_slide, self.entries, "Measuring"))
+
+    def measure_patients(
+        self, function: Callable[[Case], tuple[Result, Part]], pool: Callable[[list[Part]], Pooled]
+    ) -> tuple[list[tuple[Entry, Result]], dict[str, Pooled]]:
+        """Like `measure`, where `function` also returns a part that is too large to keep, such as every nucleus.
+
+        Each patient's parts are pooled as soon as they are made. What `pool` makes of them is returned too, by patient.
+        """
+        on_slide = partial(_outcome, function, self.inventory.reading, self.inventory.cohort.path)
+
+        def on_patient(entries: list[Entry]) -> tuple[list[Result | Excluded], dict[str, Pooled]]:
+            outcomes = list(map(on_slide, entries))
+            parts = [each[1] for each in outcomes if not isinstance(each, Excluded)]
+            results = [each if isinstance(each, Excluded) else each[0] for each in outcomes]
+            return results, {entries[0].patient_id: pool(parts)} if parts else {}
+
+        patients = [list(own) for _, own in groupby(self.entries, lambda entry: entry.patient_id)]
+        found = process_map(on_patient, patients, "Measuring")
+        pooled = {patient: value for _, own in found for patient, value in own.items()}
+        return self._kept(list(chain.from_iterable(results for results, _ in found))), pooled
+
+    def _kept(self, outcomes: list[Result | Excluded]) -> list[tuple[Entry, Result]]:
+        self.excluded += [each for each in outcomes if isinstance(each, Excluded)]
+        pairs = zip(self.entries, outcomes, strict=True)
+        results = [(entry, each) for entry, each in pairs if not isinstance(each, Excluded)]
         if not results:
-            raise UserError(f"{path}: every slide is excluded. {self.reasons_left_out()}")
+            raise UserError(
+                f"{self.inventory.cohort.path}: every slide is excluded. {self.reasons_left_out()}"
+            )
         return results
+
+
+def _outcome(
+    function: Callable[[Case], Result], reading: ReadOptions, manifest: Path, entry: Entry
+) -> Result | Excluded:
+    try:
+        # On one thread wherever it runs, since the last digits of k-means depend on their number.
+        with threadpool_limits(1):
+            return function(Case(entry, reading))
+    except Exclude as reason:
+        return Excluded(entry.patient_id, entry.slide_id, str(reason))
+    except UserError as error:
+        raise UserError(f"{manifest}, row {entry.row}: {error}") from error
 
 
 def open_cohort(
@@ -100,6 +140,7 @@ def open_cohort(
     unmarked = settings.unmarked and settings.unmarked.value
     reading = ReadOptions(settings.mpp, False, settings.masks.value, unmarked, settings.check_copies)
     cohort = read_manifest(manifest)
+    refuse_errors(missing_image_problems(cohort))
     inventory = image_inventory(cohort, reading, root)
     refuse_errors([*image_problems(inventory), *pixel_size_problems(inventory)])
     splitting = Splitting(

@@ -6,6 +6,7 @@ import pandas as pd
 
 from lobule.analyses import load_analysis
 from lobule.analyses.findings import Excluded, Findings
+from lobule.analyses.headers import in_words
 from lobule.cohort.identifiers import file_stem
 from lobule.cohort.ledger import cohort_name
 from lobule.console import say
@@ -36,16 +37,22 @@ def run(settings: AnalyseSettings) -> Path:
     excluded = pd.DataFrame(findings.excluded, columns=Excluded._fields)
     sections = [
         *findings.sections,
-        Section("Patients", tables={"patients": findings.patients}),
+        Section("Each patient", tables={"patients": findings.patients}, folded=True),
         Section("Left out", "" if len(excluded) else "Nobody and nothing.", tables={"excluded": excluded}),
     ]
+    sections = [in_words(section, findings.titles) for section in sections]
+    sections.sort(key=lambda section: section.folded)
     with writing_results(out, "analyse") as staged:
         for stem, table in findings.files.items():
             write_table(staged / f"{stem}.csv", table)
         write_text(staged / "config.yaml", as_yaml(settings))
-        write_document(staged, findings.title, findings.synthetic, findings.summary, sections)
+        write_document(
+            staged, findings.title, findings.synthetic, findings.summary, sections, findings.warnings
+        )
         write_metrics(staged / "metrics.json", findings.metrics)
     say(f"{findings.summary}\nSynthetic data." if findings.synthetic else findings.summary)
+    for warning in findings.warnings:
+        say(f"Warning  {warning}", style="yellow")
     if len(excluded):
         say(f"Left out {len(excluded)} slides or patients; excluded.csv says why.", style="yellow")
     say(f"Results  {out} (open report.html)")

@@ -205,7 +205,9 @@ def _highest_auc(held_out: list[tuple[dict[Pair, np.ndarray], np.ndarray]], pair
     return max(pairs, key=lambda pair: sum(mean_auc(logits[pair], truth) for logits, truth in held_out))
 
 
-def calibration(held_out: list[tuple[np.ndarray, np.ndarray]], labels: np.ndarray) -> tuple[float, np.ndarray]:
+def calibration(
+    held_out: list[tuple[np.ndarray, np.ndarray]], labels: np.ndarray
+) -> tuple[float, np.ndarray]:
     """A slope, and an intercept for each class, that turn logits into probabilities. `held_out` is by inner fold."""
     counts = np.bincount(labels)
     if not held_out:

@@ -17,6 +17,7 @@ from lobule.evaluation import Counts, Estimate, Scorer, Tallies, estimate
 from lobule.evaluation.metrics import kappa
 from lobule.evaluation.readers import MISSING, WEIGHTINGS, consensus, reader_counts, reader_scorer
 from lobule.report.document import Section, new_figure
+from lobule.report.glossary import FEWEST_PATIENTS, too_few, with_interval
 from lobule.settings import Consensus
 
 CASE = ["patient_id", "slide_id", "object_id"]
@@ -24,6 +25,12 @@ MOST_READERS, MOST_LABELS, MOST_COUNTS = 50, 30, 2e8
 MOST_MATRICES = 12
 MOST_LABELS_WITH_COUNTS = 8
 MATRIX_INCHES = 2.8
+KAPPA_TITLES = {
+    "kappa": "Unweighted kappa",
+    "kappa_linear": "Linear kappa",
+    "kappa_quadratic": "Quadratic kappa",
+    "kappa_fleiss": "Fleiss' kappa",
+}
 
 
 @dataclass(frozen=True)
@@ -61,17 +68,23 @@ class Agreement:
         agreed = consensus(self.reads[:, people], len(self.labels), self.rule)
         return self.cases.assign(consensus=np.array([*self.labels, ""])[agreed])
 
-    def headline(self, metric: str) -> str:
-        """One kind of kappa as a phrase. The model and the people are both scored against one reader at a time."""
-        names = {
-            "between readers": metric,
-            f"{self.model} with readers": f"{metric}_model",
-            "difference": f"{metric}_model_less_people",
-        }
-        kappas = {what: self.metrics[name] for what, name in names.items() if name in self.metrics}
+    def finding(self, metric: str, cases: str) -> str:
+        """One kind of kappa as the sentence that opens a report. `cases` says what was read."""
+        people, model, gap = (self.metrics.get(metric + end) for end in ("", "_model", "_model_less_people"))
+        kind = f"{metric.removeprefix('kappa').lstrip('_')} kappa".strip()
+        shown = next((each for each in (model, people) if each and each.value is not None), None)
+        if (patients := self.cases["patient_id"].nunique()) < FEWEST_PATIENTS:
+            return too_few(patients, f"how well the readers agree on {cases}")
+        if shown is None:
+            return f"Agreement on {cases} is undefined, since no two readers gave varied labels to the same cases."
+        if shown is people:
+            return f"The readers agree on {cases} with a {kind} of {with_interval(shown)}."
+        if gap is None or gap.low is None or gap.high is None or people is None:
+            return f"The {self.model} agrees with the readers on {cases} with a {kind} of {with_interval(shown)}."
+        verdict = "better" if gap.low > 0 else "worse" if gap.high < 0 else "neither clearly better nor worse"
         return (
-            "; ".join(f"{what} {each.text}" for what, each in kappas.items() if each.value is not None)
-            or "undefined"
+            f"On {cases}, the {self.model} agrees with the readers {verdict} than they do with each other: "
+            f"the {kind} is {shown.value:.2f} against {people.value:.2f}, a difference of {with_interval(gap)}."
         )
 
     def section(self, title: str) -> Section:
@@ -91,7 +104,9 @@ class Agreement:
             compared = [(name, "the others") for name in self.readers]
             matrices = self.confusions["others"][: len(compared)]
         figure = _confusion_figure(matrices[:MOST_MATRICES], compared[:MOST_MATRICES], self.labels)
-        return Section(title, self._text(), tables=tables, figures={f"{prefix}_confusion": figure})
+        return Section(
+            title, self._text(), tables=tables, figures={f"{prefix}_confusion": figure}, headers=KAPPA_TITLES
+        )
 
     def _table(self, heading: str, suffixes: dict[str, str], counted: str) -> pd.DataFrame:
         cases = [f"{count:.0f}" for count in self.confusions[counted].sum(axis=(1, 2))]

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from lobule.analyses.agreement import AgreementSettings
-from lobule.analyses.agreement.readers import Agreement, agreement_of, refuse_other_columns
+from lobule.analyses.agreement.readers import KAPPA_TITLES, Agreement, agreement_of, refuse_other_columns
 from lobule.analyses.findings import Findings
 from lobule.cohort.readers import scan_readers
 from lobule.errors import listed
@@ -20,12 +20,15 @@ def run(settings: AgreementSettings) -> Findings:
         reads, model=settings.model, rule=settings.consensus, order=settings.order, source=settings.table
     )
     patients = _patients(found)
-    kappas = "; ".join(f"{name} {found.metrics[name].text}" for name in ("kappa_fleiss", *found.weightings))
+    kappas = " ".join(
+        f"{KAPPA_TITLES[name]} is {found.metrics[name].text}." for name in ("kappa_fleiss", *found.weightings)
+    )
     return Findings(
         title="Agreement between readers",
         synthetic=False,
-        summary=f"Readers {listed(found.readers)}; {len(found.cases)} cases, {len(patients)} patients; "
-        f"labels {listed(found.labels)}.\n\n{kappas}." + "".join(f"\n\n{note}" for note in notes),
+        summary=f"{found.finding(found.weightings[-1], 'these cases')}\n\n"
+        f"Readers {listed(found.readers)}; {len(found.cases)} cases, {len(patients)} patients; "
+        f"labels {listed(found.labels)}. {kappas}" + "".join(f"\n\n{note}" for note in notes),
         metrics=found.metrics,
         patients=patients,
         sections=[found.section("Kappa")],

@@ -41,7 +41,7 @@ COMPARTMENTS = ("in_situ", "invasive")
 COMPARED = ("share", "share_of_lymphocytes", "colocalisation_squares")
 MOST_STAINS = 8
 SECTION_TEXT = (
-    "share is positive cells over all cells of the compartment. A ratio is of two stains' shares in one patient. "
+    "A share is that of positive cells in the compartment. A ratio is of two stains' shares in one patient. "
     "Tests are Wilcoxon's signed-rank test within patients, corrected together for false discoveries. "
     "Compare stains by proximity, since chance alone gives a rarer stain a lower colocalisation."
 )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -294,9 +295,6 @@ def measure_cohort(
         return function(case, Partitions(habitat, settings))
 
     if settings.invasive != Invasive.drawn:
-        already = len(cohort.excluded)
-        try:
+        with suppress(_InvasionIsDrawn):
             return cohort.measure(lambda case: measured(case, True)), True
-        except _InvasionIsDrawn:
-            del cohort.excluded[already:]
     return cohort.measure(lambda case: measured(case, False)), False

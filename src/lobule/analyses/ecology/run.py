@@ -1,10 +1,12 @@
 """Running `analysis=ecology`: measuring the H&E slides, comparing groups, and adding any serial sections."""
 
 import math
+from dataclasses import replace
 
 import pandas as pd
 from matplotlib.figure import Figure
 
+from lobule.analyses.characteristics import characteristics_section, cohort_columns
 from lobule.analyses.ecology import EcologySettings, Partition
 from lobule.analyses.ecology.colocalisation import count_matched, lymphocytes_per_region
 from lobule.analyses.ecology.habitat import CLASSES
@@ -19,8 +21,8 @@ from lobule.analyses.ecology.measures import (
 from lobule.analyses.ecology.report import MAP_LEGEND, abundance_section, slide_maps
 from lobule.analyses.ecology.serial import SerialFindings, SerialSections, compare_with_ck5, open_serial
 from lobule.analyses.findings import Excluded, Findings
-from lobule.analyses.groups.columns import PATIENT, Columns, Grouping, read_grouping
-from lobule.analyses.groups.contrast import contrast_groups
+from lobule.analyses.groups.columns import PATIENT, Grouping, read_grouping
+from lobule.analyses.groups.contrast import GroupComparison, contrast_groups
 from lobule.analyses.slides import OpenCohort, open_cohort
 from lobule.analyses.statistics import estimate_of, mean_estimate, patient_means, refuse_mixed_patients
 from lobule.cohort.cases import Case
@@ -28,10 +30,25 @@ from lobule.cohort.identifiers import file_stem
 from lobule.cohort.manifest import Entry
 from lobule.errors import UserError
 from lobule.report.document import Section
-from lobule.tables import Table
+from lobule.report.glossary import counted
 
 # The first gives the bare `p_patient`.
 HEADLINES = ["proximity", "colocalisation", "colocalisation_matched", "lymphocyte_share"]
+TITLES = {
+    "proximity": "Lymphocyte proximity",
+    "colocalisation": "Colocalisation",
+    "colocalisation_matched": "Colocalisation, count-matched",
+    "lymphocyte_share": "Lymphocyte share",
+    **{f"colocalisation_{name}": f"Colocalisation ({name})" for name in Partition},
+    "colocalisation_corrected": "Morisita's index",
+    "colocalisation_authors_code": "Score of the authors' code",
+    "in_situ": "in situ",
+    "share": "Share of all cells",
+    "share_of_lymphocytes": "Share of lymphocytes",
+    "ratio": "Ratio",
+    "r2": "R²",
+    "mse": "Mean squared error",
+}
 MINIMUM_SETTINGS = {
     "min_cells": 1,
     "min_ducts": 0,
@@ -51,14 +68,15 @@ def run(settings: EcologySettings) -> Findings:
     ihc = _serial_sections(settings.ihc, "truth_ihc", cohort, settings)
     ck5 = _serial_sections(settings.ck5, "ck5", cohort, settings)
     mapped = _slides_to_map(cohort.entries, grouping, settings.maps)
-    maps: dict[str, Figure] = {}
 
-    def measured(case: Case, partitions: Partitions) -> SlideMeasures:
-        if case.entry.slide_id in mapped:
-            maps[f"map_{file_stem(case.entry.slide_id)}"] = slide_maps(case, partitions)
-        return measure_slide(partitions)
+    def measured(case: Case, partitions: Partitions) -> tuple[SlideMeasures, Figure | None]:
+        return measure_slide(partitions), slide_maps(
+            case, partitions
+        ) if case.entry.slide_id in mapped else None
 
-    results, inferred = measure_cohort(cohort, settings, CLASSES, measured)
+    outcomes, inferred = measure_cohort(cohort, settings, CLASSES, measured)
+    results = [(entry, found) for entry, (found, _) in outcomes]
+    maps = {f"map_{file_stem(entry.slide_id)}": figure for entry, (_, figure) in outcomes if figure}
     if settings.ducts and all(found.ducts.empty for _, found in results):
         raise UserError(
             f"{cohort.inventory.cohort.path}: no shape is labelled duct. Rename yours, as in "
@@ -68,37 +86,40 @@ def run(settings: EcologySettings) -> Findings:
     patients = patient_means(slides, list(results[0][1].row), PATIENT).set_index(PATIENT)
     metrics = {name: mean_estimate(patients[name], highest=1) for name in HEADLINES}
     metrics |= {"invasive_mm2": mean_estimate(patients["invasive_mm2"]), "matched": estimate_of(matched)}
+    finding = (
+        f"Lymphocytes' proximity to the epithelium is {metrics['proximity'].text} in "
+        f"{counted(patients['proximity'].count(), 'patient')}, where chance gives 0.5."
+        if patients["proximity"].count()
+        else "No slide has enough ducts and lymphocytes for a score."
+    )
     lines = [
-        f"{len(slides)} slides of {len(patients)} patients; {slides['proximity'].count()} have a score. Over "
-        f"patients, lymphocytes' proximity to the epithelium is {metrics['proximity'].text}, where chance gives 0.5. "
-        f"The Morisita-Horn colocalisation is {metrics['colocalisation'].text}, and the lymphocyte share is "
+        f"{len(slides)} slides of {len(patients)} patients were measured, and {slides['proximity'].count()} have a "
+        f"score. The Morisita-Horn colocalisation is {metrics['colocalisation'].text}, and the lymphocyte share is "
         f"{metrics['lymphocyte_share'].text}."
     ]
+    sections, warnings, excluded = [], [], list(cohort.excluded)
     if settings.ducts:
         how = "inferred from the cells" if inferred else "as drawn"
         if not inferred and not slides["invasive_mm2"].any():
-            lines.append("Warning: no shape is labelled invasive, so any invasive tissue is in the scores.")
-        lines.append(f"Invasive regions, {how}, take out {slides['invasive_mm2'].sum():.3g} mm² in all.")
-    sections, excluded = [], list(cohort.excluded)
+            warnings.append("No shape is labelled invasive, so any invasive tissue is in the scores.")
+        lines[0] += f" Invasive regions, {how}, take out {slides['invasive_mm2'].sum():.3g} mm² in all."
     if grouping and len(grouping.names) > 1:
-        others = [name for name in partition_names(settings) if name != settings.headline_partition()]
-        tested = slides.set_index("slide_id")[[*HEADLINES, *(f"colocalisation_{name}" for name in others)]]
-        contrast = contrast_groups(tested, grouping, settings)
-        contrast.lines.insert(
-            1,
-            "Report that test. The colocalisation scores below are for comparison with the paper: they also differ "
-            "between groups that only have different numbers of ducts.",
-        )
-        patients.insert(0, "group", grouping.groups.groupby(grouping.patients).first())
+        contrast = _compare(slides, patients, grouping, settings)
+        patients.insert(0, "group", grouping.by_patient)
         slides.insert(2, "group", slides["slide_id"].map(grouping.groups))
-        lines += contrast.lines
+        lines = [f"{finding} {lines[0]}", " ".join(contrast.lines)]
+        finding = contrast.finding
         metrics |= contrast.metrics
         excluded += grouping.excluded
         sections += contrast.sections
+        warnings += contrast.warnings
         if patients["group"].notna().any():
             sections.append(abundance_section(patients, patients["group"]))
     elif settings.group:
         lines.append(f"No groups are compared, since '{settings.group}' doesn't give two.")
+    sections.append(
+        characteristics_section(cohort, patients.index, grouping.by_patient if grouping else None)
+    )
     if maps:
         sections.append(Section("Maps", MAP_LEGEND, figures=maps))
 
@@ -111,19 +132,38 @@ def run(settings: EcologySettings) -> Findings:
         metrics, excluded, files = metrics | part.metrics, excluded + part.excluded, files | part.files
         patients = patients.join(part.patients, how="outer")
         sections += part.sections
-    text = f"colocalisation_matched has lymphocytes thinned to {matched:.3g} for each region with epithelium."
+    text = (
+        f"The count-matched score has lymphocytes thinned to {matched:.3g} for each region with epithelium."
+    )
     shown = slides.assign(synthetic="true") if cohort.synthetic else slides
-    sections.append(Section("Slides", text, {"slides": shown}))
+    sections.append(Section("Each slide", text, {"slides": shown}, folded=True))
     return Findings(
         "Immune ecology of DCIS",
         cohort.synthetic,
-        "\n\n".join(lines),
+        "\n\n".join([finding, *lines]),
         metrics,
         patients.reset_index(),
         list(dict.fromkeys(excluded)),
         sections,
         files,
+        warnings,
+        TITLES,
     )
+
+
+def _compare(
+    slides: pd.DataFrame, patients: pd.DataFrame, grouping: Grouping, settings: EcologySettings
+) -> GroupComparison:
+    """Compare the groups. As in the paper, each score's logistic model is adjusted for the lymphocytes' abundance."""
+    others = [name for name in partition_names(settings) if name != settings.headline_partition()]
+    tested = slides.set_index("slide_id")[[*HEADLINES, *(f"colocalisation_{name}" for name in others)]]
+    covariates = grouping.covariates.assign(lymphocyte_share=patients["lymphocyte_share"])
+    contrast = contrast_groups(tested, replace(grouping, covariates=covariates), settings, TITLES)
+    contrast.lines.append(
+        "Report the test of proximity. The colocalisation scores are for comparison with the paper: they also "
+        "differ between groups that only have different numbers of ducts."
+    )
+    return contrast
 
 
 def _check(settings: EcologySettings) -> None:
@@ -186,26 +226,14 @@ def _cohort_grouping(cohort: OpenCohort, settings: EcologySettings) -> Grouping 
     """
     if settings.group in (None, "none") or not cohort.entries:
         return None
-    rows = [
-        {
-            **entry.extra,
-            PATIENT: entry.patient_id,
-            "label": entry.label,
-            "site": entry.site,
-            "scanner": entry.extra.get("scanner") or cohort.inventory.case(entry).slide.scanner,
-        }
-        for entry in cohort.entries
-    ]
-    frame = pd.DataFrame(rows, [entry.slide_id for entry in cohort.entries]).dropna(axis="columns", how="all")
-    frame = frame.astype("str").fillna("")
+    columns = cohort_columns(cohort)
+    frame = columns.table.frame
     has_labels = "label" in frame or (cohort.clinical is not None and "label" in cohort.clinical)
     if settings.group == "label" and not has_labels:
         return None
     assert settings.group
-    path = cohort.inventory.cohort.path
-    columns = Columns(Table(path, frame, {name: name for name in frame}), frame[PATIENT], cohort.clinical)
     grouping = read_grouping(columns, frame.index.to_series(), settings.group, settings)
     group = str(grouping.groups.name)
-    source = f"{path} (group=none measures the slides without comparing them)"
+    source = f"{columns.table.path} (group=none measures the slides without comparing them)"
     refuse_mixed_patients(frame[[PATIENT]].assign(**{group: grouping.groups}), group, PATIENT, source)
     return grouping

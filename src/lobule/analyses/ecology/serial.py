@@ -133,8 +133,8 @@ def compare_with_ck5(
     table = pd.DataFrame(rows)
     table.insert(4, "q", false_discovery(table["p"]))
     text = (
-        "Each patient's mean over their pairs of sections. r2 and mse are of a straight line from H&E to CK5, "
-        "scored on each patient after fitting to the others. bias is H&E minus CK5. The dotted line is equality."
+        "Each patient's mean over their pairs of sections. R² and the error are of a straight line from H&E to CK5, "
+        "scored on each patient after fitting to the others. The bias is H&E minus CK5. The dotted line is equality."
     )
     return SerialFindings(
         f"CK5, {len(patients)} patients: Spearman's rho is {rows[0]['spearman']:.2f} for duct count and "

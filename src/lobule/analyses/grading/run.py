@@ -6,6 +6,7 @@ import pandas as pd
 from shapely import Geometry
 
 from lobule.analyses.agreement.readers import CASE, agreement_of, label_indices
+from lobule.analyses.characteristics import characteristics_section, cohort_columns
 from lobule.analyses.findings import Findings
 from lobule.analyses.grading import GradingSettings
 from lobule.analyses.grading.grades import (
@@ -16,6 +17,9 @@ from lobule.analyses.grading.grades import (
     open_sources,
     patient_reads,
 )
+from lobule.analyses.grading.lesion_table import lesion_section
+from lobule.analyses.slides import OpenCohort
+from lobule.analyses.statistics.confounding import confounding_warning
 from lobule.annotations.classes import label_key
 from lobule.annotations.geometry import PolygonPainter
 from lobule.cohort.cases import Case
@@ -52,12 +56,14 @@ def run(settings: GradingSettings) -> Findings:
         "DCIS grading", cohort.synthetic, _opening(reads, lesions, percentiles), {}, pd.DataFrame()
     )
     findings.excluded = cohort.excluded
+    findings.titles = {"object_id": "Lesion", "iou": "Overlap (IoU)", "gap": "Grades apart"}
+    findings.titles |= {f"p_{grade}": f"Probability of grade {grade}" for grade in order}
     if missed := (by_patient["label"] == NO_LESION).sum():
         findings.summary += (
             f" The model found no lesion in {missed} of the patients. "
             "That counts as one step below the lowest grade."
         )
-    wide = {}
+    wide, sentences = {}, []
     for level, long in levels.items():
         wide[level] = (
             long.pivot(index=CASE, columns="reader", values="label").reindex(columns=readers).reset_index()
@@ -74,15 +80,14 @@ def run(settings: GradingSettings) -> Findings:
             wide[level] = wide[level].merge(found.consensus, on=CASE)
             findings.metrics |= {f"{level}_{name}": value for name, value in found.metrics.items()}
             findings.sections.append(found.section(f"{level.capitalize()} kappa"))
-            findings.summary += (
-                f"\n\n{level.capitalize()}s, quadratic kappa: {found.headline('kappa_quadratic')}."
-            )
+            sentences.append(found.finding("kappa_quadratic", f"{level}s' grades"))
+    findings.summary = "\n\n".join([*sentences, findings.summary])
 
     lesions = wide["lesion"].merge(lesions, on=CASE)
     if levels["lesion"].duplicated(CASE).any():
         findings.sections.append(_disagreements(lesions, readers, order, cohort.inventory))
     listing = lesions.drop(columns=["geometry"] if lesions["iou"].notna().any() else ["geometry", "iou"])
-    findings.sections.append(Section("Lesions", tables={"lesions": listing}))
+    findings.sections.append(Section("Each lesion", tables={"lesions": listing}, folded=True))
     patients = wide["patient"].drop(columns=CASE[1:])
     patients["lesions"] = (
         patients["patient_id"].map(lesions["patient_id"].value_counts()).fillna(0).astype(int)
@@ -90,7 +95,27 @@ def run(settings: GradingSettings) -> Findings:
     if MODEL in readers:
         patients["percentile"] = patients["patient_id"].map(percentiles)
     findings.patients = patients
+    _add_descriptions(findings, cohort, lesions, readers, order)
     return findings
+
+
+def _add_descriptions(
+    findings: Findings, cohort: OpenCohort, lesions: pd.DataFrame, readers: list[str], order: list[str]
+) -> None:
+    """Describe the patients and the lesions by the observers' consensus, or else by the only grades there are."""
+    patients = findings.patients.set_index("patient_id")
+    reference = "consensus" if "consensus" in patients else readers[0]
+    grades = patients[reference].where(patients[reference].isin(order)).astype(pd.CategoricalDtype(order))
+    grades = grades.rename(f"{reference} grade")
+    findings.sections += [
+        lesion_section(lesions, patients, reference, readers, order),
+        characteristics_section(cohort, patients.index, grades),
+    ]
+    remedy = "A model can learn the grade from the stain, so test it on a site that it has not seen (split_by=site)."
+    findings.warnings += [
+        confounding_warning(name, "the patients' grades", remedy)
+        for name in cohort_columns(cohort).batches().confounders(grades)
+    ]
 
 
 def _stacked(graded: list[tuple[Entry, SlideGrades]], part: str) -> pd.DataFrame:

@@ -1,5 +1,6 @@
 """Reading the values, groups, strata and covariates that a user names, from their table or the clinical one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -7,6 +8,7 @@ import pandas as pd
 from lobule.analyses.findings import Excluded
 from lobule.analyses.groups import Design
 from lobule.analyses.statistics import group_names
+from lobule.analyses.statistics.confounding import Batches
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.patients import text_among_numbers, typed_column
 from lobule.errors import UserError, listed
@@ -73,16 +75,20 @@ class Columns:
         self._refuse_text_among_numbers(cells, "covariates")
         return self.levels(spelling, "covariates")
 
-    def batches(self) -> list[pd.Series]:
-        """Every column whose name suggests a site, a scanner or another batch."""
+    def covariates(self, spellings: Sequence[str]) -> pd.DataFrame:
+        """Several covariates, with a row per patient."""
+        return per_patient([self.covariate(name) for name in spellings], self.patients)
+
+    def batches(self) -> Batches:
+        """Every column whose name suggests a site, a scanner or another batch, with a row per patient."""
         clinical = [] if self.clinical is None else list(self.clinical.columns)
-        names = dict.fromkeys([*self.table.headers, *clinical])
-        return [
+        cells = [
             _as_text(self.typed(name, name))
-            for name in names
+            for name in dict.fromkeys([*self.table.headers, *clinical])
             if name.removesuffix("_id").removesuffix("_name").removesuffix("_model").split("_")[-1]
             in BATCH_COLUMNS
         ]
+        return Batches(per_patient(cells, self.patients))
 
     def _refuse_text_among_numbers(self, cells: pd.Series, setting: str) -> None:
         """One "45 y" or ">90" among the ages must not turn every age into a category."""
@@ -104,12 +110,17 @@ class Grouping:
     groups: pd.Series
     strata: pd.DataFrame
     covariates: pd.DataFrame
-    batches: pd.DataFrame
+    batches: Batches
     excluded: list[Excluded]
 
     @property
     def names(self) -> list[str]:
         return group_names(self.groups)
+
+    @property
+    def by_patient(self) -> pd.Series:
+        """Each patient's group."""
+        return self.groups.groupby(self.patients).first()
 
 
 def read_grouping(columns: Columns, slides: pd.Series, group: str, design: Design) -> Grouping:
@@ -140,16 +151,15 @@ def read_grouping(columns: Columns, slides: pd.Series, group: str, design: Desig
         for row, name in given[groups.isna()].items()
     ]
     patients = columns.patients[groups.notna()]
-    strata = _per_patient([columns.levels(name, "strata") for name in design.strata], patients)
-    covariates = _per_patient([columns.covariate(name) for name in design.covariates], patients)
+    strata = per_patient([columns.levels(name, "strata") for name in design.strata], patients)
+    covariates = per_patient([columns.covariate(name) for name in design.covariates], patients)
     for traits, use in ((strata, "the strata"), (covariates, "the logistic model")):
         excluded += [
             Excluded(patient, "", f"left out of {use} alone: no {name}")
             for name in traits
             for patient in traits.index[traits[name].isna()]
         ]
-    batches = _per_patient([cells for cells in columns.batches() if cells.name != given.name], patients)
-    return Grouping(columns.patients, groups, strata, covariates, batches, excluded)
+    return Grouping(columns.patients, groups, strata, covariates, columns.batches(), excluded)
 
 
 def _as_text(cells: pd.Series) -> pd.Series:
@@ -158,7 +168,7 @@ def _as_text(cells: pd.Series) -> pd.Series:
     ).astype("str")
 
 
-def _per_patient(traits: list[pd.Series], patients: pd.Series) -> pd.DataFrame:
+def per_patient(traits: list[pd.Series], patients: pd.Series) -> pd.DataFrame:
     """Reduce columns to a row per patient. Numbers are averaged, and differing categories become "A + B"."""
     table = pd.DataFrame(index=pd.Index(sorted(patients.unique()), name=PATIENT))
     for cells in traits:

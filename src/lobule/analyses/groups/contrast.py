@@ -1,20 +1,31 @@
 """The comparison of independent groups, plain and adjusted, as metrics and sections of a report."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import combinations
 
+import numpy as np
 import pandas as pd
 
 from lobule.analyses.groups import Design
 from lobule.analyses.groups.columns import PATIENT, Grouping
 from lobule.analyses.statistics import compare_groups, estimate_of, false_discovery, group_figure, group_names
 from lobule.analyses.statistics.comparison import Sample, resampled_p
-from lobule.analyses.statistics.significance import ALPHA, is_confounded, logistic_model, stratified_rank_test
+from lobule.analyses.statistics.confounding import confounding_warning
+from lobule.analyses.statistics.significance import (
+    ALPHA,
+    logistic_model,
+    p_text,
+    rank_test,
+    stratified_rank_test,
+)
 from lobule.cohort.identifiers import file_stem
+from lobule.errors import listed
 from lobule.evaluation import Estimate
 from lobule.report.document import Section
+from lobule.report.glossary import too_few
 
-# Figures, resamplings and summary lines are for the first values only, so that hundreds stay quick to test.
+# Figures and resamplings are for the first values only, so that hundreds stay quick to test.
 MOST_DETAILED = 8
 METRICS = (
     *("p_patient", "q_patient", "p_slide", "cohens_d", "cohens_d_patient", "patients", "slides"),
@@ -34,9 +45,11 @@ STRATA_COLUMNS = [
 
 @dataclass
 class GroupComparison:
-    """What a comparison of groups adds to the findings: lines of the summary, metrics and sections."""
+    """What a comparison of groups adds to the findings: its sentences, metrics and sections."""
 
+    finding: str
     lines: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     metrics: dict[str, Estimate] = field(default_factory=dict)
     sections: list[Section] = field(default_factory=list)
 
@@ -55,8 +68,14 @@ class GroupComparison:
                     self.metrics[name] = found
 
 
-def contrast_groups(measured: pd.DataFrame, grouping: Grouping, design: Design) -> GroupComparison:
-    """Compare the groups on each column of `measured`, which has some or all of the rows of `grouping`."""
+def contrast_groups(
+    measured: pd.DataFrame, grouping: Grouping, design: Design, titles: Mapping[str, str] | None = None
+) -> GroupComparison:
+    """Compare the groups on each column of `measured`, which has some or all of the rows of `grouping`.
+
+    The first column gives the finding. `titles` has words for the columns' names.
+    """
+    titles = {name: name for name in measured} | dict(titles or {})
     values, group, names = list(measured.columns), str(grouping.groups.name), grouping.names
     rows = pd.concat(
         [measured, grouping.groups, grouping.patients.rename(PATIENT)], axis="columns", join="inner"
@@ -67,7 +86,8 @@ def contrast_groups(measured: pd.DataFrame, grouping: Grouping, design: Design) 
         pd.DataFrame([_resampled(Sample.of(rows, value, group, PATIENT), design) for value in detailed])
     )
 
-    found = GroupComparison([_sentence(row) for row in tests.head(MOST_DETAILED).to_dict("records")])
+    sizes = rows.dropna(subset=[values[0], group]).groupby(group)[PATIENT].nunique()
+    found = GroupComparison(_finding(tests.iloc[0], titles[values[0]], sizes))
     found.record(tests, METRICS)
     if len(values) > 1:
         passed = (tests["q_patient"] < ALPHA).sum()
@@ -80,35 +100,44 @@ def contrast_groups(measured: pd.DataFrame, grouping: Grouping, design: Design) 
     found.sections.append(
         Section(
             f"Groups by {group}",
-            f"p_patient compares patient means by the {method} p_slide treats a patient's slides as independent, "
-            "which they are not, and is given only for comparison with published figures.\n\n"
-            f"one_slide_significant is the share of {design.resamples} draws of one slide per patient with "
-            f"p < {ALPHA}. size_matched_significant is the same for groups cut to the size of the smallest.",
+            f"Patients' means are compared by the {method} The p over slides treats a patient's slides as "
+            "independent, which they are not, and is given only for comparison with published figures.\n\n"
+            f"The test is repeated on {design.resamples} draws of one slide from each patient, and on as many of "
+            "groups cut to the size of the smallest.",
             {"comparisons": tests}
             | ({"pairs": _pairs(rows, values, group, names)} if len(names) > 2 else {}),
-            {f"groups_{file_stem(value)}": group_figure(rows, value, group, PATIENT) for value in detailed},
+            {
+                f"groups_{file_stem(value)}": group_figure(rows, value, group, PATIENT, titles[value])
+                for value in detailed
+            },
         )
     )
     _adjust(found, rows, values, grouping)
+    found.finding += "."
     return found
 
 
 def _adjust(found: GroupComparison, rows: pd.DataFrame, values: list[str], grouping: Grouping) -> None:
-    """Add the warnings about batches, the stratified tests and the logistic models."""
+    """Add the logistic models, and tests within the strata that were asked for and within any confounding batch."""
     group = str(grouping.groups.name)
     patients = rows.dropna(subset=group).dropna(subset=values, how="all").groupby(PATIENT)
     means, groups = patients[values].mean(), patients[group].first()
-    warnings, counts = _batch_warnings(groups, grouping)
-    if warnings:
-        found.lines += warnings
-        found.sections.append(Section("Sites and scanners", "\n\n".join(warnings), {"batches": counts}))
-    if len(grouping.strata.columns):
-        table = _strata_table(rows, means, groups, grouping.strata)
+    confounders = grouping.batches.confounders(groups)
+    strata = grouping.strata.assign(**grouping.batches.table[confounders])
+    if len(strata.columns):
+        table = _strata_table(rows, means, groups, strata)
         text = "The level 'all' is van Elteren's test, which ranks patients only within their stratum."
         found.sections.append(Section("Strata", text, {"strata": table}))
         for column, part in table[table["level"] == "all"].groupby("stratum"):
             name = f"p_stratified/{column}"
             found.record(part.rename(columns={"p_patient": name}), (name,))
+    for name in confounders:
+        within = found.metrics.get(f"p_stratified/{name}", estimate_of(np.nan)).value
+        found.finding += f"; but {name} tracks the groups" + (
+            f", and within it {p_text(within)}" if within else ""
+        )
+        remedy = "Rely on the tests under Strata. If no stratum holds two groups, nothing can tell the causes apart."
+        found.warnings.append(confounding_warning(name, "the groups", remedy))
     if len(grouping.covariates.columns):
         table = _logistic_table(means, groups, grouping.covariates)
         text = (
@@ -121,6 +150,7 @@ def _adjust(found: GroupComparison, rows: pd.DataFrame, values: list[str], group
             found.record(
                 table[table["term"] == table["value"]].rename(columns=names), ("p_logistic", "odds_ratio")
             )
+            found.lines.append(_adjusted_sentence(table[table["value"] == values[0]], grouping.covariates))
 
 
 def _resampled(sample: Sample, design: Design) -> dict[str, float]:
@@ -142,34 +172,33 @@ def _pairs(rows: pd.DataFrame, values: list[str], group: str, names: list[str]) 
     return table[shown].assign(q_patient=false_discovery(table["p_patient"]))
 
 
-def _sentence(row: dict) -> str:
-    if pd.isna(row["p_patient"]):
-        return f"{row['value']}: not tested, since fewer than two groups have it."
-    effect = "" if pd.isna(row["cohens_d"]) else f", Cohen's d = {row['cohens_d']:.2f}"
-    higher = "" if pd.isna(row["higher"]) else f"; the mean is highest in {row['higher']}"
-    return (
-        f"{row['value']}: p = {row['p_patient']:.3g} over {row['patients']} patients "
-        f"(over {row['slides']} slides, p = {row['p_slide']:.3g}{effect}){higher}."
+def _finding(test: pd.Series, title: str, sizes: pd.Series) -> str:
+    """The result of one value's test as a sentence, without its full stop. `sizes` counts each group's patients."""
+    # Not even groups that didn't overlap at all would differ.
+    if not rank_test(np.split(np.arange(sizes.sum()), sizes.cumsum().to_numpy())) < ALPHA:
+        counts = " and ".join(f"{size} in {name}" for name, size in sizes.items())
+        return too_few(sizes.sum(), "whether the groups differ").removesuffix(".") + (
+            f" ({counts})" if counts else ""
+        )
+    means = pd.Series({name: test[f"mean/{name}"] for name in sizes.index}).sort_values(ascending=False)
+    highest, *others = means.index
+    numbers = f"{p_text(test['p_patient'])} in {test['patients']} patients"
+    if len(others) == 1:
+        numbers = f"means {means.iloc[0]:.3g} and {means.iloc[1]:.3g}; {numbers}"
+    if not test["p_patient"] < ALPHA:
+        return f"{title} does not differ clearly between {listed([highest, *others[:-1]])} and {others[-1]} ({numbers})"
+    claim = f"is higher in {highest} than in {others[0]}" if len(others) == 1 else f"is highest in {highest}"
+    return f"{title} {claim} ({numbers})"
+
+
+def _adjusted_sentence(model: pd.DataFrame, covariates: pd.DataFrame) -> str:
+    """What becomes of a value's test in its logistic model, whose first row is the value's own."""
+    own = model.iloc[0]
+    others = listed(covariates.columns.drop(own["value"], errors="ignore")) or "nothing"
+    result = "no test" if pd.isna(own["p_likelihood_ratio"]) else p_text(own["p_likelihood_ratio"])
+    return f"Adjusted for {others}, {own['value']} has {result}" + (
+        f" ({own['note']})." if own["note"] else "."
     )
-
-
-def _batch_warnings(groups: pd.Series, grouping: Grouping) -> tuple[list[str], pd.DataFrame]:
-    """A warning for each batch column that is confounded with the groups, and its counts of patients."""
-    warnings, rows = [], []
-    for name in grouping.batches:
-        counts = pd.crosstab(grouping.batches[name].reindex(groups.index), groups.astype("str"))
-        if is_confounded(counts):
-            rows += [(name, level, group, count) for (level, group), count in counts.stack().items()]
-            remedy = (
-                "Rely on the tests within its strata."
-                if name in grouping.strata
-                else f"Compare within it, by strata={name}."
-            )
-            warnings.append(
-                f"Warning: {name} tracks the groups, so a difference may come from staining or scanning and "
-                f"not from the tissue. {remedy}"
-            )
-    return warnings, pd.DataFrame(rows, columns=["column", "level", "group", "patients"])
 
 
 def _strata_table(

@@ -13,10 +13,12 @@ from lobule.analyses.statistics import (
     patient_means,
     refuse_mixed_patients,
 )
+from lobule.analyses.statistics.significance import ALPHA, p_text
 from lobule.cohort.identifiers import file_stem, one_spelling, read_patient_rows
 from lobule.cohort.patients import read_patients
 from lobule.errors import UserError, listed
 from lobule.report.document import Section
+from lobule.report.glossary import too_few
 
 
 def run(settings: GroupsSettings) -> Findings:
@@ -61,11 +63,12 @@ def run(settings: GroupsSettings) -> Findings:
     return Findings(
         f"{listed(values, 3)} by {group}",
         bool(synthetic),
-        "\n\n".join(found.lines),
+        "\n\n".join([found.finding, *found.lines]),
         found.metrics,
         by_patient,
         excluded,
         found.sections,
+        warnings=found.warnings,
     )
 
 
@@ -84,13 +87,7 @@ def _paired(
         )
     tests = compare_paired(rows, values, group, PATIENT)
     wide = {value: means_by_condition(rows, value, group, PATIENT) for value in values}
-    found = GroupComparison(
-        [
-            f"{row.value}: p = {row.p_patient:.3g} within {row.patients} patients; the mean is "
-            f"{row.mean_first:.3g} in {row.first} and {row.mean_second:.3g} in {row.second}."
-            for row in tests.head(MOST_DETAILED).itertuples()
-        ]
-    )
+    found = GroupComparison(_paired_finding(tests.iloc[0]))
     found.record(tests, ("p_patient", "q_patient", "cohens_dz", "patients"))
     figures = {
         f"paired_{file_stem(value)}": paired_figure({group: wide[value]}, value)
@@ -101,3 +98,17 @@ def _paired(
     by_patient = pd.concat([means.add_prefix(f"{value}/") for value, means in wide.items()], axis="columns")
     unpaired = [Excluded(patient, "", "has rows in only one group") for patient in sides.index[sides < 2]]
     return found, by_patient.reset_index(), unpaired
+
+
+def _paired_finding(test: pd.Series) -> str:
+    # The lowest p that a signed-rank test can give.
+    if 2 ** (1.0 - test["patients"]) >= ALPHA:
+        return too_few(test["patients"], "whether the groups differ within patients")
+    (low, lower), (high, higher) = sorted((test[f"mean_{side}"], test[side]) for side in ("first", "second"))
+    claim = f"does not differ clearly between {higher} and {lower}"
+    if test["p_patient"] < ALPHA:
+        claim = f"is higher in {higher} than in {lower}"
+    numbers = (
+        f"means {high:.3g} and {low:.3g}; {p_text(test['p_patient'])} within {test['patients']} patients"
+    )
+    return f"{test['value']} {claim} ({numbers})."

@@ -17,24 +17,27 @@ from lobule.cohort.identifiers import match_key, one_spelling
 from lobule.cohort.own_split import TEST, in_order
 from lobule.errors import UserError, listed
 from lobule.evaluation import Counts, Estimate, Scorer, Tallies, estimate
+from lobule.evaluation.chance import permutation_p
 from lobule.evaluation.metrics import auc, comparable_pairs, ratio
-from lobule.tables import is_missing
+from lobule.tables import column_name, is_missing
 
 USUAL_POSITIVES, DEMO_POSITIVE = ("cancer", "malignant"), "adjacent"
 MOST_THRESHOLDS = 48
 # Among equally good ways to widen the quadrant, the one that leans most on a single threshold wins.
-TIE_BREAK = 1e-6
+TIE_BREAK, ROUNDING = 1e-6, 1e-10
 
 
-def diagnoses(cohort: OpenCohort, settings: InertiaSettings) -> pd.Series:
-    """Each patient's diagnosis, indexed by patient.
+def diagnoses(cohort: OpenCohort, settings: InertiaSettings) -> tuple[pd.Series, pd.Series]:
+    """The diagnosis of each slide, indexed by slide id, and of each patient, indexed by patient.
 
     If any patient has one, those with none or with several are added to `cohort.excluded`.
     """
     given = _column(cohort, settings.group)
     given = one_spelling(given[~is_missing(given)])
-    found = given.groupby(level=0).unique()
-    for patient in dict.fromkeys(entry.patient_id for entry in cohort.entries) if len(found) else ():
+    patient_of = {entry.slide_id: entry.patient_id for entry in cohort.entries}
+    by_patient = given.groupby(patient_of)
+    found = by_patient.unique()
+    for patient in dict.fromkeys(patient_of.values()) if len(found) else ():
         if len(names := found.get(patient, ())) != 1:
             problem = (
                 f"slides differ in {settings.group} ({listed(names)})"
@@ -42,7 +45,7 @@ def diagnoses(cohort: OpenCohort, settings: InertiaSettings) -> pd.Series:
                 else f"no {settings.group}"
             )
             cohort.excluded.append(Excluded(patient, "", f"measured, but not compared: {problem}"))
-    return given[given.groupby(level=0).transform("nunique") == 1].groupby(level=0).first()
+    return given, by_patient.first()[by_patient.nunique() == 1].rename(column_name(settings.group))
 
 
 def cancer_diagnoses(groups: pd.Series, settings: InertiaSettings, synthetic: bool) -> list[str]:
@@ -69,7 +72,7 @@ def _column(cohort: OpenCohort, name: str) -> pd.Series:
             f"group: neither the manifest nor the patients' table has a column '{name}'. "
             f"Choose from: {listed(columns)}."
         )
-    cells = columns[key].dropna()
+    cells = columns[key].set_axis([entry.slide_id for entry in cohort.entries]).dropna()
     return cells.map(lambda cell: f"{cell:g}" if isinstance(cell, float) else cell).astype("str")
 
 
@@ -112,20 +115,27 @@ def _best_path(values: np.ndarray, cancer: np.ndarray, signs: np.ndarray) -> tup
     across, up = (column <= cut[:, None] for column, cut in zip(signed, cuts, strict=True))
     normals, cancers = (across[:, rows].astype(float) @ up[:, rows].T for rows in (~cancer, cancer))
 
-    def gain(before: tuple[int, int], after: tuple[int, int]) -> float:
-        outside = cancers[-1, -1] - (cancers[before] + cancers[after]) / 2
-        lopsided = abs(after[0] / len(cuts[0]) - after[1] / len(cuts[1]))
-        return (normals[after] - normals[before]) * outside + TIE_BREAK * lopsided
+    lopsided = np.abs(np.subtract.outer(*(np.arange(len(cut)) / len(cut) for cut in cuts)))
 
-    best: dict[tuple[int, int], tuple[float, tuple[int, int]]] = {(0, 0): (0.0, (0, 0))}
-    for i, j in list(np.ndindex(normals.shape))[1:]:
-        steps = [step for step in ((i - 1, j), (i, j - 1)) if step in best]
-        best[i, j] = max((best[step][0] + gain(step, (i, j)), step) for step in steps)
-    path = [max(best)]
+    def gains(before: tuple[slice, slice], after: tuple[slice, slice]) -> np.ndarray:
+        outside = cancers[-1, -1] - (cancers[before] + cancers[after]) / 2
+        return (normals[after] - normals[before]) * outside + TIE_BREAK * lopsided[after]
+
+    # The gain of a step in the first threshold, and the summed gains of steps in the second.
+    first = gains(np.s_[:-1, :], np.s_[1:, :])
+    second = np.pad(gains(np.s_[:, :-1], np.s_[:, 1:]).cumsum(axis=1), ((0, 0), (1, 0)))
+    best, by_first = second[0], np.zeros(normals.shape, bool)
+    for i in range(1, len(normals)):
+        entering = best + first[i - 1] - second[i]
+        leading = np.maximum.accumulate(entering)
+        by_first[i] = np.diff(leading, prepend=-np.inf) > ROUNDING
+        best = leading + second[i]
+    path = [(len(cuts[0]) - 1, len(cuts[1]) - 1)]
     while path[-1] != (0, 0):
-        path.append(best[path[-1]][1])
+        i, j = path[-1]
+        path.append((i - 1, j) if by_first[i, j] else (i, j - 1))
     limits = np.array([(cuts[0][i], cuts[1][j]) for i, j in reversed(path)])
-    return best[path[0]][0], Quadrants(signs, limits)
+    return round(best[-1], 9), Quadrants(signs, limits)
 
 
 def _candidate_thresholds(column: np.ndarray) -> np.ndarray:
@@ -157,8 +167,7 @@ def detect(patients: pd.DataFrame, columns: list[str], test_only: bool = False) 
     """
     values, cancer, folds = patients[columns].to_numpy(), patients["cancer"].to_numpy(bool), patients["fold"]
     scored, rules = [], []
-    for fold in in_order(set(folds) & {TEST} if test_only else set(folds)):
-        held_out, training = (folds == fold).to_numpy(), ~folds.isin([fold, TEST]).to_numpy()
+    for fold, training, held_out in _splits(folds, test_only):
         if len(set(cancer[training])) < 2:
             continue
         quadrants = fit_quadrants(values[training], cancer[training])
@@ -185,6 +194,33 @@ def detect(patients: pd.DataFrame, columns: list[str], test_only: bool = False) 
         lambda counts: {"auc": comparable_pairs(counts["score"])},
     )
     return Detection(estimate(tallies, scorer), table, pd.DataFrame(rules))
+
+
+def chance_p(patients: pd.DataFrame, columns: list[str], test_only: bool, strata: np.ndarray) -> float:
+    """The p of the AUC that `detect` gives, from refitting the rule to diagnoses permuted within strata."""
+    values, splits = patients[columns].to_numpy(), _splits(patients["fold"], test_only)
+
+    def held_out_auc(cancer: np.ndarray) -> float:
+        right = pairs = 0.0
+        for _, training, held_out in splits:
+            if len(set(cancer[training])) == len(set(cancer[held_out])) == 2:
+                scores = fit_quadrants(values[training], cancer[training]).scores(values[held_out])
+                counts = _by_class(cancer[held_out], scores).sum(axis=0)
+                right += auc(counts) * comparable_pairs(counts)
+                pairs += comparable_pairs(counts)
+        return right / pairs if pairs else np.nan
+
+    # A sealed patient's diagnosis must not reach the others.
+    sealed = (patients["fold"] == TEST).to_numpy()
+    return permutation_p(held_out_auc, patients["cancer"].to_numpy(bool), 2 * strata + sealed)
+
+
+def _splits(folds: pd.Series, test_only: bool) -> list[tuple[str, np.ndarray, np.ndarray]]:
+    """Each fold that is scored, with masks of its training and its held-out patients."""
+    return [
+        (fold, ~folds.isin([fold, TEST]).to_numpy(), (folds == fold).to_numpy())
+        for fold in in_order(set(folds) & {TEST} if test_only else set(folds))
+    ]
 
 
 def _by_class(cancer: np.ndarray, scores: np.ndarray) -> np.ndarray:

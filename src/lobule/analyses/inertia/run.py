@@ -8,9 +8,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 from sklearn.metrics import roc_curve
 
+from lobule.analyses.characteristics import characteristics_section, cohort_columns
 from lobule.analyses.findings import Excluded, Findings
-from lobule.analyses.inertia import CLUSTER_COUNTS, InertiaSettings
-from lobule.analyses.inertia.detection import Detection, cancer_diagnoses, detect, diagnoses
+from lobule.analyses.inertia import CLUSTER_COUNTS, Area, InertiaSettings
+from lobule.analyses.inertia.detection import Detection, cancer_diagnoses, chance_p, detect, diagnoses
 from lobule.analyses.inertia.measuring import (
     COMPARTMENTS,
     SlideInertia,
@@ -21,8 +22,17 @@ from lobule.analyses.inertia.measuring import (
     tile_maps,
 )
 from lobule.analyses.slides import OpenCohort, open_cohort
-from lobule.analyses.statistics import compare_groups, group_figure, mean_estimate, patient_means
-from lobule.analyses.statistics.significance import is_confounded
+from lobule.analyses.statistics import (
+    compare_groups,
+    estimate_of,
+    group_figure,
+    group_names,
+    mean_estimate,
+    patient_means,
+)
+from lobule.analyses.statistics.comparison import dotted_boxes
+from lobule.analyses.statistics.confounding import Batches, confounding_warning
+from lobule.analyses.statistics.significance import chance_sentence
 from lobule.cohort.cases import Case
 from lobule.cohort.own_split import TEST
 from lobule.errors import UserError, listed
@@ -31,8 +41,27 @@ from lobule.frame import Window
 from lobule.palette import PALETTE
 from lobule.report.document import Section, new_figure
 from lobule.settings.training import Sides
+from lobule.tables import column_name
 
-VALUES = [f"{name}_{value}" for name in COMPARTMENTS for value in ("inertia", "per_image", "per_compartment")]
+SCALES = {
+    "inertia": "raw inertia",
+    "per_image": "per pixel of the image",
+    "per_compartment": "per pixel of its own",
+}
+TITLES = {
+    f"{name}_{scale}": f"{name.capitalize()}, {words}"
+    for name in COMPARTMENTS
+    for scale, words in SCALES.items()
+}
+VALUES = list(TITLES)
+RULE_HEADERS = {
+    "training": "Training patients",
+    "held_out": "Held-out patients",
+    **{f"normal_{name}": f"Normal {name} is" for name in COMPARTMENTS},
+    **{name: f"Threshold of {name}" for name in COMPARTMENTS},
+    "auc_training": "AUC of training patients",
+    "auc_held_out": "AUC of held-out patients",
+}
 MOST_SLIDES_SHOWN = 6
 # A slide scanned this much more coarsely than it is read has lost detail that the others have.
 COARSE = 1.25
@@ -53,11 +82,12 @@ def run(settings: InertiaSettings) -> Findings:
         raise UserError(
             f"split=test: {cohort.inventory.cohort.path} has no test patients. Leave `split` out."
         )
-    groups = diagnoses(cohort, settings)
-    positive = cancer_diagnoses(groups, settings, cohort.synthetic)
+    of_slides, groups = diagnoses(cohort, settings)
+    positive = cancer_diagnoses(of_slides, settings, cohort.synthetic)
     measured = cohort.measure(lambda case: measure_inertia(case, settings))
     every = pd.DataFrame(
-        {"patient_id": entry.patient_id, "slide_id": entry.slide_id, "group": groups.get(entry.patient_id)}
+        {"patient_id": entry.patient_id, "slide_id": entry.slide_id}
+        | {"group": groups.get(entry.patient_id), "diagnosis": of_slides.get(entry.slide_id)}
         | result.row(k, settings.pixel_um)
         for entry, result in measured
         for k in CLUSTER_COUNTS
@@ -66,31 +96,35 @@ def run(settings: InertiaSettings) -> Findings:
     patients = patient_means(slides, VALUES, "patient_id", "group")
     findings = Findings("Colour inertia", cohort.synthetic, _opening(slides, settings), {}, patients)
     findings.excluded, findings.files = cohort.excluded, {"inertia": every}
+    findings.titles = TITLES
 
-    columns = [f"{name}_per_{settings.normalise}" for name in COMPARTMENTS]
     findings.metrics |= {f"mean/{name}": mean_estimate(patients[name]) for name in VALUES}
-    if slides["group"].nunique() > 1:
-        _add_groups(findings, slides, columns)
-        sites = patients["patient_id"].map({entry.patient_id: entry.site for entry, _ in measured})
-        if is_confounded(pd.crosstab(sites, patients["group"])):
-            findings.summary += (
-                "\n\nWarning: site tracks the diagnoses, so staining alone may tell them apart."
-            )
+    batches, measured_groups = cohort_columns(cohort).batches(), groups.reindex(patients["patient_id"])
     known = patients.dropna(subset="group").assign(cancer=lambda table: table["group"].isin(positive))
     if min(known["cancer"].sum(), (~known["cancer"]).sum()) >= 2:
-        _add_detection(findings, cohort, known, columns, positive, test_only)
+        finding = _add_detection(findings, cohort, known, batches, positive, settings)
     else:
-        findings.summary += f"\n\n{_why_no_roc(known, groups, positive, cohort)}"
+        finding = _why_no_roc(known, groups, positive, cohort)
+    findings.summary = f"{finding}\n\n{findings.summary}"
+    if slides["group"].nunique() > 1:
+        _add_groups(findings, slides, settings)
+    if slides["diagnosis"].nunique() > 1:
+        findings.sections.append(_images_section(slides))
+    findings.sections.append(characteristics_section(cohort, patients["patient_id"], groups))
+    remedy = "The AUC and the rank tests don't allow for that. The test against chance does."
+    findings.warnings += [
+        confounding_warning(name, "the diagnoses", remedy) for name in batches.confounders(measured_groups)
+    ]
 
     pictures = []
     in_turns = slides.groupby("group", dropna=False).cumcount().sort_values(kind="stable")
     for entry, result in (measured[row] for row in in_turns.index[:MOST_SLIDES_SHOWN]):
-        name = listed(filter(None, [entry.slide_id, groups.get(entry.patient_id)]))
+        name = listed(filter(None, [entry.slide_id, of_slides.get(entry.slide_id)]))
         drawn = _overlays(cohort.inventory.case(entry), result, settings)
         pictures += [(f"{name}: {caption}", picture) for caption, picture in drawn]
     findings.sections += [
         Section("Clusters", OVERLAY_LEGEND, pictures=pictures),
-        Section("Slides", tables={"slides": slides}),
+        Section("Each slide", tables={"slides": slides}, folded=True),
     ]
     return findings
 
@@ -110,72 +144,107 @@ def _opening(slides: pd.DataFrame, settings: InertiaSettings) -> str:
 
 def _why_no_roc(measured: pd.DataFrame, groups: pd.Series, positive: list[str], cohort: OpenCohort) -> str:
     """Explain a missing ROC curve. `groups` has everyone's diagnosis, and `measured` the patients who are left."""
-    text = "There is no ROC curve: it needs two or more patients with cancer, and two without."
+    text = "There is no ROC curve, since it needs two or more patients with cancer and two without."
     if not positive:
         advice = (
             f"Say which of {listed(sorted(groups.unique()))} are cancer with positive=[...]."
             if len(groups)
             else "No patient has a diagnosis. Name the column that holds them with group=COLUMN."
         )
-        return f"{text} {advice}"
+        return f"{text}\n\n{advice}"
     cancers = measured["cancer"].sum()
     return (
-        f"{text} Of the measured patients, {cancers} have cancer and {len(measured) - cancers} don't. "
+        f"{text}\n\nOf the measured patients, {cancers} have cancer and {len(measured) - cancers} don't. "
         f"{cohort.reasons_left_out()}"
     ).strip()
 
 
-def _add_groups(findings: Findings, slides: pd.DataFrame, columns: list[str]) -> None:
+def _add_groups(findings: Findings, slides: pd.DataFrame, settings: InertiaSettings) -> None:
     compared = compare_groups(slides, VALUES, "group", "patient_id")
     for row in compared.dropna(subset="p_patient").itertuples():
         findings.metrics[f"p_patient/{row.value}"] = Estimate(row.p_patient, None, None)
         findings.metrics[f"q_patient/{row.value}"] = Estimate(row.q_patient, None, None)
-    shown = [value for value in VALUES if value in columns or value.endswith("_inertia")]
     text = (
         "Inertia is the squared distance in RGB from each pixel to its cluster's centre, summed. Per pixel of the "
         "compartment it measures the spread of colours alone. Raw, or per pixel of the image, it also grows with "
         "the amount of the compartment. Differences in staining are not corrected."
     )
-    figures = {value: group_figure(slides, value, "group", "patient_id") for value in shown}
+    figures = {
+        value: group_figure(slides, value, "group", "patient_id", TITLES[value])
+        for value in _columns(settings.normalise)
+    }
     findings.sections.append(Section("Inertia by diagnosis", text, {"groups": compared}, figures))
+
+
+def _columns(area: Area) -> list[str]:
+    return [f"{name}_per_{area}" for name in COMPARTMENTS]
+
+
+def _images_section(slides: pd.DataFrame) -> Section:
+    """The paper's figure 5: the inertia of every image, by that image's own diagnosis."""
+    names, by_diagnosis = group_names(slides["diagnosis"]), slides.groupby("diagnosis")
+    figure, _ = new_figure(len(SCALES), len(COMPARTMENTS))
+    figure.set_size_inches(11, 6)
+    for axes, value in zip(figure.axes, VALUES, strict=True):
+        dotted_boxes(axes, [by_diagnosis.get_group(name)[value].to_numpy() for name in names], names)
+        axes.set_title(TITLES[value])
+    counts = by_diagnosis.agg(images=("slide_id", "size"), patients=("patient_id", "nunique"))
+    table = counts.join(by_diagnosis[VALUES].median()).loc[names].reset_index()
+    text = (
+        "A dot is an image, and the table has their medians. Patients whose images differ in diagnosis are included "
+        "here. Nothing is tested, since a patient's images are not independent."
+    )
+    return Section("Image by image", text, {"images": table}, {"images": figure})
 
 
 def _add_detection(
     findings: Findings,
     cohort: OpenCohort,
     known: pd.DataFrame,
-    columns: list[str],
+    batches: Batches,
     positive: list[str],
-    test_only: bool,
-) -> None:
+    settings: InertiaSettings,
+) -> str:
+    """Add the cross-validated detection of cancer to `findings`, and return its result as a sentence."""
+    columns, test_only = _columns(settings.normalise), settings.split == Sides.test
     known = known.assign(fold=known["patient_id"].map(cohort.folds()))
-    detection = detect(known, columns, test_only)
+    detections = {area: detect(known, _columns(area), test_only) for area in Area}
+    detection = detections[settings.normalise]
     wanted = known[known["fold"] == TEST] if test_only else known
     unscored = wanted.index.difference(detection.scored.index) if detection else wanted.index
     reason = "measured, but not scored: the fold's training patients all have cancer, or none has"
     findings.excluded += [Excluded(patient, "", reason) for patient in known.loc[unscored, "patient_id"]]
     if detection is None:
-        findings.summary += (
-            "\n\nThere is no ROC curve: no fold has training patients with and without cancer."
-        )
-        return
-    metrics = detection.metrics
-    findings.metrics |= metrics
+        return "There is no ROC curve, since no fold has training patients with and without cancer."
+    strata = batches.strata(known.set_index("patient_id")["group"].rename(column_name(settings.group)))
+    metrics, p = detection.metrics, chance_p(known, columns, test_only, strata)
+    aucs = {area: each.metrics["auc"] for area, each in detections.items() if each}
+    findings.metrics |= (
+        metrics | {"p_chance": estimate_of(p)} | {f"auc/per_{area}": aucs[area] for area in aucs}
+    )
     findings.patients = findings.patients.join(known[["cancer", "fold"]]).join(
         detection.scored[["score", "called_cancer"]]
     )
     findings.summary += (
-        f"\n\nTelling {listed(positive)} from the rest in {len(detection.scored)} held-out patients: AUC "
-        f"{metrics['auc'].text}, sensitivity {metrics['sensitivity'].text}, specificity {metrics['specificity'].text}."
+        f" Sensitivity is {metrics['sensitivity'].text}, and specificity {metrics['specificity'].text}. With inertia "
+        f"per pixel of the image, as in the paper, the AUC is {aucs[Area.image].text}."
     )
     text = (
         "One quadrant is called normal. Its corner and thresholds are fitted on each fold's training patients, so "
-        "auc_training is optimistic; the AUC above is the mean of auc_held_out. Intervals are 95%, over patients."
+        "their AUC is optimistic. The test against chance refits them to diagnoses that are permuted within each site."
     )
     figure = _detection_figure(known, columns, detection)
-    findings.sections.insert(
-        0, Section("Cancer detection", text, {"thresholds": detection.thresholds}, {"roc": figure})
+    findings.sections.append(
+        Section(
+            "Cancer detection",
+            text,
+            {"thresholds": detection.thresholds},
+            {"roc": figure},
+            headers=RULE_HEADERS,
+        )
     )
+    sizes = np.bincount(detection.scored["cancer"], minlength=2).tolist()
+    return chance_sentence("colour inertia", f"{listed(positive)} from the rest", metrics["auc"], p, sizes)
 
 
 def _detection_figure(patients: pd.DataFrame, columns: list[str], detection: Detection) -> Figure:
@@ -184,7 +253,9 @@ def _detection_figure(patients: pd.DataFrame, columns: list[str], detection: Det
     for group, rows in patients.groupby("group"):
         marker = "^" if rows["cancer"].any() else "o"
         plane.scatter(rows[columns[1]], rows[columns[0]], s=18, marker=marker, label=group)
-    plane.set(xlabel=columns[1], ylabel=columns[0], title="Patients, and each fold's thresholds")
+    plane.set(
+        xlabel=TITLES[columns[1]], ylabel=TITLES[columns[0]], title="Patients, and each fold's thresholds"
+    )
     plane.legend(frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
     for position, rule in enumerate(detection.thresholds.head(MOST_FOLDS_DRAWN).itertuples()):
         colour = f"C{(position + patients['group'].nunique()) % 10}"

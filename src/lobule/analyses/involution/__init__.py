@@ -1,6 +1,6 @@
 """Involution of terminal duct lobular units: nine measures per lobule, its level, and what they go with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lobule.settings import FileName, SlideAnalysisSettings
 
@@ -14,6 +14,7 @@ class InvolutionSettings(SlideAnalysisSettings):
     readers: FileName | None = None
     age: str = "age"
     variables: list[str] | None = None
+    covariates: list[str] = field(default_factory=list)
     # 800 pixels at 0.495 microns, as in de Bel et al.
     smallest_acinus_um2: float = 196.0
     large_lumen_um2: float = 500.0
@@ -31,6 +32,7 @@ HELP = {
     "readers=": "levels 0 to 5, or ungradable, by slide_id, object_id and reader; the forest learns them",
     "age=age": "the column of `patients` to adjust for",
     "variables=": "the columns of `patients` to test; by default all that can be",
+    "covariates=[site]": "further columns to adjust for, beside age",
     "smallest_acinus_um2=196": "an acinus has more epithelium than this",
     "large_lumen_um2=500": "a large lumen has more area than this",
     "widest_acinus_um=100": "in finding lobules, wider epithelium is a duct",

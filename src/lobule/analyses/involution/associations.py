@@ -8,14 +8,19 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from lobule.analyses.findings import Excluded
+from lobule.analyses.characteristics import cohort_columns
+from lobule.analyses.findings import Excluded, Findings
 from lobule.analyses.involution import InvolutionSettings
+from lobule.analyses.involution.measures import MEASURE_TITLES
 from lobule.analyses.involution.report import heat_map, measures_against
 from lobule.analyses.slides import OpenCohort
 from lobule.analyses.statistics import false_discovery
-from lobule.analyses.statistics.significance import ALPHA
+from lobule.analyses.statistics.confounding import confounding_warning
+from lobule.analyses.statistics.significance import ALPHA, p_text
 from lobule.errors import UserError, listed
+from lobule.evaluation import Estimate
 from lobule.report.document import Section
+from lobule.report.glossary import too_few
 from lobule.tables import column_name
 
 MOST_VARIABLES = 200
@@ -23,15 +28,21 @@ MOST_CATEGORIES = 10
 FEWEST_SPARE_PATIENTS = 2
 
 
-def clinical_associations(
-    means: pd.DataFrame, scores: pd.DataFrame, cohort: OpenCohort, settings: InvolutionSettings
-) -> Section | None:
-    """The report's section on clinical variables, or None if there is no clinical table.
+def add_associations(
+    findings: Findings, means: pd.DataFrame, cohort: OpenCohort, settings: InvolutionSettings
+) -> str:
+    """Add the tests of the clinical variables to `findings`, and return their result as a sentence, if there is one.
 
-    `means` has each patient's mean measures, and `scores` their van der Waerden scores.
+    `means` has each patient's mean of the measures and of the levels.
     """
+    columns, scores = cohort_columns(cohort), van_der_waerden(means)
+    covariates = columns.covariates(settings.covariates).reindex(scores.index)
     if cohort.clinical is None:
-        return None
+        if settings.covariates:
+            raise UserError(
+                "covariates= adjusts the tests of clinical variables. Give those as patients=FILE."
+            )
+        return ""
     absent = list(scores.index.difference(cohort.clinical.index))
     if len(absent) == len(scores):
         raise UserError(
@@ -43,24 +54,58 @@ def clinical_associations(
     asked = _requested_variables(clinical, settings)
     variables = [name for name in asked if _is_testable(clinical[name])]
     if not variables:
-        return Section("Clinical variables", f"None of {listed(asked)} varies enough to be tested.")
-    table = associations(scores, clinical, variables, age)
-    adjusted = (
-        f", adjusted for {age} in the other variables' rows" if age else "; there is no age to adjust for"
-    )
+        findings.sections.append(
+            Section("Clinical variables", f"None of {listed(asked)} varies enough to be tested.")
+        )
+        return ""
+    covariates = covariates.assign(**{age: clinical[age]} if age else {})
+    table = associations(scores, clinical, variables, covariates)
+    final = table
+    if len(covariates.columns):
+        final = table.assign(**{name: table[f"{name}_adjusted"] for name in (*Regression._fields, "q")})
     text = (
-        "Each measure's score is regressed on each variable, with a row per patient. The heat map has the p "
-        f"values{adjusted}. Red is a rising measure, blue a falling one, and grey a test of several categories. "
-        f"A star marks a false discovery rate q under {ALPHA} over all the tests."
+        "The score of each measure and of the mean level is regressed on each variable, with a row per patient. "
+        f"The heat map has the p values, adjusted for {listed(covariates) or 'nothing'}. Red is a rising measure, "
+        "blue a falling one, and grey a test of several categories. "
+        f"A star marks a false discovery rate q under {ALPHA} over all the tests, and the table lists those."
     )
     if untested := [name for name in asked if name not in variables and name != "synthetic"]:
         text += f" Not tested, being constant or having too many categories: {listed(untested)}."
-    figures = {"associations": heat_map(table, age)}
+    figures = {"associations": heat_map(final)}
     if age:
         figures["measures_by_age"] = measures_against(
             means.assign(_age=clinical[age]), list(scores), "_age", age
         )
-    return Section("Clinical variables", text, tables={"associations": table}, figures=figures)
+    found = final[final["q"] < ALPHA]
+    shown = {"associations": found[["variable", "contrast", "measure", *Regression._fields, "q"]]}
+    findings.sections.append(
+        Section("Clinical variables", text, {"associations": table}, figures, shown=shown)
+    )
+    for row in final[final["variable"] == age].dropna(subset="slope").to_dict("records"):
+        findings.metrics[f"age_slope/{row['measure']}"] = Estimate(row["slope"], row["low"], row["high"])
+    batches = columns.batches()
+    findings.warnings += [
+        confounding_warning(
+            batch, variable, f"Adjust for it with covariates=[{listed([*settings.covariates, batch])}]."
+        )
+        for variable in found["variable"].unique()
+        for batch in batches.confounders(clinical[variable])
+        if batch not in covariates
+    ]
+    return _sentence(found, final["p"].count(), len(scores))
+
+
+def _sentence(found: pd.DataFrame, tests: int, patients: int) -> str:
+    """The associations that pass the correction for false discoveries, with the strongest of them."""
+    if not tests:
+        return too_few(patients, "what involution goes with")
+    if found.empty:
+        return f"No clinical variable goes clearly with involution in {patients} patients."
+    best = found.loc[found["p"].idxmin()]
+    return (
+        f"Involution goes with {listed(found['variable'].unique())} in {patients} patients, most clearly in the "
+        f"measure '{MEASURE_TITLES[best['measure']]}' against {best['variable']} ({p_text(best['p'])})."
+    )
 
 
 def _requested_variables(clinical: pd.DataFrame, settings: InvolutionSettings) -> list[str]:
@@ -112,12 +157,11 @@ def _is_testable(values: pd.Series) -> bool:
 
 
 def associations(
-    scores: pd.DataFrame, clinical: pd.DataFrame, variables: Sequence[str], age: str | None
+    scores: pd.DataFrame, clinical: pd.DataFrame, variables: Sequence[str], covariates: pd.DataFrame
 ) -> pd.DataFrame:
-    """Regress each measure's score on each variable, both alone and adjusted for the column `age`.
+    """Regress each measure's score on each variable, both alone and adjusted for the covariates other than itself.
 
-    `scores` and `clinical` have a row per patient, in the same order. The result has a row per variable and
-    measure.
+    The three tables have a row per patient, in the same order. The result has a row per variable and measure.
     """
     rows = []
     for variable in variables:
@@ -125,12 +169,14 @@ def associations(
             score, values = scores[measure], clinical[variable]
             row = {"variable": variable, "contrast": _contrast(values), "measure": measure}
             row |= regress(score, values)._asdict()
-            if age:
-                adjusted = regress(score, values, clinical[age])
+            if len(covariates.columns):
+                adjusted = regress(
+                    score, values, *(covariates[name] for name in covariates if name != variable)
+                )
                 row |= {f"{name}_adjusted": value for name, value in adjusted._asdict().items()}
             rows.append(row)
     table = pd.DataFrame(rows)
-    for suffix in ("", "_adjusted") if age else ("",):
+    for suffix in ("", "_adjusted") if len(covariates.columns) else ("",):
         after = list(table.columns).index(f"p{suffix}") + 1
         table.insert(after, f"q{suffix}", false_discovery(table[f"p{suffix}"]))
     return table
@@ -140,9 +186,8 @@ def regress(score: pd.Series, variable: pd.Series, *covariates: pd.Series) -> Re
     """Least squares on the patients who have every value, with an F test of the variable's terms."""
     complete = pd.concat([score, variable, *covariates], axis="columns").notna().all(axis="columns")
     y, given = score[complete].to_numpy(float), variable[complete]
-    is_number = pd.api.types.is_numeric_dtype(given)
-    terms = (given.to_frame() if is_number else pd.get_dummies(given, drop_first=True)).to_numpy(float)
-    base = np.column_stack([np.ones(len(y)), *(covariate[complete] for covariate in covariates)])
+    terms = _terms(given)
+    base = np.column_stack([np.ones(len(y)), *(_terms(covariate[complete]) for covariate in covariates)])
     spare = len(y) - base.shape[1] - terms.shape[1]
     if spare < FEWEST_SPARE_PATIENTS or not np.ptp(y):
         return Regression(len(y))
@@ -154,10 +199,16 @@ def regress(score: pd.Series, variable: pd.Series, *covariates: pd.Series) -> Re
     slopes = np.linalg.lstsq(terms, y)[0]
     explained, variance = np.square(terms @ slopes).sum(), np.square(y - terms @ slopes).sum() / spare
     p = stats.f.sf(explained / len(slopes) / variance, len(slopes), spare) if variance else 0.0
-    if not is_number and variable.nunique() > 2:
+    if not pd.api.types.is_numeric_dtype(given) and variable.nunique() > 2:
         return Regression(len(y), p=p)
     margin = stats.t.ppf(0.975, spare) * math.sqrt(variance / np.square(terms).sum())
     return Regression(len(y), slopes[0], slopes[0] - margin, slopes[0] + margin, p)
+
+
+def _terms(values: pd.Series) -> np.ndarray:
+    """A variable's columns of the design matrix."""
+    is_number = pd.api.types.is_numeric_dtype(values)
+    return (values.to_frame() if is_number else pd.get_dummies(values, drop_first=True)).to_numpy(float)
 
 
 def _contrast(values: pd.Series) -> str:

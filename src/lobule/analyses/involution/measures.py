@@ -160,7 +160,7 @@ MEASURE_TITLES = dict(
         ),
         strict=True,
     )
-)
+) | {"mean_level": "Readers' level", "mean_forest_level": "Forest's level"}
 
 
 def measure_lobule(

@@ -95,14 +95,10 @@ def _scatter_matrix(scores: pd.DataFrame, correlations: pd.DataFrame) -> Figure:
     return figure
 
 
-def heat_map(table: pd.DataFrame, age: str | None) -> Figure:
-    """A heat map of the associations' p-values. They are adjusted for age, except in the row of age itself."""
-    shown = table[["slope", "p", "q"]].copy()
-    if age:
-        others = table["variable"] != age
-        shown[others] = table.loc[others, [f"{name}_adjusted" for name in shown]].to_numpy()
+def heat_map(table: pd.DataFrame) -> Figure:
+    """A heat map of the associations, from a table with a slope, p and q for each variable and measure."""
     rows = table.drop_duplicates("variable")
-    slope, p, q = (shown[name].to_numpy().reshape(len(rows), -1) for name in shown)
+    slope, p, q = (table[name].to_numpy().reshape(len(rows), -1) for name in ("slope", "p", "q"))
     strength = -np.log10(p.clip(10.0**-DARKEST_LOG_P))
     figure, axes = new_figure()
     figure.set_size_inches(10, 2 + 0.45 * len(rows))

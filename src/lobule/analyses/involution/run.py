@@ -5,20 +5,19 @@ from dataclasses import replace
 import pandas as pd
 
 from lobule.analyses.agreement.readers import Agreement, agreement_of
+from lobule.analyses.characteristics import characteristics_section
 from lobule.analyses.findings import Findings
 from lobule.analyses.involution import InvolutionSettings
-from lobule.analyses.involution.associations import clinical_associations, van_der_waerden
+from lobule.analyses.involution.associations import add_associations, van_der_waerden
 from lobule.analyses.involution.levels import LEVELS, forest_levels, with_levels
 from lobule.analyses.involution.lobules import IDS, measure_lobules, with_demo_files
-from lobule.analyses.involution.measures import MEASURES
+from lobule.analyses.involution.measures import MEASURE_TITLES, MEASURES
 from lobule.analyses.involution.report import correlations_section, gallery_section, measures_against
 from lobule.analyses.slides import OpenCohort, open_cohort
-from lobule.analyses.statistics.significance import ALPHA
 from lobule.evaluation import Estimate
 from lobule.report.document import Section
 from lobule.settings import Consensus
 from lobule.settings.training import Sides
-from lobule.tables import column_name
 
 DEMO, FOREST = "truth_tdlu", "forest"
 
@@ -34,20 +33,30 @@ def run(settings: InvolutionSettings) -> Findings:
     findings = Findings(
         title="TDLU involution",
         synthetic=cohort.synthetic,
-        summary=f"{len(lobules)} lobules of {len(scores)} patients, "
+        summary=f"{len(lobules)} lobules of {len(scores)} patients were measured, "
         f"with a median of {lobules['acini_count'].median():g} acini.",
         metrics={"lobules": Estimate(len(lobules), None, None)},
         patients=by_patient[MEASURES].mean(),
         excluded=cohort.excluded,
         sections=[gallery_section(lobules, cohort, settings)],
         files={"lobules": lobules.drop(columns="outline")},
+        titles={
+            name: title + (" (µm²)" if name.endswith("_um2") else "")
+            for name, title in MEASURE_TITLES.items()
+        }
+        | {f"score_{name}": f"{MEASURE_TITLES[name]}, as a score" for name in MEASURES},
     )
+    agreement = ""
     if reads is not None:
-        _add_levels(findings, lobules, reads, _forest(lobules, measures, cohort, settings), measures)
+        agreement = _add_levels(
+            findings, lobules, reads, _forest(lobules, measures, cohort, settings), measures
+        )
     findings.sections.append(correlations_section(scores))
-    if section := clinical_associations(findings.patients, scores, cohort, settings):
-        findings.sections.append(section)
-        _add_associations(findings, section, column_name(settings.age))
+    associations = add_associations(
+        findings, findings.patients.dropna(axis="columns", how="all"), cohort, settings
+    )
+    findings.summary = "\n\n".join(filter(None, [agreement, associations, findings.summary]))
+    findings.sections.append(characteristics_section(cohort, scores.index))
     findings.patients.insert(0, "lobules", by_patient.size())
     findings.patients = findings.patients.join(scores.add_prefix("score_")).reset_index()
     return findings
@@ -76,7 +85,8 @@ def _forest(
 
 def _add_levels(
     findings: Findings, lobules: pd.DataFrame, reads: pd.DataFrame, forest: pd.Series, measures: list[str]
-) -> None:
+) -> str:
+    """Add the levels to `findings`, and return their agreement as a sentence, if two readers give them."""
     levels = lobules[[*IDS, "level"]].assign(**{FOREST: forest})
     findings.files["levels"] = levels
     means = levels.groupby("patient_id")[["level", FOREST]].mean().astype(float)
@@ -92,10 +102,11 @@ def _add_levels(
             figures={"measures_by_level": measures_against(read, measures, "level", "Consensus level")},
         )
     )
-    if agreement := _agreement(reads, levels.dropna()):
-        findings.metrics |= agreement.metrics
-        findings.sections.append(agreement.section("Agreement"))
-        findings.summary += f" Linear kappa: {agreement.headline('kappa_linear')}."
+    if not (agreement := _agreement(reads, levels.dropna())):
+        return ""
+    findings.metrics |= agreement.metrics
+    findings.sections.append(agreement.section("Agreement"))
+    return agreement.finding("kappa_linear", "lobules' levels of involution")
 
 
 def _agreement(reads: pd.DataFrame, graded: pd.DataFrame) -> Agreement | None:
@@ -104,18 +115,3 @@ def _agreement(reads: pd.DataFrame, graded: pd.DataFrame) -> Agreement | None:
     if everyone["reader"].nunique() < 2:
         return None
     return agreement_of(everyone, model=FOREST if len(graded) else None, rule=Consensus.mean, order=LEVELS)
-
-
-def _add_associations(findings: Findings, section: Section, age: str) -> None:
-    if (table := section.tables.get("associations")) is None:
-        return
-    for row in table[table["variable"] == age].dropna(subset="slope").to_dict("records"):
-        findings.metrics[f"age_slope/{row['measure']}"] = Estimate(row["slope"], row["low"], row["high"])
-    q = (
-        table["q_adjusted"].where(table["variable"] != age, table["q"])
-        if "q_adjusted" in table
-        else table["q"]
-    )
-    found = table.loc[q < ALPHA, "variable"].value_counts(sort=False)
-    said = ", ".join(f"{variable} ({count} of the measures)" for variable, count in found.items())
-    findings.summary += f" Associated at q < {ALPHA}: {said or 'no clinical variable'}."

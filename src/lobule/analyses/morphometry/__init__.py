@@ -1,6 +1,6 @@
 """Nuclear histomorphometry of DCIS, against Oncotype DX risk (Li et al. 2019)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from lobule.settings import FileName, SlideAnalysisSettings
@@ -21,6 +21,7 @@ class MorphometrySettings(SlideAnalysisSettings):
     smoothing_um: float = 3.0
     texture_mpp: float = 0.5
     score: str | None = None
+    covariates: list[FileName] = field(default_factory=list)
     rounds: int = 100
     top: int = 3
     seed: int = 0
@@ -39,6 +40,7 @@ HELP = {
     "regions=duct": "the label of the DCIS outlines; none takes the whole image",
     "nuclei=[LABEL]": "the nuclei's labels; by default nucleus, a mask's foreground, and QuPath's cells",
     "score=score": "the column of `patients` with the Oncotype DX DCIS score",
+    "covariates=[age,er]": "clinical variables, to test against the risk groups alone and in one model",
     "rounds=100": "balanced splits for each contrast",
     "top=3": "features kept in each split",
     "link_um=12.5": "nuclei nearer than this are joined into clusters",

@@ -4,6 +4,7 @@ A contrast, such as high against low risk, is scored with twelve pairs of a feat
 repeated balanced splits of its patients.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
@@ -13,6 +14,7 @@ import pandas as pd
 from lobule.cohort.identifiers import match_key
 from lobule.errors import UserError, listed
 from lobule.evaluation import Estimate
+from lobule.evaluation.chance import permutation_p
 from lobule.evaluation.estimates import interval
 from lobule.evaluation.metrics import mean_of_defined, ratio
 from lobule.tables import column_name, read_table
@@ -32,6 +34,8 @@ PAIRS = list(product(RANKERS, CLASSIFIERS))
 # Three to train on, and two to give a variance when testing.
 FEWEST_IN_CLASS = 5
 TRAINING_SHARE = 2 / 3
+# Repeating the nested choice for each permutation would take an hour, so the test of chance fixes the quickest pair.
+CHANCE_PAIR, CHANCE_ROUNDS = ("correlation", "lda"), 20
 
 
 def read_risks(clinical: pd.DataFrame | None, score: str | None, path: str | None) -> pd.DataFrame:
@@ -141,13 +145,9 @@ def run_contrast(
         seed: The random seed of the splits.
         nested: Whether each split also picks its best pair within its training patients.
     """
-    features, random = table.to_numpy(float), np.random.default_rng(seed)
-    classes = [np.flatnonzero(labels == label) for label in (0, 1)]
-    size = training_size(min(map(len, classes)))
+    features = table.to_numpy(float)
     rows, chosen = [], {ranker: np.zeros(features.shape[1]) for ranker in RANKERS}
-    for split in range(rounds):
-        train = np.concatenate([random.choice(members, size, replace=False) for members in classes])
-        test = np.setdiff1d(np.arange(len(labels)), train)
+    for split, (train, test) in enumerate(_balanced_splits(labels, rounds, seed)):
         tried = trials(features[train], labels[train], features[test], PAIRS, top)
         picked = best_pair(features[train], labels[train], PAIRS, top, seed) if nested else None
         for ranker in RANKERS:
@@ -159,9 +159,33 @@ def run_contrast(
                     (split + 1, *pair, mean_auc(tried[pair].logits, labels[test]), distance, pair == picked)
                 )
     splits = pd.DataFrame(rows, columns=["split", "ranker", "classifier", "auc", "bhattacharyya", "picked"])
-    return ContrastResult(
-        (len(classes[0]), len(classes[1])), splits, pd.DataFrame(chosen, table.columns) / rounds
-    )
+    lower, higher = np.bincount(labels).tolist()
+    return ContrastResult((lower, higher), splits, pd.DataFrame(chosen, table.columns) / rounds)
+
+
+def chance_p(
+    table: pd.DataFrame, labels: np.ndarray, strata: np.ndarray, rounds: int, top: int, seed: int
+) -> float:
+    """Whether the features tell the sides apart better than chance, by permuting the labels within strata."""
+    features = table.to_numpy(float)
+
+    def held_out_auc(labels: np.ndarray) -> float:
+        aucs = []
+        for train, test in _balanced_splits(labels, min(rounds, CHANCE_ROUNDS), seed):
+            tried = trials(features[train], labels[train], features[test], [CHANCE_PAIR], top)
+            aucs.append(mean_auc(tried[CHANCE_PAIR].logits, labels[test]))
+        return float(np.mean(aucs))
+
+    return permutation_p(held_out_auc, labels, strata, seed)
+
+
+def _balanced_splits(labels: np.ndarray, rounds: int, seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The training and the test patients of each split."""
+    random, classes = np.random.default_rng(seed), [np.flatnonzero(labels == label) for label in (0, 1)]
+    size = training_size(min(map(len, classes)))
+    for _ in range(rounds):
+        train = np.concatenate([random.choice(members, size, replace=False) for members in classes])
+        yield train, np.setdiff1d(np.arange(len(labels)), train)
 
 
 def bhattacharyya(features: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -73,20 +73,10 @@ class CohortFeatures:
 
 def survey(cohort: OpenCohort, settings: MorphometrySettings) -> CohortFeatures:
     """Measure every slide of a cohort, and compute each patient's features."""
-    rows: dict[str, Features] = {}
-    # A patient's slides come together, so only one patient's nuclei are held at a time.
-    waiting: dict[str, list[Samples]] = {}
 
-    def pool() -> None:
-        rows.update({patient: pooled_features(slides) for patient, slides in waiting.items()})
-        waiting.clear()
-
-    def measure(case: Case) -> dict[str, float]:
-        if case.entry.patient_id not in waiting:
-            pool()
+    def measure(case: Case) -> tuple[dict[str, float], Samples]:
         nuclei, implausible = find_nuclei(case, settings)
-        waiting.setdefault(case.entry.patient_id, []).append(measure_nuclei(nuclei, case.slide, settings))
-        return {
+        row = {
             "nuclei": len(nuclei),
             "cut_by_edge": int(nuclei.cut.sum()),
             "wrong_size": implausible,
@@ -94,11 +84,10 @@ def survey(cohort: OpenCohort, settings: MorphometrySettings) -> CohortFeatures:
             "area_mm2": nuclei.area.area * nuclei.mpp**2 / 1e6,
             "mpp": nuclei.mpp,
         }
+        return row, measure_nuclei(nuclei, case.slide, settings)
 
-    slides = [
-        {"patient_id": e.patient_id, "slide_id": e.slide_id, **row} for e, row in cohort.measure(measure)
-    ]
-    pool()
+    measured, rows = cohort.measure_patients(measure, pooled_features)
+    slides = [{"patient_id": entry.patient_id, "slide_id": entry.slide_id, **row} for entry, row in measured]
     patients = pd.Index(dict.fromkeys(entry.patient_id for entry in cohort.entries), name="patient_id")
     features = pd.DataFrame([rows.get(patient, {}) for patient in patients], patients, list(FEATURES), float)
     few = features["graph_nuclei"] < settings.fewest_nuclei

@@ -16,7 +16,9 @@ from lobule.analyses.morphometry.features import family_of
 from lobule.analyses.morphometry.graphs import ClusterGraph, Tessellation
 from lobule.analyses.morphometry.nuclei import Nuclei, find_nuclei
 from lobule.analyses.statistics import correlation, false_discovery, group_figure, rank_test
+from lobule.analyses.statistics.significance import logistic_model
 from lobule.cohort.cases import Case
+from lobule.cohort.identifiers import file_stem
 from lobule.frame import Window
 from lobule.palette import colour_of
 from lobule.report.document import Section, new_figure
@@ -29,11 +31,34 @@ AXIS_UM = 4
 ENTROPY_SHOWN = (2.0, 5.0)
 
 
+def contrast_title(contrast: str) -> str:
+    """A contrast's name as words."""
+    return contrast.replace("_vs_", " against ").replace("rest", "other")
+
+
+TITLES = {
+    **{name: contrast_title(name).capitalize() for name in CONTRASTS},
+    **{f"q_{name}": f"q of {contrast_title(name)}" for name in CONTRASTS},
+    "higher": "Patients of higher risk",
+    "lower": "Patients of lower risk",
+    "trained_on_each": "Trained on, from each side",
+    "auc_nested": "Nested AUC",
+    "p_chance": "p against chance",
+    "auc_best_optimistic": "Best AUC of twelve (optimistic)",
+    "best": "That ranker and classifier",
+    "mrmr_mid": "mRMR, difference",
+    "mrmr_miq": "mRMR, quotient",
+}
+
+
 def contrast_section(
-    contrasts: dict[str, ContrastResult], skipped: dict[str, str], settings: MorphometrySettings
+    contrasts: dict[str, ContrastResult],
+    chance: dict[str, float],
+    skipped: dict[str, str],
+    settings: MorphometrySettings,
 ) -> Section:
-    """The section on each contrast's AUC. `skipped` has the reason for each contrast that wasn't run."""
-    rows = {name: _contrast_row(contrast) for name, contrast in contrasts.items()}
+    """The section on each contrast's AUC and its p against chance. `skipped` says why a contrast wasn't run."""
+    rows = {name: _contrast_row(contrast, chance[name]) for name, contrast in contrasts.items()}
     rows |= {name: {"not_run": reason} for name, reason in skipped.items()}
     table = pd.DataFrame([{"contrast": name, **rows[name]} for name in CONTRASTS]).convert_dtypes()
     section = Section(
@@ -41,7 +66,8 @@ def contrast_section(
         f"In each of {settings.rounds} splits, equal numbers of patients from both sides are used to scale the "
         f"features, rank them, and fit a classifier to the best {settings.top}. The other patients are scored.\n\n"
         "Report the nested AUC, for which each split picks its ranker and classifier within its own training "
-        "patients. The best of the twelve is picked on the test patients, so it is optimistic.",
+        "patients. The best of the twelve is picked on the test patients, so it is optimistic. The test against "
+        "chance refits one of them, correlation with LDA, to labels that are permuted within each site.",
         {"contrasts": table},
     )
     if contrasts:
@@ -116,12 +142,37 @@ def tests_section(tests: pd.DataFrame) -> Section:
     )
 
 
+def clinical_section(covariates: pd.DataFrame, risks: pd.Series) -> Section:
+    """The paper's check of whether clinical variables predict the risk groups. Both have a row per patient."""
+    models = {}
+    for name in CONTRASTS:
+        if (labels := higher_risk(risks, name)).nunique() == 2:
+            model = logistic_model(labels, covariates.loc[labels.index])
+            models[name] = model.set_index("term")
+    table = covariates.assign(risk=risks).reset_index()
+    figures = {
+        f"clinical_{file_stem(name)}": group_figure(table, name, "risk", "patient_id")
+        for name in covariates.select_dtypes("number")
+    }
+    section = Section(
+        "Clinical variables against risk",
+        "For each contrast, one logistic model of all the covariates, with the odds of the higher risk. A variable "
+        "that predicts the risk may also account for what the nuclei tell of it.",
+        figures=figures,
+    )
+    if models:
+        stacked = stack_contrasts(models)
+        stacked.insert(len(stacked.columns) - 1, "q", false_discovery(stacked["p_likelihood_ratio"]))
+        section.tables["clinical_model"] = stacked
+    return section
+
+
 def stack_contrasts(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
     """Join a table per contrast into one, with a column `contrast`."""
     return pd.concat(tables, names=["contrast"]).reset_index()
 
 
-def _contrast_row(contrast: ContrastResult) -> dict[str, object]:
+def _contrast_row(contrast: ContrastResult, p: float) -> dict[str, object]:
     aucs, nested = contrast.pairs["auc"], contrast.nested
     return {
         "higher": contrast.sizes[1],
@@ -130,6 +181,7 @@ def _contrast_row(contrast: ContrastResult) -> dict[str, object]:
         "auc_nested": nested.value,
         "auc_low": nested.low,
         "auc_high": nested.high,
+        "p_chance": p,
         "auc_best_optimistic": aucs.max(),
         "best": " ".join(aucs.idxmax()),
     }
@@ -176,11 +228,6 @@ def _chosen_figure(name: str, contrast: ContrastResult) -> Figure:
     axes.set(xlabel="Share of rankings that kept it", title=contrast_title(name))
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
     return figure
-
-
-def contrast_title(contrast: str) -> str:
-    """A contrast's name as words."""
-    return contrast.replace("_", " ")
 
 
 def feature_maps(case: Case, settings: MorphometrySettings, title: str) -> list[tuple[str, np.ndarray]]:

@@ -3,20 +3,23 @@
 import numpy as np
 import pandas as pd
 
+from lobule.analyses.characteristics import characteristics_section, cohort_columns
 from lobule.analyses.findings import Excluded, Findings, require_within
 from lobule.analyses.morphometry import Distance, MorphometrySettings
 from lobule.analyses.morphometry.clustering import cluster_section
 from lobule.analyses.morphometry.contrasts import (
     CONTRASTS,
     FEWEST_IN_CLASS,
-    ContrastResult,
+    chance_p,
     higher_risk,
     read_risks,
     run_contrast,
 )
 from lobule.analyses.morphometry.features import FEATURES, CohortFeatures, survey
 from lobule.analyses.morphometry.report import (
+    TITLES,
     chosen_section,
+    clinical_section,
     contrast_section,
     contrast_title,
     feature_maps,
@@ -26,11 +29,14 @@ from lobule.analyses.morphometry.report import (
 )
 from lobule.analyses.morphometry.second_cohort import add_second_cohort, learnt_signature, open_second
 from lobule.analyses.slides import OpenCohort, open_cohort
-from lobule.console import tracked
+from lobule.analyses.statistics import estimate_of
+from lobule.analyses.statistics.confounding import Batches, confounding_warning
+from lobule.analyses.statistics.significance import chance_sentence
 from lobule.errors import UserError, listed
 from lobule.evaluation import Estimate
+from lobule.jobs.running import process_map
 from lobule.report.document import Section
-from lobule.report.glossary import counted
+from lobule.report.glossary import counted, too_few
 from lobule.settings.training import Sides
 
 RANGES = {
@@ -56,6 +62,12 @@ def run(settings: MorphometrySettings) -> Findings:
             f"{settings.patients}: none of its patients with a score ({listed(known.index, 3)}) is in the cohort "
             f"({listed(cohort.inventory.cohort.patients, 3)}). Give them the same ids in both."
         )
+    if settings.covariates and not len(known):
+        raise UserError(
+            "covariates= are tested against the risk groups, and no patient has a score or a risk group."
+        )
+    columns = cohort_columns(cohort)
+    covariates = columns.covariates(settings.covariates)
     second = open_second(cohort, settings) if settings.second_cohort else None
     found = survey(cohort, settings)
 
@@ -71,63 +83,94 @@ def run(settings: MorphometrySettings) -> Findings:
     findings = Findings(
         "Nuclear morphometry",
         cohort.synthetic,
-        f"{len(FEATURES)} features of {counted(len(found.measured), 'patient')}, "
+        f"{len(FEATURES)} features were measured in {counted(len(found.measured), 'patient')}, "
         f"from {found.measured['graph_nuclei'].sum():,.0f} nuclei.",
         {"patients": Estimate(len(found.measured), None, None)},
         patients.reset_index(),
         cohort.excluded,
+        titles=TITLES,
     )
     signature = settings.signature or []
     if len(risks):
-        signature = _add_risk_study(findings, features, risks, settings)
+        signature = _add_risk_study(findings, features, risks, columns.batches(), settings)
+        if settings.covariates:
+            findings.sections.append(clinical_section(covariates.loc[risks.index], risks["risk"]))
     elif len(known):
         findings.summary += (
-            " No patient with a score could be measured, so the features are given alone. "
+            "\n\nNo patient with a score could be measured, so the features are given alone. "
             f"{cohort.reasons_left_out()}"
         )
     elif cohort.clinical is not None:
         findings.summary += (
-            " The patients' table has no scores or risk groups, so the features are given alone. "
+            "\n\nThe patients' table has no scores or risk groups, so the features are given alone. "
             "They are read from its column `score` or `risk`, or from the one that score=COLUMN names."
         )
     else:
-        findings.summary += " No patient has a score (patients=FILE), so the features are given alone."
+        findings.summary += "\n\nNo patient has a score (patients=FILE), so the features are given alone."
     if second:
         add_second_cohort(findings, second, features[signature], risks["risk"], settings)
+    findings.sections.append(characteristics_section(cohort, found.measured.index, risks["risk"]))
     findings.sections.append(_slides_section(cohort, found, risks, settings))
     return findings
 
 
 def _add_risk_study(
-    findings: Findings, features: pd.DataFrame, risks: pd.DataFrame, settings: MorphometrySettings
+    findings: Findings,
+    features: pd.DataFrame,
+    risks: pd.DataFrame,
+    batches: Batches,
+    settings: MorphometrySettings,
 ) -> list[str]:
     """Add the contrasts, the tests of each feature and the clusters to `findings`, and return the signature."""
-    contrasts: dict[str, ContrastResult] = {}
+    sides = {name: higher_risk(risks["risk"], name) for name in CONTRASTS}
     skipped: dict[str, str] = {}
-    for name in tracked(list(CONTRASTS), "Classifying"):
-        labels = higher_risk(risks["risk"], name)
+    for name, labels in sides.items():
         lower, higher = np.bincount(labels, minlength=2)
         if min(lower, higher) < FEWEST_IN_CLASS:
             skipped[name] = f"{higher} against {lower} patients; each side needs {FEWEST_IN_CLASS}"
-            continue
-        contrasts[name] = contrast = run_contrast(
-            features.loc[labels.index], labels.to_numpy(), settings.rounds, settings.top, settings.seed
-        )
+    strata = pd.Series(batches.strata(risks["risk"]), risks.index)
+
+    protocol = settings.rounds, settings.top, settings.seed
+    tried = {
+        name: (features.loc[sides[name].index], sides[name].to_numpy())
+        for name in sides
+        if name not in skipped
+    }
+    names, chance = list(tried), {}
+    results = process_map(
+        lambda sample: run_contrast(*sample, *protocol), list(tried.values()), "Classifying"
+    )
+    contrasts = dict(zip(names, results, strict=True))
+    for name, contrast in contrasts.items():
+        chance[name] = chance_p(*tried[name], strata[sides[name].index].to_numpy(), *protocol)
         findings.metrics |= {
             f"auc/{name}": contrast.nested,
-            f"auc_optimistic/{name}": Estimate(float(contrast.pairs["auc"].max()), None, None),
+            f"p_chance/{name}": estimate_of(chance[name]),
+            f"auc_optimistic/{name}": estimate_of(contrast.pairs["auc"].max()),
         }
-    if contrasts:
-        name = next(iter(contrasts))
-        findings.summary += (
-            f" For {contrast_title(name)} risk the nested AUC is {findings.metrics[f'auc/{name}'].text}; the best of "
-            f"twelve, which is optimistic, is {findings.metrics[f'auc_optimistic/{name}'].text}."
+    finding = too_few(len(risks), "whether the nuclei predict their risk")
+    if names:
+        first, sides_in_words = (
+            contrasts[names[0]],
+            f"{contrast_title(names[0]).replace('against', 'from')} risk",
         )
-    if skipped:
-        findings.summary += f" Too few patients for {listed(map(contrast_title, skipped))}."
+        finding = chance_sentence(
+            "nuclear morphometry", sides_in_words, first.nested, chance[names[0]], first.sizes
+        )
+        findings.summary += (
+            " That AUC is nested. The best of twelve classifiers, which the paper reports and which is optimistic, "
+            f"is {first.pairs['auc'].max():.3f}."
+        )
+    findings.summary = f"{finding}\n\n{findings.summary}"
+    if names and skipped:
+        findings.summary += f" The patients are too few for {listed(map(contrast_title, skipped))}."
+    remedy = "The AUCs and the features' tests don't allow for that. The tests against chance do."
+    findings.warnings += [
+        confounding_warning(name, "the risk groups", remedy) for name in batches.confounders(risks["risk"])
+    ]
 
     signature = list(dict.fromkeys(settings.signature or learnt_signature(contrasts, settings.top)))
-    findings.sections.append(contrast_section(contrasts, skipped, settings))
+    findings.sections.append(contrast_section(contrasts, chance, skipped, settings))
     if contrasts:
         findings.sections.append(chosen_section(contrasts, signature, findings.patients))
         findings.files["rounds"] = stack_contrasts(

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import fisher_exact
 
+from lobule.analyses.characteristics import cohort_columns
 from lobule.analyses.findings import Excluded, Findings
 from lobule.analyses.morphometry import MorphometrySettings
 from lobule.analyses.morphometry.clustering import can_cluster, consensus_clusters, consensus_figure
@@ -19,6 +20,7 @@ from lobule.analyses.morphometry.contrasts import (
 from lobule.analyses.morphometry.features import survey
 from lobule.analyses.slides import OpenCohort, open_cohort
 from lobule.analyses.statistics import compare_groups, group_figure
+from lobule.analyses.statistics.confounding import confounding_warning
 from lobule.cohort.identifiers import match_key
 from lobule.errors import UserError, listed
 from lobule.evaluation import Estimate
@@ -136,6 +138,12 @@ def add_second_cohort(
     findings.synthetic |= second.cohort.synthetic
     events = pd.Series(pd.Categorical.from_codes(second.events, ["no", "yes"]), second.events.index)
     table = found.features.assign(event=events.reindex(found.features.index))
+    findings.warnings += [
+        confounding_warning(name, "the second cohort's outcomes", "Its AUC doesn't allow for that.")
+        for name in cohort_columns(second.cohort)
+        .batches()
+        .confounders(events[events.index.isin(found.measured.index)])
+    ]
     section = Section("The second cohort", "There is no signature to apply, so only its features are given.")
     findings.sections.append(section)
     if signature:

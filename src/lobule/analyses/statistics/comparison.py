@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.special import stdtrit
 
-from lobule.analyses.statistics.significance import false_discovery, rank_test, signed_rank_test
+from lobule.analyses.statistics.significance import false_discovery, p_text, rank_test, signed_rank_test
 from lobule.errors import UserError, listed
 from lobule.evaluation.estimates import CONFIDENCE, Estimate, interval
 from lobule.report.document import new_figure
@@ -226,22 +226,18 @@ def resampled_p(sample: Sample, draws: int, seed: int) -> pd.DataFrame:
     return pd.DataFrame({draw.__name__: [draw() for _ in range(draws)] for draw in (one_slide, size_matched)})
 
 
-def group_figure(table: pd.DataFrame, value: str, group: str, patient: str) -> Figure:
+def group_figure(table: pd.DataFrame, value: str, group: str, patient: str, title: str = "") -> Figure:
     """Box plots of patient means by group, with a second panel of slides if any patient has several."""
     sample = Sample.of(table, value, group, patient)
     panels = {"Patients": sample.by_group(sample.means)}
     if len(sample.values) > len(sample.means):
         panels["Slides"] = sample.rows_by_group()
     figure, _ = new_figure(columns=len(panels))
-    rng = np.random.default_rng(0)
     for axes, (unit, parts) in zip(figure.axes, panels.items(), strict=True):
-        _boxes(axes, parts, sample.names)
-        for position, part in enumerate(parts):
-            spread = position + rng.uniform(-JITTER, JITTER, len(part))
-            axes.scatter(spread, part, s=14, alpha=0.7, zorder=3)
+        dotted_boxes(axes, parts, sample.names)
         p = rank_test(parts)
-        axes.set_title(unit if np.isnan(p) else f"{unit}, p = {p:.2g}")
-        axes.set_ylabel(value)
+        axes.set_title(unit if np.isnan(p) else f"{unit}, {p_text(p)}")
+        axes.set_ylabel(title or value)
     return figure
 
 
@@ -261,6 +257,14 @@ def paired_figure(panels: dict[str, pd.DataFrame], measure: str) -> Figure:
         axes.set_title(title)
         axes.set_ylabel(measure)
     return figure
+
+
+def dotted_boxes(axes: Axes, parts: Sequence[np.ndarray], names: Sequence[object]) -> None:
+    """Draw a box plot of each named sample, with a dot for each value."""
+    _boxes(axes, parts, names)
+    rng = np.random.default_rng(0)
+    for position, part in enumerate(parts):
+        axes.scatter(position + rng.uniform(-JITTER, JITTER, len(part)), part, s=14, alpha=0.7, zorder=3)
 
 
 def _boxes(axes: Axes, parts: Sequence[np.ndarray], names: Sequence[object]) -> None:

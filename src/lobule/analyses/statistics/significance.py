@@ -1,4 +1,4 @@
-"""Significance tests: rank tests, checks for confounding, and logistic regression.
+"""Significance tests: rank tests, chi-squared tests and logistic regression, and their results in words.
 
 Where there is nothing to test they return NaN, without an error or a warning.
 """
@@ -13,6 +13,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import stats
+
+from lobule.evaluation import Estimate
+from lobule.report.glossary import too_few, with_interval
 
 ALPHA = 0.05
 # The exact null distribution costs time that grows with the square of the larger group.
@@ -103,23 +106,37 @@ def false_discovery(p: ArrayLike) -> np.ndarray:
     return q
 
 
-def is_confounded(counts: pd.DataFrame) -> bool:
-    """Whether a batch, such as a site, is confounded with the groups.
-
-    It is if the counts are more uneven than chance allows, or if no batch holds more than one group.
-
-    Args:
-        counts: Numbers of patients, with a row per batch and a column per group.
-    """
-    observed = counts.to_numpy()
+def association_p(categories: pd.Series, values: pd.Series) -> float:
+    """Whether values differ between categories of patients: the p of a rank test for numbers, or else chi-squared."""
+    if pd.api.types.is_numeric_dtype(values):
+        return rank_test([own.to_numpy(float) for _, own in values.dropna().groupby(categories)])
+    observed = pd.crosstab(categories.astype(object), values.astype(object)).to_numpy()
     if min(observed.shape) < 2:
-        return False
-    if ((observed > 0).sum(axis=1) == 1).all() and observed.sum() >= 2 * len(observed):
-        return True
+        return math.nan
     # Small counts are the rule here, and the chi-squared approximation fails on them.
     simulated = stats.MonteCarloMethod(n_resamples=PERMUTATIONS, rng=np.random.default_rng(0))
     method = simulated if observed.size <= MOST_SIMULATED_CELLS else None
-    return bool(stats.chi2_contingency(observed, correction=False, method=method).pvalue < ALPHA)
+    return float(stats.chi2_contingency(observed, correction=False, method=method).pvalue)
+
+
+def p_text(p: float) -> str:
+    """A p-value as a sentence gives it."""
+    return "p < 0.001" if p < 0.001 else f"p = {p:.2g}"
+
+
+def chance_sentence(measure: str, sides: str, auc: Estimate, p: float, sizes: Sequence[int]) -> str:
+    """The finding of a cross-validated classifier, with `sides` such as "high from low risk"."""
+    if math.isnan(p) or math.comb(sum(sizes), sizes[0]) <= 1 / ALPHA:
+        return too_few(sum(sizes), f"whether {measure} separates {sides}")
+    claim = (
+        f"{measure} separates {sides}"
+        if p < ALPHA
+        else f"there is no clear sign that {measure} separates {sides}"
+    )
+    return (
+        f"{claim[0].upper()}{claim[1:]}: the AUC is {with_interval(auc)} in {sum(sizes)} patients, "
+        f"and {p_text(p)} against chance."
+    )
 
 
 def stratified_rank_test(values: pd.Series, in_second: pd.Series, strata: pd.Series) -> float:
@@ -146,7 +163,7 @@ def logistic_model(outcome: pd.Series, predictors: pd.DataFrame) -> pd.DataFrame
     """
     complete = predictors.dropna()
     events = outcome[complete.index].astype(float)
-    columns, units = zip(*(_model_terms(complete[name]) for name in complete), strict=True)
+    columns, units = zip(*(model_terms(complete[name]) for name in complete), strict=True)
     terms = pd.concat(columns, axis="columns")
     design = np.column_stack([np.ones(len(terms)), terms])
     if events.nunique() < 2 or len(terms) <= design.shape[1]:
@@ -174,9 +191,9 @@ def logistic_model(outcome: pd.Series, predictors: pd.DataFrame) -> pd.DataFrame
     return pd.DataFrame(rows, columns=LOGISTIC_COLUMNS)
 
 
-def _model_terms(column: pd.Series) -> tuple[pd.DataFrame, list[str]]:
+def model_terms(column: pd.Series) -> tuple[pd.DataFrame, list[str]]:
     """A predictor's columns of the design matrix, and the unit of each one's odds ratio."""
-    levels = sorted(column.unique())
+    levels = column.drop_duplicates().sort_values().tolist()
     if not pd.api.types.is_numeric_dtype(column):
         indicators = {f"{column.name}={level}": column == level for level in levels[1:]}
         return pd.DataFrame(indicators, column.index, dtype=float), [
