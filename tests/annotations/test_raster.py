@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from lobule.annotations import IGNORE, AreaRaster, ClassMap, ObjectStitcher, shape_table
+from lobule.annotations.stitching import outline_pixels
 from lobule.frame import Window
 from tests.annotations.samples import centres_inside, drawn
 
@@ -58,7 +59,9 @@ def stitched(mask, classes, grid, side, structure=None):
 @given(st.integers(0, 10**6), st.integers(4, 17))
 def test_stitching_equals_labelling_the_whole_image(seed, side):
     rng = np.random.default_rng(seed)
-    mask, classes = rng.random((19, 23)) < 0.55, rng.integers(1, 4, (19, 23), np.uint8)
+    mask = rng.random((19, 23)) < 0.55
+    # Each block has its own opinion of an object's class.
+    classes = rng.integers(1, 4, (6, 6), np.uint8).repeat(side, 0).repeat(side, 1)[:19, :23]
     grid = Window(100, 50.5, 23, 19, 2.5)
     geometries, indices = stitched(mask, classes, grid, side)
     expected, count = ndimage.label(mask)
@@ -77,3 +80,25 @@ def test_an_object_crosses_a_corner_between_skipped_blocks():
     diagonal = np.eye(8, dtype=bool)
     geometries, _ = stitched(diagonal, diagonal.astype(np.uint8), Window(0, 0, 8, 8), 4, np.ones((3, 3)))
     assert shapely.area(geometries).tolist() == [8]
+
+
+def pixel_squares(mask):
+    y, x = np.nonzero(mask)
+    return shapely.union_all(shapely.box(x, y, x + 1, y + 1))
+
+
+@given(st.integers(0, 10**6), st.sampled_from([0.3, 0.6, 0.85]))
+def test_outlines_are_the_union_of_their_pixels(seed, density):
+    rng = np.random.default_rng(seed)
+    values = (rng.random((11, 13)) < density) * rng.choice([7, 9], (11, 13), p=[0.9, 0.1])
+    outlines, found = outline_pixels(values, Window(0, 0, 13, 11))
+    assert shapely.is_valid(outlines).all()
+    assert (shapely.get_type_id(outlines) == shapely.GeometryType.POLYGON).all()
+    for value in (7, 9):
+        assert (found == value).sum() == ndimage.label(values == value)[1]
+        assert shapely.union_all(outlines[found == value]).equals(pixel_squares(values == value))
+    mask = values > 0
+    joined, _ = stitched(mask, mask.astype(np.uint8), Window(0, 0, 13, 11), 5, np.ones((3, 3)))
+    assert shapely.is_valid(joined).all()
+    assert shapely.area(joined).sum() == mask.sum()
+    assert shapely.union_all(joined).equals(pixel_squares(mask))

@@ -133,7 +133,7 @@ def test_taking_objects_early_changes_none_of_them(seed, side):
     grid, padded = Window(0, 0, 24, 24), np.pad(mask, ((0, 1), (0, 1))).view(np.uint8)
     stitcher, found = ObjectStitcher(grid), []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stitching, "PIECES_HELD", -1000)
+        patch.setattr(stitching, "CORNERS_HELD", -1000)
         for x, y, block in grid.blocks(side):
             part = padded[y : y + block.height + 1, x : x + block.width + 1]
             stitcher.add(x, y, cv2.connectedComponents(part.copy(), connectivity=4)[1], part[:-1, :-1])

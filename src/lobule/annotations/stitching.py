@@ -1,34 +1,28 @@
 """From label images, seen a block at a time, to whole pixel-exact polygons."""
 
-import warnings
 from collections import defaultdict
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 import shapely
 
-from lobule.annotations.geometry import moved, polygons_in_bulk, repaired
+from lobule.annotations.tracing import OBJECT, WEIGHT, X, Y, find_corners, summed_corners, trace
 from lobule.frame import Window
 
-# rasterio silences this itself, but in a way that fails when several threads trace outlines at once.
-warnings.filterwarnings("ignore", "Dataset has no geotransform", module="rasterio")
+CORNERS_HELD = 100_000
 
-PIECES_HELD = 10_000
-MOVED_AT_ONCE = 10_000
+Outlines = tuple[np.ndarray, np.ndarray]
+"""Geometries in level-0 pixels, and the class of each."""
 
 
-def outline_pixels(objects: np.ndarray, window: Window) -> tuple[np.ndarray, np.ndarray]:
-    """A polygon for each side-connected patch of one non-zero int32 value, and those values."""
-    from rasterio.features import shapes
-    from rasterio.transform import Affine
+def outline_pixels(objects: np.ndarray, window: Window) -> Outlines:
+    """A polygon for each side-connected patch of one non-zero value, and those values."""
+    from skimage.measure import label
 
-    placement = Affine(window.downsample, 0, window.x, 0, window.downsample, window.y)
-    found = list(shapes(np.ascontiguousarray(objects), mask=objects != 0, transform=placement))
-    polygons = polygons_in_bulk([outline["coordinates"] for outline, _ in found])
-    invalid = ~shapely.is_valid(polygons)
-    polygons[invalid] = repaired(polygons[invalid])
-    return polygons, np.array([value for _, value in found], np.int64)
+    patches = label(objects, connectivity=1)
+    corners = find_corners(patches)
+    values = _class_table(corners, patches, objects)[1:]
+    return trace(corners, window[:2], window.downsample, None), values
 
 
 def united(pieces: np.ndarray, owners: np.ndarray) -> np.ndarray:
@@ -43,120 +37,163 @@ def united(pieces: np.ndarray, owners: np.ndarray) -> np.ndarray:
     return wholes
 
 
+def top_down(geometries: np.ndarray, classes: np.ndarray) -> Outlines:
+    """Outlines in an order that depends on nothing but their places."""
+    left, top, right, bottom = shapely.bounds(geometries).T
+    order = np.lexsort((shapely.area(geometries), right, bottom, left, top))
+    return geometries[order], classes[order]
+
+
+class SeamPieces(NamedTuple):
+    """The objects of one block that may go on in another. Places are (row, column) in the grid.
+
+    Attributes:
+        corners: As `find_corners` gives them, in the grid's pixels.
+        votes: Rows of object, class and pixels.
+        edges: The objects along the block's first row, and along its first column.
+        claims: For each later block, which of its `edges` meets these objects, and which object at each pixel.
+    """
+
+    place: tuple[int, int]
+    corners: np.ndarray
+    votes: np.ndarray
+    edges: tuple[np.ndarray, np.ndarray]
+    claims: dict[tuple[int, int], tuple[int, np.ndarray]]
+
+
 class ObjectStitcher:
     """Traces the objects of a label image that arrives in blocks, and joins those that cross a seam.
 
-    Blocks must come in the order of `grid.blocks`. Only a row of seams, and the outlines that `take` has not yet
-    returned, are held in memory.
+    `add` each block, in the order of `grid.blocks`, and `take` the outlines. Or else `split` the blocks in any
+    process, and `join` here only what lies on the seams. Only a row of seams is held in memory.
+
+    Args:
+        decimals: To which level-0 coordinates are rounded, if at all.
     """
 
-    def __init__(self, grid: Window) -> None:
-        self._grid = grid
-        self._nodes = 1  # every block's ids are numbered on from the last block's; 0 is no object
-        self._open_pieces = 0
-        self._pieces: list[np.ndarray] = []
-        self._piece_nodes: list[np.ndarray] = []
+    def __init__(self, grid: Window, decimals: int | None = None) -> None:
+        self._grid, self._decimals = grid, decimals
+        self._whole: list[Outlines] = []
+        self._nodes = 0  # every block's objects are numbered on from the last block's
+        self._held = self._still_open = 0  # counts of corners
+        self._corners: list[np.ndarray] = []
         self._votes: list[np.ndarray] = []
         self._links: list[np.ndarray] = [np.empty((2, 0), np.int64)]
-        self._seams: dict[tuple[int, int], list[tuple[Any, np.ndarray]]] = defaultdict(list)
+        self._claims: dict[tuple[int, int], list[tuple[int, np.ndarray]]] = defaultdict(list)
 
     def add(self, column: int, row: int, objects: np.ndarray, classes: np.ndarray) -> None:
-        """Add the next block.
+        """Add the next block. The arguments are those of `split`."""
+        whole, pieces = self.split(column, row, objects, classes)
+        self._whole.append(whole)
+        self.join(pieces)
+
+    def take(self, last: bool) -> Outlines:
+        """The objects that no later block can extend, each once, from the top down."""
+        found, self._whole = [*self._whole, self.joined(last)], []
+        return top_down(*map(np.concatenate, zip(*found, strict=True)))
+
+    def split(
+        self, column: int, row: int, objects: np.ndarray, classes: np.ndarray
+    ) -> tuple[Outlines, SeamPieces]:
+        """A block's whole objects, and those on its seams. It changes nothing in the stitcher.
 
         Args:
             column, row: The block's corner, in the grid's pixels.
             objects: An object number per pixel, or 0. It has one more row and column than `classes`, which overlap
                 the next blocks and say which of their objects continue these.
-            classes: A class per pixel.
+            classes: A class per pixel, which is the same throughout an object.
         """
         height, width = classes.shape
         if objects.shape != (height + 1, width + 1):
             raise ValueError(f"objects must have shape {(height + 1, width + 1)}, not {objects.shape}")
-        for passed in [corner for corner in self._seams if corner < (row, column)]:
-            del self._seams[passed]
-        if not objects.any():
-            return
+        inner = objects[:height, :width]
+        edges = inner[0] * (row > 0), inner[:, 0] * (column > 0)
+        claims = {
+            (row, column + width): (1, objects[:height, width].copy()),
+            (row + height, column): (0, objects[height, :width].copy()),
+            (row + height, column + width): (0, objects[height, width:].copy()),
+        }
+        corners = find_corners(inner)
+        class_of = _class_table(corners, inner, classes)
+        pixels = np.bincount(corners[OBJECT], corners[X] * corners[Y] * corners[WEIGHT]).astype(np.int64)
+        on_seam = np.isin(
+            np.arange(len(pixels)), np.concatenate([*edges, objects[height], objects[:, width]])
+        )
+        whole, cut = np.flatnonzero(~on_seam & (pixels > 0)), np.flatnonzero(on_seam & (pixels > 0))
+        corners[X] += column
+        corners[Y] += row
+        is_cut = on_seam[corners[OBJECT]]
+        votes = np.array([cut, class_of[cut], pixels[cut]])
+        return (
+            (self._traced(corners.compress(~is_cut, axis=1)), class_of[whole]),
+            SeamPieces((row, column), corners.compress(is_cut, axis=1), votes, edges, claims),
+        )
 
-        def nodes(ids: np.ndarray) -> np.ndarray:
-            return np.where(ids > 0, ids.astype(np.int64) + self._nodes - 1, 0)
+    def join(self, pieces: SeamPieces) -> None:
+        """Add what lies on the seams of the next block."""
+        for passed in [place for place in self._claims if place < pieces.place]:
+            del self._claims[passed]
 
-        inner = objects[:height, :width].astype(np.int32, copy=False)
-        for edge, claimed in self._seams.pop((row, column), []):
-            pairs = np.stack([claimed, nodes(inner[edge])])
-            self._links.append(np.unique(pairs[:, pairs.all(axis=0)], axis=1))
-        self._seams[row, column + width].append((np.s_[:, 0], nodes(objects[:height, width])))
-        self._seams[row + height, column].append((np.s_[0, :], nodes(objects[height, :width])))
-        self._seams[row + height, column + width].append((np.s_[0, :1], nodes(objects[height, width:])))
-        if inner.any():
-            pieces, ids = outline_pixels(inner, Window(column, row, width, height))
-            self._pieces.append(pieces)
-            self._piece_nodes.append(nodes(ids))
-            ids, voted, lengths = _runs(inner, classes)
-            self._votes.append(_summed_votes(nodes(ids), voted, lengths))
-        self._nodes += int(objects.max())
+        def nodes(objects: np.ndarray) -> np.ndarray:
+            return np.where(objects > 0, objects.astype(np.int64) + self._nodes, 0)
 
-    def take(self, last: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The level-0 geometry and majority class of objects that no later block can extend, from the top down.
+        for edge, claimed in self._claims.pop(pieces.place, []):
+            pairs = np.stack([claimed, nodes(pieces.edges[edge][: len(claimed)])])
+            self._links.append(pairs[:, pairs.all(axis=0) & np.diff(pairs, prepend=0).any(axis=0)])
+        for place, (edge, objects) in pieces.claims.items():
+            self._claims[place].append((edge, nodes(objects)))
+        self._corners.append(np.vstack([nodes(pieces.corners[OBJECT]), pieces.corners[X:]]))
+        self._votes.append(np.vstack([nodes(pieces.votes[0]), pieces.votes[1:]]))
+        self._held += pieces.corners.shape[1]
+        numbers = pieces.votes[0], *(objects for _, objects in pieces.claims.values())
+        self._nodes += int(np.concatenate(numbers).max())
+
+    def joined(self, last: bool) -> Outlines:
+        """The objects from seams that no later block can extend, each with the class of most of its pixels.
 
         Before the `last` block it waits until there are enough of them to be worth the search.
         """
+        if not self._held or (not last and self._held < 2 * self._still_open + CORNERS_HELD):
+            return np.empty(0, object), np.empty(0, np.int64)
         from scipy.sparse import coo_array
         from scipy.sparse.csgraph import connected_components
 
-        held = sum(map(len, self._pieces))
-        if not held or (not last and held < 2 * self._open_pieces + PIECES_HELD):
-            return np.empty(0, object), np.empty(0, np.int64)
-        pieces, piece_nodes = np.concatenate(self._pieces), np.concatenate(self._piece_nodes)
-        links, votes = np.hstack(self._links), np.vstack(self._votes)
-        claims = [claimed for seams in self._seams.values() for _, claimed in seams if not last]
-        claimed = np.unique(np.concatenate([piece_nodes[:0], *claims]))
-        nodes = np.unique(np.concatenate([piece_nodes, links.ravel(), claimed]))
+        corners, votes, links = map(np.hstack, (self._corners, self._votes, self._links))
+        claims = [claimed for seams in self._claims.values() for _, claimed in seams if not last]
+        claimed = np.unique(np.concatenate([votes[0, :0], *claims]))
+        nodes = np.unique(np.concatenate([votes[0], links.ravel(), claimed]))
         graph = coo_array(
             (np.ones(links.shape[1], bool), tuple(nodes.searchsorted(links))), shape=(len(nodes),) * 2
         )
-        _, components = connected_components(graph, directed=False)
+        components = connected_components(graph, directed=False)[1]
+        is_open = np.isin(components, components[nodes.searchsorted(claimed)])
 
-        def object_of(some: np.ndarray) -> np.ndarray:
-            return components[nodes.searchsorted(some)]
+        def parted(columns: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+            """The columns of objects that are still open, and the others with their object for their node."""
+            places = nodes.searchsorted(columns[0])
+            closed = np.vstack([components[places], columns[1:]]).compress(~is_open[places], axis=1)
+            return [columns.compress(is_open[places], axis=1)], closed
 
-        open_piece, open_vote, open_link = (
-            np.isin(object_of(some), object_of(claimed)) for some in (piece_nodes, votes[:, 0], links[0])
+        (self._corners, corners), (self._votes, votes), (self._links, _) = map(
+            parted, (corners, votes, links)
         )
-        self._pieces, self._piece_nodes = [pieces[open_piece]], [piece_nodes[open_piece]]
-        self._votes, self._links = [votes[open_vote]], [links[:, open_link]]
-        self._open_pieces = open_piece.sum()
-        geometries = united(pieces[~open_piece], object_of(piece_nodes[~open_piece]))
-        node, voted, pixels = votes[~open_vote].T
-        classes = _majorities(object_of(node), voted, pixels)
+        self._held = self._still_open = self._corners[0].shape[1]
+        return self._traced(summed_corners(corners)), _majorities(votes)
 
-        # An order, and a first vertex, that don't depend on where the seams fell.
-        left, top, right, bottom = shapely.bounds(geometries).T
-        order = np.lexsort((shapely.area(geometries), right, bottom, left, top))
-        geometries, grid = geometries[order], self._grid
-        for start in range(0, len(geometries), MOVED_AT_ONCE):
-            batch = slice(start, start + MOVED_AT_ONCE)
-            geometries[batch] = moved(shapely.normalize(geometries[batch]), (grid.x, grid.y), grid.downsample)
-        return geometries, classes[order]
+    def _traced(self, corners: np.ndarray) -> np.ndarray:
+        return trace(corners, self._grid[:2], self._grid.downsample, self._decimals)
 
 
-def _summed_votes(nodes: np.ndarray, classes: np.ndarray, pixels: np.ndarray) -> np.ndarray:
-    """A row of (node, class, pixels) for each pair of node and class."""
-    codes, found = pd.factorize(classes)
-    pair_of_vote, pairs = pd.factorize(nodes * len(found) + codes)
-    node, code = np.divmod(pairs, len(found))
-    return np.column_stack([node, found[code], np.bincount(pair_of_vote, pixels)]).astype(np.int64)
+def _class_table(corners: np.ndarray, objects: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """The class for each object's number. Every object has a pixel just right of and below one of its corners."""
+    pixels = corners[Y].clip(max=objects.shape[0] - 1), corners[X].clip(max=objects.shape[1] - 1)
+    table = np.zeros(corners[OBJECT].max(initial=0) + 1, np.int64)
+    table[objects[pixels]] = classes[pixels]
+    return table
 
 
-def _majorities(objects: np.ndarray, classes: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+def _majorities(votes: np.ndarray) -> np.ndarray:
     """The class with the most pixels in each object, in the objects' sorted order. The lowest wins a tie."""
-    objects, classes, pixels = _summed_votes(objects.astype(np.int64), classes, pixels).T
-    ranked = np.lexsort((classes, -pixels, objects))
+    (objects, classes), pair = np.unique(votes[:2], axis=1, return_inverse=True)
+    ranked = np.lexsort((classes, -np.bincount(pair, votes[2]), objects))
     return classes[ranked[np.unique(objects[ranked], return_index=True)[1]]]
-
-
-def _runs(objects: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """(object, class, length) of each run of equal pixels in an object: far fewer to count than pixels."""
-    objects, classes = objects.ravel(), classes.ravel()
-    starts = np.flatnonzero(np.append(True, (objects[1:] != objects[:-1]) | (classes[1:] != classes[:-1])))
-    lengths, inside = np.diff(starts, append=objects.size), objects[starts] > 0
-    return objects[starts[inside]], classes[starts[inside]].astype(np.int64), lengths[inside]

@@ -7,8 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import shapely
 import xxhash
+from pandas.api.extensions import ExtensionArray
 
 from lobule.annotations.classes import is_region
 from lobule.errors import listed
@@ -34,6 +36,11 @@ def geometry_array(geometries: Iterable[Any]) -> np.ndarray:
     return np.fromiter(geometries, dtype=object)
 
 
+def counted_ids(first: int, count: int) -> pa.Array:
+    """So many whole numbers from `first` on, as text."""
+    return pa.array(np.arange(first, first + count)).cast(pa.large_string())
+
+
 def shape_table(
     geometries: Iterable[Any],
     labels: str | Iterable[Any],
@@ -53,15 +60,17 @@ def shape_table(
     """
     geometry = geometry_array(geometries)
 
-    def text(values: str | Iterable[Any]) -> pd.Series:
-        return pd.Series([values] * len(geometry) if isinstance(values, str) else list(values), dtype="str")
+    def text(values: str | Iterable[Any]) -> ExtensionArray:
+        if isinstance(values, str):
+            return pd.array([values], "str").repeat(len(geometry))
+        return pd.array(values if isinstance(values, ExtensionArray) else list(values), "str")
 
     table = pd.DataFrame(
         {
-            "id": text(range(1, len(geometry) + 1) if ids is None else ids).array,
-            "label": text(labels).array,
+            "id": text(counted_ids(1, len(geometry)).to_pandas().array if ids is None else ids),
+            "label": text(labels),
             "geometry": geometry,
-            "origin": text(origin).array,
+            "origin": text(origin),
             "file": np.zeros(len(geometry), np.int32),
             **{name: getattr(values, "array", values) for name, values in columns.items()},
         }

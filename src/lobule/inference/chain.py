@@ -130,6 +130,7 @@ class Chain:
         streams: list[tuple[str, Iterator[pd.DataFrame]]] = []
         for position, stage in enumerate(self.stages):
             kind = stage.task.label_kind
+            self.columns |= stage.task.columns(stage.thresholds)
             if isinstance(stage.task, ShapeTask) and stage.task.finds_tissue(stage.plan):
                 found = list(self._found(position, replace(self.region, skips_glass=False)))
                 tissue = pd.concat(found).loc[lambda shapes: shapes["label"].map(label_key) == TISSUE]
@@ -138,7 +139,6 @@ class Chain:
             elif isinstance(stage.task, ShapeTask):
                 streams.append((kind, self._found(position, self.region)))
             elif isinstance(stage.task, ObjectTask):
-                self.columns |= stage.task.columns(stage.thresholds)
                 source = next((n for n, stream in enumerate(streams) if stream[0] == kind), None)
                 if source is None:
                     streams.append((kind, self._classified(stage, self._given(stage), False)))

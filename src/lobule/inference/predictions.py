@@ -32,7 +32,9 @@ SIDE, GAP, LEGEND_HEIGHT, LETTER_SIZE = 1024, 8, 22, 14
 # OpenCV draws between pixels when coordinates are shifted by some bits.
 FRACTION_BITS = 3
 
-OWN_COLUMNS = re.compile(rf"({'|'.join(SUFFIXES)})(_\d+_.*)?|shapes|overlay|model|uncertainty|percentile")
+OWN_COLUMNS = re.compile(
+    rf"({'|'.join(SUFFIXES)})(_\d+_.*)?|shapes|overlay|model|uncertainty|percentile|threshold_.+"
+)
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,10 @@ class Predictor:
     def __init__(self, members: Sequence[tuple[ModelCard, Runtime]], flips: bool | None = None) -> None:
         card = members[0][0]
         self.name, self.plan, self.task, self.icc = card.settings.name, card.plan, card.task, card.icc
-        self.thresholds = {key: fmean(each.thresholds[key] for each, _ in members) for key in card.thresholds}
+        # A fold that had no validation patients lacks some.
+        chosen = [each.thresholds for each, _ in members]
+        keys = dict.fromkeys(key for each in chosen for key in each)
+        self.thresholds = {key: fmean(each[key] for each in chosen if key in each) for key in keys}
         self.runtimes = [partial(_finite_scores, self.name, runtime) for _, runtime in members]
         flipped = self.task.spec.averages and (card.settings.flips if flips is None else flips)
         self.views = VIEWS if flipped else VIEWS[:1]

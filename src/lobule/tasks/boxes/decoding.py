@@ -6,13 +6,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from lobule.annotations import (
-    shape_table,
-    write_shapes,
-)
+from lobule.annotations import shape_table, write_shapes
 from lobule.frame import Window
+from lobule.tasks.arrays import Array, library, nonzero, to_numpy
 from lobule.tasks.boxes.labels import SIDES, Boxes, without_duplicates
 from lobule.tasks.candidates import candidates_file
+from lobule.tasks.decoding import DECIMALS, Block, BlockDecoder
 from lobule.tasks.plan import Plan
 
 # Thresholds to choose from. The first is the preset, and wins ties.
@@ -24,18 +23,18 @@ LEEWAY = 0.1
 DUPLICATE_IOU = 0.5
 
 
-def detections(scores: np.ndarray) -> Boxes:
+def detections(scores: Array) -> Boxes:
     """The boxes written in a map (height, width, classes and sides), in its pixels."""
-    rows, columns = np.nonzero(scores[..., :-SIDES].any(axis=2))
-    each_class, sides = np.hsplit(scores[rows, columns].astype(float), [-SIDES])
+    rows, columns = nonzero(scores[..., :-SIDES].any(2))
+    each_class, sides = np.hsplit(to_numpy(scores[rows, columns]).astype(float), [-SIDES])
     return Boxes(
-        sides + np.column_stack([columns, rows] * 2),
+        sides + np.column_stack([to_numpy(columns), to_numpy(rows)] * 2),
         each_class.argmax(axis=1) + 1,
         each_class.max(axis=1).round(SCORE_DECIMALS),
     )
 
 
-class BoxDecoder:
+class BoxDecoder(BlockDecoder):
     """Turns a detector's maps into rectangles, each found once wherever the seams fall.
 
     It takes blocks row by row, and holds a box until no later window can reach it.
@@ -47,18 +46,26 @@ class BoxDecoder:
         self.weak: list[Boxes] = []
         self.window_top = self.settled_top = 0
 
-    def add(self, column: int, row: int, scores: np.ndarray, inner: tuple[slice, slice]) -> None:
-        boxes, (rows, columns) = detections(scores), inner
+    def reduce(self, scores: Array) -> Boxes:
+        return detections(library(scores).moveaxis(scores, 0, 2))
+
+    def decode(self, block: Block, reduced: Boxes) -> tuple[None, tuple[int, Boxes]]:
+        """Every box waits to be joined, with the top of its window."""
+        boxes, (rows, columns) = reduced, block.inner
         centres, leeway = boxes.corners[:, :2] + boxes.sizes / 2, LEEWAY * boxes.sizes
         own = (centres + leeway >= (columns.start, rows.start)) & (
             centres - leeway < (columns.stop, rows.stop)
         )
-        self.window_top = row - rows.start
-        corners = boxes.corners + [column - columns.start, self.window_top] * 2
+        top = block.row - rows.start
+        corners = boxes.corners + [block.column - columns.start, top] * 2
         boxes = replace(boxes, corners=corners.clip(0, [self.grid.width, self.grid.height] * 2))
-        self.waiting.append(boxes[own.all(axis=1) & (boxes.sizes > 0).all(axis=1)])
+        return None, (top, boxes[own.all(axis=1) & (boxes.sizes > 0).all(axis=1)])
 
-    def take(self, last: bool) -> pd.DataFrame:
+    def join(self, rest: tuple[int, Boxes]) -> None:
+        self.window_top, boxes = rest
+        self.waiting.append(boxes)
+
+    def joined(self, last: bool) -> pd.DataFrame:
         done = Boxes.joined()
         if last or self.window_top > self.settled_top:
             self.settled_top = self.window_top
@@ -73,7 +80,7 @@ class BoxDecoder:
 
     def _shapes(self, boxes: Boxes) -> pd.DataFrame:
         boxes, grid = boxes[np.lexsort(boxes.corners[:, :2].T)], self.grid
-        corners = (boxes.corners * grid.downsample + [grid.x, grid.y] * 2).round(2)
+        corners = (boxes.corners * grid.downsample + [grid.x, grid.y] * 2).round(DECIMALS)
         return shape_table(
             replace(boxes, corners=corners).rectangles,
             self.names[boxes.classes - 1].tolist(),

@@ -1,6 +1,7 @@
 """From a map of scores to points."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -9,8 +10,10 @@ import shapely
 
 from lobule.annotations import shape_table, write_shapes
 from lobule.frame import Window
+from lobule.tasks.arrays import Array, blurred, dilated, library, nonzero, to_numpy
 from lobule.tasks.base import Thresholds
 from lobule.tasks.candidates import candidates_file
+from lobule.tasks.decoding import DECIMALS, Block, BlockDecoder
 from lobule.tasks.plan import Plan
 from lobule.tasks.points.labels import Marks
 
@@ -24,54 +27,70 @@ LOWEST_PEAK = 0.05
 SMOOTHING, SMOOTHING_UM = "smoothing_um", 1.0
 
 
+class Tops(NamedTuple):
+    """The pixels of a map that are at least as high as any near them, and each class's smoothed score there."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    scores: np.ndarray
+
+    @classmethod
+    def of(cls, scores: Array, plan: Plan, threshold: float, smoothing: float) -> "Tops":
+        """Find those above `threshold` in a map (class, height, width), on its device."""
+        smooth = [blurred(channel, plan.scale.pixels_in(smoothing)) for channel in scores]
+        heights = sum(smooth[1:], smooth[0])
+        radius = max(1, round(plan.scale.pixels_in(SEPARATION_UM)))
+        tops = nonzero((heights > threshold) & (heights == dilated(heights, radius)))
+        return cls(*map(to_numpy, (*tops, library(heights).stack([channel[tops] for channel in smooth]))))
+
+    def peaks(self) -> tuple[Marks, np.ndarray]:
+        """Cells at pixel centres, and their heights. A flat top is one cell."""
+        mask = np.zeros((self.rows.max(initial=0) + 1, self.columns.max(initial=0) + 1), np.uint8)
+        mask[self.rows, self.columns] = 1
+        tops = cv2.connectedComponents(mask)[1][self.rows, self.columns]
+        _, first, sizes = np.unique(tops, return_index=True, return_counts=True)
+        xy = np.column_stack([np.bincount(tops, along)[1:] / sizes for along in (self.columns, self.rows)])
+        scores = self.scores[:, first]
+        return Marks(xy + 0.5, scores.argmax(axis=0) + 1), scores.sum(axis=0)
+
+
 def find_peaks(
     scores: np.ndarray, plan: Plan, threshold: float, smoothing: float = SMOOTHING_UM
 ) -> tuple[Marks, np.ndarray]:
     """The peaks of a map (height, width, class) above `threshold`, as cells at pixel centres, and their heights."""
-    smooth = np.atleast_3d(
-        cv2.GaussianBlur(np.ascontiguousarray(scores), (0, 0), plan.scale.pixels_in(smoothing))
-    )
-    heights = smooth.sum(axis=2)
-    side = 2 * max(1, round(plan.scale.pixels_in(SEPARATION_UM))) + 1
-    tops = (heights > threshold) & (
-        heights == cv2.dilate(heights, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (side, side)))
-    )
-    # A flat top is one cell.
-    centres = cv2.connectedComponentsWithStats(tops.view(np.uint8))[3][1:]
-    columns, rows = centres.astype(int).T
-    return Marks(centres + 0.5, smooth[rows, columns].argmax(axis=1) + 1), heights[rows, columns]
+    return Tops.of(np.moveaxis(scores, 2, 0), plan, threshold, smoothing).peaks()
 
 
-class PeakDecoder:
+class PeakDecoder(BlockDecoder):
     """Turns each peak of the map into a point."""
 
     def __init__(self, plan: Plan, thresholds: Thresholds, grid: Window) -> None:
         self.plan, self.thresholds, self.grid = plan, thresholds, grid
-        self.found, self.weak = [np.empty((0, 4))], [np.empty((0, 4))]
+        self.weak = [np.empty((0, 4))]
 
-    def add(self, column: int, row: int, scores: np.ndarray, inner: tuple[slice, slice]) -> None:
-        threshold = self.thresholds["peak"]
-        cells, heights = find_peaks(
-            scores, self.plan, min(threshold, LOWEST_PEAK), self.thresholds[SMOOTHING]
-        )
-        rows, columns = inner
+    def reduce(self, scores: Array) -> Tops:
+        lowest = min(self.thresholds["peak"], LOWEST_PEAK if self.keeps_candidates else 1)
+        return Tops.of(scores, self.plan, lowest, self.thresholds[SMOOTHING])
+
+    def decode(self, block: Block, reduced: Tops) -> tuple[pd.DataFrame, np.ndarray]:
+        (cells, heights), (rows, columns) = reduced.peaks(), block.inner
         xy = cells.xy - (columns.start, rows.start)
         own = ((xy >= 0) & (xy < (columns.stop - columns.start, rows.stop - rows.start))).all(axis=1)
-        peaks = np.column_stack([xy + np.array([column, row]), cells.classes, heights])
-        self.found.append(peaks[own & (heights > threshold)])
-        self.weak.append(peaks[own & (heights <= threshold)])
+        peaks = np.column_stack([xy + np.array([block.column, block.row]), cells.classes, heights])
+        strong = heights > self.thresholds["peak"]
+        return self._shapes(peaks[own & strong]), peaks[own & ~strong]
 
-    def take(self, last: bool) -> pd.DataFrame:
-        found, self.found = np.concatenate(self.found), self.found[:1]
-        return self._shapes(found)
+    def join(self, rest: np.ndarray) -> None:
+        self.weak.append(rest)
+
+    def joined(self, last: bool) -> None:
+        """A point lies in one block."""
 
     def write_candidates(self, shapes: Path) -> None:
         write_shapes(candidates_file(shapes), self._shapes(np.concatenate(self.weak)))
 
     def _shapes(self, found: np.ndarray) -> pd.DataFrame:
-        x, y, classes, heights = found[np.lexsort((found[:, 0], found[:, 1]))].T
-        grid, names = self.grid, np.array(self.plan.class_map.names)
-        points = shapely.points(grid.x + x * grid.downsample, grid.y + y * grid.downsample)
-        return shape_table(
-            points, names[classes.astype(int) - 1].tolist(), origin="predicted", score=heights.round(3)
-        )
+        found, grid = found[np.lexsort(found[:, :2].T)], self.grid
+        points = shapely.points((found[:, :2] * grid.downsample + grid[:2]).round(DECIMALS))
+        labels = pd.array(self.plan.class_map.names, "str").take(found[:, 2].astype(int) - 1)
+        return shape_table(points, labels, origin="predicted", score=found[:, 3].round(3))

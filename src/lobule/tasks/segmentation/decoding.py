@@ -1,25 +1,26 @@
 """From a map of scores to outlines."""
 
 import math
+from collections.abc import Sequence
 
 import cv2
 import numpy as np
 import pandas as pd
 import shapely
-from scipy import ndimage
-from skimage.segmentation import watershed
 
 from lobule.annotations import ObjectStitcher, shape_table
+from lobule.annotations.stitching import SeamPieces, top_down
 from lobule.frame import Window
+from lobule.tasks.arrays import Array, doubled, library, to_bytes, to_numpy
+from lobule.tasks.decoding import DECIMALS, Block, BlockDecoder
 from lobule.tasks.plan import Plan
 
 # Objects and cores smaller than this share of their class's typical area are specks.
 SPECK_SHARE = 0.03
 LARGEST_SPECK = 64
-CROSS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
 
 
-class ObjectDecoder:
+class ObjectDecoder(BlockDecoder):
     """Turns scores into outlines. Each core seeds one object, which grows to fill its class's pixels."""
 
     def __init__(self, plan: Plan, threshold: float, grid: Window) -> None:
@@ -29,63 +30,122 @@ class ObjectDecoder:
         self.grid = Window(grid.x, grid.y, grid.width * finer, grid.height * finer, grid.downsample / finer)
         typical = np.array([math.pi / 4 * plan.diameters.get(name, 0) ** 2 for name in self.names])
         self.specks = np.minimum(SPECK_SHARE * typical, LARGEST_SPECK) * finer**2
-        self.stitcher = ObjectStitcher(self.grid)
+        self.stitcher = ObjectStitcher(self.grid, DECIMALS)
 
-    def add(self, column: int, row: int, scores: np.ndarray, inner: tuple[slice, slice]) -> None:
-        finer = self.finer
-        *each_class, core = (
-            cv2.resize(channel, None, fx=finer, fy=finer) if finer > 1 else channel
-            for channel in np.moveaxis(scores, 2, 0)
-        )
+    def reduce(self, scores: Array) -> tuple[np.ndarray, np.ndarray]:
+        """Each pixel's class, and the core's score at the pixels that have one."""
+        *each_class, core = map(doubled, scores) if self.finer > 1 else scores
         classes = pixel_classes(each_class, self.threshold)
-        if not classes.any():
-            return
-        objects = np.zeros(classes.shape, np.int32)
-        for index, speck in enumerate(self.specks, 1):
-            found = separate(classes == index, core, speck)
-            objects = np.where(found > 0, found + objects.max(), objects) if index > 1 else found
-        top, bottom, left, right = (finer * edge for span in inner for edge in (span.start, span.stop))
-        continued = np.pad(objects, ((0, 1), (0, 1)))[top : bottom + 1, left : right + 1]
-        self.stitcher.add(column * finer, row * finer, continued, classes[top:bottom, left:right])
+        return to_numpy(classes), to_numpy(core[classes > 0])
 
-    def take(self, last: bool) -> pd.DataFrame:
-        geometries, indices = self.stitcher.take(last)
-        indices = indices.astype(int) - 1
-        kept = shapely.area(geometries) > self.specks[indices] * self.grid.downsample**2
-        return shape_table(
-            geometries[kept], [self.names[index] for index in indices[kept]], origin="predicted"
+    def decode(
+        self, block: Block, reduced: tuple[np.ndarray, np.ndarray]
+    ) -> tuple[pd.DataFrame | None, SeamPieces | None]:
+        classes, core = reduced
+        if not len(core):
+            return None, None
+        objects = separate(np.pad(classes, 1), core, self.specks)[1:, 1:]
+        top, bottom, left, right = (self.finer * edge for s in block.inner for edge in (s.start, s.stop))
+        whole, pieces = self.stitcher.split(
+            block.column * self.finer,
+            block.row * self.finer,
+            objects[top : bottom + 1, left : right + 1],
+            classes[top:bottom, left:right],
         )
+        return self._shapes(*whole), pieces
+
+    def join(self, rest: SeamPieces | None) -> None:
+        if rest:
+            self.stitcher.join(rest)
+
+    def joined(self, last: bool) -> pd.DataFrame | None:
+        return self._shapes(*self.stitcher.joined(last))
+
+    def _shapes(self, geometries: np.ndarray, classes: np.ndarray) -> pd.DataFrame | None:
+        kept = shapely.area(geometries) > self.specks[classes - 1] * self.grid.downsample**2
+        if not kept.any():
+            return None
+        geometries, classes = top_down(geometries[kept], classes[kept])
+        return shape_table(geometries, pd.array(self.names, "str").take(classes - 1), origin="predicted")
 
 
-def pixel_classes(each_class: list[np.ndarray], threshold: float) -> np.ndarray:
+def pixel_classes(each_class: Sequence[Array], threshold: float) -> Array:
     """Each pixel's likeliest class where the classes' scores add up to more than `threshold`, and 0 elsewhere."""
-    classes = (sum(each_class[1:], each_class[0]) > threshold).view(np.uint8)
-    return classes * (np.argmax(each_class, axis=0).astype(np.uint8) + 1) if len(each_class) > 1 else classes
+    best, *others = each_class
+    classes = found = to_bytes(sum(others, best) > threshold)
+    maximum = library(best).maximum
+    for index, scores in enumerate(others, 2):
+        classes, best = maximum(classes, found * (scores > best) * index), maximum(best, scores)
+    return classes
 
 
-def separate(mask: np.ndarray, core: np.ndarray, speck: float) -> np.ndarray:
-    """Number the objects in a mask. A connected piece is divided only if it holds several cores."""
-    count, pieces = _pieces(mask)
-    _, seeds = _pieces(mask & (core > 0.5))
-    # Runs of equal pixels are far fewer to count than pixels.
-    flat = seeds.ravel()
-    starts = np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))
-    large = np.bincount(flat[starts], np.diff(starts, append=len(flat))) > speck
+def separate(classes: np.ndarray, core: np.ndarray, specks: np.ndarray) -> np.ndarray:
+    """Number the objects in an image of classes. A connected piece is divided only if it holds several cores.
+
+    Args:
+        classes: With a border of background.
+        core: The score of being in a core, for each pixel that has a class, row by row.
+        specks: For each class, the size up to which a core seeds nothing.
+    """
+    objects, count = np.zeros(classes.shape, np.int32), 0
+    places = np.flatnonzero(classes > 0)
+    found = classes.ravel()[places]
+    for index, speck in enumerate(specks, 1):
+        if (own := found == index).any():
+            numbers = _object_numbers(classes == index, places[own], core[own], speck) + count
+            objects.ravel()[places[own]], count = numbers, numbers.max()
+    return objects
+
+
+def _object_numbers(mask: np.ndarray, places: np.ndarray, core: np.ndarray, speck: float) -> np.ndarray:
+    """The object at each of a mask's true pixels, which are `places` in the flattened image."""
+    cores = np.zeros(mask.shape, bool)
+    cores.ravel()[places] = core > 0.5
+    pieces, seeds = (
+        cv2.connectedComponents(each.view(np.uint8), connectivity=4)[1].ravel()[places]
+        for each in (mask, cores)
+    )
+    large = np.bincount(seeds) > speck
     large[0] = False
-    piece_of_seed = np.zeros(len(large), int)
-    piece_of_seed[flat[starts]] = pieces.ravel()[starts]
-    crowded = np.flatnonzero(np.bincount(piece_of_seed[large]) > 1)
-    boxes = ndimage.find_objects(pieces) if len(crowded) else []
-    for piece in crowded:
-        box = boxes[piece - 1]
-        own = pieces[box] == piece
-        markers = seeds[box] * (own & large[seeds[box]])
-        # Flooding is slow, and needs only the rims of the seeds.
-        inner = cv2.erode((markers > 0).view(np.uint8), CROSS).view(bool)
-        flooded = watershed(-core[box], markers, mask=own & ~inner)
-        np.copyto(pieces[box], count + np.where(inner, markers, flooded), where=own)
+    piece_of_seed, count = np.zeros(len(large), np.intp), pieces.max()
+    piece_of_seed[seeds] = pieces
+    crowded = np.flatnonzero((np.bincount(piece_of_seed[large], minlength=count + 1) > 1)[pieces])
+    if len(crowded):
+        seeds = seeds[crowded] * large[seeds[crowded]]
+        pieces[crowded] = count + flood(places[crowded], seeds, core[crowded], mask.shape)
     return pieces
 
 
-def _pieces(mask: np.ndarray) -> tuple[int, np.ndarray]:
-    return cv2.connectedComponents(mask.view(np.uint8), connectivity=4)
+def flood(places: np.ndarray, seeds: np.ndarray, heights: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A watershed from the top down, over some pixels of a flattened image, none of them on its border.
+
+    A pixel's level is the lowest height on its best path from a seed, and it joins its neighbour of highest level.
+    That gives scikit-image's result but for exact ties, several times faster, since no other pixel is looked at.
+
+    Args:
+        seeds: At each place, a seed's number or 0. Every place must be connected to a seed.
+        heights: At each place, 0 or more.
+    """
+    # An extra last pixel, which no flood reaches, stands for every place that is not listed.
+    slots = np.full(math.prod(shape), len(places), np.int32)
+    slots[places] = np.arange(len(places))
+    steps = np.array([[-shape[1]], [-1], [1], [shape[1]]])
+    is_free = np.append(seeds == 0, False)
+    levels = np.append(np.where(seeds > 0, heights, -1), np.float32(-1))
+    sources, source_levels = np.arange(len(places)), np.full(len(places), -1, np.float32)
+    waiting = np.flatnonzero(is_free)
+    while len(waiting):
+        around = slots[places[waiting] + steps]
+        offered = levels[around]
+        best = offered.max(axis=0)
+        better = np.flatnonzero(best > source_levels[waiting])
+        waiting, around, best = waiting[better], around[:, better], best[better]
+        sources[waiting] = around[offered[:, better].argmax(axis=0), np.arange(len(better))]
+        source_levels[waiting], reached = best, np.minimum(best, heights[waiting])
+        touched = np.zeros(len(is_free), bool)
+        touched[around[:, reached > levels[waiting]]] = True
+        levels[waiting] = reached
+        waiting = np.flatnonzero(touched & is_free)
+    while ((further := sources[sources]) != sources).any():
+        sources = further
+    return seeds[sources]

@@ -1,0 +1,85 @@
+"""The few operations on scores that NumPy and PyTorch spell differently.
+
+Scores stay where the network left them until they are reduced to bytes or peaks: in a tensor on a GPU, or in NumPy
+from ONNX Runtime, which spares importing PyTorch. Code that uses these, and operators, serves both.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+
+Array = Any
+"""A NumPy array, or a PyTorch tensor on any device."""
+
+
+def library(values: Array) -> Any:
+    """`numpy` or `torch`, for the functions that both have, such as `where` and `concatenate`."""
+    if isinstance(values, np.ndarray):
+        return np
+    import torch
+
+    return torch
+
+
+def to_numpy(values: Array) -> np.ndarray:
+    """Bring values back from the device."""
+    return values if isinstance(values, np.ndarray) else values.cpu().numpy()
+
+
+def to_bytes(values: Array) -> Array:
+    """Truth values or whole numbers from 0 to 255, as uint8 on the same device."""
+    return values.astype(np.uint8, copy=False) if isinstance(values, np.ndarray) else values.byte()
+
+
+def beside(values: Array, array: np.ndarray) -> Array:
+    """An array, on the device that holds `values`."""
+    return library(values).asarray(array, device=values.device)
+
+
+def flipped(values: Array, axes: Sequence[int]) -> Array:
+    """The values in reverse along these axes."""
+    return library(values).flip(values, tuple(axes)) if axes else values
+
+
+def nonzero(mask: Array) -> tuple[Array, Array]:
+    """The rows and columns of an image's true pixels."""
+    # NumPy finds them ten times as fast along one axis.
+    (places,) = library(mask).where(mask.ravel())
+    return places // mask.shape[1], places % mask.shape[1]
+
+
+def doubled(image: Array) -> Array:
+    """An image interpolated bilinearly to twice its width and height."""
+    if isinstance(image, np.ndarray):
+        return cv2.resize(image, None, fx=2, fy=2)
+    return library(image).nn.functional.interpolate(image[None, None], scale_factor=2, mode="bilinear")[0, 0]
+
+
+def blurred(image: Array, sigma: float) -> Array:
+    """An image under a Gaussian blur, mirrored at its edges."""
+    if isinstance(image, np.ndarray):
+        return cv2.GaussianBlur(image, (0, 0), sigma)
+    taps = cv2.getGaussianKernel(round(8 * sigma + 1) | 1, sigma).ravel().tolist()
+    # A sum of shifted copies, since a GPU may convolve in a precision that would move the peaks.
+    for axis, size in enumerate(image.shape):
+        mirrored = np.pad(np.arange(size), len(taps) // 2, "reflect")
+        padded, image = image.index_select(axis, beside(image, mirrored)), image.new_zeros(image.shape)
+        for shift, weight in enumerate(taps):
+            image.add_(padded.narrow(axis, shift, size), alpha=weight)
+    return image
+
+
+def dilated(image: Array, radius: int) -> Array:
+    """The largest value within a disc round each pixel of an image that has no negative ones."""
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * radius + 1,) * 2)
+    if isinstance(image, np.ndarray):
+        return cv2.dilate(image, disc)
+    functional = library(image).nn.functional
+    padded, largest = functional.pad(image, (0, 0, radius, radius))[None], image
+    widths = disc.sum(axis=1).tolist()
+    along_rows = {width: functional.max_pool1d(padded, width, 1, width // 2)[0] for width in set(widths)}
+    for shift, width in enumerate(widths):
+        largest = largest.maximum(along_rows[width][shift : shift + len(image)])
+    return largest
