@@ -1,8 +1,11 @@
 import json
+import shutil
 import weakref
 
 import numpy as np
+import pandas as pd
 import pytest
+from mlflow import MlflowClient
 from PIL import Image
 from shapely import box
 from sklearn.metrics import f1_score
@@ -50,13 +53,48 @@ def test_test_patients_are_scored_only_on_request_and_that_is_logged(study, thei
 
 def test_a_patient_is_scored_whole_or_not_at_all(theirs, capsys):
     assert dice(theirs[:4]) == expected([2, 3])
-    assert "1 of 2 train patients" in capsys.readouterr().out
+    assert "no predictions for 1 of the 2 annotated patients" in capsys.readouterr().out
     with pytest.raises(UserError, match="no prediction for slide P05"):
         dice(theirs[:5])
     with pytest.raises(UserError, match="split=test"):
         dice(theirs[:2])
     with pytest.raises(UserError, match="no such patient_id"):
         dice(theirs.assign(patient_id="nobody"))
+
+
+def test_the_page_accounts_for_everyone_and_shows_a_patients_worst_image(study):
+    def patient(number):
+        return "many" if number < 12 else f"P{number}"
+
+    blank, sealed = lambda n: "" if n == 13 else f"P{n:02}_mask.png", lambda n: "test" * (n == 14)
+    theirs = read_csv(write_cohort(study, 15, 64, patient_id=patient, annotations=blank, split=sealed))[:12]
+    Image.fromarray(discs(11, 64, radius=6)[1]).save("poor.png")
+    Image.fromarray(discs(0, 64, radius=8)[1]).save("fair.png")
+    theirs.loc[[0, 11], "annotations"] = "fair.png", "poor.png"
+    dice(theirs, out="scored")
+    worst = f1_score(*(discs(11, 64, radius)[1].ravel() > 0 for radius in (9, 6)))
+    assert f"Image P11, the worst of 12, has {worst:.2f}." in (study / "scored/report.html").read_text()
+    assert pd.read_csv("scored/tables/flow.csv").to_numpy().tolist() == [
+        ["In the cohort", 4, 15],
+        ["Sealed for testing", 1, 1],
+        ["Not annotated", 1, 1],
+        ["Not predicted", 1, 1],
+        ["Scored", 1, 12],
+    ]
+
+
+def test_two_tools_are_tracked_and_compared_by_folder_or_by_id(study, theirs):
+    values = [dice(theirs, out="first"), dice(read_csv("cohort.csv"), out="second")]
+    client = MlflowClient(f"sqlite:///{study}/mlflow.db")
+    experiment = client.get_experiment_by_name("evaluations").experiment_id
+    runs = {run.data.params["out"]: run for run in client.search_runs([experiment])}
+    assert [runs[name].data.metrics["dice"] for name in ("first", "second")] == pytest.approx(values)
+    shutil.rmtree("second")
+    row = pd.read_csv(api.compare(runs=["first", runs["second"].info.run_id]) / "comparison.csv").iloc[0]
+    assert [row["first_value"], row["second_value"]] == pytest.approx(values)
+    dice(theirs, split="test", out="sealed")
+    with pytest.raises(UserError, match="two patients in common"):
+        api.compare(runs=["first", "sealed"])
 
 
 def test_predictions_in_another_frame_are_refused(study, theirs):

@@ -8,11 +8,14 @@ import pandas as pd
 import pytest
 import yaml
 from mlflow import MlflowClient
+from PIL import Image
 
 from lobule import UserError, api
 from lobule.cli.main import main
 from lobule.study import shipped
 from lobule.training.run_folder import TOP_FILES
+from tests.cohorts import discs, write_cohort
+from tests.report.conftest import LABEL
 
 
 def page(run):
@@ -93,3 +96,39 @@ def test_runs_are_compared_by_mlflow_id_with_or_without_their_folders(in_trained
         for run in ("plain", "tuned")
     ]
     assert by_id.loc[0, ["first_value", "second_value"]].tolist() == pytest.approx(dice)
+
+
+def test_an_external_cohort_is_set_beside_the_runs_own(in_trained, tmp_path):
+    """Its patients look like the run's. Then they are made paler, and given twice the true pixel size."""
+    for number in range(4):
+        for part, suffix in zip(discs(50 + number, 64), ("", "_mask"), strict=True):
+            Image.fromarray(part).save(tmp_path / f"P0{number}{suffix}.png")
+
+    def outside(**columns):
+        cohort = write_cohort(tmp_path, 4, 64, patient_id=lambda n: f"X{n}", **columns)
+        out = api.evaluate(run="plain", cohort=cohort, out=tmp_path / "results")
+        return pd.read_csv(out / "tables/appearance_shift.csv")["outside"].tolist(), page(out)
+
+    counts, text = outside()
+    assert counts == [0, 0, 0, 0] and "lie outside" not in text
+    beside = pd.read_csv(tmp_path / "results/tables/cross_validated.csv").set_index("metric")
+    assert beside["cross_validated"]["auc"] == pytest.approx(
+        json.loads((in_trained / "plain/metrics.json").read_text())["auc"]["value"]
+    )
+    assert "predicted by the mean of the 2 folds' models" in text
+
+    for number in range(4):
+        pale = 255 * (discs(50 + number, 64)[0] / 255) ** 0.6
+        Image.fromarray(pale.round().astype("uint8")).save(tmp_path / f"P0{number}.png")
+    counts, text = outside(mpp=lambda _: 1.0)
+    assert counts == [4, 4, 4, 4]
+    assert "outside the training patients' range of haematoxylin, eosin, pixel size and object size" in text
+
+
+def test_a_run_and_an_evaluation_of_its_predictions_are_paired(in_trained, tmp_path):
+    scored = api.evaluate(
+        cohort="data/cohort.csv", predictions="plain/predictions/cohort.csv", classes={"foreground": LABEL}
+    )
+    table = pd.read_csv(api.compare(runs=["plain", scored], out=tmp_path) / "comparison.csv")
+    assert table["difference"].dropna().tolist() == pytest.approx([0] * table["difference"].count())
+    assert table["metric"][0] == "dice" and table["difference"][0] == 0

@@ -13,8 +13,10 @@ from zipfile import BadZipFile
 
 import yaml
 
+from lobule.annotations import ClassMap
 from lobule.annotations.classes import label_key
 from lobule.cohort.identifiers import file_stem, match_key
+from lobule.commands.evaluation_results import EVALUATION
 from lobule.console import say
 from lobule.errors import UserError, listed, refuse_newer
 from lobule.evaluation import Tallies, estimate
@@ -36,7 +38,6 @@ from lobule.settings_text import flattened
 from lobule.study import study_root, tracking_root
 from lobule.tables import read_table
 from lobule.tasks import load_task, task_specs
-from lobule.tasks.plan import Plan
 from lobule.tracking import Tracker
 from lobule.tracking.runs import KEY_TAG
 from lobule.tracking.store import explained
@@ -45,8 +46,9 @@ from lobule.training.tabular_data import TabularScoring
 
 # The MLflow experiment in which comparisons are logged.
 EXPERIMENT = "comparisons"
-# The files of a run that a comparison can't do without.
-NEEDED = (RECORD, CONFIG, "metrics.json", TALLIES_FILE, TRUTH_FILE)
+# The files that a comparison can't do without, of a run and of an evaluation.
+SCORES = ("metrics.json", TALLIES_FILE, TRUTH_FILE)
+NEEDED, NEEDED_OF_EVALUATION = (RECORD, CONFIG, *SCORES), (EVALUATION, *SCORES)
 # Runs that differ only in these settings were trained in the same way.
 NOT_OF_RECIPE = INCIDENTAL - {"start_from"}
 MOST_RUNS, MOST_PAIRS = 60, 120
@@ -123,9 +125,9 @@ def _read_runs(sources: Sequence[str], scratch: Path) -> list[ScoredRun]:
 def _find_runs(source: str, scratch: Path) -> list[tuple[str, Path]]:
     """The runs that one entry of `runs` stands for: how to name each in `runs`, and the folder with its files."""
     path = Path(source)
-    if (path / RECORD).is_file():
+    if _record_in(path):
         return [(source, path)]
-    if inside := sorted(record.parent for record in path.glob(f"*/{RECORD}")):
+    if inside := sorted(filter(_record_in, path.glob("*/"))):
         # A sweep's folder. Runs that were moved aside for newer ones count only when they are named.
         return [(str(folder), folder) for folder in inside if not re.search(r"\.earlier-\d+$", folder.name)]
     if re.fullmatch("[0-9a-f]{32}", source):
@@ -133,9 +135,15 @@ def _find_runs(source: str, scratch: Path) -> list[tuple[str, Path]]:
     if (tracking_root() / ".dvc").is_dir() and (found := _from_dvc(source, scratch)):
         return found
     raise UserError(
-        f"runs: {source} is neither a run's folder, an MLflow run's id, nor a DVC experiment with a run in results/. "
-        "Give the folder that `lobule train` printed, or a name from `dvc exp list -A`."
+        f"runs: {source} is neither the folder of a run or an evaluation, an MLflow run's id, "
+        "nor a DVC experiment with a run in results/. "
+        "Give the folder that `lobule train` or `lobule evaluate` printed, or a name from `dvc exp list -A`."
     )
+
+
+def _record_in(folder: Path) -> Path | None:
+    """The file that says what a folder's results are."""
+    return next(filter(Path.is_file, (folder / RECORD, folder / EVALUATION)), None)
 
 
 def _from_dvc(source: str, scratch: Path) -> list[tuple[str, Path]]:
@@ -183,19 +191,22 @@ def _from_mlflow(run_id: str, scratch: Path) -> Path:
         ) from error
     name, root = file_stem(run.info.run_name or run_id), study_root()
     for folder in (root / run.data.params.get("out", ""), *root.glob(f"runs/*/{name}")):
-        record = folder / RECORD
-        if record.is_file() and json.loads(record.read_bytes()).get("id") == run.data.tags.get(KEY_TAG):
+        if (record := _record_in(folder)) and json.loads(record.read_bytes()).get("id") == run.data.tags.get(
+            KEY_TAG
+        ):
             return folder
     folder = scratch / run_id / name
     folder.mkdir(parents=True, exist_ok=True)
     # Artifact locations are relative to the study.
     with chdir(tracking_root()):
-        if not {file.path for file in client.list_artifacts(run_id)}.issuperset(NEEDED):
+        files = {file.path for file in client.list_artifacts(run_id)}
+        needed = NEEDED_OF_EVALUATION if EVALUATION in files else NEEDED
+        if not files.issuperset(needed):
             raise UserError(
                 f"runs: MLflow's run {run_id} ({name}) holds no patients' results. "
                 "Give the id of a finished run rather than of one of its folds, or give its folder."
             )
-        for file in NEEDED:
+        for file in needed:
             client.download_artifacts(run_id, file, str(folder))
     return folder
 
@@ -204,22 +215,23 @@ def _from_mlflow(run_id: str, scratch: Path) -> Path:
 
 
 def _read(folder: Path, source: str) -> ScoredRun:
-    record = json.loads((folder / RECORD).read_bytes())
-    refuse_newer(folder / RECORD, record["version"], FORMAT_VERSION)
-    config, tags = yaml.safe_load((folder / CONFIG).read_bytes()), record["tags"]
+    path = _record_in(folder) or folder / RECORD
+    record = json.loads(path.read_bytes())
+    refuse_newer(path, record["version"], FORMAT_VERSION)
+    config, tags = record.get("recipe") or yaml.safe_load((folder / CONFIG).read_bytes()), record["tags"]
     settings = flattened({key: value for key, value in config.items() if key not in NOT_OF_RECIPE})
     settings["tuned_on"] = f"{len(config.get('tuned_on', []))} patients"
     whole = folder / TALLIES_FILE
     parts = [whole] if whole.exists() else sorted(folder.glob("tallies/[!.]*.npz"))
     return ScoredRun(
-        name=folder.resolve().name,
+        name=record.get("name", folder.resolve().name),
         source=source,
         settings=settings | {key: tags[key] for key in ("data_hash", "split_hash", "version.lobule")},
         tallies=Tallies.joined([Tallies.load(part) for part in parts or [whole]]),
         truths=Truths.load(folder / TRUTH_FILE) if (folder / TRUTH_FILE).exists() else None,
         synthetic=tags["synthetic"] == "true",
         overlays=_overlays(folder),
-        **_scoring(record["plan"], config),
+        **_scoring(record["plan"], record.get("settings", config)),
     )
 
 
@@ -227,17 +239,22 @@ def _scoring(stored: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
     if not task_specs(stored["task"])[0].has_network:
         tabular, rules = TabularScoring(stored["classes"]), {key: stored[key] for key in ("task", "classes")}
         return {"scoring": rules, "scorer": tabular.scorer, "headline": tabular.headline, "legend": ""}
-    plan = Plan.from_json(stored)
-    task, targets = load_task(plan.task, plan.labels), plan.class_map.targets
+    task, class_map = (
+        load_task(stored["task"], stored.get("labels", "")),
+        ClassMap.from_json(stored["class_map"]),
+    )
+    in_microns = stored["in_microns"] if "in_microns" in stored else stored["scale"]["mpp"]
     rules = {
-        "task": plan.task,
+        "task": stored["task"],
         "labels": task.label_kind,
-        "classes": list(plan.class_map.names),
-        "renamed labels": {label: name for label, name in targets.items() if label != label_key(name)},
-        "units of area": task.scores_areas and ("microns" if plan.scale.mpp else "pixels"),
+        "classes": list(class_map.names),
+        "renamed labels": {
+            label: name for label, name in class_map.targets.items() if label != label_key(name)
+        },
+        "units of area": task.scores_areas and ("microns" if in_microns else "pixels"),
         "match_um": task.matches_points and config["match_um"],
     }
-    scorer = task.scorer(plan.class_map)
+    scorer = task.scorer(class_map)
     return {"scoring": rules, "scorer": scorer, "headline": task.headline, "legend": task.legend}
 
 

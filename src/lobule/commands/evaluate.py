@@ -10,32 +10,41 @@ import pandas as pd
 
 from lobule.annotations import ClassMap
 from lobule.cohort.alignment import measure_alignment
-from lobule.cohort.cases import COLUMN as PROBABILITIES
 from lobule.cohort.cases import Case
 from lobule.cohort.checks import (
     STRAY_SHARE,
     label_problems,
+    missing_image_problems,
     patient_table_problems,
     predicted_rows,
     refuse_errors,
     scorable_rows,
     scored_against_predictions,
 )
-from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory
-from lobule.cohort.manifest import Cohort, Entry, read_manifest
+from lobule.cohort.manifest import Entry, read_manifest
 from lobule.cohort.patients import read_patients
 from lobule.cohort.plausibility import Measured, misplacement_problems
 from lobule.cohort.splits import sealed_patients
-from lobule.commands.evaluate_run import classes_for, predict_unseen, settings_for, shared_id_warnings
-from lobule.commands.evaluation_results import evaluation_folder, write_evaluation
+from lobule.commands.evaluate_run import (
+    classes_for,
+    predict_unseen,
+    prediction_methods,
+    run_warnings,
+    settings_for,
+)
+from lobule.commands.evaluation_results import Evaluation, evaluation_folder, write_evaluation
 from lobule.commands.inputs import chosen_manifest
 from lobule.errors import UserError, listed
 from lobule.evaluation import Counts, Tallies
-from lobule.inference.runs import open_run
+from lobule.evaluation.pairing import Pair, paired_rows, truth_fingerprints
+from lobule.inference.runs import open_run, training_pixel_size
 from lobule.jobs.running import process_map
+from lobule.report.appearance import appearance_beside, measure_appearance
+from lobule.report.glossary import counted
 from lobule.report.results import Results
-from lobule.report.sections import MOST_LEVELS, groups_of, patient_variables
+from lobule.report.sections import MOST_LEVELS, groups_of, patient_flow, patient_variables
+from lobule.report.worst_cases import worst_cases
 from lobule.settings import EvaluateSettings, Side
 from lobule.study import study_root
 from lobule.tasks.base import PatchTask, Scoring, Task
@@ -51,65 +60,102 @@ def run(settings: EvaluateSettings) -> Path:
         from lobule.commands import evaluate_table
 
         return evaluate_table.run(settings)
-    source = Path(settings.run or str(settings.predictions))
-    saved = open_run(source) if settings.run else None
+    saved = open_run(Path(settings.run)) if settings.run else None
     settings = settings_for(saved, settings) if saved else settings
-    out = evaluation_folder(settings, settings.task, source)
+    out = evaluation_folder(settings)
     clinical = read_patients(settings.patients, settings.patient_column) if settings.patients else None
     inventory, problems = survey(chosen_manifest(settings), settings)
+    refuse_errors(missing_image_problems(inventory.cohort))
     inventory, task = choose_task(settings.task, inventory, settings)
-    kind, patients = task.label_kind, inventory.cohort.patients
+    kind, cohort = task.label_kind, inventory.cohort
     if saved:
         class_map = classes_for(saved, task, settings)
     else:
-        class_map = find_classes(inventory, patients, settings.classes, kind, settings.task)
+        class_map = find_classes(inventory, cohort.patients, settings.classes, kind, settings.task)
     problems += label_problems(inventory, class_map, kind)
     refuse_errors([*problems, *content_problems(inventory, class_map, kind, settings)])
-    eligible = _eligible(inventory, kind, settings)
-    if not class_map.names or not eligible:
-        raise UserError(f"task={settings.task} needs labelled {kind}, and {inventory.cohort.path} has none.")
-    eligible, truth_warnings = _with_truth(inventory, eligible, kind, settings)
+    left_out, warnings = _left_out(inventory, kind, settings, has_classes=bool(class_map.names))
+    unscored = {entry for entries in left_out.values() for entry in entries}
+    eligible = [entry for entry in cohort.entries if entry not in unscored]
     if clinical is not None:
         _require_subgroups(clinical, eligible, inventory, settings)
 
-    manifest = predict_unseen(saved, inventory, eligible, settings, out / "predictions") if saved else source
-    pairs = _paired_rows(eligible, inventory.cohort, read_manifest(manifest), kind, settings.split.value)
-    tallies = _tallies(pairs, inventory, task, class_map, settings, manifest)
-    results = Results(inventory, tallies, task.scorer(class_map), task.headline, class_map.names, clinical)
-    scored = set(tallies.patients.tolist())
-    who = f"{len(scored)} of {len({entry.patient_id for entry in eligible})} {settings.split.value} patients"
-    if saved and settings.split != Side.test:
-        who, truth_warnings = (
-            f"{len(scored)} external patients",
-            shared_id_warnings(saved, eligible) + truth_warnings,
+    if saved:
+        manifest = predict_unseen(saved, inventory, eligible, settings, out / "predictions")
+    else:
+        manifest = Path(str(settings.predictions))
+    if not (pairs := paired_rows(eligible, cohort, read_manifest(manifest), kind)):
+        raise UserError(
+            f"{manifest} has none of the annotated {settings.split.value} patients of {cohort.path}. "
+            "Test patients need split=test."
         )
-    return write_evaluation(settings, out, source, results, who, inventory.cohort.path, truth_warnings)
+    scored = [entry for entry, _ in pairs]
+    left_out["Not predicted"] = list(set(eligible).difference(scored))
+    if unpredicted := {entry.patient_id for entry in left_out["Not predicted"]}:
+        everyone = counted(len({entry.patient_id for entry in eligible}), "annotated patient")
+        warnings.append(f"{manifest} has no predictions for {len(unpredicted)} of the {everyone}.")
+
+    scoring = Scoring(all(inventory.facts[entry.slide_id].mpp for entry in scored), settings.match_um)
+    tallies = _tallies(pairs, inventory, task, class_map, scoring, settings, manifest)
+    results = Results(inventory, tallies, task.scorer(class_map), task.headline, class_map.names, clinical)
+    methods, sections = [task.scoring_sentence(settings)], []
+    if saved:
+        scale = saved.card.in_microns(
+            training_pixel_size([saved], settings.trained_mpp, inventory, scored)
+        ).plan.scale
+        section, unlike = appearance_beside(
+            measure_appearance(inventory, scored, scale, class_map), saved.path
+        )
+        sections.append(section)
+        methods.insert(0, prediction_methods(saved))
+        warnings += [*run_warnings(saved, scored, settings), *unlike]
+    plan = {
+        "task": settings.task,
+        "labels": kind,
+        "class_map": class_map.to_json(),
+        "in_microns": scoring.in_microns,
+    }
+    evaluation = Evaluation(
+        results,
+        cohort.path,
+        truth_fingerprints(inventory, scored, task.has_shapes),
+        plan,
+        patient_flow(cohort, left_out),
+        " ".join(filter(None, methods)),
+        pictures=[worst_cases(results, pairs, task, class_map, scoring)],
+        sections=sections,
+        warnings=warnings,
+    )
+    return write_evaluation(settings, out, evaluation)
 
 
-def _eligible(inventory: Inventory, kind: str, settings: EvaluateSettings) -> list[Entry]:
+def _left_out(
+    inventory: Inventory, kind: str, settings: EvaluateSettings, has_classes: bool
+) -> tuple[dict[str, list[Entry]], list[str]]:
+    """The rows that can't be scored, by reason; and any warning about labels that are unreviewed predictions."""
+    cohort = inventory.cohort
     on_test, sealed = settings.split == Side.test, sealed_patients(inventory, settings, study_root())
     if on_test and not sealed:
         raise UserError(
             "split=test: this cohort has no test patients. Mark them in the manifest's `split` column."
         )
-    if not on_test and sealed >= inventory.cohort.patients.keys():
-        raise UserError(
-            f"Every patient of {inventory.cohort.path} is a test patient. Scoring them needs split=test."
-        )
-    return [e for e in inventory.cohort.entries if e.has_labels(kind) and (e.patient_id in sealed) == on_test]
-
-
-def _with_truth(
-    inventory: Inventory, eligible: list[Entry], kind: str, settings: EvaluateSettings
-) -> tuple[list[Entry], list[str]]:
-    """The rows to score, and what the page must say of those whose labels are unreviewed predictions."""
+    if not on_test and sealed >= cohort.patients.keys():
+        raise UserError(f"Every patient of {cohort.path} is a test patient. Scoring them needs split=test.")
+    labelled = [e for e in cohort.entries if e.has_labels(kind) and (e.patient_id in sealed) == on_test]
+    if not (has_classes and labelled):
+        raise UserError(f"task={settings.task} needs labelled {kind}, and {cohort.path} has none.")
+    other_side = "Not in the test set" if on_test else "Sealed for testing"
+    left_out = {
+        other_side: [entry for entry in cohort.entries if (entry.patient_id in sealed) != on_test],
+        "Not annotated": [entry for entry in cohort.entries if not entry.has_labels(kind)],
+    }
     if settings.predicted_truth:
-        count = len(set(predicted_rows(inventory, kind)).intersection(eligible))
-        return eligible, [scored_against_predictions(count)] if count else []
-    kept = scorable_rows(inventory, eligible, kind)
-    left_out = sorted(entry.slide_id for entry in set(eligible).difference(kept))
-    text = f"Not scored, since their labels are predictions that nobody has reviewed: {listed(left_out)}."
-    return kept, [text] if left_out else []
+        count = len(set(predicted_rows(inventory, kind)).intersection(labelled))
+        return left_out, [scored_against_predictions(count)] if count else []
+    unreviewed = list(set(labelled).difference(scorable_rows(inventory, labelled, kind)))
+    slides = listed(sorted(entry.slide_id for entry in unreviewed))
+    text = f"Not scored, since their labels are predictions that nobody has reviewed: {slides}."
+    return left_out | {"Unreviewed predictions": unreviewed}, [text] if unreviewed else []
 
 
 def _require_subgroups(
@@ -130,15 +176,15 @@ def _require_subgroups(
 
 
 def _tallies(
-    pairs: list[tuple[Entry, Entry]],
+    pairs: list[Pair],
     inventory: Inventory,
     task: Task,
     class_map: ClassMap,
+    scoring: Scoring,
     settings: EvaluateSettings,
     source: Path,
 ) -> Tallies:
     """With a fold for each model, since scores of different models are not ranked together."""
-    scoring = Scoring(all(inventory.facts[entry.slide_id].mpp for entry, _ in pairs), settings.match_um)
     reading, scorer = inventory.reading, task.scorer(class_map)
 
     # A run's own predictions are in the right frame, however poor they are. A map of tiles follows no edge closely.
@@ -160,7 +206,7 @@ def _tallies(
         except UserError as error:
             raise UserError(f"{source}, row {predicted.row}: {error}") from error
 
-    def tally_patient(own: list[tuple[Entry, Entry]]) -> tuple[Tallies, list[Measured]]:
+    def tally_patient(own: list[Pair]) -> tuple[Tallies, list[Measured]]:
         measured: list[Measured] = []
         # Added up as they come: an image's counts take tens of kilobytes, and a set of tiles has very many images.
         each = starmap(partial(tally, measured), own)
@@ -173,46 +219,3 @@ def _tallies(
     rows = [row for _, measured in parts for row in measured]
     refuse_errors(misplacement_problems(source, rows, class_map, reading.masks))
     return Tallies.joined([tallies for tallies, _ in parts])
-
-
-def _paired_rows(
-    eligible: list[Entry], cohort: Cohort, predictions: Cohort, kind: str, side: str
-) -> list[tuple[Entry, Entry]]:
-    """Each true row beside the same row with the predicted files. A patient is scored whole or not at all."""
-
-    def key(entry: Entry) -> tuple[str, str]:
-        return match_key(entry.patient_id), match_key(entry.slide_id)
-
-    known = set(map(key, cohort.entries))
-    if strangers := [entry.row for entry in predictions.entries if key(entry) not in known]:
-        raise UserError(
-            f"{predictions.path}, row {listed(strangers)}: {cohort.path} has no such patient_id and slide_id. "
-            "Make them agree."
-        )
-    rows = {key(entry): entry for entry in predictions.entries if entry.has_labels(kind)}
-    patients = {key(entry)[0] for entry in predictions.entries}
-    eligible = [entry for entry in eligible if key(entry)[0] in patients]
-    if missing := [entry.slide_id for entry in eligible if key(entry) not in rows]:
-        raise UserError(
-            f"{predictions.path} has no prediction for slide {listed(missing)}. "
-            "Where nothing was found, list a file with no shapes."
-        )
-    if not eligible:
-        raise UserError(
-            f"{predictions.path} has none of the annotated {side} patients of {cohort.path}. "
-            "Test patients need split=test."
-        )
-    with_maps = all(rows[key(entry)].extra.get(PROBABILITIES) for entry in eligible)
-    pairs = []
-    for entry in eligible:
-        row = rows[key(entry)]
-        scores = predictions.resolve(str(row.extra[PROBABILITIES])) if with_maps else ""
-        extra: dict = {
-            **row.extra,
-            "model": row.extra.get("model") or row.extra.get("fold", ""),
-            PROBABILITIES: scores,
-        }
-        pairs.append(
-            (entry, replace(entry, annotations=row.annotations, label=row.label, row=row.row, extra=extra))
-        )
-    return pairs

@@ -10,11 +10,13 @@ from lobule.annotations import ClassMap
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.manifest import Entry
+from lobule.commands.evaluation_results import stored_settings
 from lobule.commands.predict import predict_cohort
 from lobule.errors import UserError, listed
 from lobule.inference.job import PredictionJob
 from lobule.inference.predictions import FOR_SCORING
-from lobule.inference.runs import History, SavedRun, ask_if_same, find_exposure, training_pixel_size
+from lobule.inference.runs import FINAL, History, SavedRun, ask_if_same, find_exposure, training_pixel_size
+from lobule.report.methods import aim
 from lobule.settings import EvaluateSettings, FoldChoice, Side
 from lobule.settings.training import LabelKind
 from lobule.settings_text import plain
@@ -30,7 +32,7 @@ OF_THE_COHORT = (
 
 def settings_for(run: SavedRun, settings: EvaluateSettings) -> EvaluateSettings:
     """The settings with the run's task and, for its own test patients, the way that its cohort was read."""
-    plan, trained = run.card.plan, _config(run)
+    plan, trained = run.card.plan, stored_settings(run.path)
     settings = replace(settings, task=plan.task, labels=LabelKind(run.card.task.label_kind), icc=run.card.icc)
     own = trained.get("cohort") and recorded_path(trained["cohort"])
     if settings.data.name or (
@@ -57,11 +59,6 @@ def _is_given(settings: EvaluateSettings, key: str) -> bool:
     return plain(settings)[key] != yaml.safe_load((shipped("conf") / "config.yaml").read_bytes())[key]
 
 
-def _config(run: SavedRun) -> dict:
-    path = run.path / "config.yaml"
-    return yaml.safe_load(path.read_bytes()) if path.is_file() else {}
-
-
 def classes_for(run: SavedRun, task: Task, settings: EvaluateSettings) -> ClassMap:
     """The model's classes, which `classes` may map this cohort's labels to."""
     own = run.card.plan.class_map
@@ -75,15 +72,38 @@ def classes_for(run: SavedRun, task: Task, settings: EvaluateSettings) -> ClassM
     return ClassMap(own.names, {**own.targets, **given.targets})
 
 
-def shared_id_warnings(run: SavedRun, entries: list[Entry]) -> list[str]:
-    """For the report of an external cohort. Ids that a model was trained on get here only by the user's word."""
-    shared = sorted({entry.patient_id for entry in entries if match_key(entry.patient_id) in run.held_out_by})
-    if not shared:
-        return []
-    return [
-        f"The run's own cohort also has the patient ids {listed(shared, 5)}, on other images. "
-        "They count as external patients here."
-    ]
+def run_warnings(run: SavedRun, scored: list[Entry], settings: EvaluateSettings) -> list[str]:
+    """What a reader must know before setting these results beside the run's own."""
+    warnings = []
+    # Ids that a model was trained on get here only by the user's word.
+    shared = sorted({entry.patient_id for entry in scored if match_key(entry.patient_id) in run.held_out_by})
+    if shared and settings.split != Side.test:
+        warnings.append(
+            f"The run's own cohort also has the patient ids {listed(shared, 5)}, on other images. "
+            "They count as external patients here."
+        )
+    before = stored_settings(run.path).get("match_um", settings.match_um)
+    if run.card.task.matches_points and before != settings.match_um:
+        warnings.append(
+            f"Points are matched within {settings.match_um:g} µm here, and were within {before:g} µm in the run's "
+            f"cross-validation. To compare the two, say match_um={before:g}."
+        )
+    return warnings
+
+
+def prediction_methods(run: SavedRun) -> str:
+    """Which of a run's models predicted the patients, for the page's methods."""
+    card, folds = run.card, len(run.models)
+    if any(model.folder.name == FINAL for model in run.models):
+        models = "the final model"
+    elif folds == 1:
+        models = f"the model {run.models[0].folder.name}"
+    else:
+        models = f"{'the mean' if card.task.spec.averages else 'one'} of the {folds} folds' models"
+    return (
+        f"The network {card.settings.name} was trained to {aim(card.plan)}, at {card.plan.scale}, on other patients. "
+        f"Each patient was predicted by {models}, with nothing fitted or chosen again."
+    )
 
 
 def predict_unseen(
@@ -111,7 +131,7 @@ def _refuse_known_patients(
             f"{inventory.cohort.path}, on the same images or on near copies. Remove them, or train again without them."
         )
     doubtful = {patient for patient in trained if trained[patient].possible}
-    if tuned_on := _config(run).get("tuned_on"):
+    if tuned_on := stored_settings(run.path).get("tuned_on"):
         search = History({"patients": tuned_on})
         tuned = find_exposure([search], run.path, run.held_out_by, inventory, sorted(patients), same_patients)
         if chose := [patient for patient in tuned if tuned[patient].certain]:

@@ -10,11 +10,13 @@ from lobule.annotations import ClassMap
 from lobule.cohort.inventory import Inventory
 from lobule.cohort.patients import read_patients
 from lobule.cohort.splits import sealed_patients
-from lobule.commands.evaluation_results import evaluation_folder, write_evaluation
+from lobule.commands.evaluation_results import Evaluation, evaluation_folder, write_evaluation
 from lobule.console import say
 from lobule.errors import UserError, listed
+from lobule.files import digest
 from lobule.inference.runs import FINAL, History, ask_if_same, find_exposure, read_held_out, training_side
 from lobule.report.results import Results
+from lobule.report.sections import Step
 from lobule.settings import EvaluateSettings, Side
 from lobule.study import recorded_path, study_root
 from lobule.tables import Table
@@ -62,9 +64,18 @@ def run(settings: EvaluateSettings) -> Path:
     rows, tallies = scoring.score(FINAL, ids, true, predict_together(models, values))
     clinical = read_patients(settings.patients, settings.patient_column) if settings.patients else None
     results = Results(inventory, tallies, scoring.scorer, scoring.headline, card.classes, clinical)
-    who = f"{'test' if settings.split == Side.test else 'external'} patients of {table.path.name}"
-    out = evaluation_folder(settings, "tabular", folder)
-    return write_evaluation(settings, out, folder, results, who, table.path, predictions=rows)
+    labelled = ids.assign(label=[card.classes[index] for index in true]).groupby("patient_id")
+    truths = {
+        str(patient): digest(sorted(own.drop(columns="patient_id").to_numpy().tolist()))
+        for patient, own in labelled
+    }
+    plan = {"task": "tabular", "target": card.target, "classes": card.classes}
+    flow = [
+        Step("In the table", len(inventory.cohort.patients), len(labels)),
+        Step("Scored", len(truths), len(ids)),
+    ]
+    evaluation = Evaluation(results, table.path, truths, plan, flow, "", "row", predictions=rows)
+    return write_evaluation(settings, evaluation_folder(replace(settings, task="tabular")), evaluation)
 
 
 def _with_runs_own(folder: Path, settings: EvaluateSettings) -> EvaluateSettings:

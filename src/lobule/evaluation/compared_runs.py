@@ -23,7 +23,7 @@ LONGEST_NAME = 40
 
 @dataclass(frozen=True)
 class ScoredRun:
-    """A finished run, as far as a comparison needs it."""
+    """A finished run or evaluation, as far as a comparison needs it."""
 
     name: str
     source: str
@@ -73,7 +73,7 @@ def on_shared_patients(runs: Sequence[ScoredRun]) -> tuple[list[ScoredRun], dict
     shared = set(spelling.values()) - left_out.keys()
     if len(shared) < 2:
         reasons = listed(f"{number} {reason}" for reason, number in Counter(left_out.values()).items())
-        remedy = "Train them on the same cohort and annotations."
+        remedy = "Train or evaluate them on the same cohort and annotations."
         if older := [run.source for run in runs if not run.truths]:
             remedy += (
                 f" Or train {listed(older)} again with this Lobule, which records each patient's annotations."
@@ -147,7 +147,7 @@ def _require_one_scoring(runs: Sequence[ScoredRun]) -> None:
             key = keys[0]
             raise UserError(
                 f"runs: {first.source} and {run.source} weren't scored alike: they differ in {key} "
-                f"({first.scoring.get(key)} and {run.scoring.get(key)}). Train them with the same."
+                f"({first.scoring.get(key)} and {run.scoring.get(key)}). Train or evaluate them with the same."
             )
 
 

@@ -97,7 +97,7 @@ def comparison_methods(comparison: Comparison) -> str:
     """How the runs were compared, as a paper would say it."""
     kinds = set(comparison.table["about"])
     sentences = [
-        "Runs were compared on the out-of-fold predictions of the patients whom all had scored.",
+        "Runs were compared on their predictions for the patients whom all had scored.",
         *(text for kind, text in METHODS.items() if kind in kinds),
         "Holm's correction was applied over all pairs for the main metric, and over all pairs and metrics for the "
         "others. Intervals are not corrected.",
@@ -220,12 +220,15 @@ def _patients(comparison: Comparison) -> Section:
         if paths[0] and paths[1] and len(pictures) < MOST_PATIENTS_PICTURED:
             left, right = (np.array(Image.open(path)) for path in (paths[0], paths[1]))
             if left.shape == right.shape:
-                caption = f"Patient {patient}: {first.runs[0].name} on the left, {second.runs[0].name} on the right."
+                sides = f"{first.runs[0].name} on the left, {second.runs[0].name} on the right"
+                caption = f"Patient {patient}, image {paths[0].stem}: {sides}."
                 pictures.append((caption, np.hstack([left, np.full_like(left[:, :8], 255), right])))
     legend = comparison.runs[0].legend if pictures else ""
+    if top.empty:
+        legend = f"No patient has a {title} of their own that differs."
     return Section(
         "Patients on whom they differ most",
-        f"No patient's {title} differs." if top.empty else legend,
+        legend,
         {"patients": table},
         pictures=pictures,
         shown={"patients": _readable(top, comparison.words)},

@@ -75,6 +75,14 @@ METRICS = {
         "How often the patient with the higher risk has the event first; 0.5 is chance.",
         chance=0.5,
     ),
+    "r2": Term("R²", "The share of the variance that is explained; 0 is no better than the mean.", chance=0),
+    "correlation": Term("Correlation", "Pearson's, between the predicted and the true values.", chance=0),
+    "mae": Term("Mean absolute error", "In the target's units; lower is better."),
+    "rmse": Term("Root mean squared error", "The same, with large errors counting for more."),
+}
+OF_TIMES = {
+    name: METRICS[name]._replace(title=f"{METRICS[name].title} at the horizon")
+    for name in ("auc", "brier", "calibration_slope")
 }
 OF_CLASSES = {
     "f1": Term(
@@ -90,7 +98,10 @@ class Glossary:
 
     def __init__(self, tally_names: Collection[str]) -> None:
         self.classifies = "confusion" in tally_names
-        self.entries = METRICS | (OF_CLASSES if self.classifies else {})
+        self.regresses = "errors" in tally_names
+        self.entries = METRICS | (
+            OF_CLASSES if self.classifies else OF_TIMES if "time" in tally_names else {}
+        )
 
     def term(self, name: str) -> Term:
         return self.entries.get(name, Term(name.replace("_", " ")))
@@ -105,7 +116,7 @@ class Glossary:
 
     def of_one_patient(self, headline: Sequence[str]) -> str:
         """The metric that ranks patients. AUC and kappa need several classes, and a patient may have one."""
-        return "accuracy" if self.classifies else headline[0]
+        return "accuracy" if self.classifies else "mae" if self.regresses else headline[0]
 
 
 def main_metric(headline: Sequence[str], metrics: dict[str, Estimate]) -> str:

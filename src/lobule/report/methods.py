@@ -138,16 +138,23 @@ def _predicted_labels(settings: Settings, predicted: Sequence[Entry]) -> str:
     )
 
 
-def _training(settings: Settings, plan: Plan, steps: int) -> str:
+def optimizer_words(settings: Settings) -> str:
+    """The optimizer with its learning rate, schedule and weight decay."""
     schedule = (
         "with a warm-up and a cosine decay"
         if settings.lr_decay is None
         else f"multiplied by {settings.lr_decay:g} after each tenth of the steps"
     )
     return (
+        f"{OPTIMIZERS[settings.optimizer]} (learning rate {settings.lr:g}, {schedule}; "
+        f"weight decay {settings.weight_decay:g})"
+    )
+
+
+def _training(settings: Settings, plan: Plan, steps: int) -> str:
+    return (
         f"Each fold's model was trained for {counted(steps, 'step')} on batches of {settings.batch_size} patches of "
-        f"{plan.patch} pixels, by {OPTIMIZERS[settings.optimizer]} (learning rate {settings.lr:g}, {schedule}; "
-        f"weight decay {settings.weight_decay:g})."
+        f"{plan.patch} pixels, by {optimizer_words(settings)}."
     )
 
 

@@ -65,6 +65,7 @@ class Page:
         pictures: Sections that come straight after the headline metrics.
         sections: Those that follow the plots and subgroups, such as the methods.
         who: What the finding calls one of the scored patients.
+        chance_p: The main metric's p-value against permuted labels, where refitting is cheap enough for one.
     """
 
     title: str
@@ -73,6 +74,7 @@ class Page:
     pictures: Sequence[Section] = ()
     warnings: Sequence[str] = ()
     who: str = "held-out patient"
+    chance_p: float | None = None
 
 
 def write_results(folder: Path, results: Results, page: Page) -> None:
@@ -84,7 +86,8 @@ def write_results(folder: Path, results: Results, page: Page) -> None:
     sections = [headline, *page.pictures, *details, *page.sections, _patients_section(results)]
     # The parts for specialists go last.
     sections.sort(key=lambda section: section.folded)
-    summary = f"{score_finding(tallies, results.metrics, results.headline, page.who)}\n\n{page.context}"
+    finding = score_finding(tallies, results.metrics, results.headline, page.who, page.chance_p)
+    summary = f"{finding}\n\n{page.context}"
     write_document(folder, page.title, results.inventory.synthetic, summary, sections, page.warnings)
     tallies.save(folder / TALLIES_FILE)
     write_metrics(folder / "metrics.json", results.metrics)
@@ -96,7 +99,7 @@ def _patients_section(results: Results) -> Section:
     headers = {"patient_id": "Patient", "fold": "Fold"} | {name: results.words.title(name) for name in names}
     return Section(
         "Each patient",
-        "The worst come first. An empty cell is undefined.",
+        "The worst come first. An empty cell is undefined." if results.patient_metric in shown else "",
         {"patients": results.patients},
         shown={"patients": shown.rename(columns=headers)},
         folded=True,

@@ -2,36 +2,36 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import pandas as pd
-from PIL import Image
 
 from lobule.cohort.checks import predicted_rows, scored_against_predictions
 from lobule.cohort.inventory import Inventory
-from lobule.cohort.manifest import Entry
+from lobule.cohort.manifest import Entry, read_manifest
 from lobule.cohort.splits import Split
 from lobule.evaluation import Estimate, Scorer, Tallies
 from lobule.evaluation.estimates import fold_table
+from lobule.evaluation.pairing import paired_rows
+from lobule.report.appearance import measure_appearance, training_appearance
 from lobule.report.document import Section
-from lobule.report.glossary import counted, optimism
+from lobule.report.glossary import optimism
 from lobule.report.methods import aim, methods_text
 from lobule.report.plots import curves_figure
 from lobule.report.results import Page, Results, write_results
-from lobule.report.sections import flow_section, reproduction_section, sealed_set_sentence
+from lobule.report.sections import (
+    patient_flow,
+    patient_variables,
+    patients_section,
+    reproduction_section,
+    sealed_set_sentence,
+)
+from lobule.report.worst_cases import worst_cases
 from lobule.settings import Settings
-from lobule.tasks.base import Task
+from lobule.tasks.base import PixelTask, Scoring
 from lobule.tasks.plan import Plan
 
-MOST_PICTURES, MOST_METRICS_SHOWN = 6, 4
-
-
-class Overlay(NamedTuple):
-    """A picture of one image's truth and prediction, as a file."""
-
-    caption: str
-    path: Path
+MOST_METRICS_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class RunSummary:
     clinical: pd.DataFrame | None
     split: Split
     labelled: list[Entry]
-    task: Task
+    task: PixelTask
     plan: Plan
     record: dict[str, Any]
     scorer: Scorer
@@ -52,31 +52,40 @@ class RunSummary:
     metrics: dict[str, Estimate]
     by_fold: dict[str, dict[str, Estimate]]
     curves: pd.DataFrame
-    overlays: dict[str, Overlay]
-    """One for each patient."""
+    predictions: list[Path]
+    """The manifest of each fold of the first repeat."""
     tuned_on: int
     test_scorings: int
 
 
 def write_run_report(out: Path, run: RunSummary) -> None:
     """Write the results of a network's run, with its worst cases, patients, methods and training curves."""
-    inventory, classes = run.inventory, run.plan.class_map.names
+    inventory, cohort, classes = run.inventory, run.inventory.cohort, run.plan.class_map.names
     results = Results(inventory, run.tallies, run.scorer, run.task.headline, classes, run.clinical)
-    sealed, scored = inventory.cohort.patients.keys() - set(run.split.development), results.patients
+    sealed, scored = cohort.patients.keys() - set(run.split.development), results.patients
     predicted = [e for e in predicted_rows(inventory, run.task.label_kind) if e.patient_id not in sealed]
-    unscored = [] if run.settings.predicted_truth else predicted
+    kind, class_map = run.task.label_kind, run.plan.class_map
+    pairs = [
+        pair
+        for path in run.predictions
+        for pair in paired_rows(run.labelled, cohort, read_manifest(path), kind)
+    ]
+    left_out = {
+        "Sealed for testing": [entry for patient in sealed for entry in cohort.patients[patient]],
+        "Not annotated": [entry for entry in cohort.entries if not entry.has_labels(kind)],
+        "Unreviewed predictions: trained on, not scored": [] if run.settings.predicted_truth else predicted,
+        "In folds that were not scored": set(run.labelled).difference(entry for entry, _ in pairs),
+    }
     methods = methods_text(run.settings, run.plan, run.split, run.record, run.curves, scored, predicted)
-    folds = folds_section(results, run.by_fold)
-    folds.title += ", and its training"
-    folds.tables["curves"], folds.shown["curves"] = run.curves, pd.DataFrame()
-    folds.figures["curves"] = curves_figure(run.curves)
     sections = [
-        flow_section(
-            inventory.cohort, sealed, run.labelled, unscored, set(scored["patient_id"]), run.clinical
+        patients_section(
+            patient_flow(cohort, left_out),
+            patient_variables(scored["patient_id"].tolist(), cohort, run.clinical),
         ),
         Section("Methods", f"{methods}\n\n{run.record.get('tuning', '')}"),
         reproduction_section(run.record, "images, annotations"),
-        folds,
+        folds_section(results, run.by_fold, run.curves),
+        training_appearance(measure_appearance(inventory, run.labelled, run.plan.scale, class_map)),
         Section("All settings", code=run.experiment, folded=True),
     ]
     context = (
@@ -87,29 +96,21 @@ def write_run_report(out: Path, run: RunSummary) -> None:
     if predicted and run.settings.predicted_truth:
         warnings.append(scored_against_predictions(len(predicted)))
     title = f"{run.settings.model.name} on {run.split.cohort_name}"
-    write_results(out, results, Page(title, context, sections, [_worst_cases(run, results)], warnings))
+    scoring = Scoring(bool(run.plan.scale.mpp), run.settings.match_um)
+    worst = worst_cases(results, pairs, run.task, class_map, scoring)
+    write_results(out, results, Page(title, context, sections, [worst], warnings))
 
 
-def folds_section(results: Results, by_fold: dict[str, dict[str, Estimate]]) -> Section:
-    """The headline metrics of each fold, with all of them in folds.csv."""
+def folds_section(
+    results: Results, by_fold: dict[str, dict[str, Estimate]], curves: pd.DataFrame | None = None
+) -> Section:
+    """The headline metrics of each fold, with all of them in folds.csv, and any training curves."""
     names = results.headline[:MOST_METRICS_SHOWN]
     rows = [(fold, *(metrics[name].text for name in names)) for fold, metrics in by_fold.items()]
     shown = pd.DataFrame(rows, columns=["Fold", *map(results.words.title, names)])
-    return Section("Each fold", tables={"folds": fold_table(by_fold)}, shown={"folds": shown}, folded=True)
-
-
-def _worst_cases(run: RunSummary, results: Results) -> Section:
-    metric, pictures = results.patient_metric, list[tuple[str, np.ndarray]]()
-    for patient, value in results.worst_first[["patient_id", metric]].to_numpy():
-        if patient in run.overlays and len(pictures) < MOST_PICTURES:
-            caption, path = run.overlays[patient]
-            score = "undefined" if np.isnan(value) else f"{value:.2f}"
-            with Image.open(path) as picture:
-                caption = f"Patient {patient}: {results.words.title(metric)} {score}. {caption}"
-                pictures.append((caption, np.array(picture)))
-    return Section(
-        "Worst cases",
-        f"One image of each of the {counted(len(pictures), 'patient')} on whom the model did worst. "
-        + run.task.legend,
-        pictures=pictures,
-    )
+    section = Section("Each fold", tables={"folds": fold_table(by_fold)}, shown={"folds": shown}, folded=True)
+    if curves is not None:
+        section.title += ", and its training"
+        section.tables["curves"], section.shown["curves"] = curves, pd.DataFrame()
+        section.figures["curves"] = curves_figure(curves)
+    return section

@@ -9,6 +9,7 @@ import pandas as pd
 from lobule.cohort.manifest import Cohort
 from lobule.errors import listed
 from lobule.evaluation import Estimate, Scorer, Tallies, estimate
+from lobule.evaluation.comparison import LEVEL
 from lobule.evaluation.estimates import metric_range, values_by
 from lobule.report.document import TABLES, Section
 from lobule.report.glossary import FEWEST_PATIENTS, Glossary, counted, main_metric, too_few, with_interval
@@ -58,26 +59,36 @@ def score_sections(
     return sections
 
 
-def score_finding(tallies: Tallies, metrics: dict[str, Estimate], headline: Sequence[str], noun: str) -> str:
-    """The main result in one sentence, or that the patients are too few. `noun` is such as "test patient"."""
+def score_finding(
+    tallies: Tallies,
+    metrics: dict[str, Estimate],
+    headline: Sequence[str],
+    noun: str,
+    chance_p: float | None = None,
+) -> str:
+    """The main result in one sentence, or that the patients are too few.
+
+    Args:
+        noun: One of the patients, such as "test patient".
+        chance_p: From permuting the labels. Whether the result beats guessing is otherwise read off its interval.
+    """
     name, patients = main_metric(headline, metrics), len(set(tallies.patients))
-    term, found, among = Glossary(tallies.counts).term(name), metrics[name], counted(patients, noun)
-    result = f"{term.title} is {with_interval(found)}"
-    lowest, highest = metric_range(name)
-    if found.value is None and patients >= FEWEST_PATIENTS:
-        return f"{result} for these {among}."
-    if (
-        patients < FEWEST_PATIENTS
-        or found.low is None
-        or found.high is None
-        or (found.high - found.low > WIDEST_TELLING * (highest - lowest))
-    ):
+    term, (value, low, high) = Glossary(tallies.counts).term(name), metrics[name]
+    result, (lowest, highest) = f"{term.title} is {with_interval(metrics[name])}", metric_range(name)
+    is_vague = low is None or high is None or high - low > WIDEST_TELLING * (highest - lowest)
+    if patients < FEWEST_PATIENTS or (is_vague and value is not None):
         return too_few(patients, f"how good the predictions are: {result}", noun)
+    result += f" on {counted(patients, noun)}"
+    if low is None or high is None:
+        return f"{result}."
     if term.chance is None:
-        return f"{result} on {among}, where {term.scale}." if term.scale else f"{result} on {among}."
-    if found.low <= term.chance <= found.high:
-        return f"{result} on {among}, which can't be told from guessing ({term.chance:g})."
-    return f"{result} on {among}, where {term.chance:g} is guessing and 1 is perfect."
+        return f"{result}, where {term.scale}." if term.scale else f"{result}."
+    if chance_p is not None:
+        verdict = "can't be told from" if chance_p > LEVEL else "is better than"
+        return f"{result}, which {verdict} guessing (permutation p = {chance_p:.2g})."
+    if low <= term.chance <= high:
+        return f"{result}, which can't be told from guessing ({term.chance:g})."
+    return f"{result}, where {term.chance:g} is guessing and 1 is perfect."
 
 
 def _headline(
@@ -99,7 +110,7 @@ def _headline(
     by_class = [
         name
         for name in dict.fromkeys([*headline, "recall", "precision"])
-        if f"{name}/{classes[0]}" in metrics
+        if classes and f"{name}/{classes[0]}" in metrics
     ]
     by_class = by_class[:MOST_METRICS_SHOWN]
     if len(classes) > 1 and by_class:

@@ -1,6 +1,6 @@
 """The parts of a page that say who the patients were, and how to repeat the run."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,56 +89,39 @@ class Step(NamedTuple):
     images: int
 
 
-def flow_section(
-    cohort: Cohort,
-    sealed: Collection[str],
-    labelled: Sequence[Entry],
-    unscored: Sequence[Entry],
-    scored: Collection[str],
-    clinical: pd.DataFrame | None,
-) -> Section:
-    """The flow of patients from the manifest to the results, and their characteristics.
+def patient_flow(cohort: Cohort, left_out: Mapping[str, Iterable[Entry]]) -> list[Step]:
+    """The steps from a cohort to its scored rows. A row counts under its first reason, and a patient under the last."""
+    remaining = {entry.slide_id: entry.patient_id for entry in cohort.entries}
+    steps = [Step("In the cohort", len(cohort.patients), len(remaining))]
+    for reason, entries in left_out.items():
+        gone = [remaining.pop(entry.slide_id) for entry in entries if entry.slide_id in remaining]
+        if gone:
+            steps.append(Step(reason, len(set(gone).difference(remaining.values())), len(gone)))
+    return [*steps, Step("Scored", len(set(remaining.values())), len(remaining))]
 
-    Outside the test set, `labelled` images have something to score against, and `unscored` only predictions.
+
+def patients_section(flow: Sequence[Step], variables: pd.DataFrame, unit: str = "image") -> Section:
+    """The flow of patients to the results, and the characteristics of those who were scored.
+
+    Args:
+        variables: From `patient_variables`.
+        unit: What a step counts besides patients.
     """
-    with_labels = {entry.patient_id for entry in labelled}
-    only_predicted = {entry.patient_id for entry in unscored} - with_labels
-    sealed_images = sum(len(cohort.patients[patient]) for patient in sealed)
-    scored_images = sum(entry.patient_id in scored for entry in labelled)
-    left_out = [
-        Step("Sealed for testing", len(sealed), sealed_images),
-        Step(
-            "Not annotated",
-            len(cohort.patients) - len(sealed) - len(with_labels) - len(only_predicted),
-            len(cohort.entries) - sealed_images - len(labelled) - len(unscored),
-        ),
-        Step("Unreviewed predictions: trained on, not scored", len(only_predicted), len(unscored)),
-        Step("In folds that were not scored", len(with_labels) - len(scored), len(labelled) - scored_images),
-    ]
-    steps = [
-        Step("In the cohort", len(cohort.patients), len(cohort.entries)),
-        *(step for step in left_out if step.images),
-        Step("Scored", len(scored), scored_images),
-    ]
-    table = characteristics(patient_variables(sorted(scored), cohort, clinical))
+    table = characteristics(variables)
     shown = table.assign(variable=table["variable"].mask(table["variable"].duplicated(), ""))
-    sentences = [
-        "The table describes the patients who were scored." if len(table) else "",
-        "Sealed patients are only counted." if sealed else "",
-    ]
+    steps = pd.DataFrame(flow, columns=["step", "patients", f"{unit}s"])
     return Section(
         "Patients",
-        " ".join(filter(None, sentences)),
-        {f"{TABLES}/flow": pd.DataFrame(steps), f"{TABLES}/characteristics": table},
-        {"flow": _diagram(steps)},
-        shown={
-            f"{TABLES}/flow": pd.DataFrame(),
-            f"{TABLES}/characteristics": shown.rename(columns=str.capitalize),
-        },
+        "The table describes the patients who were scored. The others are only counted."
+        if len(table)
+        else "",
+        {f"{TABLES}/flow": steps, f"{TABLES}/characteristics": table},
+        {"flow": _diagram(flow, unit)},
+        shown={f"{TABLES}/flow": pd.DataFrame(), f"{TABLES}/characteristics": shown},
     )
 
 
-def _diagram(steps: list[Step]) -> Figure:
+def _diagram(steps: Sequence[Step], unit: str) -> Figure:
     figure = Figure(figsize=(6, 0.7 * len(steps) + 0.2))
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, 1), ylim=(len(steps) - 0.5, -0.5))
     axes.set_axis_off()
@@ -146,7 +129,7 @@ def _diagram(steps: list[Step]) -> Figure:
     for row, (step, patients, images) in enumerate(steps):
         aside = 0 < row < last
         axes.annotate(
-            f"{step}\n{counted(patients, 'patient')}, {counted(images, 'image')}",
+            f"{step}\n{counted(patients, 'patient')}, {counted(images, unit)}",
             (trunk, row if aside else last - 0.3),
             (0.65 if aside else trunk, row),
             ha="center",

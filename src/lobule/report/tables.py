@@ -106,4 +106,7 @@ def _is_interval(three: pd.DataFrame) -> bool:
 
 
 def _interval_text(value: float, low: float, high: float) -> str:
-    return cell_text(value) + ("" if pd.isna(low) else f" ({cell_text(low)} to {cell_text(high)})")
+    if pd.isna(low):
+        return cell_text(value)
+    upper = "or more" if pd.isna(high) else f"to {cell_text(high)}"
+    return f"{cell_text(value)} ({cell_text(low)} {upper})".lstrip()

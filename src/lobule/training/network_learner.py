@@ -16,6 +16,7 @@ from lobule.cohort.splits import Fold, draw, strata
 from lobule.data.sampling import UNCHANGED, PatchSampler
 from lobule.errors import UserError
 from lobule.evaluation import Scorer, Tallies
+from lobule.evaluation.pairing import truth_fingerprints
 from lobule.files import digest, digest_files, write_json
 from lobule.inference.card import ONNX, ModelCard, fingerprints
 from lobule.inference.export import export_onnx
@@ -36,7 +37,6 @@ from lobule.training.module import FoldModule, fit
 from lobule.training.network_scoring import (
     predict_and_tally,
     score_saved_model,
-    truth_fingerprints,
     write_network_report,
 )
 from lobule.training.preparation import Prepared
@@ -218,7 +218,7 @@ class NetworkLearner(Learner[Model]):
         return choose_device(self.device) == "cpu" or torch.cuda.mem_get_info()[0] > SCORING_GPU_BYTES
 
     def truths(self, patients: Sequence[str]) -> dict[str, str]:
-        return truth_fingerprints(self.prepared, patients)
+        return truth_fingerprints(self.inventory, self.prepared.scored_on(patients), self.task.has_shapes)
 
     def write_report(self, staged: Path, results: RunResults) -> None:
         write_network_report(self.prepared, self.record, staged, results)

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +15,13 @@ from lobule.cohort.manifest.table import manifest_frame
 from lobule.cohort.splits import Fold
 from lobule.console import tracked
 from lobule.evaluation import Counts, Tallies
-from lobule.files import digest, digest_files
 from lobule.inference.card import read_card
 from lobule.inference.predictions import FOR_SCORING, write_prediction
 from lobule.inference.predictor import Predictor, choose_device
 from lobule.inference.runs import open_runtime
 from lobule.inference.windows import InferenceRegion
 from lobule.report.methods import hardware_sentence
-from lobule.report.run import Overlay, RunSummary, write_run_report
+from lobule.report.run import RunSummary, write_run_report
 from lobule.tables import write_table
 from lobule.tasks.base import Scoring
 from lobule.threads import thread_map
@@ -89,24 +87,6 @@ def score_saved_model(prepared: Prepared, fold: Fold, run: RunFolder, staged: Pa
     return tallies
 
 
-def truth_fingerprints(prepared: Prepared, patients: Sequence[str]) -> dict[str, str]:
-    """A fingerprint of each patient's labels.
-
-    An annotated image's pixels are left out, so that a run on recoloured copies can still be paired.
-    """
-    options = prepared.inventory.reading
-    # The cores of a tissue microarray share their files.
-    files = cache(digest_files)
-
-    def truth(entry: Entry) -> str:
-        facts = prepared.inventory.facts[entry.slide_id]
-        if not prepared.task.has_shapes:
-            return digest(facts.content, facts.extent, entry.label)
-        return digest(files(entry.annotations), facts.extent, facts.mpp, options.masks, options.unmarked)
-
-    return {patient: digest(sorted(map(truth, prepared.scored_on([patient])))) for patient in patients}
-
-
 def write_network_report(
     prepared: Prepared, record: dict[str, Any], staged: Path, results: RunResults
 ) -> None:
@@ -131,22 +111,8 @@ def write_network_report(
         metrics=results.metrics,
         by_fold=results.by_fold,
         curves=pd.concat(curves, ignore_index=True),
-        overlays=_overlays(prepared, results),
+        predictions=[run.manifest(fold) for fold in results.predictions if not fold.repeat],
         tuned_on=results.tuned_on,
         test_scorings=results.test_scorings,
     )
     write_run_report(staged, summary)
-
-
-def _overlays(prepared: Prepared, results: RunResults) -> dict[str, Overlay]:
-    """Each patient's first picture, or for labelled images the first that was given the wrong class."""
-    overlays: dict[str, Overlay] = {}
-    mistakes: dict[str, Overlay] = {}
-    for fold, manifest in results.predictions.items():
-        called = dict(zip(manifest["slide_id"], manifest.get("label", ()), strict=False))
-        for entry in () if fold.repeat else prepared.pictured(fold):
-            caption, path = f"Image {entry.slide_id}", results.run.overlay(fold, entry)
-            if wrong := prepared.task.mistake(entry, called.get(entry.slide_id, ""), prepared.plan.class_map):
-                mistakes.setdefault(entry.patient_id, Overlay(f"{caption} {wrong}.", path))
-            overlays.setdefault(entry.patient_id, Overlay(f"{caption}.", path))
-    return overlays | mistakes

@@ -17,7 +17,7 @@ from lobule.errors import UserError
 from lobule.evaluation import Estimate
 from lobule.files import digest, write_text
 from lobule.report.document import Section, new_figure, write_document
-from lobule.report.glossary import counted
+from lobule.report.glossary import FEWEST_PATIENTS, counted, too_few, with_interval
 from lobule.settings_text import flattened, plain
 from lobule.training.results import experiment_text
 from lobule.training.tuning.search import BEST, PARTS, Search, values_text, with_values
@@ -103,13 +103,13 @@ def trial_line(search: Search, trial: FrozenTrial) -> str:
 def verdict(search: Search, trials: Sequence[FrozenTrial]) -> str:
     """The best trial against the defaults, in words."""
     best, defaults = best_of(search, trials), next(filter(is_defaults, trials), None)
-    score = f"an optimistic {search.metric} of {_score(best).text}"
-    text = f"Trial {best.number} is the best of {len(trials)}, with {score}."
+    score = f"an optimistic {search.metric} of {with_interval(_score(best), 3)}"
+    text = f"Trial {best.number} is the best of {len(trials)}, with {score}"
     if best is defaults:
-        return f"{text} It is the defaults."
+        return f"{text}; it is the defaults."
     if defaults and defaults.state == TrialState.COMPLETE:
-        return f"{text} The defaults have {_score(defaults).text}."
-    return f"{text} The defaults failed."
+        return f"{text}; the defaults have {_score(defaults).text}."
+    return f"{text}; the defaults failed."
 
 
 def train_command(search: Search) -> str:
@@ -121,8 +121,11 @@ def write_search_results(search: Search, trials: Sequence[FrozenTrial]) -> None:
     """Write `best.yaml`, and the page with its tables and figures."""
     learner, best = search.learner, best_of(search, trials)
     kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(Counter(map(outcome, trials)).items()))
+    finding = verdict(search, trials)
+    if len(search.patients) < FEWEST_PATIENTS:
+        finding = f"{too_few(len(search.patients), 'which settings are best')}\n\n{finding}"
     summary = (
-        f"{verdict(search, trials)} Trials were cross-validated on {counted(len(search.patients), 'patient')} "
+        f"{finding}\n\nTrials were cross-validated on {counted(len(search.patients), 'patient')} "
         f"in {counted(len(search.folds), 'fold')} ({kinds}). No sealed test patient took part."
     )
     table, shares = _trials_table(search, trials), importances(search, trials)
