@@ -1,11 +1,18 @@
+import base64
+import io
 import json
 
+import cv2
 import numpy as np
 import pytest
+from PIL import Image
 from shapely import Point, box
 
 from lobule import UserError, api, read_annotations
 from lobule.cli.main import main
+from lobule.cohort.cases import Case, ReadOptions
+from lobule.cohort.manifest import Entry
+from lobule.report.check import draw_slide
 from lobule.slides import write_pyramid
 from tests.annotations.samples import imagescope_xml, region_xml
 from tests.cohorts import discs, write_cohort, write_outlines
@@ -57,6 +64,7 @@ def test_check_reports_every_problem_at_once(study, messy, capsys):
         ("class missing from fold", "foreground"),
     ]:
         assert any(kind == found_kind and text in message for found_kind, message in found), (kind, text)
+    assert sum("region of interest" in message for _, message in found) == 1
     assert f"{findings['errors']} problems to fix" in capsys.readouterr().err
     page = (study / "found" / "report.html").read_text()
     assert HOSTILE not in page
@@ -81,11 +89,26 @@ def test_a_clean_cohort_passes_with_counts_and_the_disk_it_needs(study):
     assert findings["tiles"]["bytes"] == pytest.approx(on_disk, rel=0.05)
 
 
-def test_convert_keeps_holes_and_overwrites_nothing(study):
+@pytest.mark.parametrize("shift", [0, 12])
+def test_a_close_up_shows_how_far_a_point_is_from_its_nucleus(study, shift):
+    """In the thumbnail, 12 pixels of this image are 3."""
+    image = np.full((2880, 2880, 3), 225, np.uint8)
+    cv2.circle(image, (1500, 700), 6, (20, 20, 20), -1)
+    write_pyramid(study / "a.tif", image, 0.25)
+    write_outlines(study / "a.geojson", [("cell", Point(1500.5 + shift, 700.5))])
+    case = Case(Entry("P", "a", study / "a.tif", (study / "a.geojson",)), ReadOptions())
+    ((_, url),) = draw_slide(case, ["cell"]).close_ups
+    pixels = np.array(Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))).astype(int)
+    nucleus, dot = (np.argwhere(found).mean(axis=0) for found in (pixels.max(2) < 60, np.ptp(pixels, 2) > 80))
+    assert dot - nucleus == pytest.approx([0, 2 * shift], abs=1)
+
+
+def test_convert_keeps_holes_and_overwrites_nothing(study, capsys):
     ring = Point(50, 50).buffer(30) - Point(50, 50).buffer(10)
     regions = region_xml(ring.exterior.coords), region_xml(ring.interiors[0].coords, negative=1)
     (study / "a (1).xml").write_text(imagescope_xml(*regions))
     assert main(["convert", "annotations=a (1).xml", "out=b.geojson"]) == 0
+    assert "Wrote 1 shape to" in capsys.readouterr().out
     (shape,) = read_annotations(study / "b.geojson").shapes.itertuples()
     assert (shape.label, (shape.geometry ^ ring).area) == ("duct", pytest.approx(0, abs=1e-6))
     assert main(["convert", "annotations=a (1).xml", "out=b.geojson"]) == 2

@@ -35,6 +35,7 @@ from lobule.files import write_json
 from lobule.jobs.running import process_map
 from lobule.outputs import writing_results
 from lobule.report.check import SlidePicture, draw_slide, write_check_report
+from lobule.report.glossary import counted
 from lobule.settings import Settings
 from lobule.study import study_root
 from lobule.tasks import load_task, task_variants
@@ -89,10 +90,8 @@ def run(settings: Settings) -> Path:
         write_json(staged / "check.json", findings)
         write_check_report(staged / "report.html", findings, class_map, images.pictures)
     warn([problem.message for problem in problems if problem.severity == "warning"])
-    say(
-        f"Checked  {findings['patients']} patients, {len(slides)} images. Errors: {findings['errors']}\n"
-        f"Report   {out / 'report.html'}"
-    )
+    size = f"{counted(findings['patients'], 'patient')}, {counted(len(slides), 'image')}"
+    say(f"Checked  {size}. Errors: {findings['errors']}\nReport   {out / 'report.html'}")
     refuse_errors(problems)
     return out
 
@@ -198,13 +197,22 @@ def _inspect(
             found.object_ids[match_key(entry.slide_id)] = set(map(match_key, case.annotations.shapes["id"]))
         if drawn is not None:
             found.pictures[entry.slide_id] = draw_slide(case, drawn)
-    if plan and entry.has_labels(task.label_kind):
+    if (
+        plan
+        and entry.has_labels(task.label_kind)
+        and not _is_unreviewed(row, plan.class_map, task.label_kind)
+    ):
         with _noted(problems, "labels", entry):
             labels, grid = task.labels(case, plan), tile_grid(row, entry, plan.scale)
             problems += [at_row(row, entry, "not reviewed", note, "warning") for note in labels.notes]
             if weight:
                 found.tile_bytes = weight * estimate_bytes(case, labels, grid, settings.tile_budget)
     return found, problems
+
+
+def _is_unreviewed(row: Inventory, class_map: ClassMap, kind: str) -> bool:
+    """One problem already lists all the slides with no region of interest, and reading their labels would repeat it."""
+    return any(problem.kind == "unreviewed" for problem in label_problems(row, class_map, kind))
 
 
 @contextmanager

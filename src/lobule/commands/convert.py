@@ -6,6 +6,7 @@ from lobule.annotations import read_annotations, write_geojson
 from lobule.console import say
 from lobule.errors import UserError
 from lobule.outputs import Output, writing_results
+from lobule.report.glossary import counted
 from lobule.settings import ConvertSettings
 from lobule.slides import open_slide
 
@@ -36,5 +37,5 @@ def run(settings: ConvertSettings) -> Path:
         write_geojson(staged / out.name, annotations, slide)
     for note in annotations.notes:
         say(note)
-    say(f"Wrote {len(annotations)} shapes to {out}")
+    say(f"Wrote {counted(len(annotations), 'shape')} to {out}")
     return out

@@ -7,10 +7,12 @@ from typing import Any
 
 import cv2
 import numpy as np
+import pandas as pd
 import shapely
 
 from lobule.annotations import ClassMap, is_region
 from lobule.cohort.cases import Case
+from lobule.frame import Box, Window
 from lobule.palette import colour_of
 from lobule.report.glossary import counted
 from lobule.report.page import picture_url, write_page
@@ -19,6 +21,10 @@ SIDE = 720
 MOST_IDS, LONGEST_ID = 60, 9
 SUBPIXEL_BITS = 4
 OTHER_COLOUR = (0, 0, 0)
+# A close-up spans its object this many times over, and at least CLOSEST_SIDE of the slide's own pixels.
+CLOSE_UPS, CLOSE_UP_SIDE, CLOSE_UP_MARGIN, CLOSEST_SIDE = 3, 256, 1.4, 128
+
+Colours = dict[str, tuple[int, int, int]]
 
 
 @dataclass(frozen=True)
@@ -29,29 +35,64 @@ class SlidePicture:
     width: int
     height: int
     ids: list[tuple[float, float, str]]
-    colours: dict[str, tuple[int, int, int]]
+    colours: Colours
+    close_ups: list[tuple[str, str]]
+    """The label of the object in the middle of each, and its URL."""
 
 
 def draw_slide(case: Case, labels: list[str]) -> SlidePicture:
     """Outlines and points go into the pixels, since there may be a million. The largest objects get their ids."""
     picture, window = case.slide.thumbnail(SIDE, case.extent)
-    ids, colours = [], {}
-    if case.entry.annotations:
-        shapes = case.annotations.shapes
-        shapes = shapes[shapely.intersects(shapes["geometry"].to_numpy(), shapely.box(*window.corners))]
-        geometries = shapely.transform(
-            shapes["geometry"].to_numpy(), lambda xy: (xy - window[:2]) / window.downsample
+    if not case.entry.annotations:
+        return SlidePicture(picture_url(picture), window.width, window.height, [], {}, [])
+    # Shuffled, so that among points, which have no size, those that are named or shown closely are spread out.
+    shapes = _within(case.annotations.shapes, window).sample(frac=1, random_state=0)
+    colours = {
+        label: colour_of(labels.index(label)) if label in labels else OTHER_COLOUR
+        for label in sorted(set(shapes["label"]))
+    }
+    objects = shapes[~shapes["label"].map(is_region).to_numpy(bool)]
+    largest = objects.iloc[
+        np.argsort(-shapely.area(objects["geometry"].to_numpy()), kind="stable")[:MOST_IDS]
+    ]
+    spots = shapely.get_coordinates(shapely.point_on_surface(_in_picture(largest, window))).round(1).tolist()
+    ids = [(x, y, name) for (x, y), name in zip(spots, largest["id"], strict=True)]
+    close_ups = [
+        (label, _drawn_url(case.slide.read_window(close), close, _within(shapes, close), colours))
+        for label, close in _close_ups(objects, case.extent)
+    ]
+    url = _drawn_url(picture, window, shapes, colours)
+    return SlidePicture(url, window.width, window.height, ids, colours, close_ups)
+
+
+def _close_ups(objects: pd.DataFrame, extent: Box) -> list[tuple[str, Window]]:
+    """Windows round a few objects, of each label in turn. In a thumbnail, cells that are all misplaced look fine."""
+    bounds = shapely.bounds(objects["geometry"].to_numpy())
+    sides = np.maximum(CLOSE_UP_MARGIN * (bounds[:, 2:] - bounds[:, :2]).max(axis=1), CLOSEST_SIDE)
+    turn = objects.groupby("label").cumcount().to_numpy()
+    is_closer = sides < max(extent.width, extent.height) / 2
+    windows = []
+    for row in [row for row in np.argsort(turn, kind="stable") if is_closer[row]][:CLOSE_UPS]:
+        side, centre = sides[row], (bounds[row, :2] + bounds[row, 2:]) / 2
+        x, y = np.maximum(np.minimum(centre + side / 2, extent.corners[2:]) - side, extent.corners[:2])
+        windows.append(
+            (objects["label"].iloc[row], Window(x, y, CLOSE_UP_SIDE, CLOSE_UP_SIDE, side / CLOSE_UP_SIDE))
         )
-        for label in sorted(set(shapes["label"])):
-            colours[label] = colour_of(labels.index(label)) if label in labels else OTHER_COLOUR
-            _draw(picture, geometries[(shapes["label"] == label).to_numpy()], colours[label])
-        named = np.flatnonzero(~shapes["label"].map(is_region).to_numpy(bool))
-        # Shuffled first, so that among points, which have no size, those named are spread over the picture.
-        named = np.random.default_rng(0).permutation(named)
-        largest = named[np.argsort(-shapely.area(geometries[named]), kind="stable")[:MOST_IDS]]
-        spots = shapely.get_coordinates(shapely.point_on_surface(geometries[largest])).round(1).tolist()
-        ids = [(x, y, name) for (x, y), name in zip(spots, shapes["id"].iloc[largest], strict=True)]
-    return SlidePicture(picture_url(picture), window.width, window.height, ids, colours)
+    return windows
+
+
+def _within(shapes: pd.DataFrame, window: Window) -> pd.DataFrame:
+    return shapes[shapely.intersects(shapes["geometry"].to_numpy(), shapely.box(*window.corners))]
+
+
+def _in_picture(shapes: pd.DataFrame, window: Window) -> np.ndarray:
+    return shapely.transform(shapes["geometry"].to_numpy(), lambda xy: (xy - window[:2]) / window.downsample)
+
+
+def _drawn_url(picture: np.ndarray, window: Window, shapes: pd.DataFrame, colours: Colours) -> str:
+    for label, own in shapes.groupby("label"):
+        _draw(picture, _in_picture(own, window), colours[str(label)])
+    return picture_url(picture)
 
 
 def _draw(picture: np.ndarray, geometries: np.ndarray, colour: tuple[int, ...]) -> None:
