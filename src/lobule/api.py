@@ -49,6 +49,11 @@ def tiles(*overrides: str, **settings: Any) -> dict[str, Path]:
     return _run("tiles", overrides, settings)
 
 
+def embed(*overrides: str, **settings: Any) -> Path:
+    """Turn each slide into a bag of patch features, and return the manifest that lists the bags."""
+    return _run("embed", overrides, settings)
+
+
 def train(*overrides: str, **settings: Any) -> Path:
     """Cross-validate a model, and return the run's folder."""
     return _run("train", overrides, settings)

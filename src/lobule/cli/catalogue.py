@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 from lobule.analyses import load_analysis
-from lobule.commands.init import InitSettings
 from lobule.settings import (
     AnalyseSettings,
     ConvertSettings,
+    EmbedSettings,
     EvaluateSettings,
     ExportSettings,
     ImportSettings,
+    InitSettings,
     PredictSettings,
     Settings,
 )
@@ -37,6 +38,7 @@ COMMANDS = {
     "convert": Command("lobule.commands.convert", ConvertSettings),
     "split": Command("lobule.commands.split", Settings),
     "tiles": Command("lobule.commands.tiles", Settings),
+    "embed": Command("lobule.commands.embed", EmbedSettings),
     "train": Command("lobule.commands.train", Settings),
     "tune": Command("lobule.commands.tune", TuneSettings),
     "predict": Command("lobule.commands.predict", PredictSettings),

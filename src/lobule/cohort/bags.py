@@ -7,7 +7,7 @@ A bag has a row of features for each patch of one slide. Lobule writes TRIDENT's
 import pickle
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -122,14 +122,25 @@ def refuse_mixed_bags(headers: Mapping[str, BagHeader]) -> None:
 
 
 def write_bag(
-    path: Path, features: np.ndarray, coordinates: np.ndarray, header: BagHeader, patch_pixels: int
+    path: Path, features: Iterable[np.ndarray], coordinates: np.ndarray, header: BagHeader, patch_pixels: int
 ) -> None:
-    """Write Lobule's own bag. `patch_pixels` is the side of a patch as the encoder saw it."""
+    """Write Lobule's own bag.
+
+    Args:
+        features: An array, or blocks of its rows in order, so that a slide's features need not fit in memory.
+        patch_pixels: The side of a patch as the encoder saw it.
+    """
     named = {"encoder": header.encoder, "patching": header.patching, "image_digest": header.image}
     with atomic_write(path) as aside, h5py.File(aside, "w", locking=False) as file:
-        file["features"], file["coords"] = features, coordinates
-        file["features"].attrs.update({name: value for name, value in named.items() if value})
-        file["features"].attrs["lobule_version"] = FORMAT_VERSION
+        blocks, start = [features] if isinstance(features, np.ndarray) else features, 0
+        for block in filter(len, blocks):
+            if not start:
+                stored = file.create_dataset("features", (header.patches, block.shape[1]), block.dtype)
+                stored.attrs.update({name: value for name, value in named.items() if value})
+                stored.attrs["lobule_version"] = FORMAT_VERSION
+            stored[start : start + len(block)] = block
+            start += len(block)
+        file["coords"] = coordinates
         file["coords"].attrs.update(patch_size=patch_pixels, patch_size_level0=header.patch_size, overlap=0)
 
 

@@ -96,11 +96,16 @@ class Case:
 
     def tissue_within(self, corners: np.ndarray) -> np.ndarray:
         """For each row of left, top, right and bottom, whether there is tissue in that box or next to it."""
+        return self.tissue_shares(corners, margin=1) > 0
+
+    def tissue_shares(self, corners: np.ndarray, margin: int = 0) -> np.ndarray:
+        """The share of each such box that is tissue, by the mask's pixels that it touches and `margin` more."""
         grid = self.tissue.window
-        cells = (corners - [grid.x, grid.y] * 2) // grid.downsample + [-1, -1, 2, 2]
+        cells = (corners - [grid.x, grid.y] * 2) // grid.downsample + np.repeat([-margin, margin + 1], 2)
         left, top, right, bottom = cells.clip(0, [grid.width, grid.height] * 2).astype(int).T
         sums = self._tissue_sums
-        return sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left] > 0
+        found = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
+        return found / np.maximum(1, (right - left) * (bottom - top))
 
     @cached_property
     def _tissue_sums(self) -> np.ndarray:

@@ -198,6 +198,16 @@ def image_inventory(cohort: Cohort, reading: ReadOptions, root: Path) -> Invento
     return replace(take_inventory(Cohort(cohort.path, tuple(bare)), reading, root), cohort=cohort)
 
 
+def share_cache(manifest: Path, other: Path, root: Path) -> None:
+    """Give another manifest of the same images what `image_inventory` found, so that no slide is read again."""
+    caches = [
+        _cache_file(Cohort(Path(os.path.normpath(path.absolute())), ()), root) for path in (other, manifest)
+    ]
+    with suppress(OSError):
+        theirs, ours = (json.loads(cache.read_bytes()) if cache.exists() else {} for cache in caches)
+        write_text(caches[0], json.dumps(theirs | ours))
+
+
 def _cache_file(cohort: Cohort, root: Path) -> Path:
     """The cache for a manifest. Reading it with its own, no or predicted annotations gives a file each."""
     annotations = next((entry.annotations for entry in cohort.entries if entry.annotations), ())

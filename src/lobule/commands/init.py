@@ -2,13 +2,14 @@
 
 import subprocess
 import sys
-from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from shutil import which
 
+from lobule.console import say
 from lobule.errors import UserError, listed
-from lobule.settings import FileName
+from lobule.files import write_text
+from lobule.settings import InitSettings
 from lobule.study import EXTENSIONS, shipped
 
 TEMPLATE = Path(__file__).parent / "new_study"
@@ -20,20 +21,8 @@ CONFIG_HEADER = """\
 """
 
 
-@dataclass
-class InitSettings:
-    """The folder, and the published studies whose pipelines it gets."""
-
-    out: FileName = "."
-    studies: list[FileName] = field(default_factory=list)
-
-
 def run(settings: InitSettings) -> Path:
     """Write the study's files, and return its folder. No file that is already there is replaced."""
-    # The command line imports this module for its settings, and must start quickly.
-    from lobule.console import say
-    from lobule.files import write_text
-
     folder, files = Path(settings.out), _pipeline_files(settings.studies)
     is_adding = bool(files) and (folder / ".dvc").is_dir() and (folder / "train.py").is_file()
     if is_adding:

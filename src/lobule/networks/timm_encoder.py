@@ -31,6 +31,9 @@ class WithEncoder(nn.Module):
         transformer_options: Further options if the encoder is a vision transformer.
     """
 
+    # What comes before `mean` and `weights` in the names of the user's settings, for messages.
+    model_prefix, network_prefix = "model.", "model.network."
+
     def __init__(
         self,
         encoder: str,
@@ -98,15 +101,15 @@ class WithEncoder(nn.Module):
             )
         if stated:
             return stated
-        source = self.name if self.weights == "hub" else self.weights
+        source, prefix = self.name if self.weights == "hub" else self.weights, self.model_prefix
         hint = (
-            f" Only if they are the published weights of {self.name}, that is {_as_overrides(own)}."
+            f" Only if they are the published weights of {self.name}, that is {_as_overrides(own, prefix)}."
             if own
             else ""
         )
         raise UserError(
-            f"Nothing says how images were normalised for the weights in {source}. Give model.mean=[R,G,B] and "
-            f"model.std=[R,G,B] as their authors state them, or keep their config.json beside them.{hint}"
+            f"Nothing says how images were normalised for the weights in {source}. Give {prefix}mean=[R,G,B] and "
+            f"{prefix}std=[R,G,B] as their authors state them, or keep their config.json beside them.{hint}"
         )
 
     def load_pretrained(self) -> None:
@@ -133,12 +136,12 @@ class WithEncoder(nn.Module):
         except Exception as error:
             raise UserError(
                 f"Can't load weights for {self.name} from {self.weights}: {error!r:.300}\n"
-                "Download them where there is internet and give model.network.weights=FILE, "
-                "or start without any by model.network.weights=random."
+                f"Download them where there is internet and give {self.network_prefix}weights=FILE, "
+                f"or start without any by {self.network_prefix}weights=random."
             ) from error
         return weights
 
 
-def _as_overrides(normalisation: Normalisation) -> str:
+def _as_overrides(normalisation: Normalisation, prefix: str) -> str:
     mean, std = (",".join(f"{value:g}" for value in values) for values in normalisation)
-    return f"model.mean=[{mean}] model.std=[{std}]"
+    return f"{prefix}mean=[{mean}] {prefix}std=[{std}]"

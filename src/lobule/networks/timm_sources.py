@@ -50,7 +50,7 @@ def architecture_of(encoder: str) -> Architecture:
     # The hub, the file system and the JSON parser each raise their own kinds.
     except Exception as error:
         raise UserError(
-            f"model.network.encoder: can't read timm's config.json from {encoder}: {error!r:.300}\n"
+            f"Can't read timm's config.json for the encoder {encoder}: {error!r:.300}\n"
             "Check the name. Without internet, download the model's files elsewhere and give local-dir:FOLDER."
         ) from error
     kept = {key: value for key, value in config.items() if key not in NOT_ARCHITECTURE}

@@ -1,8 +1,9 @@
 """The settings of the commands that don't train."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from lobule.errors import UserError
 from lobule.settings.training import (
     Device,
     FileName,
@@ -14,6 +15,14 @@ from lobule.settings.training import (
     Sides,
     Unmarked,
 )
+
+
+@dataclass
+class InitSettings:
+    """The settings of `lobule init`: the folder, and the published studies whose pipelines it gets."""
+
+    out: FileName = "."
+    studies: list[FileName] = field(default_factory=list)
 
 
 @dataclass
@@ -46,6 +55,34 @@ class PredictSettings:
     probabilities: bool = False
     uncertainty: bool = False
     device: Device = Device.auto
+
+
+@dataclass(kw_only=True)
+class EmbedSettings:
+    """The settings of `lobule embed`. docs/embedding.md says what each means."""
+
+    launcher: Launcher
+    cohort: FileName | None = None
+    out: FileName | None = None
+    encoder: FileName | None = None
+    weights: FileName = "hub"
+    options: dict[str, Any] = field(default_factory=dict)
+    mean: list[float] = field(default_factory=list)
+    std: list[float] = field(default_factory=list)
+    scale: Any = None
+    patch: int | None = None
+    mpp: float | None = None
+    icc: bool = False
+    batch_size: int | None = None
+    device: Device = Device.auto
+
+    def __post_init__(self) -> None:
+        if self.patch is not None and not 32 <= self.patch <= 2048:
+            raise UserError(f"patch={self.patch} is out of range. It must be from 32 to 2048.")
+        is_whole = len(self.mean) == len(self.std) == 3
+        in_range = all(0 <= value <= 1 for value in self.mean) and all(0 < value <= 1 for value in self.std)
+        if (self.mean or self.std) and not (is_whole and in_range):
+            raise UserError("Give both mean=[R,G,B] and std=[R,G,B], for pixel values from 0 to 1.")
 
 
 @dataclass
