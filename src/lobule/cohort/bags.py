@@ -62,7 +62,8 @@ def bag_header(path: Path) -> BagHeader:
         if not patching and {"patch_size", "target_magnification"} <= cut.keys():
             patching = f"{cut['patch_size']} px at {float(cut['target_magnification']):g}x"
         encoder, image = (_text(named.get(name)) for name in ("encoder", "image_digest"))
-        return BagHeader(*features.shape, encoder, float(size) if size else None, patching, image)
+        patches, width = features.shape
+        return BagHeader(patches, width, encoder, float(size) if size else None, patching, image)
 
 
 def read_features(path: Path, rows: np.ndarray | None = None) -> np.ndarray:

@@ -64,7 +64,8 @@ def _mixed_bags(inventory: Inventory) -> Iterator[Problem]:
         yield Problem("mixed bags", f"{inventory.cohort.path}: {error}")
         return
     unnamed = [row for row, header in headers.items() if not header.encoder]
-    if encoder := unnamed and next((header.encoder for header in headers.values() if header.encoder), None):
+    encoder = next((header.encoder for header in headers.values() if header.encoder), None)
+    if unnamed and encoder:
         text = (
             f"{inventory.cohort.path}, {listed(unnamed, 5)}: the bags don't name their encoder, and the others are "
             f"from {encoder}. Make sure that these are too: many encoders have the same width."

@@ -181,7 +181,7 @@ def take_inventory(cohort: Cohort, reading: ReadOptions, root: Path) -> Inventor
 
 def _cached(reads: dict[str, Callable[[], dict | str]], cache: Path) -> dict[str, Any]:
     """The result of each read, from the cache if its files are unchanged. Text is the reason why one failed."""
-    known = json.loads(cache.read_bytes()) if cache.exists() else {}
+    known = _read_cache(cache)
     stale = {key: read for key, read in reads.items() if not _is_current(known.get(key))}
     fresh = dict(zip(stale, process_map(call, list(stale.values()), "Reading the cohort"), strict=True))
     records = {key: fresh[key] if key in fresh else known[key] for key in reads}
@@ -204,8 +204,11 @@ def share_cache(manifest: Path, other: Path, root: Path) -> None:
         _cache_file(Cohort(Path(os.path.normpath(path.absolute())), ()), root) for path in (other, manifest)
     ]
     with suppress(OSError):
-        theirs, ours = (json.loads(cache.read_bytes()) if cache.exists() else {} for cache in caches)
-        write_text(caches[0], json.dumps(theirs | ours))
+        write_text(caches[0], json.dumps(_read_cache(caches[0]) | _read_cache(caches[1])))
+
+
+def _read_cache(cache: Path) -> dict[str, Any]:
+    return json.loads(cache.read_bytes()) if cache.exists() else {}
 
 
 def _cache_file(cohort: Cohort, root: Path) -> Path:

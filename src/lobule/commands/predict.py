@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from lobule.cohort.cases import ReadOptions
-from lobule.cohort.checks import refuse_errors
+from lobule.cohort.checks import missing_image_problems, refuse_errors
 from lobule.cohort.identifiers import file_stem, match_key
 from lobule.cohort.inventory import Inventory, image_inventory
 from lobule.cohort.ledger import cohort_name
@@ -60,6 +60,7 @@ def run(settings: PredictSettings) -> Path:
         job = replace(job, flips=True)
     if (out / "cohort.csv").resolve() == cohort.path.resolve():
         raise UserError(f"out: the predictions' manifest would replace {cohort.path}. Choose another folder.")
+    refuse_errors(missing_image_problems(cohort))
     inventory = image_inventory(cohort, read_options, study_root())
     _refuse_idle_mpp(inventory)
     refuse_errors(pixel_size_problems(inventory))

@@ -78,11 +78,13 @@ def fingerprints(inventory: Inventory, cohort_id: str, patients: Iterable[str]) 
 
 
 def exact_fingerprints(inventory: Inventory, patient: str) -> Iterator[str]:
-    """Hashes of the pixels of a patient's images."""
+    """Hashes of the pixels of a patient's images, and of their bags."""
     for entry in inventory.cohort.patients[patient]:
         facts = inventory.facts.get(entry.slide_id)
         if not facts or facts.blank:
             continue
+        if bag := inventory.bags.get(entry.slide_id):
+            yield bag.content
         if entry.region:
             # The cores of a tissue microarray share an image. One is known by its box or, if redrawn, by its patient.
             yield digest(facts.content, entry.region)

@@ -216,7 +216,8 @@ def _read(side: int, block: Piece) -> Piece:
 
 def _batches(pieces: Iterable[Piece], size: int) -> Iterator[list[Piece]]:
     """Regroup the pieces, in order, into batches of `size` patches and a last one of the rest."""
-    batch, room = [], size
+    batch: list[Piece] = []
+    room = size
     for bag, pixels in pieces:
         while len(pixels) > room:
             yield [*batch, (bag, pixels[:room])]
