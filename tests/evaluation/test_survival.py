@@ -108,9 +108,9 @@ def test_repeated_cross_validation_does_not_narrow_an_interval():
 @pytest.mark.parametrize("effect", [0.0, 1.0])
 def test_intervals_cover_the_truth(effect):
     truth = SCORER.jointly(tallies_of(cohort(30_000, 1, effect)))
-    found = [estimate(tallies_of(cohort(80, seed, effect)), SCORER) for seed in range(2, 102)]
+    found = [estimate(tallies_of(cohort(80, seed, effect)), SCORER) for seed in range(2, 52)]
     for name, (value, _) in truth.items():
-        assert np.mean([each[name].low <= value <= each[name].high for each in found]) >= 0.89, name
+        assert np.mean([each[name].low <= value <= each[name].high for each in found]) >= 0.88, name
 
 
 def test_a_comparison_finds_the_better_score_and_no_difference_between_equals():

@@ -145,17 +145,17 @@ def _metrics(tallies: Tallies, horizon: float) -> dict[str, LeftOut]:
     event = tallies.counts["event"] > 0
     censoring = Censoring(time[first_row], event[first_row], horizon)
     cases, weights = censoring.cases[patient], censoring.weights[patient]
-    concordance, separation = np.zeros((2, 2, len(patient)))
+    concordant, comparable, separated, paired = np.zeros((4, len(patient)))
     for fold in np.unique(tallies.folds):
         rows = tallies.folds == fold
-        concordance[:, rows] = _concordant_pairs(time[rows], event[rows], risk[rows])
-        separation[:, rows] = _separated_pairs(cases[rows], weights[rows], risk[rows])
+        concordant[rows], comparable[rows] = _concordant_pairs(time[rows], event[rows], risk[rows])
+        separated[rows], paired[rows] = _separated_pairs(cases[rows], weights[rows], risk[rows])
 
     metrics = dict.fromkeys(METRICS, (math.nan, np.full(len(first_row), np.nan)))
-    metrics["c_index"] = _share(*concordance, patient, counted=2)
+    metrics["c_index"] = _share(concordant, comparable, patient, counted=2)
     if weights[~cases].any():  # or else nobody was followed to the horizon
         at_horizon = {
-            "auc": _share(*separation, patient, counted=2),
+            "auc": _share(separated, paired, patient, counted=2),
             "brier": _share(weights * (cases - probability) ** 2, weights, patient),
             **_calibration(cases, weights, probability, patient),
         }
