@@ -29,6 +29,7 @@ NEEDED = {
     "compare": "runs=[a,b]",
     "agreement": "table=t.csv",
     "groups": "table=t.csv value=[v] group=g",
+    "survival": "table=t.csv time=t event=e",
 }
 GROUPS = {"model", "data", "experiment", "demo", "launcher", "search"}
 
