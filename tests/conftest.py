@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -10,7 +11,16 @@ settings.load_profile("seeded")
 # One core keeps folds and MLflow in the test's own process, where it can watch them. Some tests ask for more.
 os.environ["OMP_NUM_THREADS"] = "1"
 
+# Each full search for garbage visits the million objects of PyTorch and MLflow, so make those searches rare.
+gc.set_threshold(50_000)
+
 REPOSITORY = Path(__file__).parents[1]
+SLOWEST = ("tests/adoption/", "tests/gpu/", "tests/training/", "tests/test_outputs.py")
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that no worker is left to finish one alone."""
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOWEST))
 
 
 @pytest.fixture(scope="session")
