@@ -7,7 +7,6 @@ With `--toy` a few of the checks run on the CPU, as they do in `make test`. The 
 import argparse
 import json
 import os
-import subprocess
 import sys
 import time
 from contextlib import chdir, redirect_stdout
@@ -28,6 +27,7 @@ from lobule.demo import generate_cohort
 from lobule.frame import Window
 from lobule.inference.model import precision_of
 from lobule.jobs import run_calls
+from lobule.jobs.worker import Worker
 from lobule.networks.unet import UNet
 from lobule.settings import Launcher
 from lobule.study import shipped
@@ -154,13 +154,12 @@ def kill_and_resume(device):
         *(["steps=300"] if device == "cuda" else []),
     ]
     killed = small_unet(device, "killed", *job)
-    with subprocess.Popen(
-        [sys.executable, "-m", "lobule", "train", *killed], stdout=subprocess.DEVNULL
-    ) as process:
-        while not Path("killed/.checkpoints/fold_0/last.ckpt").exists():
-            assert process.poll() is None, "it ended before it could be killed"
-            time.sleep(0.005)
-        process.kill()
+    worker = Worker(usable_cores())
+    worker.begin(partial(timed, lambda _: api.train(*killed), device, Path.cwd()))
+    while not Path("killed/.checkpoints/fold_0/last.ckpt").exists():
+        assert not worker.has_ended(), "it ended before it could be killed"
+        time.sleep(0.005)
+    worker.stop()
     assert not Path("killed/metrics.json").exists()
     assert weights(api.train(*killed)) == weights(api.train(*small_unet(device, "whole", *job)))
     return "the same bytes"
