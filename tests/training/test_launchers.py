@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import shutil
 import signal
 import socket
 import sys
@@ -25,30 +24,18 @@ from lobule.training import cross_validation, network_learner
 from lobule.training.module import FoldModule
 from lobule.training.run_folder import FOLDERS, TOP_FILES
 from tests.cohorts import TINY, read_csv, write_cohort
+from tests.training.networks import SHALLOW
 from tests.training.test_train import tracked, weights
 
 QUICK = [*TINY, "cohort=data/cohort.csv", "folds=2", "steps=4", "device=cpu", "launcher.threads=1"]
 QUICK += ["checkpoint_minutes=0"]
+BRIEF = [*QUICK, SHALLOW]
 AT_ONCE = "launcher.jobs=2"
 
 
 @pytest.fixture(autouse=True)
 def cohort(study):
     return write_cohort(study / "data", 5)
-
-
-@pytest.fixture(scope="module")
-def empty_store(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("store")
-    MlflowClient(f"sqlite:///{folder}/mlflow.db")
-    return folder / "mlflow.db"
-
-
-@pytest.fixture
-def brief(study, empty_store, monkeypatch):
-    """Spares the seconds that go on MLflow's tables and on translating each model to ONNX."""
-    shutil.copy(empty_store, study)
-    monkeypatch.setattr(network_learner, "export_onnx", lambda *_: None)
 
 
 def statuses(study):
@@ -72,7 +59,7 @@ def at_step(monkeypatch, step, action):
 
 
 def test_a_killed_worker_costs_only_its_own_steps_and_the_result_is_that_of_one_process(
-    study, brief, monkeypatch, capsys
+    study, monkeypatch, capsys
 ):
     def kill_one(module):
         if len(module.model.card.seen["patients"]) == 2:
@@ -80,19 +67,19 @@ def test_a_killed_worker_costs_only_its_own_steps_and_the_result_is_that_of_one_
 
     with monkeypatch.context() as patch:
         at_step(patch, 2, kill_one)
-        assert main(["train", *QUICK, AT_ONCE, "out=run"]) == 2
+        assert main(["train", *BRIEF, AT_ONCE, "out=run"]) == 2
     assert "was killed by SIGKILL" in capsys.readouterr().err
     assert sorted(statuses(study).values()) == ["FAILED", "FAILED", "FINISHED"]
     (survivor,) = (study / "run").glob("models/*/")
     before = written(survivor)
 
-    run = api.train(*QUICK, AT_ONCE, "out=run")
+    run = api.train(*BRIEF, AT_ONCE, "out=run")
     assert written(survivor) == before
     client, (_, *children) = tracked(study)
     assert list(statuses(study).values()) == ["FINISHED"] * 3
     for child in children:
         assert [point.step for point in client.get_metric_history(child.info.run_id, "loss")] == [1, 2, 3, 4]
-    in_turn = api.train(*QUICK, "launcher.jobs=1", "out=in_turn")
+    in_turn = api.train(*BRIEF, "launcher.jobs=1", "out=in_turn")
     assert weights(run) == weights(in_turn)
     assert all(
         (run / name).read_text() == (in_turn / name).read_text() for name in ("metrics.json", "curves.csv")
@@ -100,10 +87,10 @@ def test_a_killed_worker_costs_only_its_own_steps_and_the_result_is_that_of_one_
     assert {path.name for path in run.iterdir()} == {*TOP_FILES, *FOLDERS, ".records"}
 
 
-def test_a_final_model_is_added_without_retraining_or_changing_the_score(study, brief):
-    run = api.train(*QUICK, "out=run")
+def test_a_final_model_is_added_without_retraining_or_changing_the_score(study):
+    run = api.train(*BRIEF, "out=run")
     before, metrics = written(run / "models"), (run / "metrics.json").read_text()
-    api.train(*QUICK, "out=run", "final=true")
+    api.train(*BRIEF, "out=run", "final=true")
     assert before.items() <= written(run / "models").items()
     assert (run / "metrics.json").read_text() == metrics
     assert len(load_model(run / "models" / "final").card.seen["patients"]) == 5
@@ -111,9 +98,7 @@ def test_a_final_model_is_added_without_retraining_or_changing_the_score(study, 
     assert statuses(study) == dict.fromkeys(["run", "fold_0", "fold_1", "final"], "FINISHED")
 
 
-def test_two_ranks_learn_one_model_from_different_batches_and_count_each_patient_once(
-    study, brief, monkeypatch
-):
+def test_two_ranks_learn_one_model_from_different_batches_and_count_each_patient_once(study, monkeypatch):
     def record(module):
         state = {"pixels": module.train_batches[3][0], "weights": list(module.parameters())}
         torch.save(state, study / f"{len(module.model.card.seen['patients'])}-{module.global_rank}.pt")
@@ -127,6 +112,7 @@ def test_two_ranks_learn_one_model_from_different_batches_and_count_each_patient
     submitter = os.getpid()
     monkeypatch.setattr(IMNet, "load_pretrained", load_pretrained, raising=False)
     at_step(monkeypatch, 3, record)
+    monkeypatch.setattr(network_learner, "export_onnx", lambda *_: None)
     run = api.train(*QUICK, "launcher.devices=2", "batch_size=4", AT_ONCE)
     first, second = (torch.load(study / f"3-{rank}.pt") for rank in (0, 1))
     assert len(first["pixels"]) == len(second["pixels"]) == 2
@@ -139,11 +125,11 @@ def test_two_ranks_learn_one_model_from_different_batches_and_count_each_patient
     client, (_, *children) = tracked(study)
     assert [len(client.get_metric_history(child.info.run_id, "loss")) for child in children] == [4, 4]
     with pytest.raises(UserError, match="multiple of 2"):
-        api.train(*QUICK, "launcher.devices=2", "batch_size=3")
+        api.train(*BRIEF, "launcher.devices=2", "batch_size=3")
 
 
-def test_a_killed_rank_is_reported_and_the_fold_resumes_to_the_same_weights(study, brief, monkeypatch):
-    job = [*QUICK, "launcher.devices=2", "only_fold=0"]
+def test_a_killed_rank_is_reported_and_the_fold_resumes_to_the_same_weights(study, monkeypatch):
+    job = [*BRIEF, "launcher.devices=2", "only_fold=0"]
     with monkeypatch.context() as patch:
         at_step(patch, 2, lambda module: module.global_rank and os.kill(os.getpid(), signal.SIGKILL))
         with pytest.raises(UserError, match="was killed by SIGKILL"):
@@ -159,7 +145,7 @@ def two_cores(monkeypatch):
 
 def test_spawned_workers_and_ranks_with_a_parallel_loader_give_the_weights_of_forked_ones(study, monkeypatch):
     """A machine with a GPU can't fork, and makes its batches in threads."""
-    job = [*QUICK, "launcher.devices=2", "only_fold=0", "final=true", AT_ONCE]
+    job = [*BRIEF, "launcher.devices=2", "only_fold=0", "final=true", AT_ONCE]
     forked = api.train(*job, "out=forked")
     monkeypatch.setattr(worker, "_can_fork", lambda: False)
     assert weights(api.train(*job, "workers=2", "out=spawned")) == weights(forked)
@@ -168,7 +154,7 @@ def test_spawned_workers_and_ranks_with_a_parallel_loader_give_the_weights_of_fo
 
 def test_a_search_finishes_in_spawned_workers_with_a_parallel_loader(study, monkeypatch):
     monkeypatch.setattr(worker, "_can_fork", lambda: False)
-    api.tune(*QUICK, AT_ONCE, "workers=2", "trials=2", "out=search")
+    api.tune(*BRIEF, AT_ONCE, "workers=2", "trials=2", "out=search")
     outcomes = set(read_csv("search/trials.csv")["outcome"])
     # Which trial reports first decides whether the other is pruned.
     assert outcomes in ({"complete (defaults)", "complete"}, {"complete (defaults)", "pruned"})
@@ -176,7 +162,7 @@ def test_a_search_finishes_in_spawned_workers_with_a_parallel_loader(study, monk
 
 @pytest.mark.parametrize("scorer_fails", [False, True])
 def test_with_a_spare_core_other_processes_score_and_track_to_the_same_files(
-    study, brief, two_cores, monkeypatch, scorer_fails
+    study, two_cores, monkeypatch, scorer_fails
 ):
     finish, trainer = cross_validation.FoldJob.finish, os.getpid()
 
@@ -187,7 +173,7 @@ def test_with_a_spare_core_other_processes_score_and_track_to_the_same_files(
         finish(job)
 
     monkeypatch.setattr(cross_validation.FoldJob, "finish", noted)
-    overlapped = api.train(*QUICK, "launcher.jobs=1", "out=overlapped")
+    overlapped = api.train(*BRIEF, "launcher.jobs=1", "out=overlapped")
     expected = {"fold_0.aside", "fold_1.here", *(["fold_0.here"] if scorer_fails else [])}
     assert {path.name for path in study.glob("fold_*")} == expected
     client, (parent, *children) = tracked(study)
@@ -195,35 +181,35 @@ def test_with_a_spare_core_other_processes_score_and_track_to_the_same_files(
     assert [len(client.get_metric_history(child.info.run_id, "loss")) for child in children] == [4, 4]
     assert (parent.data.metrics["patients"], parent.data.metrics["folds"]) == (5, 2)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    in_turn = api.train(*QUICK, "out=in_turn")
+    in_turn = api.train(*BRIEF, "out=in_turn")
     assert weights(overlapped) == weights(in_turn)
     assert (overlapped / "metrics.json").read_text() == (in_turn / "metrics.json").read_text()
 
 
-def test_a_failure_reaches_mlflow_through_the_tracking_process(study, brief, two_cores):
+def test_a_failure_reaches_mlflow_through_the_tracking_process(study, two_cores):
     with pytest.raises(UserError, match="diverged"):
-        api.train(*QUICK, "launcher.jobs=1", "lr=1e30")
+        api.train(*BRIEF, "launcher.jobs=1", "lr=1e30")
     assert [run.info.status for run in tracked(study)[1]] == ["FAILED"] * 2
 
 
-def test_training_outlasts_mlflow_and_is_tracked_by_the_same_command(study, brief, monkeypatch):
+def test_training_outlasts_mlflow_and_is_tracked_by_the_same_command(study, monkeypatch):
     def refuse(*_, **__):
         raise ConnectionError("refused")
 
     with monkeypatch.context() as patch:
         at_step(patch, 2, lambda _: patch.setattr(MlflowClient, "log_batch", refuse))
         with pytest.raises(UserError, match=r"MLflow at mlflow\.db failed: refused"):
-            api.train(*QUICK, "out=run")
+            api.train(*BRIEF, "out=run")
     before = written(study / "run" / "models")
     assert json.loads((study / "run" / "metrics.json").read_text())
-    api.train(*QUICK, "out=run")
+    api.train(*BRIEF, "out=run")
     assert written(study / "run" / "models") == before
     client, runs = tracked(study)
     assert [run.info.status for run in runs] == ["FINISHED"] * 3
     assert [len(client.get_metric_history(run.info.run_id, "loss")) for run in runs] == [0, 4, 4]
 
 
-def test_a_full_disk_is_named_and_leaves_finished_folds_whole(study, brief, monkeypatch):
+def test_a_full_disk_is_named_and_leaves_finished_folds_whole(study, monkeypatch):
     usual = Path.write_bytes
 
     def write_bytes(path, content):
@@ -234,20 +220,20 @@ def test_a_full_disk_is_named_and_leaves_finished_folds_whole(study, brief, monk
 
     monkeypatch.setattr(Path, "write_bytes", write_bytes)
     with pytest.raises(UserError, match="disk or your quota is full"):
-        api.train(*QUICK, "out=run")
+        api.train(*BRIEF, "out=run")
     assert load_model(study / "run" / "models" / "fold_0")
     assert not list((study / "run").rglob("*.ckpt"))
 
 
 def test_two_first_runs_at_once_share_tiles_and_tracking(study):
-    calls = [lambda seed=seed: api.train(*QUICK, "only_fold=0", f"seed={seed}") for seed in (0, 1)]
+    calls = [lambda seed=seed: api.train(*BRIEF, "only_fold=0", f"seed={seed}") for seed in (0, 1)]
     runs = dict(run_calls(calls, Launcher(jobs=2), study))
     assert [run.info.status for run in tracked(study)[1]] == ["FINISHED"] * 4
     assert len(list(study.glob("tiles/**/*.arrow"))) == 5
     assert weights(runs[0]) != weights(runs[1])
 
 
-def test_a_second_machine_is_kept_out_of_sqlite_only_while_the_first_writes(study, brief, monkeypatch):
+def test_a_second_machine_is_kept_out_of_sqlite_only_while_the_first_writes(study, monkeypatch):
     with Tracker(study, "data").run("key", "name", {}):
         Tracker(study, "data")
         monkeypatch.setattr(socket, "gethostname", lambda: "elsewhere")

@@ -20,8 +20,10 @@ from lobule.study import shipped
 from lobule.training import network_learner
 from lobule.training.module import FoldModule
 from tests.cohorts import TINY, discs, read_csv, write_cohort
+from tests.training.networks import SHALLOW
 
-QUICK = [*TINY, "cohort=data/cohort.csv", "folds=2", "steps=4"]
+SHORT = [*TINY, "cohort=data/cohort.csv", "folds=2", "steps=4"]
+QUICK = [*SHORT, SHALLOW]
 
 
 def tracked(study):
@@ -44,7 +46,7 @@ def test_a_run_learns_and_its_numbers_can_be_recomputed_from_its_files(study, co
         main(
             [
                 "train",
-                *QUICK,
+                *SHORT,
                 "model=unet",
                 "batch_size=4",
                 "steps=80",
@@ -96,7 +98,7 @@ def test_the_seed_decides_the_result_and_workers_do_not(study, cohort):
 
 
 def test_a_killed_run_resumes_to_the_same_weights(study, cohort):
-    job = [*QUICK, "steps=30", "model.network.published=true", "checkpoint_minutes=0"]
+    job = [*SHORT, "steps=30", "model.network.published=true", "checkpoint_minutes=0"]
     process = subprocess.Popen([sys.executable, "-m", "lobule", "train", *job, "out=killed"])
     killed = study / "killed"
     while not (killed / ".checkpoints" / "fold_1" / "last.ckpt").exists():
@@ -159,7 +161,7 @@ def test_a_network_is_added_as_the_manual_says_and_editing_it_retrains(study, co
     (study / "extensions").mkdir()
     for text in (code, code + "# edited"):
         (study / "extensions" / "plain.py").write_text(text)
-        assert main(["train", *QUICK, "model=plain"]) == 0
+        assert main(["train", *SHORT, "model=plain"]) == 0
     assert len(list(study.glob("runs/data/plain-*/metrics.json"))) == 2
 
 

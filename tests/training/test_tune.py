@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -70,20 +69,6 @@ class Pretrained(Small):
         if self.encoder == "gone":
             raise UserError("Can't load weights.")
         Path(f"{self.encoder}.fetched").touch()
-
-
-@pytest.fixture(scope="module")
-def empty_mlflow(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("MLFLOW_TRACKING_URI", raising=False)
-        return Tracker(tmp_path_factory.mktemp("mlflow"), "unused").root / "mlflow.db"
-
-
-@pytest.fixture
-def study(study, empty_mlflow):
-    """Creating MLflow's tables takes longer than these searches."""
-    shutil.copy(empty_mlflow, study)
-    return study
 
 
 def write_network_study(folder, **columns):
