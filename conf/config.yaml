@@ -7,12 +7,19 @@ patients: null         # a table of clinical variables
 patient_column: null   # its column of patients' ids; null looks for the usual headers
 readers: null          # a table of several readers' labels; classification and grading learn their consensus
 consensus: median      # or mean: what settles a case with no majority
-table: null            # for tabular models: a table of features,
-target: null           # its column to predict,
-features: null         # and those to use; null is the model's own choice
 out: null
 name: null             # of the run in MLflow; null is its folder's
 overwrite: false       # replace another run in `out`, rather than move it aside
+
+# A patient's outcome, for models of tables and of bags
+table: null            # a table of measurements
+target: null           # the column to predict, here or in `patients`
+event: null            # the column of events, if the target is a time
+event_value: null      # its value that means the event; null takes only a coding that is clear
+horizon: null          # the time by which an event's probability is given; null suits it to the follow-up
+features: null         # the columns of `table` to learn from; null is those that can't give the answer away
+covariates: null       # clinical columns that join in, and over which the gain is measured
+permutations: 0        # how often a tabular model is refitted to shuffled outcomes, to test it against chance
 
 # What the files mean
 labels: null           # classify whole images, areas or points; null is whichever the cohort has
@@ -54,8 +61,9 @@ model:
 task_options: {}       # the settings of a task of your own
 start_from: null       # a run whose weights to start from
 seed: 0
-steps: null            # per fold; null is `passes` over the reviewed pixels, from 700 to 10,000
+steps: null            # per fold; null is `passes` over the reviewed pixels, and at least 700
 passes: 25
+most_steps: 10000      # the limit on the steps that `passes` gives; null is none
 set_aside: 0.15        # of 20 or more training patients, the share that chooses the checkpoint and threshold
 patch: null            # pixels; null suits it to the objects
 batch_size: 8

@@ -9,3 +9,4 @@ model:
     classifier: auto   # or lda, qda, svm
     top: 3
 target: risk
+permutations: 99

@@ -136,19 +136,19 @@ def test_the_test_patients_are_in_no_fold(study, where):
 @pytest.mark.parametrize("header", ["subset", "split", "fold", "is_test"])
 def test_a_table_of_features_loses_its_test_rows_and_learns_nothing_from_the_marks(study, header):
     table("features.csv", area=[1.5, 3.5, 2.5, 4.5], risk=list("aabb"), **{header: FOLLOWED[header]})
-    data = prepare_table(Path("features.csv"), None, settings("target=risk"))
-    assert (data.ids["patient_id"].tolist(), list(data.values)) == (PATIENTS[:3], ["area"])
+    data = prepare_table(Path("features.csv"), None, settings("target=risk"), True)
+    assert (data.rows["patient_id"].tolist(), list(data.features.values)) == (PATIENTS[:3], ["area"])
 
 
 def test_a_table_of_features_follows_the_clinical_tables_marks(study):
     table("features.csv", area=[1.5, 3.5, 2.5, 4.5])
     table("clinical.csv", risk=list("aabb"), Set=FOLLOWED["Set"])
-    data = prepare_table(Path("features.csv"), None, settings("target=risk", "patients=clinical.csv"))
-    assert data.ids["patient_id"].tolist() == PATIENTS[:3]
+    data = prepare_table(Path("features.csv"), None, settings("target=risk", "patients=clinical.csv"), True)
+    assert data.rows["patient_id"].tolist() == PATIENTS[:3]
 
 
 def test_a_runs_split_shows_the_test_patients_that_only_its_table_marks(study):
     table("features.csv", area=[1.5, 3.5, 2.5, 4.5], risk=list("aabb"), Set=FOLLOWED["Set"])
-    data = prepare_table(Path("features.csv"), write_cohort(study, 4, side=32), settings("target=risk"))
+    data = prepare_table(Path("features.csv"), write_cohort(study, 4, side=32), settings("target=risk"), True)
     assert data.split.development == PATIENTS[:3]
     assert read_csv(api.split(cohort="cohort.csv"))["fold"].tolist()[3] == "test"

@@ -90,6 +90,26 @@ def network(name, device):
     return f"{used['precision']}, {'graph' if used['cuda_graph'] else 'eager'}"
 
 
+def bags(name, device):
+    """Cox's loss has the most that a graph might refuse."""
+    random, folder = np.random.default_rng(0), Path(f"{name}_bags")
+    folder.mkdir()
+    risk = random.normal(size=48)
+    for number, shift in enumerate(risk):
+        np.save(folder / f"{number}.npy", (random.normal(size=(20, 8)) + shift).astype(np.float16))
+    columns = {
+        "embeddings": [f"{n}.npy" for n in range(48)],
+        "months": np.exp(-risk),
+        "event": np.arange(48) % 4 > 0,
+    }
+    pd.DataFrame(columns).rename(f"{name}{{}}".format).to_csv(folder / "cohort.csv", index_label="patient_id")
+    outcome = [f"cohort={folder}/cohort.csv", "target=months", "event=event", "folds=2", "only_fold=0"]
+    run = api.train(f"model={name}", *outcome, "steps=20", "lr=0.01", f"device={device}", f"out={name}")
+    c_index = json.loads((run / "metrics.json").read_text())["c_index"]["value"]
+    assert c_index > 0.7, c_index
+    return f"C-index {c_index:.3f}, {'graph' if hardware(run)['cuda_graph'] else 'eager'}"
+
+
 def folds_in_turn_and_predictions(device):
     """On a GPU the first fold is scored by another process. Then both devices predict with the same models."""
     run, maps = api.train(*small_unet(device, "in_turn", "launcher.jobs=1")), []
@@ -179,8 +199,11 @@ def chosen_checks(toy):
     }
     checks |= {"float16": float16} | ({"two_ranks": two_ranks} if torch.cuda.device_count() > 1 else {})
     names = [path.stem for path in sorted(shipped("conf").glob("model/*.yaml"))]
+    tasks = {name: settings(f"model={name}").model.task for name in names}
     checks |= {
-        name: partial(network, name) for name in names if settings(f"model={name}").model.task != "tabular"
+        name: partial(bags if task == "outcome" else network, name)
+        for name, task in tasks.items()
+        if task != "tabular"
     }
     # Last, in case it leaves its process's GPU unusable.
     return checks | {"failed_capture": failed_capture}

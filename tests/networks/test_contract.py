@@ -20,7 +20,7 @@ from tests.cohorts import settings
 MODELS = sorted(
     path.stem
     for path in shipped("conf").glob("model/*.yaml")
-    if settings(f"model={path.stem}").model.task != "tabular"
+    if settings(f"model={path.stem}").model.task not in ("tabular", "outcome")
 )
 
 

@@ -39,14 +39,14 @@ def lobules(patients=12, each=6):
 def prepared(table, *overrides, manifest=None):
     table.to_csv("table.csv", index=False)
     settings = compose_settings(Settings, [*FOREST, "table=table.csv", *overrides])
-    return prepare_table(Path("table.csv"), manifest, settings)
+    return prepare_table(Path("table.csv"), manifest, settings, is_class=True)
 
 
 def test_a_row_with_no_feature_is_left_out_and_counted(study):
     table = lobules()
     table.loc[3, ["Acini count", "area"]] = np.nan
     data = prepared(table)
-    assert (len(data.ids), data.flow["with no feature"], data.flow["used"]) == (71, 1, 71)
+    assert (len(data.rows), data.flow[1:]) == (71, [("With no feature", 0, 1), ("Scored", 12, 71)])
 
 
 def test_a_run_follows_the_cohorts_split_and_leaves_sealed_patients_alone(study):
@@ -132,7 +132,13 @@ def test_ranking_within_folds_finds_a_signal_and_nothing_in_shuffled_labels(stud
         table.assign(risk=labels).to_csv("table.csv", index=False)
         folder = train.run(
             compose_settings(
-                Settings, ["model=odx_classifier", "table=table.csv", "model.network.ranker=wilcoxon"]
+                Settings,
+                [
+                    "model=odx_classifier",
+                    "table=table.csv",
+                    "model.network.ranker=wilcoxon",
+                    "permutations=0",
+                ],
             )
         )
         aucs.append(json.loads((folder / "metrics.json").read_text())["auc"]["value"])
@@ -152,9 +158,9 @@ def test_columns_that_give_the_target_away_are_not_features(study):
     }
     leaks["binned"] = table["level"] * 10 + random.uniform(0, 9, len(table))
     data = prepared(table.assign(**leaks, vessels=random.integers(0, 6, len(table)), remark="fine"))
-    assert list(data.values) == ["acini_count", "area", "vessels"]
-    assert set(data.unused) == {"mes", "reader_2", "x", "mean_level", "binned"}
-    assert list(prepared(table.assign(**leaks), "features=[MES]").values) == ["mes"]
+    assert list(data.features.values) == ["acini_count", "area", "vessels"]
+    assert set(data.features.unused) == {"mes", "reader_2", "x", "mean_level", "binned"}
+    assert list(prepared(table.assign(**leaks), "features=[MES]").features.values) == ["mes"]
 
 
 def test_without_a_manifest_nobody_moves_and_patients_sealed_elsewhere_are_left_out(study):
@@ -165,17 +171,21 @@ def test_without_a_manifest_nobody_moves_and_patients_sealed_elsewhere_are_left_
     with pytest.raises(UserError, match="may be sealed patient P00"):
         prepared(lobules())
     data = prepared(lobules().assign(split=[""] * 71 + ["Test"]), "same_patients=true")
-    assert set(lobules()["patient_id"]) - set(data.ids["patient_id"]) == {"P00", "P11"}
+    assert set(lobules()["patient_id"]) - set(data.rows["patient_id"]) == {"P00", "P11"}
 
 
 def test_the_target_may_come_from_the_patients_table_and_be_merged(study):
     risks = ["Low", "intermediate", "high"] * 4
     pd.DataFrame({"Patient": [f"p{n:02}" for n in range(12)], "Risk": risks}).to_csv("p.csv", index=False)
-    assert prepared(lobules(), "patients=p.csv", "target=risk").classes == ["Low", "intermediate", "high"]
+    assert prepared(lobules(), "patients=p.csv", "target=risk").target.classes == [
+        "Low",
+        "intermediate",
+        "high",
+    ]
     data = prepared(
         lobules(), "patients=p.csv", "target=risk", "classes={low:low,high:high,intermediate:ignore}"
     )
-    assert (data.classes, data.labels.value_counts().tolist()) == (["low", "high"], [24, 24])
+    assert (data.target.classes, data.rows["label"].value_counts().tolist()) == (["low", "high"], [24, 24])
 
 
 @pytest.mark.parametrize(
@@ -207,7 +217,7 @@ def test_only_trusted_types_of_a_known_version_are_loaded(tmp_path):
     assert loaded.predict(frame)["predicted"].tolist() == ["a", "a", "b", "b"]
     with pytest.raises(UserError, match="lacks area"):
         loaded.predict(frame.add_prefix("other_"))
-    (tmp_path / "model/tabular.json").write_text('{"version": 3}')
+    (tmp_path / "model/tabular.json").write_text('{"version": 4}')
     with pytest.raises(UserError, match="newer"):
         load_tabular(tmp_path / "model")
 
@@ -216,3 +226,13 @@ def test_torch_is_not_imported():
     modules = "lobule.commands.train, lobule.training.table_learner, lobule.tabular.storage"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_folds_balance_the_target_unless_the_study_has_placed_the_patients(study):
+    manifest = cohorts.write_cohort(study, 18, side=32)
+    table = lobules(18, 1).assign(level=[1] * 3 + [0] * 15).sample(frac=1, random_state=0)
+    for seed in range(5):
+        folds = prepared(table, f"split_seed={seed}", manifest=manifest).split.repeats[0]
+        assert sorted(folds[f"P0{number}"] for number in range(3)) == ["0", "1", "2"]
+    other = table.assign(level=[int(folds[patient] == "0") for patient in table["patient_id"]])
+    assert prepared(other, "split_seed=4", manifest=manifest).split.repeats[0] == folds

@@ -103,8 +103,8 @@ def _presets(config: DictConfig, schema: type) -> list[str]:
     presets = []
     # A space from `search=NAME` or from an experiment is complete as it is.
     if schema is TuneSettings and not config.search:
-        # The general space is of networks' settings.
-        if task_specs(config.model.task)[0].has_network:
+        # The general space is of the settings of networks that learn from pixels.
+        if task_specs(config.model.task)[0].reads_pixels:
             presets.append("search=general")
         presets += [f"search/task={quoted(config.model.task)}", f"search/model={quoted(config.model.name)}"]
     if issubclass(schema, Settings) and _uses_demo(config):

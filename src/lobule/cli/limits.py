@@ -36,8 +36,9 @@ def _per_channel(each: Limit) -> Limit:
 
 POSITIVE = Limit(lambda value: 0 < value < math.inf, "above 0")
 LIMITS = {
-    **dict.fromkeys(("steps", "passes", "batch_size", "lr", "lr_decay"), POSITIVE),
-    **dict.fromkeys(("tile_budget", "mpp", "match_um", "border.um"), POSITIVE),
+    **dict.fromkeys(("steps", "passes", "most_steps", "batch_size", "lr", "lr_decay"), POSITIVE),
+    **dict.fromkeys(("tile_budget", "mpp", "match_um", "border.um", "horizon"), POSITIVE),
+    "permutations": _between(0, 100_000),
     **dict.fromkeys(("loss.dice", "loss.hausdorff", "loss.agreement"), _between(0, 1000)),
     **dict.fromkeys(("loss.boundary_weight", "weight_decay", "margin_um"), _between(0, 1000)),
     **dict.fromkeys(("augment.scale", "augment.stain", "augment.noise"), _between(0, 1)),

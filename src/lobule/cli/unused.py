@@ -115,6 +115,14 @@ GROUPS = OF_TABLES | {
     **uses("resamples seed", Condition(lambda s: not s.paired, "a paired comparison draws nothing")),
 }
 
+SURVIVAL = OF_TABLES | {
+    **uses("table time event event_value competing_value group value covariates horizon"),
+    **uses("patient patients split same_patients distinct_ids"),
+    **uses("order", needs("group")),
+    **uses("strata", needs("group", "value", "covariates")),
+    **uses("patient_column", needs("patients")),
+}
+
 ANALYSIS_USES: dict[str, Uses] = {
     "agreement": OF_TABLES | uses("table consensus model order"),
     "ecology": ECOLOGY,
@@ -123,6 +131,7 @@ ANALYSIS_USES: dict[str, Uses] = {
     "inertia": INERTIA,
     "involution": INVOLUTION,
     "morphometry": MORPHOMETRY,
+    "survival": SURVIVAL,
 }
 
 

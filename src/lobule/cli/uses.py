@@ -23,6 +23,7 @@ from lobule.cli.conditions import (
     uses,
 )
 from lobule.study import study_root
+from lobule.tabular import outcome_run
 from lobule.tasks import task_names, task_specs
 from lobule.tasks.spec import TaskSpec
 
@@ -75,7 +76,8 @@ TRAIN = {
         ),
     ),
     **uses("split_seed", Condition(lambda s: _draws_folds(s) or s.test_fraction, DRAWN_FOLDS.reason)),
-    **of_tasks("table target features"),
+    **of_tasks("table target event features covariates permutations"),
+    **of_tasks("event_value horizon", needs("event")),
     **uses(
         "task_options",
         Condition(
@@ -86,13 +88,13 @@ TRAIN = {
         "unmarked masks icc predicted_truth check_alignment scale tiles tile_budget patch augment model.standardise",
         *PIXELS,
     ),
-    **uses("start_from steps set_aside batch_size optimizer lr lr_decay weight_decay", NETWORK),
-    **uses("workers checkpoint_minutes launcher.devices", NETWORK),
+    **uses("start_from set_aside launcher.devices", *PIXELS),
+    **uses("steps batch_size optimizer lr lr_decay weight_decay workers checkpoint_minutes", NETWORK),
     **uses("device", Condition(lambda s: NETWORK.holds(s) or s.device != "cuda", NETWORK.reason)),
     **uses("launcher launcher.name launcher.jobs launcher.threads"),
     **uses(SLURM_SETTINGS, ON_SLURM),
     **uses(
-        "passes",
+        "passes most_steps",
         NETWORK,
         Condition(lambda s: not s.steps, "`steps` is set, here or by a preset (steps=null unsets it)"),
     ),
@@ -164,6 +166,9 @@ TRAIN = {
 CHECK = TRAIN | uses("readers")
 
 TUNE = TRAIN | {
+    **of_tasks(
+        "permutations", Condition(lambda s: not s.permutations, "a search makes no test against chance")
+    ),
     **uses("search trials minutes metric storage prune nested"),
     **uses(
         "final",
@@ -186,8 +191,8 @@ def _scored_task(settings: Any) -> str:
     """The name of the run's task if there is a run, or nothing if that can't be read."""
     if not settings.run:
         return str(settings.task)
-    if any(Path(settings.run).glob("models/*/tabular.json")):
-        return "tabular"
+    if outcome_run(settings.run):
+        return "outcome" if any(Path(settings.run).glob("models/*/bags.json")) else "tabular"
     card = _model_card(Path(settings.run))
     return str(card["plan"]["task"]) if card else ""
 
@@ -227,15 +232,15 @@ def _not_as_trained(key: str, default: object) -> Condition:
 
 IMAGES = Condition(
     lambda s: all(spec.reads_pixels for spec in _scored_specs(s)),
-    "a tabular run is scored on a table, with no images",
+    "this run is scored on a table or on bags, with no images",
 )
 PREDICTS = Condition(lambda s: s.run, "with `predictions`, no network is run")
 
 EVALUATE = {
     **uses(
-        "model start_from seed steps passes set_aside patch batch_size optimizer momentum lr lr_decay weight_decay "
-        "threshold loss augment border largest_tile margin_um crops scale tiles tile_budget workers features "
-        "task_options tuned_on final only_fold overwrite name checkpoint_minutes",
+        "model start_from seed steps passes most_steps set_aside patch batch_size optimizer momentum lr lr_decay "
+        "weight_decay threshold loss augment border largest_tile margin_um crops scale tiles tile_budget workers "
+        "features covariates permutations task_options tuned_on final only_fold overwrite name checkpoint_minutes",
         never("it is a setting of training, and `evaluate` scores a finished run or predictions"),
     ),
     **uses(
@@ -247,7 +252,7 @@ EVALUATE = {
         "patient_column", Condition(lambda s: s.patients or not IMAGES.holds(s), "it goes with `patients`")
     ),
     **uses("task", Condition(lambda s: _scored_task(s) in (s.task, ""), "the run is of another task")),
-    **of_tasks("table target readers match_um", specs_of=_scored_specs),
+    **of_tasks("table target event event_value horizon readers match_um", specs_of=_scored_specs),
     **uses("splits same_patients distinct_ids"),
     **uses("check_copies", _not_as_trained("check_copies", True)),
     **uses("unmarked predicted_truth check_alignment", IMAGES),
@@ -273,19 +278,27 @@ EVALUATE = {
         specs_of=_scored_specs,
     ),
     **uses("trained_mpp", PREDICTS, IMAGES),
-    **uses("device launcher launcher.name launcher.jobs launcher.threads", PREDICTS, IMAGES),
+    **uses(
+        "device",
+        PREDICTS,
+        Condition(lambda s: all(spec.has_network for spec in _scored_specs(s)), NETWORK.reason),
+    ),
+    **uses("launcher launcher.name launcher.jobs launcher.threads", PREDICTS, IMAGES),
     **uses("launcher.devices", ONE_DEVICE),
     **uses(SLURM_SETTINGS, PREDICTS, IMAGES, ON_SLURM),
 }
 
+OF_SLIDES = Condition(lambda s: not outcome_run(s.run), "this run predicts from a table or from bags")
+OF_OUTCOMES = Condition(lambda s: outcome_run(s.run), "it is for runs on a table or on bags")
 PREDICT = {
+    **uses("run cohort out device same_patients"),
+    **uses("table patients", OF_OUTCOMES),
+    **uses("patient_column", needs("patients")),
     # The command itself refuses those that the runs' tasks have no use for.
-    **uses(
-        "run cohort images out mpp masks within models flips probabilities uncertainty device same_patients"
-    ),
-    **uses("trained_mpp launcher launcher.name launcher.jobs launcher.threads"),
+    **uses("images mpp masks within models flips probabilities uncertainty trained_mpp", OF_SLIDES),
+    **uses("launcher launcher.name launcher.jobs launcher.threads", OF_SLIDES),
     **uses("launcher.devices", ONE_DEVICE),
-    **uses(SLURM_SETTINGS, ON_SLURM),
+    **uses(SLURM_SETTINGS, OF_SLIDES, ON_SLURM),
 }
 
 EMBED = {

@@ -38,11 +38,11 @@ from lobule.settings_text import flattened
 from lobule.study import study_root, tracking_root
 from lobule.tables import read_table
 from lobule.tasks import load_task, task_specs
+from lobule.tasks.outcome.targets import target_of
 from lobule.tracking import Tracker
 from lobule.tracking.runs import KEY_TAG
 from lobule.tracking.store import explained
 from lobule.training.run_folder import CONFIG, FORMAT_VERSION, INCIDENTAL, RECORD
-from lobule.training.tabular_data import TabularScoring
 
 # The MLflow experiment in which comparisons are logged.
 EXPERIMENT = "comparisons"
@@ -236,9 +236,10 @@ def _read(folder: Path, source: str) -> ScoredRun:
 
 
 def _scoring(stored: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    if not task_specs(stored["task"])[0].has_network:
-        tabular, rules = TabularScoring(stored["classes"]), {key: stored[key] for key in ("task", "classes")}
-        return {"scoring": rules, "scorer": tabular.scorer, "headline": tabular.headline, "legend": ""}
+    if not task_specs(stored["task"])[0].reads_pixels:
+        target = target_of(stored)
+        rules = {"task": "outcome", "classes": stored["classes"], "horizon": stored.get("horizon")}
+        return {"scoring": rules, "scorer": target.scorer, "headline": target.headline, "legend": ""}
     task, class_map = (
         load_task(stored["task"], stored.get("labels", "")),
         ClassMap.from_json(stored["class_map"]),

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lobule.errors import UserError, listed
-from lobule.settings import Settings
+from lobule.settings import EmbedSettings, Launcher, Settings
 from lobule.study import study_root
 
 if TYPE_CHECKING:
@@ -55,6 +55,13 @@ def demo_table(settings: Settings) -> tuple[Path, Path]:
     name, measure = ("lobules", _lobules) if settings.target == "level" else ("patients", _patients)
     write_table(path := study_root() / ".lobule" / "demo_tables" / f"{name}.csv", measure())
     return path, ensure_manifest(study_root() / "data" / "demo", "cohort")
+
+
+def demo_bags() -> Path:
+    """The manifest of the demo's bags, which are made on first use."""
+    from lobule.commands import embed
+
+    return embed.run(EmbedSettings(launcher=Launcher()))
 
 
 def _lobules() -> "pd.DataFrame":
@@ -105,7 +112,7 @@ def _files_of(manifest: Path) -> set[Path]:
     from lobule.cohort.manifest import read_manifest
 
     entries = read_manifest(manifest).entries
-    return {manifest, *(path for entry in entries for path in (entry.image, *entry.annotations))}
+    return {manifest, *(path for entry in entries for path in (*entry.sources, *entry.annotations))}
 
 
 def _refuse_outside(files: set[Path], inputs: Path, *others: Path) -> None:

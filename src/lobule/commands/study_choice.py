@@ -75,7 +75,8 @@ class _Ledger:
 
         # A patient whom the ledger has yet to place may still be drawn for the test set.
         rows = [entry for manifest in files[1:] for entry in _manifest_rows(manifest)]
-        images = set(_file_keys(e.image for e in rows if self.is_sealed.get(match_key(e.patient_id), True)))
+        sealed = (entry for entry in rows if self.is_sealed.get(match_key(entry.patient_id), True))
+        images = set(_file_keys(path for entry in sealed for path in entry.sources))
         _write_note(note, {"stamp": stamp, "images": sorted(images)})
         return images
 
@@ -245,7 +246,7 @@ class _StudyFinder:
             return []
         rows = _manifest_rows(manifest)
         # Those whom the manifest itself marks for testing are sealed in any study.
-        images = _file_keys(entry.image for entry in rows if entry.split != "test")
+        images = _file_keys(path for entry in rows if entry.split != "test" for path in entry.sources)
         folders = {os.path.split(path)[0] for path in images.values()}
         others += sorted(
             filter(is_study, {above for folder in map(Path, folders) for above in (folder, *folder.parents)})

@@ -1,12 +1,13 @@
-"""`lobule train`: cross-validate a network or a tabular model."""
+"""`lobule train`: cross-validate a network, a tabular model or a model of bags."""
 
 import gc
 import sys
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from lobule.commands.inputs import chosen_manifest, demo_table
+from lobule.commands.inputs import DEMO, chosen_manifest, demo_bags, demo_table
 from lobule.commands.metrics_table import print_metrics
 from lobule.console import say
 from lobule.errors import UserError
@@ -17,6 +18,9 @@ from lobule.training.cross_validation import cross_validate
 from lobule.training.learner import Learner
 from lobule.training.preparation import prepare
 from lobule.training.tracking import RunTracker, start_tracking
+
+if TYPE_CHECKING:
+    from lobule.training.tabular_data import TabularData
 
 
 def run(settings: Settings) -> Path:
@@ -33,8 +37,17 @@ def run(settings: Settings) -> Path:
 
 def open_learner(settings: Settings) -> Learner:
     """Read, check and split the data that the settings name, for the kind of model that they name."""
-    if not task_specs(settings.model.task)[0].has_network:
-        return _table_learner(settings)
+    spec = task_specs(settings.model.task)[0]
+    if not spec.has_network:
+        from lobule.training.table_learner import TableLearner
+
+        return TableLearner(*outcome_data(settings))
+    if not spec.reads_pixels:
+        data, settings = outcome_data(settings)
+        _import_quickly("lobule.training.bag_learner")
+        from lobule.training.bag_learner import BagLearner
+
+        return BagLearner(data, settings)
     prepared = prepare(chosen_manifest(settings), settings)
     # Only now, so that a mistake in the cohort is reported without waiting for torch.
     _import_quickly("lobule.training.network_learner")
@@ -43,26 +56,33 @@ def open_learner(settings: Settings) -> Learner:
     return NetworkLearner(prepared)
 
 
-def _table_learner(settings: Settings) -> Learner:
-    from lobule.tabular.model import build_estimator
-    from lobule.training.table_learner import TableLearner
+def outcome_data(settings: Settings) -> "tuple[TabularData, Settings]":
+    """The split rows for a model of a table or of bags, and the settings with what the demo adds to them."""
+    from lobule.tabular.model import predicts_classes
     from lobule.training.tabular_data import prepare_table
 
+    of_bags, is_demo = (
+        task_specs(settings.model.task)[0].has_network,
+        not settings.cohort and settings.data.name == DEMO,
+    )
     # A mistake in the model is reported before the table is read, or the demo measured.
-    build_estimator(settings.model.network, settings.seed)
-    if settings.table:
+    is_class = None if of_bags else predicts_classes(settings.model.network, bool(settings.event))
+    table = Path(settings.table) if settings.table else None
+    if of_bags:
+        manifest: Path | None = demo_bags() if is_demo else chosen_manifest(settings)
+    elif table:
         preset = study_root() / settings.data.manifest if settings.data.manifest else None
-        table, manifest = Path(settings.table), Path(settings.cohort) if settings.cohort else preset
-    elif settings.cohort or settings.data.name != "demo":
+        manifest = Path(settings.cohort) if settings.cohort else preset
+    elif is_demo:
+        table, manifest = demo_table(settings)
+    else:
         raise UserError(
             f"model={settings.model.name} learns from a table of measurements. Give table=FILE, such as the "
             "lobules.csv of analysis=involution or the patients.csv of analysis=morphometry."
         )
-    else:
-        table, manifest = demo_table(settings)
-        # The demo's table of patients has their risk.
-        settings = replace(settings, patients=settings.patients or str(manifest.with_name("patients.csv")))
-    return TableLearner(prepare_table(table, manifest, settings), settings)
+    if is_demo and not settings.patients:
+        settings = replace(settings, patients=str(chosen_manifest(settings).with_name("patients.csv")))
+    return prepare_table(table, manifest, settings, is_class, of_bags), settings
 
 
 def _import_quickly(module: str) -> None:

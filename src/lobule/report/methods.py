@@ -200,19 +200,3 @@ def _choices(settings: Settings, plan: Plan, curves: pd.DataFrame) -> str:
     if settings.threshold is not None:
         sentences.append(load_task(plan.task, plan.labels).threshold_sentence(settings.threshold))
     return " ".join(sentences)
-
-
-def tabular_methods_text(settings: Settings, split: Split, record: dict[str, Any], scored: int) -> str:
-    """The methods paragraph of a tabular model's run on `scored` patients."""
-    plan, tags, network = record["plan"], record["tags"], settings.model.network
-    estimator = "; ".join(filter(None, [network["_target_"].rpartition(".")[2], network_options(network)]))
-    sentences = [
-        f"The classifier {settings.model.name} ({estimator}) was trained to predict {plan['target']} as "
-        f"{in_words(plan['classes'], 'or')}, from {counted(len(plan['features']), 'feature')}.",
-        split_sentence(settings, split, scored, "rows"),
-        "Each fold's model was fitted on its training patients alone, and gave each row its likeliest class.",
-        metrics_sentence(has_auc=True),
-        f"The analysis used Lobule {tags['version.lobule']} and scikit-learn {tags['version.scikit-learn']} "
-        f"with seed {settings.seed}.",
-    ]
-    return " ".join(sentences)

@@ -135,7 +135,12 @@ class Settings(Splitting):
     consensus: Consensus
     table: FileName | None
     target: str | None
+    event: str | None
+    event_value: Any
+    horizon: float | None
     features: list[str] | None
+    covariates: list[str] | None
+    permutations: int
 
     labels: LabelKind | None
     classes: Any
@@ -160,6 +165,7 @@ class Settings(Splitting):
     seed: int
     steps: int | None
     passes: float
+    most_steps: int | None
     set_aside: float
     patch: int | None
     batch_size: int

@@ -17,6 +17,7 @@ from lobule.report.results import Results
 from lobule.settings import Device, Launcher, Settings
 from lobule.training.run_folder import RunFolder
 
+FEWEST_PATIENTS_FOR_VALIDATION = 20
 # What `fit` may leave in its work folder, to be kept beside the fold's model.
 CURVES, HARDWARE = "curves.csv", "hardware.json"
 

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import cv2
 import numpy as np
@@ -28,6 +28,7 @@ from lobule.data.store import PatientTiles
 from lobule.files import atomic_write, digest
 from lobule.inference.model import Model, autocast
 from lobule.settings import Settings
+from lobule.threads import usable_cores
 
 # Of the files that keep a frozen encoder's features.
 FORMAT_VERSION = 1
@@ -37,6 +38,29 @@ FEWEST_PATCHES, MOST_PATCHES, MOST_BYTES = 32, 2048, 64 << 20
 AT_ONCE = 16
 
 BATCHES_AHEAD_PER_THREAD = 2
+# Four threads make batches faster than an H100 trains on them. More only contend for the GIL.
+MOST_LOADER_THREADS = 4
+
+
+class Sampler(Protocol):
+    """Makes a batch of inputs and targets, which depends on `seed` alone."""
+
+    def batch(self, size: int, seed: Sequence[int]) -> Any: ...
+
+
+def seed_fold(seed: int, fold: str) -> tuple[int, int]:
+    """Seed PyTorch for a fold's first weights, and return the seed of its batches."""
+    own = seed, int(digest(fold)[:8], 16)
+    torch.manual_seed(int(digest(own)[:8], 16))
+    return own
+
+
+def loader_count(settings: Settings, device: str) -> int:
+    """How many threads make batches. On a CPU the network needs every core, and batches cost little beside it."""
+    if settings.workers is not None:
+        return settings.workers
+    cores = usable_cores() // settings.launcher.devices
+    return max(1, min(MOST_LOADER_THREADS, cores - 1)) if device == "cuda" else 0
 
 
 @dataclass
@@ -121,7 +145,7 @@ def _encode(model: Model, tiles: PatientTiles, settings: Settings, path: Path) -
 class Batches:
     """Training batches by number. Batch n is the same whichever thread makes it, and however often a run was killed."""
 
-    sampler: PatchSampler | FeatureSampler
+    sampler: Sampler
     size: int
     seed: tuple[int, ...]
 

@@ -1,4 +1,4 @@
-"""The one Lightning module, for every task and network, and the trainer that runs it on a CPU or on GPUs."""
+"""The one training loop, for every task and network, and the trainer that runs it on a CPU or on GPUs."""
 
 import io
 import logging
@@ -6,7 +6,8 @@ import math
 import signal
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -27,48 +28,43 @@ from torch.utils.data import DataLoader
 from lobule.console import progress_bar
 from lobule.errors import UserError
 from lobule.files import atomic_write
-from lobule.inference.model import Model, autocast, is_out_of_memory, precision_of
+from lobule.inference.model import autocast, is_out_of_memory, precision_of
 from lobule.jobs.shares import limited_threads
 from lobule.settings import Settings
-from lobule.tasks.base import Monitor
 from lobule.training.graphs import GraphedStep
 from lobule.training.loader import Batches, Prefetcher, loader_threads
 from lobule.training.optimizers import CAPTURABLE, build_optimizer, set_capturable
 from lobule.training.ranks import SynchronisedNorms, train_in_ranks
 from lobule.training.schedule import Schedule
 
-# Small patches are cheap, and each says less.
-VALIDATION_PATCHES, VALIDATION_PIXELS = 256, 4e6
-BATCHES_FOR_NORMS = 8
-
 Batch = tuple[Tensor | list[Tensor], Tensor]
-"""Pixels, or a frozen encoder's features, and their targets."""
+"""Pixels, a frozen encoder's features or bags, and their targets."""
 
 
-class FoldModule(LightningModule):
+class FoldModule(LightningModule, ABC):
     """Trains one fold's model. A Lightning epoch is one round of the schedule, and ends with a validation.
 
-    Args:
-        validation: Patches of the patients set aside, which choose the checkpoint and thresholds.
+    Attributes:
+        validation_batches: Of the patients set aside, who choose the checkpoint.
         workers: How many threads make batches.
         on_round: Receives the curves so far, a row for each round.
+        tenth: The tenth of the run that a step is in, from 1.
     """
 
     def __init__(
         self,
-        model: Model,
+        model: Any,
         settings: Settings,
         schedule: Schedule,
         train: Batches,
         validation: Batches | None,
         workers: int,
-        on_round: Callable[[list[dict[str, float]]], None] = lambda _: None,
     ) -> None:
         super().__init__()
         self.model, self.settings, self.schedule = model, settings, schedule
         self.train_batches, self.validation_batches = train, validation
-        self.workers, self.on_round = workers, on_round
-        self.loss = model.task.loss(model.card.plan, settings.loss)
+        self.workers = workers
+        self.on_round: Callable[[list[dict[str, float]]], None] = lambda _: None
         self.losses: list[Tensor] = []
         self.curves: list[dict[str, float]] = []
         self.best: dict[str, Any] = {"score": -math.inf}
@@ -77,13 +73,30 @@ class FoldModule(LightningModule):
         self.is_graphed = False
         self.automatic_optimization = False
 
+    @property
+    @abstractmethod
+    def sizes(self) -> Mapping[str, int]:
+        """The settings that decide how much memory a step takes."""
+
+    @abstractmethod
+    def batch_loss(self, batch: Any) -> Tensor:
+        """The loss of a training batch."""
+
+    @abstractmethod
+    def batches_per_score(self, batches: Batches) -> int:
+        """How many batches a validation takes."""
+
+    @abstractmethod
+    def validated(self) -> tuple[str, float, dict[str, Any]]:
+        """After a round's validation: its metric's name, a score that is higher if better, and what to keep if best."""
+
     @contextmanager
     def loading(self, device: torch.device) -> Iterator[None]:
         """Keep the loader's threads running from the first step to the last."""
         with loader_threads(self.workers, device) as threads:
             self._train_data = Prefetcher(self.train_batches, self.schedule.steps, threads)
             if validation := self.validation_batches:
-                self._validation_data = Prefetcher(validation, self._batches_per_score(validation), threads)
+                self._validation_data = Prefetcher(validation, self.batches_per_score(validation), threads)
             yield
 
     def train_dataloader(self) -> DataLoader:
@@ -102,7 +115,7 @@ class FoldModule(LightningModule):
 
     def on_train_start(self) -> None:
         """A graph replays fixed addresses, so whatever changes from step to step lives in a tensor."""
-        self._epoch, graphed = torch.ones((), device=self.device), self._can_capture()
+        self.tenth, graphed = torch.ones((), device=self.device), self._can_capture()
         set_capturable(self.trainer.optimizers[0], graphed, self.device)
         self._take_step: Callable[[Batch], Tensor] = GraphedStep(self._step) if graphed else self._step
 
@@ -122,7 +135,7 @@ class FoldModule(LightningModule):
         for group, base in zip(self.trainer.optimizers[0].param_groups, self._base_rates, strict=True):
             rate = base * self.schedule.rate(step)
             group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
-        self._epoch.fill_(self.schedule.epoch(step))
+        self.tenth.fill_(self.schedule.epoch(step))
         self.losses.append(self._take_step(batch))
         self.steps_done += 1
 
@@ -130,24 +143,11 @@ class FoldModule(LightningModule):
         optimizer: Any = self.optimizers()
         optimizer.zero_grad(set_to_none=True)
         with autocast(self.device.type):
-            loss = self.loss(self._outputs(self.model, *batch), batch[1], self._epoch)
+            loss = self.batch_loss(batch)
         with torch.autocast(self.device.type, enabled=False):
             self.manual_backward(loss)
             optimizer.step()
         return loss.detach()
-
-    def _outputs(self, model: Model, inputs: Tensor | list[Tensor], targets: Tensor) -> list[Tensor]:
-        if isinstance(inputs, Tensor):
-            return model(inputs, *getattr(self.loss, "given_to_network", lambda _: ())(targets))
-        network: Any = model.network
-        return [network.decode(inputs, targets.shape[1:3])]
-
-    def on_validation_epoch_start(self) -> None:
-        self.monitor = self._new_monitor()
-
-    def validation_step(self, batch: tuple[Tensor, Tensor]) -> None:
-        pixels, targets = batch
-        self.monitor.update(self.model.deployed(pixels), targets)
 
     def on_train_epoch_end(self) -> None:
         loss = torch.stack(self.losses).mean()
@@ -160,12 +160,12 @@ class FoldModule(LightningModule):
         rate = self.settings.lr * self.schedule.rate(self.steps_done - 1)
         row = {"step": self.steps_done, "loss": loss.item(), "lr": rate}
         if self.validation_batches:
-            score, thresholds = self.monitor.best()
+            metric, score, kept = self.validated()
             if math.isfinite(score):
-                row[f"val_{self.monitor.metric}"] = score
+                row[f"val_{metric}"] = score
             if score >= self.best["score"]:
                 weights = {name: value.clone() for name, value in self.model.state_dict().items()}
-                self.best = {"score": score, "thresholds": dict(thresholds), "weights": weights}
+                self.best = {"score": score, "weights": weights, **kept}
         self.curves.append(row)
         self.on_round(self.curves)
 
@@ -183,44 +183,21 @@ class FoldModule(LightningModule):
             checkpoint[key] for key in ("curves", "best", "steps_done")
         )
 
-    def chosen_model(self) -> Model:
+    def chosen_model(self) -> Any:
         """The best round by the patients set aside, or the last if there were none."""
         if "weights" in self.best:
             self.model.load_state_dict(self.best["weights"])
-            self.model.card.thresholds = self.best["thresholds"]
         return self.model.eval()
 
-    @torch.no_grad()
-    def interim_score(self, patches: Batches) -> float:
-        """The score by which tuning ranks a trial in mid-training, from a copy with fresh batch statistics.
-
-        The running statistics lag behind weights that still move fast, which would prune the high learning rates.
-        """
-        model, monitor = Model(self.model.card).to(self.device).train(), self._new_monitor()
-        model.load_state_dict(self.model.state_dict())
-        norms: list[Any] = [part for part in model.modules() if hasattr(part, "running_mean")]
-        for number in range(BATCHES_FOR_NORMS if norms else 0):
-            for norm in norms:
-                norm.momentum = 1 / (number + 1)
-            with autocast(self.device.type):
-                self._outputs(
-                    model, *self.transfer_batch_to_device(self.train_batches[number], self.device, 0)
-                )
-        model.eval()
-        for number in range(self._batches_per_score(patches)):
-            pixels, targets = self.transfer_batch_to_device(patches[number], self.device, 0)
-            monitor.update(model.deployed(pixels), targets)
-        return monitor.best()[0]
-
-    def _new_monitor(self) -> Monitor:
-        fixed = None if self.settings.threshold is None else self.model.card.thresholds
-        return self.model.task.monitor(self.model.card.plan, fixed)
-
-    def _batches_per_score(self, batches: Batches) -> int:
-        patches = max(VALIDATION_PATCHES, VALIDATION_PIXELS / self.model.card.plan.patch**2)
-        # Never more than half as many as a round trains on, or a short run would mostly validate.
-        patches = min(patches, self.schedule.round_steps * self.settings.batch_size / 2)
-        return math.ceil(patches / batches.size)
+    def hardware(self, device: str) -> dict[str, Any]:
+        """What it was trained on, for a run's hardware.json."""
+        return {
+            "version": 1,
+            "device": torch.cuda.get_device_name() if device == "cuda" else "CPU",
+            "devices": self.settings.launcher.devices,
+            "precision": str(precision_of(device)).removeprefix("torch."),
+            "cuda_graph": self.is_graphed,
+        }
 
 
 class Supervisor(Checkpoint):
@@ -322,7 +299,7 @@ def _plain_failures(module: FoldModule) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         sharing = " or `launcher.jobs`" if (module.settings.launcher.jobs or 1) > 1 else ""
+        sizes = " or ".join(f"`{name}` (now {size})" for name, size in module.sizes.items())
         raise UserError(
-            f"Training ran out of memory. Lower `batch_size` (now {module.settings.batch_size}) or `patch` "
-            f"(now {module.model.card.plan.patch}){sharing}, or take a smaller network."
+            f"Training ran out of memory. Lower {sizes}{sharing}, or take a smaller network."
         ) from error

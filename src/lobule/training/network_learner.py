@@ -20,7 +20,7 @@ from lobule.evaluation.pairing import truth_fingerprints
 from lobule.files import digest, digest_files, write_json
 from lobule.inference.card import ONNX, ModelCard, fingerprints
 from lobule.inference.export import export_onnx
-from lobule.inference.model import Model, load_model, precision_of
+from lobule.inference.model import Model, load_model
 from lobule.inference.predictor import Predictor, choose_device, in_turn
 from lobule.jobs import settled
 from lobule.jobs.worker import starts_quickly
@@ -31,22 +31,28 @@ from lobule.settings_text import flattened, plain
 from lobule.study import tracking_root
 from lobule.threads import usable_cores
 from lobule.tracking.runs import code_tags
-from lobule.training.learner import HARDWARE, Learner, OnRound, Progress, RunResults, chosen_folds
-from lobule.training.loader import Batches, feature_sampler
-from lobule.training.module import FoldModule, fit
+from lobule.training.learner import (
+    FEWEST_PATIENTS_FOR_VALIDATION,
+    HARDWARE,
+    Learner,
+    OnRound,
+    Progress,
+    RunResults,
+    chosen_folds,
+)
+from lobule.training.loader import MOST_LOADER_THREADS, Batches, feature_sampler, loader_count, seed_fold
+from lobule.training.module import fit
 from lobule.training.network_scoring import (
     predict_and_tally,
     score_saved_model,
     write_network_report,
 )
+from lobule.training.patch_module import PatchModule
 from lobule.training.preparation import Prepared
 from lobule.training.run_folder import INCIDENTAL, RunFolder
 from lobule.training.schedule import Schedule
 from lobule.training.starting import inherit, starting_model
 
-FEWEST_PATIENTS_FOR_VALIDATION = 20
-# Four threads make batches faster than an H100 trains on them. More only contend for the GIL.
-MOST_LOADER_THREADS = 4
 # Under this many pixels a fold takes seconds, which is less than a new process needs for its imports.
 FEWEST_PIXELS_FOR_NEW_PROCESSES = 2e6
 # Roughly: the libraries and prediction; a weight with its gradient, moments and copies; a batch's activations.
@@ -156,7 +162,7 @@ class NetworkLearner(Learner[Model]):
 
         module.on_round = lambda curves: on_round(Progress(curves, interim_score))
         fit(module, device, fold.name, work / "last.ckpt")
-        write_json(work / HARDWARE, _hardware(device, module))
+        write_json(work / HARDWARE, module.hardware(device))
         model, validation = module.chosen_model(), self.prepared.scored_on(self.set_aside(fold)[1])
         if self.task.tunes_on_slides and validation and self.settings.threshold is None:
             with TemporaryDirectory() as scratch:
@@ -175,11 +181,10 @@ class NetworkLearner(Learner[Model]):
         validation = draw(candidates, count, ("validation", fold.name))
         return [patient for patient in patients if patient not in validation], sorted(validation)
 
-    def module(self, fold: Fold) -> FoldModule:
+    def module(self, fold: Fold) -> PatchModule:
         """A fold's untrained model with its batches."""
         settings, device = self.settings, choose_device(self.device)
-        seed = (settings.seed, int(digest(fold.name)[:8], 16))
-        torch.manual_seed(int(digest(seed)[:8], 16))
+        seed = seed_fold(settings.seed, fold.name)
         model, (train, validation) = self._new_model(fold), self.set_aside(fold)
         tiles = [self.prepared.tiles[patient] for patient in train]
         sampler: Any = PatchSampler(
@@ -187,13 +192,8 @@ class NetworkLearner(Learner[Model]):
         )
         if getattr(model.network, "is_frozen", False):
             sampler = feature_sampler(model, tiles, settings, device)
-        workers = settings.workers
-        if workers is None:
-            # On a CPU the network needs every core, and patches cost next to nothing beside it.
-            cores = usable_cores() // settings.launcher.devices
-            workers = max(1, min(MOST_LOADER_THREADS, cores - 1)) if device == "cuda" else 0
-        batches = Batches(sampler, settings.batch_size, seed)
-        return FoldModule(model, settings, self.schedule, batches, self._unaugmented(validation), workers)
+        batches, workers = Batches(sampler, settings.batch_size, seed), loader_count(settings, device)
+        return PatchModule(model, settings, self.schedule, batches, self._unaugmented(validation), workers)
 
     def export(self, saved: Path) -> None:
         # A network that doesn't translate to ONNX is run by PyTorch.
@@ -293,13 +293,3 @@ def _files_named_in(network: dict[str, Any]) -> list[Path]:
         elif Path(value).is_file():
             files += [Path(value), Path(value).with_name("config.json")]
     return files
-
-
-def _hardware(device: str, module: FoldModule) -> dict[str, Any]:
-    return {
-        "version": 1,
-        "device": torch.cuda.get_device_name() if device == "cuda" else "CPU",
-        "devices": module.settings.launcher.devices,
-        "precision": str(precision_of(device)).removeprefix("torch."),
-        "cuda_graph": module.is_graphed,
-    }

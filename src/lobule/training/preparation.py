@@ -18,6 +18,7 @@ from lobule.cohort.checks import (
     all_accepted,
     fold_problems,
     label_problems,
+    missing_image_problems,
     patient_table_problems,
     predicted_rows,
     prediction_problems,
@@ -131,6 +132,7 @@ def content_problems(
 def prepare(manifest: Path, settings: Settings) -> Prepared:
     """Check the cohort, split it, plan the model's scale and cut the tiles. Raises all the errors at once."""
     inventory, problems = survey(manifest, settings)
+    refuse_errors(missing_image_problems(inventory.cohort))
     inventory, task = choose_task(settings.model.task, inventory, settings)
     task.spec.read_options(settings.task_options)
     if settings.patients:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lobule.settings import Settings
 
-FEWEST_STEPS, FEWEST_PATCHES, MOST_STEPS = 500, 5600, 10_000
+FEWEST_STEPS, FEWEST_PATCHES = 500, 5600
 # The papers' per-epoch rules (decay of the rate and of auxiliary losses) count tenths of a run.
 EPOCHS = 10
 LONGEST_ROUND = 250
@@ -23,8 +23,12 @@ class Schedule:
     def of(cls, settings: Settings, reviewed_pixels: float, patch: int) -> "Schedule":
         """The user's `steps`, or else enough for `passes` over the reviewed pixels, within limits."""
         suited = round(settings.passes * reviewed_pixels / (settings.batch_size * patch**2), -2)
-        fewest = max(FEWEST_STEPS, FEWEST_PATCHES // max(8, settings.batch_size))
-        return cls(settings.steps or int(min(max(suited, fewest), MOST_STEPS)), settings.lr_decay)
+        return cls.near(settings, max(suited, FEWEST_STEPS, FEWEST_PATCHES // max(8, settings.batch_size)))
+
+    @classmethod
+    def near(cls, settings: Settings, suited: float) -> "Schedule":
+        """The user's `steps`, or else those that suit the data, up to `most_steps`."""
+        return cls(settings.steps or int(min(suited, settings.most_steps or math.inf)), settings.lr_decay)
 
     @property
     def round_steps(self) -> int:

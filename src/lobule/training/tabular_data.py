@@ -1,80 +1,227 @@
-"""From settings to a table's labelled rows, its features, its split and its metrics.
+"""From settings to the rows that an outcome is learnt from, with their truth, features and split.
 
-Sealed patients' rows are dropped first.
+A row is one of a table's or, for a model of bags, a patient. Sealed patients' rows are dropped before their features
+are read.
 """
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 import pandas as pd
 
 from lobule.annotations import ClassMap
 from lobule.cohort.cases import ReadOptions
 from lobule.cohort.checks import refuse_errors
-from lobule.cohort.identifiers import is_patient_header, match_key, one_spelling, read_patient_rows
+from lobule.cohort.identifiers import ROW_NUMBERS, match_key, one_spelling, read_patient_rows
 from lobule.cohort.identity_checks import image_problems
 from lobule.cohort.inventory import Inventory, image_inventory
 from lobule.cohort.manifest import Cohort, Entry, read_manifest
 from lobule.cohort.own_split import TEST
-from lobule.cohort.patients import read_clinical_rows, text_among_numbers
+from lobule.cohort.patients import read_clinical_rows
 from lobule.cohort.splits import Fold, Split, split_cohort
 from lobule.cohort.train_test import checked_marks
 from lobule.console import say
 from lobule.errors import UserError, listed
-from lobule.evaluation import Counts, Scorer, Tallies
-from lobule.evaluation.metrics import kappa
-from lobule.evaluation.readers import WEIGHTINGS
-from lobule.evaluation.tallies import Metrics
-from lobule.settings import Settings
+from lobule.evaluation.survival import default_horizon
+from lobule.report.sections import Step, patient_flow
+from lobule.settings import PredictSettings, Settings
 from lobule.study import study_root
-from lobule.tables import Table, column_name, is_missing, parse_numbers
-from lobule.tabular.features import cuts_classes, unfit_as_feature
-from lobule.tasks.classification.scoring import class_counts, classification_scorer
-from lobule.training.preparation import warn
+from lobule.tables import Table, is_missing
+from lobule.tasks.outcome.targets import (
+    ClassTarget,
+    NumberTarget,
+    Target,
+    TimeTarget,
+    as_scale,
+    outcome_strata,
+)
+from lobule.training.outcome_columns import IDS, Columns, Features, Truth, choose_features, read_truth
 
-# Whose each row of a table is, and those patients' places in the study's split.
+MOST_CLASSES = 30
 
 
-class Placed(NamedTuple):
-    """A table's patients, and their places in the study's split."""
+@dataclass(frozen=True)
+class TabularData:
+    """The rows outside the test set that have an outcome.
+
+    Attributes:
+        rows: Their ids and their truth. It has the index of `features.values`.
+        flow: From the whole cohort to these rows.
+    """
 
     inventory: Inventory
     split: Split
-    patients: pd.Series
-    """Of each row, as the split spells them."""
-    sealed: set[str]
+    target: Target
+    rows: pd.DataFrame
+    features: Features
+    flow: list[Step]
+
+    def rows_of(self, patients: Iterable[str]) -> pd.DataFrame:
+        return self.rows[self.rows["patient_id"].isin(list(patients))]
+
+    def folds(self) -> list[Fold]:
+        return [fold for fold in self.split.folds() if len(self.rows_of(fold.held_out))]
 
 
-def identify_rows(
-    table: Table, labels: pd.Series, manifest: Path | None, settings: Settings
-) -> tuple[Inventory, pd.Series]:
-    """The cohort, and each row's patient as it spells them."""
-    if not manifest:
+def prepare_table(
+    path: Path | None, manifest: Path | None, settings: Settings, is_class: bool | None, of_bags: bool = False
+) -> TabularData:
+    """Read the outcome, split the patients so that folds balance it, and choose the features.
+
+    Args:
+        path: The table of measurements.
+        manifest: It lists the slides that were measured, or the bags.
+        is_class: As for `read_truth`.
+    """
+    inventory, columns, patients = open_columns(path, manifest, settings, of_bags, bool(settings.event))
+    truth = read_truth(columns, settings, is_class)
+    split = _split(inventory, columns, patients, outcome_strata(truth.rows), settings)
+    is_open = patients.isin(split.development)
+    truth = truth._replace(rows=truth.rows[is_open[truth.rows.index]])
+    target, rows = _target(truth, columns.find(truth.target, "target")[0].path, settings)
+    # Every label helps to tell a column that gives the target away, even those that `classes` leaves out.
+    features = choose_features(columns.only(truth.rows.index), truth, settings)
+    if features.values.columns.empty and not of_bags:
+        raise UserError(f"{path} has no column of numbers to learn from. Name some as features=[...].")
+    usable = has_inputs(inventory, patients[rows.index], features.values, of_bags)
+    left_out = {
+        "Sealed for testing": patients.index[~is_open],
+        f"Without a value of {target.name}": patients.index.difference(truth.rows.index),
+        "Of an ignored class": truth.rows.index.difference(rows.index),
+        "With no bag" if of_bags else "With no feature": rows.index[~usable],
+    }
+    flow = row_flow(inventory.cohort, patients, left_out, of_bags)
+    rows = with_ids(rows[usable], columns, patients)
+    return TabularData(
+        inventory, split, target, rows, features._replace(values=features.values.loc[rows.index]), flow
+    )
+
+
+def open_columns(
+    path: Path | None,
+    manifest: Path | None,
+    settings: Settings | PredictSettings,
+    of_bags: bool,
+    of_times: bool,
+) -> tuple[Inventory, Columns, pd.Series]:
+    """The cohort, the rows with their tables, and each row's patient as the cohort spells them."""
+    table = read_rows(path, number_rows=of_times and not manifest) if path else None
+    reading = ReadOptions.of(settings) if isinstance(settings, Settings) else ReadOptions()
+    clinical = [read_clinical_rows(settings.patients, settings.patient_column)] if settings.patients else []
+    if table and table.headers["patient_id"] == ROW_NUMBERS:
+        say(f"{path} has no column of ids, so each row is taken as a patient.")
+    if table and not manifest:
         patients = one_spelling(table.identifiers("patient_id"))
-        return Inventory(_own_cohort(table, patients, labels), ReadOptions.of(settings), {}, {}), patients
-    inventory = image_inventory(read_manifest(manifest), ReadOptions.of(settings), study_root())
+        inventory = Inventory(_own_cohort(table, patients), reading, {}, {})
+        return inventory, Columns(table, clinical, table), patients
+    inventory = image_inventory(read_manifest(str(manifest)), reading, study_root())
     refuse_errors(image_problems(inventory))
-    return inventory, _patients_in(inventory.cohort, table)
+    if table and not of_bags:
+        return inventory, Columns(table, clinical, table), _patients_in(inventory.cohort, table)
+    if not inventory.bags:
+        raise UserError(
+            f"{manifest} has no column `embeddings`. Run `lobule embed cohort={manifest}`, and give the cohort.csv "
+            "that it writes."
+        )
+    patients = pd.Series(list(inventory.cohort.patients), name="patient_id")
+    rows = Table(Path(str(manifest)), patients.to_frame(), {"patient_id": "patient_id"})
+    tables = [*clinical, *([table] if table else []), read_patient_rows(str(manifest))]
+    return inventory, Columns(rows, tables, table), patients
 
 
-def place_rows(table: Table, labels: pd.Series, manifest: Path | None, settings: Settings) -> Placed:
-    """Find each row's patient, and give every patient their fold."""
-    inventory, patients = identify_rows(table, labels, manifest, settings)
+def has_inputs(inventory: Inventory, patients: pd.Series, values: pd.DataFrame, of_bags: bool) -> pd.Series:
+    """Which rows have a bag or, in a table, a feature. An analysis leaves blank a patient whom it couldn't measure."""
+    if of_bags:
+        return patients.isin({entry.patient_id for entry in inventory.cohort.entries if entry.embeddings})
+    return values.loc[patients.index].notna().any(axis="columns")
+
+
+def row_flow(
+    cohort: Cohort, patients: pd.Series, left_out: Mapping[str, pd.Index], of_bags: bool
+) -> list[Step]:
+    """The flow of patients, with their slides or their rows of a table. `left_out` has the rows for each reason."""
+    entries = {
+        row: cohort.patients[patient] if of_bags else [Entry(patient, str(row), cohort.path)]
+        for row, patient in patients.items()
+    }
+    gone = {reason: [entry for row in rows for entry in entries[row]] for reason, rows in left_out.items()}
+    return patient_flow(Cohort(cohort.path, tuple(chain(*entries.values()))), gone)
+
+
+def with_ids(rows: pd.DataFrame, columns: Columns, patients: pd.Series) -> pd.DataFrame:
+    """The rows' truth, after the ids that their table has."""
+    table = columns.rows.frame.assign(patient_id=patients)
+    return table.loc[rows.index, [name for name in IDS if name in table]].join(rows)
+
+
+def named_classes(labels: pd.Series, class_map: ClassMap, where: str) -> pd.DataFrame:
+    """The rows whose label is one of the classes, with that class as their `label`."""
+    indices = pd.Series(class_map.indices(labels, where), labels.index)
+    return indices.map(dict(enumerate(class_map.names, 1))).dropna().to_frame("label")
+
+
+def _target(truth: Truth, source: Path, settings: Settings) -> tuple[Target, pd.DataFrame]:
+    """What is predicted, and the rows without those of ignored classes."""
+    where, rows = f"{source}, column {truth.target}", truth.rows
+    if rows.empty:
+        raise UserError(
+            f"{where}: no patient outside the test set has a value. Check `target` and the patients' ids."
+        )
+    if truth.event:
+        horizon = settings.horizon or default_horizon(rows["time"], truth.target)
+        return TimeTarget(truth.target, truth.event, horizon), rows
+    if "value" in rows:
+        return NumberTarget(truth.target), rows
+    found = rows["label"].unique().tolist()
+    if settings.classes is None and len(found) > MOST_CLASSES:
+        raise UserError(
+            f"{where} has {len(found)} values; the limit is {MOST_CLASSES}. Choose a `target` of classes."
+        )
+    class_map = ClassMap.build(settings.classes, found)
+    rows = named_classes(rows["label"], class_map, where)
+    if rows["label"].nunique() < 2:
+        raise UserError(
+            f"{where}: outside the test set there is {listed(rows['label'].unique()) or 'no label'}, and a classifier "
+            "needs two classes. Check `target` and `classes`."
+        )
+    return ClassTarget(truth.target, as_scale(class_map.names) or list(class_map.names)), rows
+
+
+def read_rows(path: Path | str, number_rows: bool = False) -> Table:
+    """A table of features. Whichever of its columns mark training and test rows become the one column `split`."""
+    table = read_patient_rows(path, number_rows=number_rows)
+    marks = checked_marks(table, skip=IDS)
+    marking = [name for name in marks.columns if name not in ("split", "fold")]
+    headers = {name: header for name, header in table.headers.items() if name not in marking}
+    frame = table.frame[list(headers)].assign(split=marks.sides)
+    return replace(table, frame=frame, headers={"split": "split", **headers})
+
+
+# Whose each row is, and those patients' places in the study's split.
+
+
+def _split(
+    inventory: Inventory, columns: Columns, patients: pd.Series, strata: pd.Series, settings: Settings
+) -> Split:
     # The table's test patients are sealed for the whole study, so that no network trains on them either.
-    marked = marked_for_testing(table, patients)
-    entries = (replace(e, split="test") if e.patient_id in marked else e for e in inventory.cohort.entries)
-    inventory = replace(inventory, cohort=replace(inventory.cohort, entries=tuple(entries)))
-    split = split_cohort(inventory, settings, study_root())
-    sealed = set(patients) - set(split.development)
-    return Placed(inventory, split, patients, sealed)
+    marked = marked_for_testing(columns, inventory.cohort.patients)
+    outcomes = strata.groupby(patients).agg(lambda own: "\n".join(sorted(set(own)))).to_dict()
+    entries = tuple(
+        replace(e, split="test" if e.patient_id in marked else e.split, label=outcomes.get(e.patient_id))
+        for e in inventory.cohort.entries
+    )
+    return split_cohort(
+        replace(inventory, cohort=replace(inventory.cohort, entries=entries)), settings, study_root()
+    )
 
 
-def marked_for_testing(table: Table, patients: pd.Series) -> set[str]:
-    """The patients whom the table itself marks as test patients."""
-    return set(patients[_sides(table)[patients.index] == TEST])
+def marked_for_testing(columns: Columns, patients: Iterable[str]) -> set[str]:
+    """Those of these patients whom the table of measurements marks as test patients."""
+    table = columns.measurements
+    marked = set(table.frame["patient_id"][_sides(table) == TEST].map(match_key)) if table else ()
+    return {patient for patient in patients if match_key(patient) in marked}
 
 
 def _patients_in(cohort: Cohort, table: Table) -> pd.Series:
@@ -96,16 +243,15 @@ def _patients_in(cohort: Cohort, table: Table) -> pd.Series:
     return patients
 
 
-def _own_cohort(table: Table, patients: pd.Series, labels: pd.Series) -> Cohort:
+def _own_cohort(table: Table, patients: pd.Series) -> Cohort:
     """The table as a manifest without images. Its ledger is then known by the table's path."""
     columns = table.frame.reindex(columns=["site", "fold", "synthetic"], fill_value="")
-    rows = columns.assign(patient=patients, label=labels.fillna(""), side=_sides(table)).drop_duplicates()
+    rows = columns.assign(patient=patients, side=_sides(table)).drop_duplicates()
     entries = (
         Entry(
             cells["patient"],
             f"row {row}",
             table.path,
-            label=cells["label"] or None,
             site=cells["site"] or None,
             split=cells["side"] or None,
             extra={name: cells[name] for name in ("fold", "synthetic") if cells[name]},
@@ -126,198 +272,3 @@ def _sides(table: Table) -> pd.Series:
         )
     patients = table.frame["patient_id"].map(match_key)
     return sides.mask(patients.isin(patients[sides == TEST]), TEST)
-
-
-SCALES = (("low", "intermediate", "high"), ("none", "partial", "complete"))
-
-
-def as_scale(names: Sequence[str]) -> list[str] | None:
-    """Three or more classes in their order, if they have one. Numbers keep their spacing: 1 is two steps from 3."""
-    if len(names) < 3:
-        return None
-    if all(re.fullmatch(r"0|[1-9]\d?", name) for name in names):
-        return list(map(str, range(min(map(int, names)), max(map(int, names)) + 1)))
-    spelt = {match_key(name): name for name in names}
-    return next(([spelt[key] for key in scale] for scale in SCALES if spelt.keys() == set(scale)), None)
-
-
-@dataclass(frozen=True)
-class TabularScoring:
-    """The metrics of a tabular model: a classifier's, and weighted kappas where the classes have an order."""
-
-    classes: Sequence[str]
-
-    @property
-    def headline(self) -> tuple[str, ...]:
-        kappas = tuple(WEIGHTINGS) if as_scale(self.classes) else ("kappa",)
-        return ("auc", *kappas, "f1", "balanced_accuracy", "accuracy", "calibration_error")
-
-    @property
-    def scorer(self) -> Scorer:
-        plain = classification_scorer(self.classes)
-
-        def pooled(counts: Counts) -> Metrics:
-            kappas = {name: kappa(counts["confusion"], power) for name, power in WEIGHTINGS.items()}
-            return plain.pooled(counts) | kappas
-
-        return replace(plain, pooled=pooled) if as_scale(self.classes) else plain
-
-    def score(
-        self, fold: str, ids: pd.DataFrame, labels: pd.Series, predicted: pd.DataFrame
-    ) -> tuple[pd.DataFrame, Tallies]:
-        """The rows as users get them, and their tallies. `labels` are positions in the classes."""
-        true, scores = labels.to_numpy(), predicted.drop(columns="predicted").to_numpy()
-        counts = (
-            (
-                str(patient),
-                class_counts(true[rows], scores[rows].argmax(axis=1), len(self.classes), scores[rows]),
-            )
-            for patient, rows in ids.groupby("patient_id").indices.items()
-        )
-        rows = ids.assign(label=[self.classes[index] for index in true]).join(predicted)
-        return rows, Tallies.of_fold(fold, counts, self.scorer)
-
-
-# From settings to a table's labelled rows, its features and its split. Sealed patients' rows are dropped first.
-
-IDS = ("patient_id", "slide_id", "object_id")
-MOST_CLASSES = 30
-UNLABELLED = "ungradable"
-
-
-@dataclass(frozen=True)
-class TabularData:
-    """`ids`, `values` and `labels` share an index, the rows' numbers in the table."""
-
-    inventory: Inventory
-    split: Split
-    ids: pd.DataFrame
-    values: pd.DataFrame
-    labels: pd.Series
-    """Positions in `classes`."""
-    target: str
-    classes: list[str]
-    unused: dict[str, str]
-    """Why each numeric column that is no feature was left out."""
-    flow: dict[str, int]
-    """How many rows went which way."""
-
-    def rows_of(self, patients: tuple[str, ...]) -> pd.Index:
-        return self.ids.index[self.ids["patient_id"].isin(patients)]
-
-    def folds(self) -> list[Fold]:
-        return [fold for fold in self.split.folds() if len(self.rows_of(fold.held_out))]
-
-
-def prepare_table(path: Path, manifest: Path | None, settings: Settings) -> TabularData:
-    """Read a table, split its patients, and choose its features. `manifest` lists the slides that were measured."""
-    table = read_rows(path)
-    target, labels = target_labels(table, settings)
-    inventory, split, patients, sealed = place_rows(table, labels, manifest, settings)
-    is_open = ~patients.isin(sealed)
-    labels = labels[is_open].dropna()
-    classes, indices = _classes(labels, f"{path}, column {target}", settings)
-    # Every label helps to tell a column that gives the target away, even those that `classes` leaves out.
-    values, unused = _features(replace(table, frame=table.frame.loc[labels.index]), target, labels, settings)
-    # An analysis gives such a row to a patient whom it couldn't measure.
-    empty = values.loc[indices.index].isna().all(axis=1)
-    indices = indices[~empty]
-    ids = table.frame.loc[indices.index, [name for name in IDS if name in table.frame]]
-    flow = {
-        "in the table": len(table.frame),
-        "of sealed patients": int((~is_open).sum()),
-        f"without a {target}": int(is_open.sum()) - len(labels),
-        "of an ignored class": len(labels) - len(empty),
-        "with no feature": int(empty.sum()),
-        "used": len(indices),
-    }
-    ids = ids.assign(patient_id=patients[indices.index])
-    return TabularData(
-        inventory, split, ids, values.loc[indices.index], indices, target, classes, unused, flow
-    )
-
-
-def read_rows(path: Path | str) -> Table:
-    """A table of features. Whichever of its columns mark training and test rows become the one column `split`."""
-    table = read_patient_rows(path)
-    marks = checked_marks(table, skip=IDS)
-    marking = [name for name in marks.columns if name not in ("split", "fold")]
-    headers = {name: header for name, header in table.headers.items() if name not in marking}
-    frame = table.frame[list(headers)].assign(split=marks.sides)
-    return replace(table, frame=frame, headers={"split": "split", **headers})
-
-
-def target_labels(table: Table, settings: Settings) -> tuple[str, pd.Series]:
-    """From the table or, failing that, from `patients`."""
-    if not settings.target:
-        raise UserError(f"Give target=COLUMN, the column of {table.path} to predict.")
-    source = table
-    if settings.patients and column_name(settings.target) not in table.frame:
-        source = read_clinical_rows(settings.patients, settings.patient_column)
-    try:
-        target = source.column(settings.target)
-    except UserError as error:
-        raise UserError(f"target: {error}") from error
-    # pandas writes level 2 as 2.0 in a column that has a gap.
-    cells = one_spelling(source.frame[target].str.replace(r"^(-?[0-9]+)[.,]0+$", r"\1", regex=True))
-    cells = cells.mask(is_missing(cells) | (cells.str.lower() == UNLABELLED))
-    if source is table:
-        return target, cells
-    by_patient = cells.groupby(source.identifiers("patient_id").map(match_key))
-    if torn := list(by_patient.nunique().loc[lambda kinds: kinds > 1].index):
-        raise UserError(f"{source.path}: patient {listed(torn)} has several values of {target}. Keep one.")
-    return target, table.frame["patient_id"].map(match_key).map(by_patient.first()).astype("str")
-
-
-def _classes(labels: pd.Series, where: str, settings: Settings) -> tuple[list[str], pd.Series]:
-    found = labels.unique().tolist()
-    if settings.classes is None and len(found) > MOST_CLASSES:
-        raise UserError(
-            f"{where} has {len(found)} values; the limit is {MOST_CLASSES}. Choose a `target` of classes."
-        )
-    class_map = ClassMap.build(settings.classes, found)
-    indices = pd.Series(class_map.indices(labels, where), labels.index)
-    names = indices.map(dict(enumerate(class_map.names, 1))).dropna()
-    if names.nunique() < 2:
-        raise UserError(
-            f"{where}: outside the test set there is {listed(names.unique()) or 'no label'}, and a classifier needs "
-            "two classes. Check `target` and `classes`."
-        )
-    classes = as_scale(class_map.names) or list(class_map.names)
-    return classes, names.map(classes.index).astype(int)
-
-
-def _features(
-    table: Table, target: str, labels: pd.Series, settings: Settings
-) -> tuple[pd.DataFrame, dict[str, str]]:
-    if settings.features:
-        names = list(dict.fromkeys(map(table.column, settings.features)))
-        if target in names:
-            raise UserError(f"features: {target} is the target. Take it out.")
-    else:
-        others = [name for name in table.frame if name not in (target, *IDS) and not is_patient_header(name)]
-        names = [name for name in others if _mostly_numbers(table, name)]
-    columns = {name: parse_numbers(table.frame, name)[0] for name in names}
-    reasons = {name: unfit_as_feature(name, values, target, labels) for name, values in columns.items()}
-    unused = {} if settings.features else {name: reason for name, reason in reasons.items() if reason}
-    if unused:
-        say(
-            f"Not used {listed(f'{name} ({reason})' for name, reason in unused.items())}. `features` overrules this."
-        )
-    values = pd.DataFrame(
-        {name: table.numbers(name) for name in names if name not in unused}, table.frame.index
-    )
-    if values.columns.empty:
-        raise UserError(f"{table.path} has no column of numbers to learn from. Name some as features=[...].")
-    if telling := [name for name in values if cuts_classes(values[name].to_numpy(), labels)]:
-        warn(
-            [
-                f"{listed(telling, 5)} alone gives {target} exactly. If {target} was made from it, that is a leak."
-            ]
-        )
-    return values, unused
-
-
-def _mostly_numbers(table: Table, name: str) -> bool:
-    """One mistyped cell must be reported, not cost the model a feature. Codes such as 007 are not numbers."""
-    return table.is_numeric(name) or not text_among_numbers(table.frame[name]).empty

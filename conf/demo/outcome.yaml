@@ -1,0 +1,3 @@
+# @package _global_
+# The planted times to recurrence are target=months event=recurrence.
+target: group

@@ -1,0 +1,4 @@
+# @package search
+model:
+  network:
+    penalty: 0.1 to 10000 log
