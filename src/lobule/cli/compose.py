@@ -184,7 +184,8 @@ def hydra_for(schema: type, overrides: list[str], config_name: str) -> Iterator[
     else:
         layers += named_layer
     _stored(PRIMARY, {"defaults": [*layers, "_self_"]})
-    with hydra.initialize(config_path=None, version_base="1.3"):
+    # That package has no configs. `hydra.initialize` would search every imported module for its caller.
+    with hydra.initialize_config_module("lobule.cli", version_base="1.3"):
         yield [_search_path(), *overrides] if is_named or _has(schema, "launcher") else overrides
 
 

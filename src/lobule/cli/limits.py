@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -9,7 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from lobule.errors import UserError
 from lobule.settings import Settings
 from lobule.settings.tuning import TuneSettings
-from lobule.settings_text import flattened, plain
+from lobule.settings_text import flattened
 from lobule.tasks import task_specs
 
 SEARCH_PREFIX = "search."
@@ -71,7 +72,7 @@ LIMITS = {
 
 def check_limits(settings: Any) -> None:
     """Raise `UserError` for the first setting that is out of range."""
-    given = flattened(plain(settings))
+    given = flattened(asdict(settings))
     limits = dict(LIMITS)
     if isinstance(settings, Settings):
         spec = task_specs(settings.model.task)[0]

@@ -144,6 +144,7 @@ PAGES = {
         {
             "run=DIR or run=[A,B,C]": "a run's folder, one model's, or a chain of them",
             "cohort=FILE or images=GLOB": "the slides (default: the synthetic demo)",
+            "table=FILE": "for a tabular run, the rows to predict",
             "mpp=0.5": "the pixel size of images that state none",
             "trained_mpp=0.25": "for a model trained in pixels, the pixel size of its training images",
             "same_patients=true|false": "whether ids that the run was trained on are the same people here",
