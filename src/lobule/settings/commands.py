@@ -54,6 +54,9 @@ class PredictSettings:
     flips: bool | None = None
     probabilities: bool = False
     uncertainty: bool = False
+    table: FileName | None = None
+    patients: FileName | None = None
+    patient_column: str | None = None
     device: Device = Device.auto
 
 
