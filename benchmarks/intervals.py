@@ -1,22 +1,30 @@
-"""Time for every metric's interval, beside SciPy's bootstrap of Dice alone, and the intervals' coverage.
+"""The coverage of every task's headline intervals on synthetic cohorts, and their time beside SciPy's bootstrap.
 
-python -m benchmarks.intervals
+python -m benchmarks.intervals [--patients 12] [--trials 1000] [--only outlines cells ...]
 """
 
+import argparse
 import timeit
 from functools import partial
-from itertools import product
 
 import numpy as np
 from scipy import stats
 
-from lobule.evaluation import Tallies, estimate, values_by
-from lobule.tasks.classification.scoring import classification_scorer
+from lobule.evaluation import Tallies, estimate
 from lobule.tasks.segmentation.scoring import segmentation_scorer
-from tests.evaluation.simulation import binormal, simulated
+from tests.evaluation import populations
 
-TRIALS = 1000
-NAMES = ("dice", "iou", "ppv", "npv", "tpr", "tnr", "kappa", "auc", "f1", "aji", "pq")
+# Each population, with skills that take its headline metrics from about 0.75 to 0.97.
+GRID = {
+    "outlines": (populations.outlines, (1.5, 2.3, 3.5, 4.2)),
+    "uneven_outlines": (partial(populations.outlines, spread=1), (1.5, 3.8)),
+    "cells": (populations.cells, (1.5, 2.5, 3.8)),
+    "lesions": (populations.lesions, (1.2, 2.3, 3.6)),
+    "diagnoses": (populations.diagnoses, (1, 1.8, 2.66, 3.8)),
+    "tiles": (populations.tiles, (1.3, 2.9, 4.2)),
+    "grades": (populations.grades, (1, 2, 3.5)),
+    "rows": (populations.rows, (1, 2.3, 4)),
+}
 
 
 def random_tallies(patients: int, classes: int) -> Tallies:
@@ -35,7 +43,7 @@ def dice(tp: np.ndarray, wrong: np.ndarray, axis: int) -> np.ndarray:
     return 2 * tp.sum(axis) / (2 * tp.sum(axis) + wrong.sum(axis))
 
 
-def main() -> None:
+def speed() -> None:
     for patients, classes in ((1000, 1), (1000, 7), (10_000, 7)):
         tallies, scorer = random_tallies(patients, classes), segmentation_scorer(list("abcdefg"[:classes]))
         pixels = tallies.counts["pixels"]
@@ -50,27 +58,26 @@ def main() -> None:
             f"SciPy's 2,000 bootstrap draws of one in {theirs:.3f} s"
         )
 
-    random, scorer = np.random.default_rng(2027), segmentation_scorer(["duct"])
-    truth = values_by(simulated(random, 200_000), scorer, np.zeros(200_000))
-    for patients in (11, 30, 80):
-        trials = [estimate(simulated(random, patients), scorer) for _ in range(TRIALS)]
-        covered = {n: np.mean([t[n].low <= truth[n][0] <= t[n].high for t in trials]) for n in NAMES}
-        print(
-            f"Coverage, {patients} patients:",
-            ", ".join(f"{name} {share:.1%}" for name, share in covered.items()),
-        )
 
-    scorer = classification_scorer(["no", "yes"])
-    for auc, folds in product((0.75, 0.9, 0.97), (1, 3)):
-        shift = 2**0.5 * stats.norm.ppf(auc)
-        right = stats.norm.cdf(shift / 2)
-        truths = {"auc": auc, "recall/yes": right, "accuracy": right, "f1": right, "kappa": 2 * right - 1}
-        trials = [estimate(binormal(random, 12, shift, folds), scorer) for _ in range(TRIALS)]
-        covered = {n: np.mean([t[n].low <= true <= t[n].high for t in trials]) for n, true in truths.items()}
-        print(
-            f"Coverage, 12 patients a class in {folds} folds, AUC {auc}:",
-            ", ".join(f"{name} {share:.1%}" for name, share in covered.items()),
-        )
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--patients", type=int, default=12, help="for each class")
+    parser.add_argument("--trials", type=int, default=1000)
+    parser.add_argument("--only", nargs="+", choices=["speed", *GRID], default=["speed", *GRID])
+    options = parser.parse_args()
+    if "speed" in options.only:
+        speed()
+    print("Each metric has its true value, its coverage, and its intervals' mean width.")
+    for kind in (kind for kind in GRID if kind in options.only):
+        population, skills = GRID[kind]
+        random = np.random.default_rng(2027)
+        for skill in skills:
+            found = population(random, skill).coverage(random, options.patients, options.trials)
+            cells = (
+                f"{name} {true:.2f} {share:.1%} {width:.2f}"
+                for name, true, share, width in found.itertuples()
+            )
+            print(f"{kind}: {', '.join(cells)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,9 +8,11 @@ from statsmodels.stats.proportion import proportion_confint
 
 from lobule import UserError
 from lobule.evaluation import Tallies, estimate, values_by
+from lobule.evaluation.estimates import bounded_interval, metric_range
 from lobule.tasks.classification.scoring import classification_scorer
 from lobule.tasks.segmentation.scoring import segmentation_scorer
-from tests.evaluation.simulation import binormal, diagnosed, simulated
+from tests.evaluation import populations
+from tests.evaluation.simulation import diagnosed, simulated
 
 SCORER = segmentation_scorer(["duct"])
 
@@ -25,24 +27,40 @@ def value(tallies, name):
     return values_by(tallies, SCORER, np.zeros(len(tallies.patients)))[name][0]
 
 
-@pytest.mark.parametrize("patients", [11, 30, 80])
-def test_intervals_cover_the_truth(patients):
-    random = np.random.default_rng(patients)
-    population = simulated(random, 100_000)
-    trials = [estimate(simulated(random, patients), SCORER) for _ in range(1000)]
-    for name in ("dice", "kappa", "auc", "f1"):
-        truth = value(population, name)
-        assert 0.92 <= np.mean([trial[name].low <= truth <= trial[name].high for trial in trials]) <= 0.97, (
-            name
-        )
+@pytest.mark.parametrize(
+    ("kind", "skill"),
+    [
+        ("outlines", 3.5),
+        ("cells", 3.8),
+        ("lesions", 2.3),
+        ("tiles", 2.9),
+        ("diagnoses", 2.66),
+        ("grades", 3.2),
+    ],
+)
+def test_headline_intervals_cover_high_values_in_twelve_patients_a_class(kind, skill):
+    """Few trials, so the limit for a single metric is loose. `benchmarks/intervals.py` has the whole grid."""
+    random = np.random.default_rng(0)
+    found = getattr(populations, kind)(random, skill).coverage(
+        random, 12, 100 if kind in ("tiles", "diagnoses") else 300
+    )
+    assert found["coverage"].min() >= 0.89
+    assert found["coverage"].mean() >= 0.92
 
 
-def test_far_from_the_ends_the_interval_of_a_mean_is_nearly_students():
-    found = np.array([47.0, 52, 46, 55, 49, 51])
-    tallies = simulated(np.random.default_rng(0), 6)
+def test_far_from_the_ends_the_interval_of_a_mean_is_nearly_students_with_a_wider_far_side():
+    found = np.array([47.0, 52, 46, 55, 49, 51, 58])
+    tallies = simulated(np.random.default_rng(0), 7)
     tallies.counts["pixels"][:, 1] = np.column_stack([100 - found, found])
-    expected = stats.ttest_1samp(found / 100, 0).confidence_interval()
-    assert estimate(tallies, SCORER)["tpr"] == pytest.approx((found.mean() / 100, *expected), abs=2e-4)
+    mean, error = found.mean() / 100, stats.sem(found / 100)
+    expected = mean, stats.t.ppf(0.025, 3, mean, error), stats.t.ppf(0.975, 6, mean, error)
+    assert estimate(tallies, SCORER)["tpr"] == pytest.approx(expected, abs=5e-4)
+
+
+def test_a_distances_interval_is_students_on_a_log_scale():
+    low, high = np.exp(stats.t.interval(0.95, 11, np.log(4), 1.5 / 4))
+    assert bounded_interval(4, 1.5**2, 11, metric_range("hd95"), int) == pytest.approx((4, low, high))
+    assert bounded_interval(-3, 1.5**2, 11, metric_range("r2"), int) == pytest.approx((-3, 1 - high, 1 - low))
 
 
 @pytest.mark.parametrize("name", ["dice", "auc", "aji"])
@@ -54,10 +72,13 @@ def test_repeats_leave_out_all_of_a_patient_at_once(name):
     without = [value(rows(tallies, tallies.patients != patient), name) for patient in first.patients]
     result = estimate(tallies, SCORER)[name]
     size = result.value * (1 - result.value) / (8 * np.var(without))
-    expected = proportion_confint(
-        result.value * size, size, 2 * stats.norm.sf(stats.t.ppf(0.975, 8)), "wilson"
+    (low, _), (_, high) = (
+        proportion_confint(
+            result.value * size, size, 2 * stats.norm.sf(stats.t.ppf(0.975, freedom)), "wilson"
+        )
+        for freedom in (4, 8)
     )
-    assert result[1:] == pytest.approx(expected)
+    assert result[1:] == pytest.approx((low, high))
 
 
 def test_auc_is_averaged_within_folds_so_calibration_does_not_matter():
@@ -97,12 +118,13 @@ def test_a_perfect_score_of_twelve_patients_is_not_certain():
     assert metrics["recall/no"].low > 0.95
 
 
-@pytest.mark.parametrize(("name", "truth"), [("recall/yes", 0.9), ("auc", 0.9), ("auc", 0.97)])
-def test_intervals_cover_high_values_in_twelve_patients_a_class(name, truth):
-    random = np.random.default_rng(0)
-    shift = stats.norm.ppf(truth) * (np.sqrt(2) if name == "auc" else 2)
-    trials = [estimate(binormal(random, 12, shift), CLASSIFIER)[name] for _ in range(150)]
-    assert np.mean([low <= truth <= high for _, low, high in trials]) >= 0.92
+def test_a_sensitivity_of_nine_in_ten_is_covered_in_twelve_patients():
+    true, covered = np.repeat([0, 1], 12), 0
+    for found in range(13):
+        risks = np.where(np.arange(24) >= 24 - found, 0.9, 0.1)
+        _, low, high = estimate(diagnosed(true, risks), CLASSIFIER)["recall/yes"]
+        covered += stats.binom.pmf(found, 12, 0.9) * (low <= 0.9 <= high)
+    assert covered > 0.95
 
 
 def test_a_tiny_fold_weighs_only_as_much_as_its_pairs():
@@ -116,6 +138,7 @@ def test_errors_of_calibration_do_not_cancel():
     true, risks = (np.arange(1000) < 310).astype(int), random.uniform(0.45, 0.55, 1000)
     metrics = estimate(diagnosed(true, risks, patients=np.arange(1000) % 20), CLASSIFIER)
     assert metrics["calibration_error"].value == pytest.approx(0.19, abs=0.005)
+    assert metrics["calibration_error"].low > 0.15
 
 
 @pytest.mark.parametrize(("slope", "shift"), [(1, 0), (0.5, -1)])

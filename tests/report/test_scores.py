@@ -176,6 +176,7 @@ GRADES = {
     "grades": np.array([[4, 2], [3, 3]]),
     "percentile": np.array([80, 1]),
     "patient_confusion": np.array([[0, 0], [0, 1]]),
+    "patient_unpredicted": np.array([1, 0]),
 }
 POINTS = {
     "points": np.array([[8, 1, 2, 1, 8, 10]] * 3),
@@ -201,7 +202,11 @@ POINTS = {
             GRADES,
             {
                 "confusion": [["benign", "benign", 6, 0.75]],
-                "patient_confusion": [["benign", "benign", 0, np.nan]],
+                "patient_confusion": [
+                    ["benign", "benign", 0, 0],
+                    ["benign", "tumour", 0, 0],
+                    ["benign", "no lesion", 2, 1],
+                ],
             },
         ),
     ],

@@ -11,15 +11,17 @@ from sklearn.metrics import average_precision_score
 from torchvision.ops import box_iou, nms
 
 from lobule import UserError, read_annotations
-from lobule.annotations import IGNORE, ClassMap, shape_table, write_geojson
+from lobule.annotations import IGNORE, ClassMap, shape_table, write_geojson, write_shapes
 from lobule.cli.main import main
 from lobule.cohort.cases import Case, ReadOptions
 from lobule.cohort.manifest import read_manifest
 from lobule.data.tiling import Scale
 from lobule.evaluation import Tallies, estimate
+from lobule.evaluation.objects import froc_curve
 from lobule.frame import Box, Window
 from lobule.networks import build_network
 from lobule.tasks import load_task
+from lobule.tasks.base import Scoring
 from lobule.tasks.boxes.decoding import detections
 from lobule.tasks.boxes.labels import Boxes, boxes_in, without_duplicates
 from lobule.tasks.candidates import candidates_file
@@ -56,7 +58,9 @@ def metrics_of(case, predictions, scores=None):
 
 
 def metrics_of_file(case, file):
-    counts = TASK.tally(case, replace(case, entry=replace(case.entry, annotations=(file,))), CLASSES, None)
+    counts = TASK.tally(
+        case, replace(case, entry=replace(case.entry, annotations=(file,))), CLASSES, Scoring(True, 3)
+    )
     estimates = estimate(Tallies.of_fold("0", [("A", counts)]), TASK.scorer(CLASSES))
     return {name: one.value for name, one in estimates.items()}
 
@@ -242,3 +246,20 @@ def test_a_detector_learns_discs_and_evaluate_scores_its_boxes_the_same(study):
     main(["evaluate", "task=boxes", cohort, "predictions=run/predictions/cohort.csv", "out=again"])
     again = json.loads((study / "again" / "metrics.json").read_text())
     assert (again["f1"], again["ap"]) == (trained["f1"], trained["ap"])
+
+
+def test_sizes_density_and_the_froc_curve_by_hand(tmp_path):
+    """The image is 0.04 mm², and a square of radius r is r µm across."""
+    case = case_with(tmp_path, [("duct", square(50, 50, 8)), ("duct", square(200, 200, 30))])
+    found = [("duct", square(200, 200, 30)), ("duct", square(300, 50, 15)), ("duct", square(300, 300, 25))]
+    weak = shape_table([square(50, 50, 8)], "duct", origin="predicted", score=[0.22])
+    write_shapes(candidates_file(tmp_path / "found.geojson"), weak)
+    ours = metrics_of(case, found, [0.91, 0.61, 0.71])
+    assert (ours["recall_size_7_to_10"], ours["recall_size_20_to_50"]) == (0, 1)
+    assert (ours["precision_size_10_to_20"], ours["precision_size_20_to_50"]) == (0, 0.5)
+    assert ours["bias_count"] == pytest.approx(25)
+    prediction = replace(case, entry=replace(case.entry, annotations=(tmp_path / "found.geojson",)))
+    curve = np.column_stack(froc_curve(TASK.tally(case, prediction, CLASSES, Scoring(True, 3))))
+    assert curve[[4, 5, 13, 15, 19]] == pytest.approx(
+        np.array([[50, 1], [50, 0.5], [25, 0.5], [0, 0.5], [0, 0]])
+    )

@@ -13,6 +13,7 @@ from lobule.annotations import ClassMap
 from lobule.data.tiling import Scale
 from lobule.inference.model import Model, ModelCard
 from lobule.settings import ModelSettings
+from lobule.tasks.classification.training import AucMonitor
 from lobule.tasks.plan import Plan
 from tests.cohorts import discs, read_csv
 
@@ -68,6 +69,27 @@ def test_ignored_labels_are_left_out_and_one_column_serves_two_classes(study):
     )
     ours = evaluated(theirs, classes={0: "other", 1: "invasive", "x": "ignore"})
     assert (ours["accuracy"], ours["auc"]) == (1, 1)
+
+
+def test_the_operating_point_is_youdens_on_validation_patients_and_only_applied_to_the_others(study):
+    random, true = np.random.default_rng(0), np.tile([0, 0, 0, 1], 20)
+    validation, reported = 1 / (1 + np.exp(-random.normal(2 * true - 3, 1, (2, 80))))
+    monitor = AucMonitor(["0", "1"])
+    monitor.update(torch.tensor(np.c_[1 - validation, validation]), torch.tensor(true + 1).view(80, 1, 1, 1))
+    point = monitor.best()[1]["threshold_1"]
+    false, found, _ = sklearn_metrics.roc_curve(true, validation)
+    assert np.subtract(*((validation[true == n] >= point).mean() for n in (1, 0))) == pytest.approx(
+        max(found - false), abs=0.02
+    )
+
+    theirs = tiles(study, true.astype(str)).assign(label="0", p_1=reported, threshold_1=point)
+    ours, called = evaluated(theirs), reported >= point
+    assert [ours[f"operating_{name}/1"] for name in ("sensitivity", "specificity", "ppv")] == pytest.approx(
+        [called[true == 1].mean(), 1 - called[true == 0].mean(), true[called].mean()]
+    )
+    assert (ours["recall/1"], ours["operating_sensitivity/0"]) == (0, None)
+    theirs.loc[:3, "threshold_1"] = np.nan
+    assert evaluated(theirs)["operating_sensitivity/1"] is None
 
 
 class Sure(torch.nn.Module):

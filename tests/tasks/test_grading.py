@@ -11,10 +11,10 @@ from PIL import Image
 from sklearn.metrics import cohen_kappa_score
 
 from lobule import UserError, api, read_annotations
-from lobule.evaluation import Tallies
+from lobule.evaluation import Tallies, estimate
 from lobule.evaluation.metrics import grade_at, grade_numbers, kappa
 from lobule.tasks import load_task
-from lobule.tasks.grading.scoring import best_percentile
+from lobule.tasks.grading.scoring import best_percentile, grading_scorer
 from lobule.tasks.grading.training import GradeLoss, KappaMonitor
 from tests.cohorts import read_csv, write_outlines
 
@@ -25,7 +25,7 @@ NETWORK = ["model=densenet_grader", "model.network.encoder=test_resnet", "model.
 def cohort(name, grades, **columns):
     """A lesion is darker the higher its grade."""
     for number, own in enumerate(grades):
-        write_outlines(Path(f"{name}{number}.geojson"), list(zip(map(str, own), BOXES, strict=True)))
+        write_outlines(Path(f"{name}{number}.geojson"), list(zip(map(str, own), BOXES, strict=False)))
         if name == "true":
             pixels = np.random.default_rng(number).integers(215, 240, (96, 416, 3), np.uint8)
             for box, grade in zip(BOXES, own, strict=True):
@@ -46,15 +46,20 @@ def test_lesion_and_patient_kappas_are_scikit_learns(study):
     random = np.random.default_rng(0)
     true = np.minimum(random.integers(1, 4, (12, 5)), np.arange(12)[:, None] % 3 + 1)
     called = (true + random.choice([-1, 0, 0, 0, 1], true.shape)).clip(1, 3)
-    ours = values(
-        api.evaluate(
-            cohort=cohort("true", true), predictions=cohort("called", called, percentile=60), task="grading"
-        )
-    )
-    patients = true.max(axis=1), np.percentile(called, 60, axis=1, method="inverted_cdf")
+    # Nothing is found in the last two patients, which counts as grade 0.
+    theirs = cohort("called", [*called[:10], [], []], percentile=60)
+    out = api.evaluate(cohort=cohort("true", true), predictions=theirs, task="grading")
+    ours, true, called, highest = values(out), true[:10], called[:10], true.max(axis=1)
+    patients = highest, np.r_[np.percentile(called, 60, axis=1, method="inverted_cdf"), 0, 0]
+    assert ours["accuracy_patient"] == np.mean(np.equal(*patients))
     for name, weights in (("kappa", None), ("kappa_linear", "linear"), ("kappa_quadratic", "quadratic")):
         assert ours[name] == pytest.approx(cohen_kappa_score(true.ravel(), called.ravel(), weights=weights))
         assert ours[f"{name}_patient"] == pytest.approx(cohen_kappa_score(*patients, weights=weights))
+
+    # Earlier versions stored no count of those patients.
+    tallies, scorer = Tallies.load(out / "tallies.npz"), grading_scorer("123")
+    del tallies.counts["patient_unpredicted"]
+    assert estimate(tallies.completed(scorer), scorer)["kappa_patient"].value == ours["kappa_patient"]
 
 
 @pytest.mark.parametrize("percentile", [1, 50, 80, 90, 100])

@@ -13,10 +13,11 @@ from scipy.spatial.distance import cdist
 from shapely import Point, box
 
 from lobule import api
-from lobule.annotations import IGNORE, ClassMap
+from lobule.annotations import IGNORE, ClassMap, write_geojson
 from lobule.data.tiling import Scale
 from lobule.evaluation import Tallies, estimate
 from lobule.evaluation.metrics import match_points
+from lobule.evaluation.objects import froc_curve
 from lobule.frame import Window
 from lobule.tasks import load_task
 from lobule.tasks.base import Scoring
@@ -108,6 +109,26 @@ def test_targets_decode_to_the_points_whatever_the_blocks(tmp_path, side):
     monitor = TASK.monitor(plan, None)
     monitor.update(torch.tensor(scores).permute(2, 0, 1)[None], torch.tensor(targets)[None])
     assert monitor.best() == (1, TASK.thresholds(None))
+
+
+def test_the_froc_curve_goes_past_the_threshold_and_the_other_metrics_do_not(tmp_path):
+    truth, prediction = on_slide(tmp_path, [ROI, *dots("a", (41, 41), (121, 41))], [])
+    scores, peaks = np.zeros((150, 150, 2), np.float32), [(20, 20, 0.82), (60, 20, 0.17), (60, 60, 0.07)]
+    for x, y, height in peaks:
+        # Smoothing by one pixel takes a tenth off such a peak.
+        rows, columns = np.indices((150, 150))
+        scores[..., 0] += height / 0.9 * np.exp(-((columns - x) ** 2 + (rows - y) ** 2) / 18)
+    plan = Plan("points", CLASSES, Scale(1), 64, {})
+    decoder = TASK.decoder(plan, TASK.thresholds(None), Window(0, 0, 150, 150, 2))
+    decoder.add(0, 0, scores, np.s_[0:150, 0:150])
+    write_geojson(prediction.entry.annotations[0], decoder.take(last=True))
+    decoder.write_candidates(prediction.entry.annotations[0])
+    curve = np.column_stack(froc_curve(TASK.tally(truth, prediction, CLASSES, Scoring(True, 3))))
+    assert curve[[1, 2, 4, 17]] == pytest.approx(np.array([[100, 1], [0, 1], [0, 0.5], [0, 0]]))
+    ours = scored((truth, prediction))
+    assert [ours[name] for name in ("recall", "precision", "froc", "bias_count")] == pytest.approx(
+        [0.5, 1, 1, -100]
+    )
 
 
 def test_cellnet_learns_and_evaluate_gives_its_numbers_again(study):

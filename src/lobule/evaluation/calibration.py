@@ -60,6 +60,22 @@ def calibration_metrics(histograms: np.ndarray, classes: Sequence[str]) -> Metri
     }
 
 
+def calibration_allowances(histograms: np.ndarray, classes: Sequence[str]) -> Metrics:
+    """How far the calibration error's interval must reach beyond a jackknife's, given each patient's histograms.
+
+    Below: a bin's gap counts whatever its sign, so chance never cancels. In 24 patients it gives a calibrated model
+    about 0.15. Above: a few cases may hold none of a model's confident mistakes, of which there could be three.
+    """
+    cases, observed, expected = calibration_bins(histograms, RISKS)
+    gaps, variances = (
+        np.abs((observed - expected).sum(axis=0)),
+        len(cases) * (observed - expected).var(axis=0),
+    )
+    beyond_chance = np.sqrt((gaps**2 - 2 * variances).clip(min=0))
+    in_cases = np.stack([(gaps - beyond_chance).sum(axis=-1), (3 - gaps.sum(axis=-1)).clip(min=0)])
+    return per_class("calibration_error", ratio(in_cases, cases.sum(axis=(0, -1))), classes)
+
+
 def _recalibration(histograms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The slope of a logistic regression on the log-odds, and the intercept of one with that slope held at 1."""
     slope, intercept = np.full((2, *histograms.shape[:-2]), np.nan)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,19 +12,34 @@ from scipy import sparse
 from scipy.special import stdtrit
 
 from lobule.evaluation.metrics import mean_of_defined, ratio
+from lobule.evaluation.patients import PER_PATIENT, agreement, patient_means
 from lobule.evaluation.tallies import Counts, Metrics, Scorer, Tallies
 from lobule.files import write_json
 
 CONFIDENCE = 0.95
 # By the start of a metric's name. All others are shares.
 RANGES = {
-    "kappa": (-1.0, 1.0),
-    "count_error": (0.0, math.inf),
+    **dict.fromkeys(("kappa", "correlation", "icc_"), (-1.0, 1.0)),
+    **dict.fromkeys(("count_error", "hd95", "mae", "rmse"), (0.0, math.inf)),
+    "r2": (-math.inf, 1.0),
+    **dict.fromkeys(("bias_", "lower_limit_", "upper_limit_"), (-math.inf, math.inf)),
     **dict.fromkeys(("calibration_slope", "calibration_intercept"), (-math.inf, math.inf)),
 }
-LOWER_IS_BETTER = ("count_error", "calibration_error", "brier", "fpr", "fnr")
+LOWER_IS_BETTER = (
+    "count_error",
+    "calibration_error",
+    "brier",
+    "fpr",
+    "fnr",
+    "hd95",
+    "split_rate",
+    "merge_rate",
+    "mae",
+    "rmse",
+)
 # Subtracting a patient's area-weighted counts from a total leaves this much rounding, relative to the total.
 ROUNDING = 1e-12
+LARGEST_LOG_MARGIN = math.log(100)
 
 
 class Estimate(NamedTuple):
@@ -69,32 +84,58 @@ def estimate(tallies: Tallies, scorer: Scorer) -> dict[str, Estimate]:
     behind = cache(partial(_patients_behind, tallies, scorer))
 
     def patients_behind(name: str) -> int:
-        return behind().get(name, len(np.unique(tallies.patients)))
+        return behind().get(name.replace(PER_PATIENT, ""), len(np.unique(tallies.patients)))
 
-    return {
+    found = {
         name: metric_interval(each, metric_range(name), partial(patients_behind, name))
         for name, each in jackknife(tallies, scorer).items()
     }
+    for name, (below, above) in scorer.allowances(counts_by_patient(tallies)).items():
+        (value, low, high), (lowest, highest) = found[name], metric_range(name)
+        if low is not None and high is not None:
+            found[name] = Estimate(value, max(lowest, low - float(below)), min(highest, high + float(above)))
+    return found
 
 
 def metric_interval(found: Jackknife, bounds: tuple[float, float], patients: Callable[[], int]) -> Estimate:
-    """A metric's interval: Wilson's within finite `bounds`, or else Student's.
+    """`bounded_interval` for a jackknife's variance."""
+    return bounded_interval(found.value, found.variance, found.freedom, bounds, patients)
 
-    `patients` counts those on whom the metric rests. It is called only for a score at one of the bounds.
+
+def bounded_interval(
+    value: float, variance: float, freedom: float, bounds: tuple[float, float], patients: Callable[[], int]
+) -> Estimate:
+    """An interval that leans away from the nearer bound: Wilson's between two, and on a log scale beside one.
+
+    `patients` counts those on whom the metric rests. It is called only for a score at one of two bounds.
     """
     lowest, highest = bounds
-    share = (found.value - lowest) / (highest - lowest) if math.isfinite(highest - lowest) else math.nan
-    if math.isnan(share) or math.isnan(found.variance):
-        return interval(found.value, found.variance, found.freedom, bounds)
+    nearer = min(bounds, key=lambda bound: abs(value - bound))
+    if math.isnan(value + variance) or math.isinf(nearer):
+        return interval(value, variance, freedom, bounds)
+    if math.isinf(highest - lowest):
+        # Capped, since two or three patients would otherwise give astronomical limits.
+        spread = min(
+            _t(freedom) * math.sqrt(variance) / max(abs(value - nearer), ROUNDING), LARGEST_LOG_MARGIN
+        )
+        return Estimate(
+            value, *sorted(nearer + (value - nearer) * math.exp(step) for step in (-spread, spread))
+        )
+    share = (value - lowest) / (highest - lowest)
     if min(share, 1 - share) > ROUNDING:
-        variance, freedom = found.variance / (highest - lowest) ** 2, found.freedom
-        size = share * (1 - share) / variance if variance else math.inf
+        size = share * (1 - share) * (highest - lowest) ** 2 / variance if variance else math.inf
     else:
         # A perfect score has no spread to go by. All that is known is that so many patients had no error.
         size = patients()
         freedom = max(1, size - 1)
-    low, high = (lowest + end * (highest - lowest) for end in _wilson(share, size, freedom))
-    return Estimate(found.value, min(low, found.value), max(high, found.value))
+    # Where patients have many cases each, a few hard patients hold most of the errors. A cohort that happens to lack
+    # them looks both better and surer than it should, so the far limit gets down to half the degrees of freedom.
+    fewer = max(1, freedom / min(max(size / (freedom + 1), 1), 2))
+    low, high = (
+        lowest + (highest - lowest) * _wilson(share, size, freedom if bound == nearer else fewer)[side]
+        for side, bound in enumerate(bounds)
+    )
+    return Estimate(value, min(low, value), max(high, value))
 
 
 def _wilson(share: float, size: float, freedom: float) -> tuple[float, float]:
@@ -102,9 +143,14 @@ def _wilson(share: float, size: float, freedom: float) -> tuple[float, float]:
 
     Far from 0 and 1 it is the value plus and minus t standard errors. Near them it leans away, as it must.
     """
-    share, lean = min(max(share, 0), 1), float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) ** 2 / size
+    share, lean = min(max(share, 0), 1), _t(freedom) ** 2 / size
     margin = math.sqrt(lean * share * (1 - share) + lean**2 / 4)
     return max(0, (share + lean / 2 - margin) / (1 + lean)), min(1, (share + lean / 2 + margin) / (1 + lean))
+
+
+@lru_cache
+def _t(freedom: float) -> float:
+    return float(stdtrit(freedom, (1 + CONFIDENCE) / 2))
 
 
 def _patients_behind(tallies: Tallies, scorer: Scorer) -> dict[str, int]:
@@ -127,7 +173,10 @@ def jackknife(tallies: Tallies, scorer: Scorer) -> dict[str, Jackknife]:
     everyone = values_by(tallies, scorer, np.zeros(len(patient_of_row), int))
     without = _without_each_patient(tallies, scorer, patient_of_row, len(patients))
     from_sums = {name: Jackknife(float(everyone[name][0]), without[name]) for name in everyone}
-    return from_sums | {name: Jackknife(*found) for name, found in scorer.jointly(tallies).items()}
+    by_patient = counts_by_patient(tallies)
+    means = patient_means(scorer.pooled(by_patient), scorer.patient_means) if scorer.patient_means else {}
+    others = means | agreement(scorer.measures(by_patient)) | scorer.jointly(tallies)
+    return from_sums | {name: Jackknife(*found) for name, found in others.items()}
 
 
 def interval(value: float, variance: float, freedom: float, bounds: tuple[float, float]) -> Estimate:
@@ -136,7 +185,7 @@ def interval(value: float, variance: float, freedom: float, bounds: tuple[float,
         return Estimate(None, None, None)
     if math.isnan(variance):
         return Estimate(value, None, None)
-    margin = float(stdtrit(freedom, (1 + CONFIDENCE) / 2) * math.sqrt(variance))
+    margin = _t(freedom) * math.sqrt(variance)
     return Estimate(value, max(bounds[0], value - margin), min(bounds[1], value + margin))
 
 
@@ -213,6 +262,11 @@ def summed(counts: Counts, group_of_row: np.ndarray) -> Counts:
         name: (membership @ count.reshape(rows, -1)).reshape(-1, *count.shape[1:])
         for name, count in counts.items()
     }
+
+
+def counts_by_patient(tallies: Tallies) -> Counts:
+    """Each patient's counts, added up over repeats, in the order of `np.unique`."""
+    return summed(tallies.counts, np.unique(tallies.patients, return_inverse=True)[1])
 
 
 def less(total: np.ndarray, part: np.ndarray) -> np.ndarray:

@@ -36,6 +36,12 @@ def per_class(
     return {name: mean_of_defined(values) if overall is None else overall, **named}
 
 
+def with_classes(values: Metrics, classes: Sequence[str]) -> Metrics:
+    """`name` and `name/class` for values whose last axis has all objects whatever their class, and then each class."""
+    named = (per_class(name, value[..., 1:], classes, value[..., 0]) for name, value in values.items())
+    return {name: value for metrics in named for name, value in metrics.items()}
+
+
 # Metrics of ranked scores, from histograms (..., negative or positive, score bin).
 
 
@@ -110,6 +116,9 @@ def confusion_metrics(confusion: np.ndarray, one_sided: np.ndarray, classes: Seq
         "fnr": ratio(missed, found + missed),
     }
     metrics = {key: value for name in values for key, value in per_class(name, values[name], classes).items()}
+    if len(classes) > 1:
+        areas = (tp + fn) * np.isfinite(values["dice"])
+        metrics["dice_weighted"] = ratio(np.nansum(values["dice"] * areas, axis=-1), areas.sum(axis=-1))
     one_against_rest = np.stack([np.stack([tn, fp], -1), np.stack([fn, tp], -1)], -2)
     overall = np.where((fp + tn > 0).any(axis=-1), kappa(confusion), np.nan)
     return metrics | per_class("kappa", kappa(one_against_rest) * needs_negatives, classes, overall)
@@ -134,49 +143,10 @@ def match_points(true: np.ndarray, predicted: np.ndarray, radius: float) -> np.n
     return maximum_bipartite_matching(graph, perm_type="column")
 
 
-# Object-level counts and metrics: F1, panoptic quality and the aggregated Jaccard index.
+# Grades' numbers, which predicted lesion is which drawn one, and a patient's grade.
 
 # Above one half, an object can match only one other.
 MATCH_IOU = 0.5
-
-
-def object_counts(
-    shared: sparse.sparray, true_areas: np.ndarray, predicted_areas: np.ndarray, excused: np.ndarray
-) -> np.ndarray:
-    """Matches, false positives, misses, summed IoU, and AJI's intersection and union, for one image.
-
-    `shared[t, p]` is the area common to true object t and prediction p. An `excused` prediction is not a
-    false positive when it matches nothing.
-    """
-    pairs = sparse.coo_array(shared)
-    true, predicted, common = pairs.row, pairs.col, pairs.data
-    union = true_areas[true] + predicted_areas[predicted] - common
-    iou = common / union
-    matched = iou > MATCH_IOU
-    unmatched = (predicted_areas > 0) & ~excused
-    unmatched[predicted[matched]] = False
-
-    by_iou = np.lexsort((predicted, -iou, true))
-    best = by_iou[np.unique(true[by_iou], return_index=True)[1]]
-    left_over = np.delete(true_areas, true[best]).sum() + np.delete(predicted_areas, predicted[best]).sum()
-    misses = np.count_nonzero(true_areas) - matched.sum()
-    aggregated = common[best].sum(), union[best].sum() + left_over
-    return np.array([matched.sum(), unmatched.sum(), misses, iou[matched].sum(), *aggregated], dtype=float)
-
-
-def object_metrics(counts: np.ndarray, classes: Sequence[str]) -> Metrics:
-    """`counts` is (..., 1 + classes, 6): `object_counts` ignoring class, then within each class."""
-    matches, false, misses, iou_sum, intersection, union = np.moveaxis(counts, -1, 0)
-    weight = matches + (false + misses) / 2
-    values = {"f1": ratio(matches, weight), "pq": ratio(iou_sum, weight), "aji": ratio(intersection, union)}
-    metrics = {"f1_macro": mean_of_defined(values["f1"][..., 1:])}
-    for name, value in values.items():
-        metrics |= per_class(name, value[..., 1:], classes, overall=value[..., 0])
-    return metrics
-
-
-# Grades' numbers, which predicted lesion is which drawn one, and a patient's grade.
-
 # The name of the manifest's column, and the value that Wetstein et al. chose.
 PERCENTILE, PRESET_PERCENTILE = "percentile", 80.0
 NUMBERS = {"low": 1, "intermediate": 2, "moderate": 2, "high": 3, "i": 1, "ii": 2, "iii": 3, "iv": 4, "v": 5}

@@ -29,6 +29,11 @@ class Scorer:
         per_patient: Adds to one patient's counts what only all their slides together can say.
         jointly: For metrics that no sum of counts gives, such as the C-index. It sees every row, and gives each
             metric's value and its values without each patient, in the order of `np.unique`.
+        patient_means: The pooled metrics that are also given as the mean of the patients' own values.
+        measures: Sees each patient's counts, and gives what a study would measure, such as a density, as arrays
+            (annotated or predicted, patient). Their ICC and limits of agreement become metrics.
+        allowances: Sees each patient's counts, and gives how much lower and how much higher a metric's interval
+            must reach, for errors that its variance doesn't show.
     """
 
     pooled: Callable[[Counts], Metrics]
@@ -36,6 +41,9 @@ class Scorer:
     fold_weights: Callable[[Counts], Metrics] = lambda _: {}
     per_patient: Callable[[Counts], Counts] = lambda counts: counts
     jointly: Callable[["Tallies"], dict[str, tuple[float, np.ndarray]]] = lambda _: {}
+    patient_means: Sequence[str] = ()
+    measures: Callable[[Counts], Metrics] = lambda _: {}
+    allowances: Callable[[Counts], Metrics] = lambda _: {}
 
 
 @dataclass(frozen=True)
@@ -56,16 +64,22 @@ class Tallies:
             before = totals.get(patient, {})
             totals[patient] = {name: before.get(name, 0) + count for name, count in counts.items()}
         rows = [scorer.per_patient(counts) if scorer else counts for counts in totals.values()]
-        stacked = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
-        return cls(np.array(list(totals)), np.array([fold] * len(rows)), stacked)
+        return cls(np.array(list(totals)), np.array([fold] * len(rows)), _stacked(rows))
 
     @classmethod
     def joined(cls, parts: Sequence["Tallies"]) -> "Tallies":
+        """The rows of all the parts, with the counts that they all have."""
+        names = [name for name in parts[0].counts if all(name in part.counts for part in parts)]
         return cls(
             np.concatenate([part.patients for part in parts]),
             np.concatenate([part.folds for part in parts]),
-            {name: np.concatenate([part.counts[name] for part in parts]) for name in parts[0].counts},
+            {name: np.concatenate([part.counts[name] for part in parts]) for name in names},
         )
+
+    def completed(self, scorer: Scorer) -> "Tallies":
+        """With all that `scorer.per_patient` adds, of which an earlier version may have stored less."""
+        rows = ({name: count[row] for name, count in self.counts.items()} for row in range(len(self.folds)))
+        return Tallies(self.patients, self.folds, _stacked(list(map(scorer.per_patient, rows))))
 
     def only(self, patients: Iterable[str]) -> "Tallies":
         rows = np.isin(self.patients, list(patients))
@@ -89,6 +103,10 @@ class Tallies:
             arrays = dict(stored)
         refuse_newer(path, arrays.pop("version"), FORMAT_VERSION)
         return cls(arrays.pop("patients"), arrays.pop("folds"), arrays)
+
+
+def _stacked(rows: Sequence[Counts]) -> Counts:
+    return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
 
 
 TRUTH_FILE, TALLIES_FILE = "truth.json", "tallies.npz"

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from lobule.evaluation import Counts, Scorer, Tallies, estimate
 from lobule.evaluation.calibration import RISKS, calibration_bins, predicted_risks
 from lobule.evaluation.metrics import comparable_pairs, ratio
+from lobule.evaluation.objects import FROC_THRESHOLDS, froc_curve
 from lobule.report.document import new_figure
-from lobule.tasks.points.scoring import FROC_THRESHOLDS, froc_curve
 
 SIZE = (3.7, 3.5)
 MOST_CLASSES_NAMED = 10
@@ -69,7 +69,10 @@ def error_plots(totals: Counts, classes: Sequence[str]) -> Iterator[Plot]:
             matrix, called = np.column_stack([matrix, totals["unpredicted"]]), [*classes, "nothing"]
         yield _confusion("confusion", matrix, classes, called, "count")
     if "patient_confusion" in totals:
-        plot = _confusion("patient_confusion", totals["patient_confusion"], classes, classes, "count")
+        matrix, called = totals["patient_confusion"], classes
+        if np.any(totals.get("patient_unpredicted", 0)):
+            matrix, called = np.column_stack([matrix, totals["patient_unpredicted"]]), [*classes, "no lesion"]
+        plot = _confusion("patient_confusion", matrix, classes, called, "count")
         yield plot._replace(explanation="A patient's annotated grade is that of their highest lesion.")
     if "points" in totals:
         found, false, missed = totals["points"][1:, :3].T
@@ -173,12 +176,18 @@ def _roc(table: pd.DataFrame) -> Plot:
 
 def _froc(totals: Counts) -> Plot:
     false, sensitivity = froc_curve(totals)
-    figure, axes = new_plot(title="Free-response ROC", xlabel="False cells per mm²", ylabel="Sensitivity")
+    figure, axes = new_plot(
+        title="Free-response ROC", xlabel="False detections per mm²", ylabel="Sensitivity"
+    )
     axes.plot(false, sensitivity, marker=".", clip_on=False)
+    matches, _, misses, area = totals["froc"][0]
+    found, wrong = totals["points" if "points" in totals else "boxes"][0, :2]
+    axes.plot(wrong / area, found / (matches + misses), "o", color="black", clip_on=False)
     axes.set(xlim=(0, None), ylim=(0, 1))
     return Plot(
         "froc",
-        "The free-response ROC curve shows what stricter thresholds would give, whatever a cell's class.",
+        "The free-response ROC curve shows what other thresholds would give, ignoring class. Its black dot is the "
+        "operating point, at which the results above were scored.",
         figure,
         pd.DataFrame({"threshold": FROC_THRESHOLDS, "false_per_mm2": false, "sensitivity": sensitivity}),
     )
@@ -196,7 +205,7 @@ def _precision_recall(totals: Counts, classes: Sequence[str]) -> Plot:
     labels = {"title": "Precision and sensitivity", "xlabel": "Sensitivity", "ylabel": "Precision"}
     return Plot(
         "precision_recall",
-        "The first curve shows what other thresholds would give; the nearer the top right, the better.",
+        "Precision against sensitivity is better the nearer it is to the top right.",
         class_curves(table, "sensitivity", "precision", False, **labels),
         table,
     )
@@ -243,7 +252,8 @@ def _calibration_points(tallies: Tallies, tenths: np.ndarray) -> list[tuple[floa
         gaps = np.pad(np.diff(summed / cases), 1, constant_values=np.inf)
         first = smallest - int(gaps[smallest] < gaps[smallest + 1])
         groups[first : first + 2] = [groups[first] + groups[first + 1]]
-    scorer, points = Scorer(lambda counts: {"share": ratio(counts["positives"], counts["cases"])}), []
+    scorer = Scorer(lambda counts: {"share": ratio(counts["positives"], counts["cases"])})
+    points: list[tuple[float | None, ...]] = []
     for cases, positives, summed in groups:
         counts = {"cases": cases, "positives": positives}
         observed, low, high = estimate(replace(tallies, counts=counts), scorer)["share"]

@@ -13,6 +13,7 @@ from lobule.evaluation.comparison import LEVEL
 from lobule.evaluation.estimates import metric_range, values_by
 from lobule.report.document import TABLES, Section
 from lobule.report.glossary import FEWEST_PATIENTS, Glossary, counted, main_metric, too_few, with_interval
+from lobule.report.measures import measure_sections
 from lobule.report.plots import error_plots, forest, score_plots
 from lobule.report.sections import groups_of, patient_variables
 
@@ -51,6 +52,7 @@ def score_sections(
                 shown=dict.fromkeys(tables, pd.DataFrame()),
             )
         )
+    sections += measure_sections(tallies, scorer, metrics, classes)
     variables = patient_variables(np.unique(tallies.patients).tolist(), cohort, clinical)
     # A site or a subgroup may have only one class, and so no AUC or kappa.
     metric = words.of_one_patient(task.headline)

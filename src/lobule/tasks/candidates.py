@@ -1,12 +1,12 @@
 """What a detector found below its threshold. Those candidates complete the FROC curve and average precision."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from lobule.annotations import Annotations, read_annotations
+from lobule.annotations import IGNORE, ClassMap, classified, read_annotations
+from lobule.annotations.table import Kind
 from lobule.cohort.cases import Case
 from lobule.errors import UserError, listed
 
@@ -16,15 +16,23 @@ def candidates_file(shapes: Path) -> Path:
     return shapes.with_suffix(".candidates.parquet")
 
 
-def with_candidates(prediction: Case, select: Callable[[Annotations], pd.DataFrame]) -> pd.DataFrame:
-    """The predicted shapes that `select` picks, and then the candidates.
+def with_candidates(
+    predicted: pd.DataFrame, prediction: Case, class_map: ClassMap, kind: Kind
+) -> pd.DataFrame:
+    """A slide's `predicted` shapes of foreground classes, and then its candidates.
 
     The columns are `geometry`, `class_index`, `score` (NaN if there is none) and `reported` (false for a candidate).
     """
-    files = [file for file in map(candidates_file, prediction.entry.annotations) if file.is_file()]
-    sources = [prediction.annotations, *(read_annotations(file, prediction.slide) for file in files)]
-    tables = [_scored(select(each), each.title).assign(reported=not n) for n, each in enumerate(sources)]
-    return pd.concat(tables, ignore_index=True)
+    tables = [_scored(predicted, prediction.annotations.title).assign(reported=True)]
+    for file in filter(Path.is_file, map(candidates_file, prediction.entry.annotations)):
+        weak = read_annotations(file, prediction.slide).shapes
+        # In a chain of models, they may be those of a stage that isn't being scored.
+        weak = classified(
+            weak[~weak["label"].isin(class_map.unknown(weak["label"].unique()))], class_map, kind
+        )
+        tables.append(_scored(weak, file.name).assign(reported=False))
+    shapes = pd.concat(tables, ignore_index=True)
+    return shapes[(shapes["class_index"] > 0) & (shapes["class_index"] != IGNORE)]
 
 
 def _scored(shapes: pd.DataFrame, where: str) -> pd.DataFrame:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import cv2
@@ -12,14 +11,21 @@ import shapely
 
 from lobule.annotations import (
     IGNORE,
-    Annotations,
     ClassMap,
     classified,
 )
 from lobule.cohort.cases import Case
 from lobule.errors import UserError
 from lobule.evaluation import Counts, Scorer
-from lobule.evaluation.metrics import MATCH_IOU, class_weights, mean_of_defined, per_class, ratio
+from lobule.evaluation.metrics import (
+    MATCH_IOU,
+    class_weights,
+    mean_of_defined,
+    per_class,
+    ratio,
+    with_classes,
+)
+from lobule.evaluation.objects import FROC_THRESHOLDS, densities, size_counts, size_metrics
 from lobule.evaluation.tallies import Metrics
 from lobule.frame import Box
 from lobule.palette import FALSE, RIGHT, WRONG
@@ -86,6 +92,23 @@ def box_counts(comparison: Comparison, classes: int) -> Counts:
     return {"boxes": np.array(boxes, float), "ranked": np.array(ranked, float)}
 
 
+def counts_in_microns(comparison: Comparison, mpp: float, reviewed: float) -> Counts:
+    """The tallies that need a pixel size, ignoring class. `reviewed` is the completely reviewed area in pixels."""
+    right, false, wanted, found = comparison.verdicts()
+    reported, wanted = comparison.reported, wanted & comparison.true_complete
+    drawn, called = (
+        mpp * np.sqrt(each.sizes.prod(axis=1)) for each in (comparison.true, comparison.predicted)
+    )
+    passed = np.nan_to_num(comparison.predicted.scores, nan=1) >= FROC_THRESHOLDS[:, None]
+    matches, area = (passed & right).sum(axis=1), np.full(len(passed), reviewed * (mpp / 1000) ** 2)
+    return {
+        "sizes": size_counts(
+            drawn[wanted & found], drawn[wanted & ~found], called[right & reported], called[false & reported]
+        ),
+        "froc": np.column_stack([matches, (passed & false).sum(axis=1), wanted.sum() - matches, area]),
+    }
+
+
 def boxes_scorer(classes: Sequence[str]) -> Scorer:
     """F1, precision, recall and average precision, from `box_counts`."""
 
@@ -96,10 +119,8 @@ def boxes_scorer(classes: Sequence[str]) -> Scorer:
             "precision": ratio(right, right + false),
             "recall": ratio(found, wanted),
         }
-        metrics = {"f1_macro": mean_of_defined(values["f1"][..., 1:])}
-        for name, value in values.items():
-            metrics |= per_class(name, value[..., 1:], classes, overall=value[..., 0])
-        return metrics
+        metrics = {"f1_macro": mean_of_defined(values["f1"][..., 1:])} | with_classes(values, classes)
+        return metrics | (size_metrics(counts["sizes"]) if "sizes" in counts else {})
 
     def within_folds(counts: Counts) -> Metrics:
         """The mean, over true boxes, of the precision at the score that finds each. A miss adds nothing."""
@@ -111,7 +132,12 @@ def boxes_scorer(classes: Sequence[str]) -> Scorer:
     def true_boxes(counts: Counts) -> Metrics:
         return class_weights("ap", counts["boxes"][..., 1:, 2], classes)
 
-    return Scorer(pooled, within_folds, true_boxes)
+    def measures(counts: Counts) -> Metrics:
+        right, false, complete = np.moveaxis(counts["boxes"][..., :3], -1, 0)
+        return densities(complete, right + false, counts, classes)
+
+    means = ("f1", "precision", "recall", "f1_macro")
+    return Scorer(pooled, within_folds, true_boxes, patient_means=means, measures=measures)
 
 
 def compare_slide(case: Case, prediction: Case, class_map: ClassMap) -> Comparison:
@@ -119,7 +145,13 @@ def compare_slide(case: Case, prediction: Case, class_map: ClassMap) -> Comparis
     truth = case.areas(class_map)
     searched, complete = shapely.union_all(truth.review.searched), truth.review.complete & truth.reviewed
     true, outlines = _boxes(truth.objects.assign(score=np.nan), searched)
-    predicted, shapes = _boxes(with_candidates(prediction, partial(_predictions, class_map)), searched)
+    annotations = prediction.annotations
+    if annotations.labels("points") and not annotations.labels("areas"):
+        raise UserError(
+            f"{annotations.title} holds points and no boxes or outlines. Score it with task=points."
+        )
+    reported = classified(annotations.shapes, class_map, "areas", annotations.title)
+    predicted, shapes = _boxes(with_candidates(reported, prediction, class_map, "areas"), searched)
     return Comparison(
         true,
         _mostly_in(outlines, truth.reviewed),
@@ -128,15 +160,6 @@ def compare_slide(case: Case, prediction: Case, class_map: ClassMap) -> Comparis
         _mostly_in(shapes, complete),
         shapes["reported"].to_numpy(bool),
     )
-
-
-def _predictions(class_map: ClassMap, annotations: Annotations) -> pd.DataFrame:
-    if annotations.labels("points") and not annotations.labels("areas"):
-        raise UserError(
-            f"{annotations.title} holds points and no boxes or outlines. Score it with task=points."
-        )
-    shapes = classified(annotations.shapes, class_map, "areas", annotations.title)
-    return shapes[(shapes["class_index"] > 0) & (shapes["class_index"] != IGNORE)]
 
 
 def _boxes(shapes: pd.DataFrame, searched: shapely.Geometry) -> tuple[Boxes, pd.DataFrame]:

@@ -14,7 +14,14 @@ from lobule.tasks.base import Decoder, Monitor, Scoring, ShapeTask, Thresholds
 from lobule.tasks.boxes import SPEC
 from lobule.tasks.boxes.decoding import CANDIDATES, BoxDecoder
 from lobule.tasks.boxes.labels import SIDES, BoxTargets
-from lobule.tasks.boxes.scoring import LEGEND, box_counts, boxes_scorer, compare_slide, draw_boxes
+from lobule.tasks.boxes.scoring import (
+    LEGEND,
+    box_counts,
+    boxes_scorer,
+    compare_slide,
+    counts_in_microns,
+    draw_boxes,
+)
 from lobule.tasks.plan import Plan
 
 if TYPE_CHECKING:
@@ -55,7 +62,12 @@ class Detection(ShapeTask):
         return BoxDecoder(plan, thresholds["score"], grid)
 
     def tally(self, truth: Case, prediction: Case, class_map: ClassMap, scoring: Scoring) -> Counts:
-        return box_counts(compare_slide(truth, prediction, class_map), len(class_map.names))
+        comparison, areas = compare_slide(truth, prediction, class_map), truth.areas(class_map)
+        counts = box_counts(comparison, len(class_map.names))
+        if not scoring.in_microns:
+            return counts
+        reviewed = (areas.review.complete & areas.reviewed).area
+        return counts | counts_in_microns(comparison, truth.slide.require_mpp(), reviewed)
 
     def scorer(self, class_map: ClassMap) -> Scorer:
         return boxes_scorer(class_map.names)

@@ -44,5 +44,8 @@ class Classification(PatchTask):
 
         return AucMonitor(plan.class_map.names)
 
+    def columns(self, thresholds: Thresholds) -> dict[str, object]:
+        return {name: f"{threshold:.9g}" for name, threshold in thresholds.items()}
+
     def scorer(self, class_map: ClassMap) -> Scorer:
         return classification_scorer(class_map.names)

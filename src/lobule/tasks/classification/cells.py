@@ -21,7 +21,12 @@ from lobule.slides import Slide
 from lobule.tasks.base import ObjectTask, Scoring
 from lobule.tasks.classification import OF_CELLS
 from lobule.tasks.classification.base import Classification
-from lobule.tasks.classification.scoring import class_counts, given_probabilities, probability_columns
+from lobule.tasks.classification.scoring import (
+    class_counts,
+    given_probabilities,
+    given_thresholds,
+    probability_columns,
+)
 from lobule.tasks.plan import Plan
 from lobule.tasks.points.labels import Marks, predicted_table, reviewed_points
 from lobule.tasks.points.scoring import LEGEND, draw_points
@@ -104,6 +109,7 @@ class CellClassification(Classification, ObjectTask):
             np.append(found.classes - 1, size)[nearest],
             size,
             None if given is None else np.vstack([given, np.zeros(size)])[nearest],
+            given_thresholds(prediction.entry.extra, class_map, f"Slide {prediction.entry.slide_id}"),
         )
 
     def overlay(self, truth: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:

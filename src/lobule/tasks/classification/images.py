@@ -16,7 +16,12 @@ from lobule.palette import RIGHT, WRONG
 from lobule.tasks.base import ImageTask, Scoring, Thresholds
 from lobule.tasks.classification import OF_IMAGES
 from lobule.tasks.classification.base import Classification
-from lobule.tasks.classification.scoring import class_counts, given_probabilities, probability_column
+from lobule.tasks.classification.scoring import (
+    class_counts,
+    given_probabilities,
+    given_thresholds,
+    probability_column,
+)
 from lobule.tasks.plan import Plan
 
 
@@ -80,14 +85,19 @@ class ImageClassification(Classification, ImageTask):
     def with_prediction(self, entry: Entry, scores: np.ndarray, plan: Plan, thresholds: Thresholds) -> Entry:
         names = plan.class_map.names
         columns = {probability_column(name): f"{p:.6g}" for name, p in zip(names, scores, strict=False)}
-        return replace(entry, label=names[scores[: len(names)].argmax()], extra={**entry.extra, **columns})
+        extra = {**entry.extra, **self.columns(thresholds), **columns}
+        return replace(entry, label=names[scores[: len(names)].argmax()], extra=extra)
 
     def tally(self, truth: Case, prediction: Case, class_map: ClassMap, scoring: Scoring) -> Counts:
         true, predicted = compared_classes(truth.entry, prediction.entry, class_map)
-        cells = {name: [cell] for name, cell in prediction.entry.extra.items() if name.startswith("p_")}
-        given = given_probabilities(cells, class_map, f"Slide {prediction.entry.slide_id}")
+        row, where = prediction.entry.extra, f"Slide {prediction.entry.slide_id}"
+        cells = {name: [cell] for name, cell in row.items() if name.startswith("p_")}
+        given, thresholds = (
+            given_probabilities(cells, class_map, where),
+            given_thresholds(row, class_map, where),
+        )
         return class_counts(
-            true, predicted, len(class_map.names), None if given is None else given[: len(true)]
+            true, predicted, len(class_map.names), None if given is None else given[: len(true)], thresholds
         )
 
     def overlay(self, truth: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:

@@ -17,7 +17,7 @@ from lobule.settings import Settings
 from lobule.tasks.base import Decoder, RegionTask, Scoring, Thresholds
 from lobule.tasks.classification import OF_TILES
 from lobule.tasks.classification.base import Classification
-from lobule.tasks.classification.scoring import class_counts
+from lobule.tasks.classification.scoring import class_counts, given_thresholds
 from lobule.tasks.plan import Plan
 from lobule.tasks.segmentation.labels import AreaTargets
 from lobule.tasks.segmentation.scoring import LEGEND, draw_agreement
@@ -102,6 +102,7 @@ class TileClassification(Classification, RegionTask):
         grid = truth.extent.window(
             LATTICE_UM / truth.slide.require_mpp() if scoring.in_microns else LATTICE_PIXELS
         )
+        thresholds = given_thresholds(prediction.entry.extra, class_map, f"Slide {prediction.entry.slide_id}")
         total: Any = Counter()
         total.update(class_counts(np.zeros(0, int), np.zeros(0, int), size, None))
         for block in (block for *_, block in grid.blocks(BLOCK) if areas.touches(block)):
@@ -109,7 +110,7 @@ class TileClassification(Classification, RegionTask):
             counted = (true > 0) & (true != IGNORE)
             found = np.where((found > 0) & (found != IGNORE), found - 1, size)
             given = probabilities.sample(block)[:, counted].T / (LEVELS - 1) if probabilities else None
-            total.update(class_counts(true[counted] - 1, found[counted], size, given))
+            total.update(class_counts(true[counted] - 1, found[counted], size, given, thresholds))
         return dict(total)
 
     def overlay(self, truth: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from lobule.evaluation.metrics import auc, mean_of_defined
 from lobule.tasks.base import Thresholds
-from lobule.tasks.classification.scoring import class_counts
+from lobule.tasks.classification.scoring import class_counts, operating_points
 from lobule.tasks.training import NamedLoss
 
 
@@ -38,7 +38,7 @@ class ClassLoss(nn.Module):
 
 
 class AucMonitor:
-    """Mean AUC of the validation patches, from the histograms that the reported AUC uses.
+    """Mean AUC of the validation patches, from the histograms that the reported AUC uses, and operating points.
 
     torchmetrics sums AUROC in float32, whose rounding would decide between rounds that tie.
     """
@@ -46,7 +46,7 @@ class AucMonitor:
     metric = "auc"
 
     def __init__(self, classes: Sequence[str]) -> None:
-        self.size = len(classes)
+        self.classes, self.size = classes, len(classes)
         self.histograms: list[np.ndarray] = []
 
     def update(self, scores: Tensor, targets: Tensor) -> None:
@@ -54,4 +54,5 @@ class AucMonitor:
         self.histograms.append(class_counts(true, true, self.size, scores.cpu().numpy())["scores"])
 
     def best(self) -> tuple[float, Thresholds]:
-        return float(mean_of_defined(auc(np.sum(self.histograms, axis=0)))), {}
+        histograms = np.sum(self.histograms, axis=0)
+        return float(mean_of_defined(auc(histograms))), operating_points(histograms, self.classes)

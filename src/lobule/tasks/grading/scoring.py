@@ -163,16 +163,21 @@ def grade_counts(true: np.ndarray, predicted: np.ndarray, every: np.ndarray, row
 
 
 def patient_confusion(grades: np.ndarray, percentile: float) -> np.ndarray:
-    """One patient's confusion matrix: their highest true grade against this percentile of the predicted ones."""
-    confusion = np.zeros((grades.shape[1],) * 2)
-    if grades.any(axis=1).all():
-        confusion[grade_at(grades[0], 100), grade_at(grades[1], percentile)] = 1
+    """One patient's confusion matrix: their highest true grade against this percentile of the predicted ones.
+
+    Row and column 0 are "no lesion", one step below the lowest grade. Leaving out a patient in whom nothing was found
+    would hide the worst miss.
+    """
+    confusion = np.zeros((grades.shape[1] + 1,) * 2)
+    true, predicted = grades
+    if true.any():
+        confusion[grade_at(true, 100) + 1, grade_at(predicted, percentile) + 1 if predicted.any() else 0] = 1
     return confusion
 
 
 def best_percentile(tallies: Tallies) -> float:
     """The percentile that grades patients with the least squared error. Kappa is undefined if all have one grade."""
-    steps = np.arange(tallies.counts["grades"].shape[-1])
+    steps = np.arange(tallies.counts["grades"].shape[-1] + 1)
     cost = np.subtract.outer(steps, steps) ** 2
     return min(
         PERCENTILES,
@@ -185,12 +190,15 @@ def grading_scorer(grades: Sequence[str]) -> Scorer:
 
     def per_patient(counts: Counts) -> Counts:
         total, slides = counts[PERCENTILE]
-        return counts | {"patient_confusion": patient_confusion(counts["grades"], total / slides)}
+        confusion = patient_confusion(counts["grades"], total / slides)
+        return counts | {"patient_confusion": confusion[1:, 1:], "patient_unpredicted": confusion[1:, 0]}
 
     def pooled(counts: Counts) -> Metrics:
         metrics: Metrics = {}
         lesions = counts["confusion"]
-        for suffix, confusion in (("", lesions), ("_patient", counts["patient_confusion"])):
+        patients = np.pad(counts["patient_confusion"], ((0, 0), (1, 0), (1, 0)))
+        patients[:, 1:, 0] = counts.get("patient_unpredicted", 0)
+        for suffix, confusion in (("", lesions), ("_patient", patients)):
             metrics |= {name + suffix: kappa(confusion, power) for name, power in WEIGHTINGS.items()}
             metrics["accuracy" + suffix] = ratio(
                 np.trace(confusion, axis1=-2, axis2=-1), confusion.sum(axis=(-2, -1))
@@ -200,7 +208,7 @@ def grading_scorer(grades: Sequence[str]) -> Scorer:
             "recall", ratio(lesions.diagonal(axis1=-2, axis2=-1), lesions.sum(axis=-1)), grades
         )
 
-    return Scorer(pooled, per_patient=per_patient)
+    return Scorer(pooled, per_patient=per_patient, patient_means=("accuracy",))
 
 
 def draw_lesions(

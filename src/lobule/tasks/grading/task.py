@@ -1,7 +1,6 @@
 """The grading task, for lesions and for whole images."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,7 +8,6 @@ import pandas as pd
 
 from lobule.annotations import ClassMap
 from lobule.cohort.cases import Case
-from lobule.cohort.manifest import Entry
 from lobule.data.store import CHUNK, PatientTiles
 from lobule.data.tiling import Labels, Scale
 from lobule.errors import UserError, listed
@@ -113,9 +111,6 @@ class Grading(Classification):
     def scorer(self, class_map: ClassMap) -> Scorer:
         return grading_scorer(class_map.names)
 
-    def columns(self, thresholds: Thresholds) -> dict[str, object]:
-        return {PERCENTILE: f"{thresholds[PERCENTILE]:g}"}
-
 
 class LesionGrading(Grading, ObjectTask):
     """Grades each outlined lesion, by the votes of several crops of it at 10x."""
@@ -176,10 +171,6 @@ class ImageGrading(Grading, ImageClassification):
     def labels(self, case: Case, plan: Plan) -> Labels:
         level = agreement_level(np.array([case.entry.extra.get(AGREEMENT, np.nan)], float))
         return ImageTargets(class_of(case.entry, plan.class_map), (int(level[0]),))
-
-    def with_prediction(self, entry: Entry, scores: np.ndarray, plan: Plan, thresholds: Thresholds) -> Entry:
-        entry = replace(entry, extra={**entry.extra, **self.columns(thresholds)})
-        return super().with_prediction(entry, scores, plan, thresholds)
 
     def tally(self, truth: Case, prediction: Case, class_map: ClassMap, scoring: Scoring) -> Counts:
         true, predicted = compared_classes(truth.entry, prediction.entry, class_map)

@@ -9,13 +9,14 @@ import shapely
 from lobule.annotations import ClassMap
 from lobule.cohort.cases import Case
 from lobule.evaluation import Counts, Scorer
-from lobule.evaluation.metrics import match_points, mean_of_defined, per_class, ratio
+from lobule.evaluation.metrics import match_points, mean_of_defined, ratio, with_classes
+from lobule.evaluation.objects import FROC_THRESHOLDS, densities, froc_curve
 from lobule.evaluation.tallies import Metrics
 from lobule.frame import Box
 from lobule.palette import FALSE, RIGHT, WRONG
+from lobule.tasks.candidates import with_candidates
 from lobule.tasks.points.labels import Marks, predicted_points, predicted_table, reviewed_points
 
-FROC_THRESHOLDS = np.arange(20) / 20
 # `froc` is the mean sensitivity at these numbers of false points per square millimetre.
 FROC_RATES = (25, 50, 100, 200, 400, 800)
 
@@ -28,7 +29,8 @@ LEGEND = (
 
 def tally_slide(case: Case, prediction: Case, class_map: ClassMap, match_um: float) -> Counts:
     """Match a slide's predicted points with its reviewed ones, at the model's threshold and along the FROC curve."""
-    truth, table = reviewed_points(case, class_map), predicted_table(prediction, class_map)
+    truth = reviewed_points(case, class_map)
+    table = with_candidates(predicted_table(prediction, class_map), prediction, class_map, "points")
     predicted, mpp = Marks.of(table), case.slide.require_mpp()
     true_complete, complete = truth.cells.inside(truth.complete), predicted.inside(truth.complete)
 
@@ -43,7 +45,7 @@ def tally_slide(case: Case, prediction: Case, class_map: ClassMap, match_um: flo
             truth.doubtful.xy,
         )
 
-    scores = table["score"].fillna(1).clip(0, 1).to_numpy(float) if "score" in table else np.ones(len(table))
+    scores = table["score"].fillna(1).to_numpy(float)
     passing = (scores >= FROC_THRESHOLDS[:, None]).sum(axis=1)
     by_number = {
         n: counts(0, scores >= threshold)[0, :3]
@@ -51,15 +53,9 @@ def tally_slide(case: Case, prediction: Case, class_map: ClassMap, match_um: flo
     }
     area = truth.complete.area * (mpp / 1000) ** 2
     return {
-        "points": counts(len(class_map.names), np.ones(len(table), bool)),
+        "points": counts(len(class_map.names), table["reported"].to_numpy(bool)),
         "froc": np.array([[*by_number[n], area] for n in passing]),
     }
-
-
-def froc_curve(counts: Counts) -> tuple[np.ndarray, np.ndarray]:
-    """False points per square millimetre, and sensitivity, at each threshold from the lowest. Class is ignored."""
-    matches, false, misses, area = np.moveaxis(counts["froc"], -1, 0)
-    return ratio(false, area), ratio(matches, matches + misses)
 
 
 def _froc(counts: Counts) -> Metrics:
@@ -115,15 +111,17 @@ def points_scorer(classes: Sequence[str]) -> Scorer:
             "recall": ratio(found, true),
             "count_error": ratio(miscount, matches + misses),
         }
-        metrics = {"f1_macro": mean_of_defined(values["f1"][..., 1:])}
-        for name, value in values.items():
-            metrics |= per_class(name, value[..., 1:], classes, overall=value[..., 0])
-        return metrics
+        return {"f1_macro": mean_of_defined(values["f1"][..., 1:])} | with_classes(values, classes)
 
     def true_points(counts: Counts) -> Metrics:
         return {"froc": counts["froc"][..., 0, [0, 2]].sum(axis=-1)} if "froc" in counts else {}
 
-    return Scorer(pooled, _froc, true_points)
+    def measures(counts: Counts) -> Metrics:
+        matches, false, misses = np.moveaxis(counts["points"][..., :3], -1, 0)
+        return densities(matches + misses, matches + false, counts, classes)
+
+    means = ("f1_macro", "f1", "precision", "recall", "count_error")
+    return Scorer(pooled, _froc, true_points, patient_means=means, measures=measures)
 
 
 def draw_points(case: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:

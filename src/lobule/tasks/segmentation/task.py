@@ -96,11 +96,11 @@ class Segmentation(RegionTask):
         return ObjectDecoder(plan, thresholds["foreground"], grid)
 
     def label_map(self, scores: np.ndarray, plan: Plan, thresholds: Thresholds) -> np.ndarray:
-        return pixel_classes(list(np.moveaxis(scores, 2, 0)[:-1]), thresholds["foreground"])
+        return pixel_classes([scores[..., n] for n in range(scores.shape[2] - 1)], thresholds["foreground"])
 
     def tally(self, truth: Case, prediction: Case, class_map: ClassMap, scoring: Scoring) -> Counts:
-        pixel_area = truth.slide.require_mpp() ** 2 if scoring.in_microns else 1.0
-        return tally_slide(truth, prediction, class_map, pixel_area)
+        mpp = truth.slide.require_mpp() if scoring.in_microns else None
+        return tally_slide(truth, prediction, class_map, mpp)
 
     def scorer(self, class_map: ClassMap) -> Scorer:
         return segmentation_scorer(class_map.names)
