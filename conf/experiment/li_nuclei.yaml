@@ -6,6 +6,10 @@ defaults:
 model:
   network: {width: 32, norm: false, stride: 1}
 scale: 0.5
+# The length of the tutorial whose network they used. Each of its patches taught one pixel, and these teach all theirs.
+patch: 64
+batch_size: 128
+steps: 600000
 optimizer: adagrad
 lr: 0.001
 lr_decay: 1.0

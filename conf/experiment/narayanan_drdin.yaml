@@ -11,6 +11,7 @@ scale: 0.5
 patch: 224
 batch_size: 32
 passes: 1000
+most_steps: null
 lr: 0.0001
 lr_decay: 1.0
 weight_decay: 0.0

@@ -12,8 +12,12 @@ scale: 0.5
 patch: 512
 batch_size: 1
 optimizer: adamw
+# Ten epochs, as in the authors' code, so that each tenth of the run is one.
+passes: 10
+most_steps: null
+# The paper's first rate, and the code's decay. The paper's tenfold fall in each epoch would stop learning after two.
 lr: 0.0001
-lr_decay: 0.1
+lr_decay: 0.99
 weight_decay: 0.0
 threshold: 0.2
 loss: {dice: 0.0, boundary_weight: 10.0}

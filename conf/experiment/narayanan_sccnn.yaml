@@ -8,7 +8,9 @@ model:
   mean: [0.0, 0.0, 0.0]
   std: [1.0, 1.0, 1.0]
 batch_size: 100
-passes: 300
+# The authors' 300 epochs. A pass draws one patch for every two cells.
+passes: 600
+most_steps: null
 optimizer: adagrad
 lr: 0.001
 lr_decay: 1.0

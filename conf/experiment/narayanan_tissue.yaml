@@ -9,6 +9,7 @@ model:
 scale: 8
 patch: 512
 passes: 50
+most_steps: null
 lr: 0.001
 lr_decay: 1.0
 weight_decay: 0.0

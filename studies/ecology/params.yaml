@@ -60,6 +60,7 @@ analysis:
   cohort: results/predictions/cohort.csv
   patients: ../../data/demo/patients.csv
   group: label
+  covariates: [age, grade] # for the multivariable model, beside the lymphocyte share
   ihc: results/ihc_predictions/cohort.csv
   aligned: true # only if your IHC sections are registered to their H&E slides: see docs/studies.md
   ck5: ../../data/demo/ck5.csv

@@ -20,6 +20,7 @@ grader:
 analysis:
   analysis: grading
   cohort: ../../data/demo/grades.csv
+  patients: ../../data/demo/patients.csv
   readers: ../../data/demo/grade_readers.csv
   predictions: results/grader/predictions/cohort.csv
   order: [1, 2, 3]

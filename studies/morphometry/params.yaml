@@ -10,7 +10,7 @@ common:
   folds: null
   mpp: null
 
-# Without Oncotype DX scores, make this [] and the analysis's `score` null.
+# Without Oncotype DX scores, make this [] and the analysis's `score` null and its `covariates` [].
 with_scores: [scores]
 
 ducts:
@@ -35,6 +35,7 @@ analysis:
   cohort: results/predictions/cohort.csv
   patients: ../../data/demo/patients.csv
   score: score
+  covariates: [age, grade] # clinical variables to test against the risk groups
   second_cohort: null
 
 classifier:
