@@ -133,9 +133,8 @@ def _adjust(found: GroupComparison, rows: pd.DataFrame, values: list[str], group
             found.record(part.rename(columns={"p_patient": name}), (name,))
     for name in confounders:
         within = found.metrics.get(f"p_stratified/{name}", estimate_of(np.nan)).value
-        found.finding += f"; but {name} tracks the groups" + (
-            f", and within it {p_text(within)}" if within else ""
-        )
+        tested = f", and within it {p_text(within)}" if within else ""
+        found.finding += f"; but {name} tracks the groups{tested}"
         remedy = "Rely on the tests under Strata. If no stratum holds two groups, nothing can tell the causes apart."
         found.warnings.append(confounding_warning(name, "the groups", remedy))
     if len(grouping.covariates.columns):
@@ -150,7 +149,7 @@ def _adjust(found: GroupComparison, rows: pd.DataFrame, values: list[str], group
             found.record(
                 table[table["term"] == table["value"]].rename(columns=names), ("p_logistic", "odds_ratio")
             )
-            found.lines.append(_adjusted_sentence(table[table["value"] == values[0]], grouping.covariates))
+            found.lines.append(_adjusted_sentence(table.iloc[0], grouping.covariates.columns))
 
 
 def _resampled(sample: Sample, design: Design) -> dict[str, float]:
@@ -176,10 +175,8 @@ def _finding(test: pd.Series, title: str, sizes: pd.Series) -> str:
     """The result of one value's test as a sentence, without its full stop. `sizes` counts each group's patients."""
     # Not even groups that didn't overlap at all would differ.
     if not rank_test(np.split(np.arange(sizes.sum()), sizes.cumsum().to_numpy())) < ALPHA:
-        counts = " and ".join(f"{size} in {name}" for name, size in sizes.items())
-        return too_few(sizes.sum(), "whether the groups differ").removesuffix(".") + (
-            f" ({counts})" if counts else ""
-        )
+        counts = " and ".join(f"{size} in {name}" for name, size in sizes.items()) or "none has a value"
+        return too_few(sizes.sum(), f"whether the groups differ ({counts})").removesuffix(".")
     means = pd.Series({name: test[f"mean/{name}"] for name in sizes.index}).sort_values(ascending=False)
     highest, *others = means.index
     numbers = f"{p_text(test['p_patient'])} in {test['patients']} patients"
@@ -191,14 +188,12 @@ def _finding(test: pd.Series, title: str, sizes: pd.Series) -> str:
     return f"{title} {claim} ({numbers})"
 
 
-def _adjusted_sentence(model: pd.DataFrame, covariates: pd.DataFrame) -> str:
-    """What becomes of a value's test in its logistic model, whose first row is the value's own."""
-    own = model.iloc[0]
-    others = listed(covariates.columns.drop(own["value"], errors="ignore")) or "nothing"
+def _adjusted_sentence(own: pd.Series, covariates: pd.Index) -> str:
+    """What becomes of a value's test in its logistic model. `own` is the value's row of that model."""
+    others = listed(name.replace("_", " ") for name in covariates.drop(own["value"], errors="ignore"))
     result = "no test" if pd.isna(own["p_likelihood_ratio"]) else p_text(own["p_likelihood_ratio"])
-    return f"Adjusted for {others}, {own['value']} has {result}" + (
-        f" ({own['note']})." if own["note"] else "."
-    )
+    note = f" ({own['note']})" if own["note"] else ""
+    return f"The logistic model of {own['value']}, adjusted for {others or 'nothing'}, gives {result}{note}."
 
 
 def _strata_table(

@@ -46,7 +46,7 @@ from lobule.tables import column_name
 SCALES = {
     "inertia": "raw inertia",
     "per_image": "per pixel of the image",
-    "per_compartment": "per pixel of its own",
+    "per_compartment": "per pixel of the compartment",
 }
 TITLES = {
     f"{name}_{scale}": f"{name.capitalize()}, {words}"
