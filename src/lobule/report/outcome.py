@@ -177,13 +177,13 @@ def _add_site(found: OutcomeFindings, target: Target, rows: pd.DataFrame) -> Non
     ).astype(dict.fromkeys([main, "low", "high"], float))
     found.metrics["p_site"] = Estimate(p, None, None)
     sites = counted(rows["site"].nunique(), "site")
+    verdict = "differs" if p <= LEVEL else "is not shown to differ"
+    text = f"The outcome {verdict} between the {sites} (p = {p:.2g})."
     if p <= LEVEL:
-        text = f"The site alone predicts {target.name}: it differs between the {sites} (p = {p:.2g})."
         found.warnings.append(
-            f"{text} A model can score well by recognising the site. See the section on sites, and try split_by=site."
+            f"{text} A model may then score well by recognising the site. See the section on sites, and try "
+            "split_by=site."
         )
-    else:
-        text = f"{target.name} does not differ between the {sites} by more than chance (p = {p:.2g})."
     found.sections.append(
         Section(
             "Does the site predict the outcome?",

@@ -73,6 +73,7 @@ class TabularCard:
         event: For a time, the column of events.
         horizon: For a time, that by which the probability of the event is given.
         baseline: For a time, the fields of the `Baseline` of its training patients.
+        thresholds: The classes' operating points, as `threshold_CLASS`, if validation patients chose any.
     """
 
     name: str
@@ -84,6 +85,7 @@ class TabularCard:
     event: str | None = None
     horizon: float | None = None
     baseline: dict[str, Any] | None = None
+    thresholds: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -171,6 +173,7 @@ def predict_together(models: Sequence[TabularModel], frames: Sequence[pd.DataFra
         model.outputs(feature_matrix(frame, model.card)) for model, frame in zip(models, frames, strict=True)
     ]
     result = predicted_columns(models[0].card, np.mean(each, axis=0)).set_index(frames[0].index)
+    result = result.assign(**pd.DataFrame([model.card.thresholds for model in models]).mean().to_dict())
     if clinical := [model.clinical for model in models if model.clinical]:
         return result.join(predict_together(clinical, frames).add_prefix(f"{CLINICAL}_"))
     return result

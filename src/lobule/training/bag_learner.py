@@ -1,6 +1,7 @@
 """The learner for a patient's outcome from the bags of their slides."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -19,6 +20,7 @@ from lobule.report.document import Section
 from lobule.report.glossary import counted
 from lobule.report.methods import hardware_sentence, network_options, optimizer_words
 from lobule.settings import Device, Launcher, Settings
+from lobule.tabular.model import feature_matrix
 from lobule.tasks import task_specs
 from lobule.tasks.outcome import BagOptions
 from lobule.tasks.outcome.targets import outcome_strata
@@ -129,7 +131,11 @@ class BagLearner(TableLearner):
         ensemble = module.chosen_model().cpu()
         scores = pd.DataFrame(module.training_scores(), rows.index, ensemble.card.score_columns)
         values = self.data.features.values.loc[rows.index].join(scores)
-        return BagModel(ensemble, self.fit_rows(self.target.linear_model(values.shape[1]), rows, values))
+        head = self.fit_rows(self.target.linear_model(values.shape[1]), rows, values)
+        if module.validation_batches:
+            thresholds = self.target.operating_points(rows, head.outputs(feature_matrix(values, head.card)))
+            head = replace(head, card=replace(head.card, thresholds=thresholds))
+        return BagModel(ensemble, head)
 
     def predict(
         self, model: BagModel, rows: pd.DataFrame, keep_in: tuple[Path, Fold] | None = None

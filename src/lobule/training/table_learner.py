@@ -162,7 +162,9 @@ class TableLearner(Learner[Any]):
             (table for fold, table in results.predictions.items() if not fold.repeat), ignore_index=True
         )
         is_text = [*TEXT_COLUMNS, *(["predicted"] if target.classes else [])]
-        rows = rows.astype({name: float for name in rows if name.removeprefix("clinical_") not in is_text})
+        rows = rows.replace("", None).astype(
+            {name: float for name in rows if name.removeprefix("clinical_") not in is_text}
+        )
         drop_outcomes(results.clinical, target)
         found = outcome_findings(target, rows, self.inventory.cohort, results.clinical)
         p_chance = self.chance_p()

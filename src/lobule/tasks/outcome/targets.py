@@ -27,7 +27,12 @@ from lobule.evaluation.tallies import Metrics
 from lobule.tabular.cox import RidgeCox
 from lobule.tabular.model import probability_columns
 from lobule.tabular.ranked import mean_auc
-from lobule.tasks.classification.scoring import class_counts, classification_scorer
+from lobule.tasks.classification.scoring import (
+    class_counts,
+    classification_scorer,
+    operating_points,
+    threshold_column,
+)
 
 SCALES = (("low", "intermediate", "high"), ("none", "partial", "complete"))
 # Up to this many features, a logistic regression has scikit-learn's usual penalty. Beyond it, the penalty grows.
@@ -89,6 +94,10 @@ class Target(ABC):
     def linear_model(self, features: int) -> Any:
         """A penalised linear estimator for this many features, of which any may be missing."""
 
+    def operating_points(self, rows: pd.DataFrame, outputs: np.ndarray) -> dict[str, float]:
+        """The thresholds that a model's outputs for these validation rows suggest. Only classes have any."""
+        return {}
+
     def tallies_by(self, rows: pd.DataFrame, keys: Sequence[str] = ("fold",)) -> Tallies:
         """The tallies of several folds. Only rows that agree in the columns `keys` are ranked against each other."""
         return Tallies.joined([self.tallies(str(key), part) for key, part in rows.groupby(list(keys))])
@@ -149,14 +158,17 @@ class ClassTarget(Target):
 
     def tallies(self, fold: str, rows: pd.DataFrame) -> Tallies:
         true, scores = self.encode(rows), rows[probability_columns(self.classes)].to_numpy(float)
+        called, size = scores.argmax(axis=1), len(self.classes)
+        thresholds = rows.iloc[0].reindex(list(map(threshold_column, self.classes))).to_numpy(float)
         counts = (
-            (
-                str(patient),
-                class_counts(true[own], scores[own].argmax(axis=1), len(self.classes), scores[own]),
-            )
+            (str(patient), class_counts(true[own], called[own], size, scores[own], thresholds))
             for patient, own in rows.groupby("patient_id").indices.items()
         )
         return Tallies.of_fold(fold, counts, self.scorer)
+
+    def operating_points(self, rows: pd.DataFrame, outputs: np.ndarray) -> dict[str, float]:
+        counts = class_counts(self.encode(rows), outputs.argmax(axis=1), len(self.classes), outputs)
+        return operating_points(counts["scores"], self.classes)
 
     def encode(self, rows: pd.DataFrame) -> np.ndarray:
         return pd.Index(self.classes).get_indexer(rows["label"])
