@@ -1,5 +1,6 @@
 """Synthetic slides and small trained models for the benchmarks of `lobule predict`."""
 
+import os
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -35,17 +36,18 @@ def _own(network: str) -> list[str]:
     ]
 
 
+SHALLOW = [*_own("Shallow"), "scale=0.5", "patch=64", "lr=0.02", "steps=400"]
+SMALL_UNET = ["model=unet", "scale=0.5", "patch=128", "batch_size=4", "steps=200"]
+# For each model, a manifest of the demo or the name of a public set, and its settings.
 RECIPES = {
-    "unet": (
-        "cohort",
-        ["model=unet", "model.network.width=8", "scale=0.5", "patch=128", "batch_size=4", "steps=200"],
-    ),
-    "pointwise": ("nuclei", [*_own("Pointwise"), "scale=0.5", "lr=0.1", "steps=150"]),
-    "cells": (
-        "cells",
-        [*_own("Shallow"), "model.task=points", "scale=1", "patch=64", "lr=0.02", "steps=400"],
-    ),
+    "unet": ("cohort", [*SMALL_UNET, "model.network.width=8"]),
+    "default_unet": ("nuclei", [*SMALL_UNET, "patch=96", "steps=120"]),
+    "outlines": ("nuclei", SHALLOW),
+    "points": ("cells", [*SHALLOW, "model.task=points"]),
+    "real_outlines": ("tnbc", [*SHALLOW, "data=tnbc"]),
+    "real_points": ("brca_m2c", [*SHALLOW, "data=brca_m2c", "model.task=points"]),
 }
+SMALL_IMAGES = 5000
 
 
 def demo(name: str = "cohort") -> Path:
@@ -54,11 +56,16 @@ def demo(name: str = "cohort") -> Path:
     return ensure_manifest(Path("demo"), name)
 
 
+def public(name: str) -> Path:
+    return Path(os.environ["LOBULE_TEST_DATA"], name)
+
+
 def trained(name: str) -> Path:
     model = Path(name, "models", "fold_0")
     if not model.exists():
-        manifest, recipe = RECIPES[name]
-        api.train(*recipe, cohort=demo(manifest), folds=2, only_fold="0", out=name)
+        source, recipe = RECIPES[name]
+        cohort = api.import_cohort(source=source, path=public(source)) if "real" in name else demo(source)
+        api.train(*recipe, cohort=cohort, folds=2, only_fold="0", out=name)
     return model
 
 

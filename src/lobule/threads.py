@@ -40,13 +40,22 @@ def thread_map(
         yield from map(function, items)
         return
     pool = ThreadPoolExecutor(threads, initializer=setattr, initargs=(_thread, "is_worker", True))
+    try:
+        yield from in_order((pool.submit(function, item) for item in items), threads + 1)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def in_order(futures: Iterable["Future[Result]"], ahead: int) -> Iterator[Result]:
+    """The results of futures that are made on demand, at most `ahead` of the one that is waited for."""
     pending: deque[Future[Result]] = deque()
     try:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > threads + 1:
+        for future in futures:
+            pending.append(future)
+            if len(pending) > ahead:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        for future in pending:
+            future.cancel()

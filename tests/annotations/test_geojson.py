@@ -115,3 +115,28 @@ def test_bad_json_is_refused(tmp_path, monkeypatch, content, message):
     monkeypatch.setattr(source, "MOST_SHAPES", 3)
     with pytest.raises(UserError, match=message):
         read_annotations(saved(tmp_path / "a.json", content))
+
+
+def test_written_features_are_what_the_json_module_reads_back(tmp_path):
+    ring = shapely.box(0, 0, 9, 9) - shapely.box(2, 2, 3.25, 4)
+    geometries = [
+        shapely.Point(1e-7, 2),
+        ring,
+        shapely.box(0.1, 0, 1 / 3, 1),
+        shapely.MultiPoint([(1, 2), (3, 4)]),
+    ]
+    ids, label = ['a"b', "c\\d", "é\t", "4"], 'say "µ"'
+    scores = {"score": [0.5, np.nan, np.inf, 1e-9], 'the "count"': pd.array([1, None, 3, 4], "Int64")}
+    write_geojson(
+        tmp_path / "a.geojson", shape_table(geometries, label, origin="predicted", ids=ids, **scores)
+    )
+    features = json.loads((tmp_path / "a.geojson").read_bytes())["features"]
+    assert [shapely.geometry.shape(each["geometry"]) for each in features] == geometries
+    assert [each["id"] for each in features] == ids
+    assert {each["properties"]["classification"]["name"] for each in features} == {label}
+    assert [each["properties"].get("measurements") for each in features] == [
+        {"score": 0.5, 'the "count"': 1},
+        None,
+        {'the "count"': 3},
+        {"score": 1e-9, 'the "count"': 4},
+    ]

@@ -10,7 +10,7 @@ import shapely
 from lobule.annotations import read_annotations, shape_table, write_geojson, write_shapes
 from lobule.annotations.writing import ShapeSpool
 from lobule.frame import Window
-from lobule.inference.chain import LABELS, Maps
+from lobule.inference.maps import LABELS, Maps
 from tests.annotations.samples import feature, saved, slide_like
 
 FAR = 90_000.123  # where single precision is coarse
@@ -95,7 +95,7 @@ def test_a_predicted_label_map_is_unreviewed(tmp_path):
     labels = np.zeros((256, 256), np.uint8)
     labels[10:20, 10:20] = labels[40:50, 40:50] = 1
     maps = Maps({LABELS: tmp_path / "mask.tif"}, Window(0, 0, 256, 256), ("duct",), 256)
-    maps._writers[LABELS].add(0, 0, labels)
+    maps.writers[LABELS].add(0, 0, labels)
     maps.finish(0.5)
     assert read_annotations(tmp_path / "mask.tif").unreviewed_predictions == 2
     assert read_annotations(saved(tmp_path / "drawn.tif", labels)).unreviewed_predictions == 0

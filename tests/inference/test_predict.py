@@ -65,6 +65,33 @@ def test_every_output_holds_the_same_shapes(runs, slides):
     assert Image.open(f"out/{row['overlay']}").width == 500
 
 
+def test_measurements_count_every_class_over_the_area_that_was_searched(runs, slides):
+    regions = {"a": shapely.box(0, 0, 110, 450), "b": shapely.box(400, -50, 500, 50)}
+    for name, region in regions.items():
+        write_outlines(Path(f"{name}.geojson"), [("ROI", region)])
+    Path("cohort.csv").write_text(
+        "patient_id,image,annotations\n1,slides/a.png,a.geojson\n2,slides/b.png,b.geojson\n"
+    )
+    predict(
+        [runs[kind] for kind in ("ducts", "cells", "cell_classes")],
+        images=None,
+        cohort="cohort.csv",
+        within="ROI",
+    )
+    table = read_csv("out/measurements.csv").set_index(["patient_id", "slide_id"]).astype(float)
+    pixel, dark = 0.0005**2, (np.array(Image.open(slides[0]))[:, :110, 0] == 0).sum()
+    tissue = 110 * 450 * pixel
+    expected = {
+        "tissue_mm2": tissue,
+        "duct_area_mm2": dark * pixel,
+        "duct_area_fraction": dark * pixel / tissue,
+    }
+    for name, count in {"duct": 3, "red": 3, "blue": 3}.items():
+        expected |= {f"{name}_count": count, f"{name}_per_mm2": count / tissue}
+    assert table.loc["1", "a"].to_dict() == pytest.approx(expected, rel=1e-5)
+    assert table.loc["2", "b"].to_dict() == dict.fromkeys(expected, 0) | {"tissue_mm2": 0.00125}
+
+
 def test_only_what_changed_is_predicted_again(runs, slides, study, capsys):
     predict(runs["ducts"])
     draw(slides[1], shift=9)

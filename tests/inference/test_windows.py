@@ -12,15 +12,14 @@ from lobule.cohort.manifest import Entry
 from lobule.frame import Box, Window
 from lobule.inference.chain import Chain
 from lobule.inference.predictor import Predictor
+from lobule.inference.runtimes import Runtime
 from lobule.inference.windows import InferenceRegion
 from lobule.slides import open_raster, write_pyramid
 from tests.inference.models import SPOTS, draw, model
 
 
 def stages(*kinds, mpp=0.5, flips=None):
-    return [
-        Predictor([(each.card, each.batch_scores)], flips) for each in (model(kind, mpp) for kind in kinds)
-    ]
+    return [Predictor([(each.card, each.runtime())], flips) for each in (model(kind, mpp) for kind in kinds)]
 
 
 def shapes(stages, case, side=None, maps=None, **region):
@@ -99,7 +98,7 @@ def test_glass_is_not_shown_to_the_network(tmp_path):
     write_pyramid(tmp_path / "slide.tif", pixels, 0.5)
     ducts, shown = model("ducts"), []
     counted = Predictor(
-        [(ducts.card, lambda batch: shown.append(batch[..., 0].size) or ducts.batch_scores(batch))]
+        [(ducts.card, Runtime(lambda batch: shown.append(batch[..., 0].size) or ducts.batch_scores(batch)))]
     )
     (duct,) = shapes([counted], Case(Entry("p", "s", tmp_path / "slide.tif"), ReadOptions()))["geometry"]
     assert duct.area == pytest.approx(np.pi * 300**2, rel=0.01)
@@ -122,7 +121,7 @@ def test_a_tile_map_has_each_tiles_class(tmp_path):
 
 
 def test_folds_are_averaged_and_their_disagreement_is_the_deviation():
-    members = [(model("images").card, lambda _, p=p: np.float32([[p, 1 - p]])) for p in (0.2, 0.6)]
+    members = [(model("images").card, Runtime(lambda _, p=p: np.float32([[p, 1 - p]]))) for p in (0.2, 0.6)]
     scores = Predictor(members).scores(np.zeros((1, 64, 64, 3), np.uint8), uncertainty=True)
     assert scores[0] == pytest.approx([0.4, 0.6, 0.2], abs=1e-5)
 

@@ -131,6 +131,10 @@ class PolygonPainter:
         inside = np.add(window.corners, np.array([1, 1, -1, -1]) * 1e-6)
         return bool(self._tree.query(shapely.box(*inside), predicate="intersects").size)
 
+    def near(self, window: Window) -> np.ndarray:
+        """The pieces of outline that may reach into a window."""
+        return self._pieces[self._tree.query(shapely.box(*window.corners))]
+
     def overlapping(self, other: "PolygonPainter") -> np.ndarray:
         """The positions of the geometries that share some area, and not just an edge, with the other's."""
         covered = self._owners[self._tree.query(other._pieces, predicate="covers")[1]]

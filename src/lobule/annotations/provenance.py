@@ -13,6 +13,8 @@ from functools import lru_cache
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 import shapely
 
 from lobule.annotations.classes import is_region, label_key
@@ -28,12 +30,15 @@ SAME_POINT_PIXELS = 5
 COPIED_REGION_PREFIX = "region-"  # `predict within=` copies the regions that it searched into its output
 
 
-def stamps(geometries: np.ndarray, labels: Sequence[str], counts: Mapping[str, int]) -> list[str]:
-    """Each shape's stamp: how many predictions have its label, the label's checksum, its centre and its area."""
-    return [
-        f"{counts.get(label, 0)} {_checksum(label)} {x:.1f} {y:.1f} {area:.1f}"
-        for label, (x, y, area) in zip(labels, _measures(geometries).tolist(), strict=True)
-    ]
+def stamp_start(label: str, counts: Mapping[str, int]) -> str:
+    """How a stamp begins: with the number of predictions that have its label, and the label's checksum."""
+    return f"{counts.get(label, 0)} {_checksum(label)} "
+
+
+def stamp_ends(geometries: np.ndarray) -> pa.Array:
+    """How each shape's stamp ends: with its centre and its area."""
+    x, y, area = (pa.array(values).cast(pa.string()) for values in _measures(geometries).round(1).T)
+    return pc.binary_join_element_wise(x, y, area, " ")
 
 
 class StampCheck:

@@ -1,12 +1,14 @@
 """`lobule predict`, and bringing a folder of predictions up to date."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from functools import cache, partial
+from functools import cache
 from glob import glob
 from importlib.metadata import version
 from pathlib import Path
+
+import pandas as pd
 
 from lobule.cohort.cases import ReadOptions
 from lobule.cohort.checks import missing_image_problems, refuse_errors
@@ -23,21 +25,18 @@ from lobule.errors import UserError, listed
 from lobule.files import digest, digest_files
 from lobule.inference.chain import reads_annotations
 from lobule.inference.job import COMMAND, PredictionJob, SlideJob
+from lobule.inference.launching import launch, refuse_failures
+from lobule.inference.measurements import MEASUREMENTS
 from lobule.inference.predictions import Outputs
-from lobule.inference.predictor import choose_device
 from lobule.inference.runs import Exposure, SavedRun, ask_if_same, open_run, training_pixel_size
-from lobule.outputs import RECORDS, Output, claim_folder, folder_name, staging_folder
+from lobule.outputs import Output, claim_folder, folder_name, staging_folder
 from lobule.settings import FoldChoice, Launcher, Masks, PredictSettings
-from lobule.settings.training import LauncherName
 from lobule.slides import SLIDE_SUFFIXES
 from lobule.study import study_root
 from lobule.tables import write_table
 from lobule.tasks.base import ImageTask, ShapeTask
 
 MANIFEST = "cohort.csv"
-MOST_FAILURES_SHOWN = 40
-SHARES_PER_WORKER, MOST_SLURM_JOBS = 4, 50
-
 MOST_STAGES = 10
 
 
@@ -76,7 +75,7 @@ def run(settings: PredictSettings) -> Path:
         settings.same_patients,
     )
     synthetic = " (synthetic)" if inventory.synthetic else ""
-    say(f"Results  {manifest}{synthetic}; the GeoJSON files beside it open in QuPath")
+    say(f"Results  {manifest}{synthetic}; beside it, {MEASUREMENTS} and GeoJSON files for QuPath")
     return manifest
 
 
@@ -106,30 +105,27 @@ def predict_cohort(
         runs = [replace(run, held_out_by={}) for run in runs]
     with claim_folder(job.out, COMMAND):
         manifest = Output(job.out, "manifest")
-        manifest.refuse_users_files([MANIFEST])
+        manifest.refuse_users_files([MANIFEST, MEASUREMENTS] if job.outputs.in_full else [MANIFEST])
         failures: dict[str, str] = {}
         slides = list(_slide_jobs(runs, exposures, inventory, entries, job, choice, failures))
         due = job.due(slides)
         say(f"Slides   {len(due)} to predict, {len(slides) - len(due)} done earlier")
         with timed_progress("Predicting", sum(slide.pixels for slide in due)) as advance:
-            failures |= _launched(job, due, launcher, advance)
+            failures |= launch(job, job.predict, due, launcher, advance)
         # A corrected slide can't be predicted again. It stays listed, but not as the work of these models.
         rows = [
-            job.row(slide._replace(models=()) if slide.entry.slide_id in failures else slide)
+            job.rows(slide._replace(models=()) if slide.entry.slide_id in failures else slide)
             for slide in slides
             if slide.entry.slide_id not in failures or job.is_corrected(slide)
         ]
         with staging_folder(job.out, COMMAND) as staged:
-            write_table(staged / MANIFEST, manifest_frame(job.out / MANIFEST, rows))
+            write_table(staged / MANIFEST, manifest_frame(job.out / MANIFEST, [row for row, _ in rows]))
+            if job.outputs.in_full and rows:
+                write_table(
+                    staged / MEASUREMENTS, pd.DataFrame([measured for _, measured in rows], dtype=object)
+                )
             manifest.commit(staged)
-    if reasons := [*unusable, *(f"{slide_id}: {reason}" for slide_id, reason in sorted(failures.items()))]:
-        lines = [f"  - {reason}" for reason in reasons[:MOST_FAILURES_SHOWN]]
-        if len(reasons) > len(lines):
-            lines.append(f"  and {len(reasons) - len(lines)} more.")
-        raise UserError(
-            f"{len(reasons)} of {len(entries) + len(unusable)} slides were not predicted. "
-            f"The others are in {job.out / MANIFEST}.\n" + "\n".join(lines)
-        )
+    refuse_failures(failures, unusable, len(entries), "predicted", job.out / MANIFEST)
     return job.out / MANIFEST
 
 
@@ -156,28 +152,16 @@ def _exposure(
     return exposure
 
 
-def _launched(
-    job: PredictionJob, due: list[SlideJob], launcher: Launcher, advance: Callable[[float], None]
-) -> dict[str, str]:
-    """Predict in this process if that fills the CPU, or else in shares for each GPU or Slurm job."""
-    if launcher.name == LauncherName.local and not launcher.jobs and choose_device(job.device) == "cpu":
-        return job.predict(due, advance)
-    from lobule.jobs import run_calls, runs_here, settled
-
-    launcher = settled(launcher, max(1, len(due)), job.device)
-    if runs_here(launcher, len(due)):
-        return job.predict(due, advance)
-    workers = min(launcher.jobs or MOST_SLURM_JOBS, MOST_SLURM_JOBS)
-    count = min(len(due), SHARES_PER_WORKER * workers)
-    shares = [due[start::count] for start in range(count)]
-    failures: dict[str, str] = {}
-    calls = [partial(job.predict, share) for share in shares]
-    for index, outcome in run_calls(calls, launcher, job.out / RECORDS / "jobs", job.device):
-        advance(sum(slide.pixels for slide in shares[index]))
-        if isinstance(outcome, Exception):
-            outcome = {slide.entry.slide_id: str(outcome) for slide in job.due(shares[index])}
-        failures |= outcome
-    return failures
+def _treating_alike(run: SavedRun, exposure: dict[str, Exposure], choice: FoldChoice) -> FoldChoice:
+    """A training patient gets one fold. Beside them, an ensemble's or final model's counts would pass for an effect."""
+    is_known = {bool(each.certain | each.possible) for each in exposure.values()}
+    if choice != FoldChoice.best or len(is_known) < 2 or len(run.models) < 2:
+        return choice
+    say(
+        f"Models   {run.path} was trained on some of these patients, so each patient gets one of its folds and all "
+        "can be compared. models=ensemble gives the new ones all folds."
+    )
+    return FoldChoice.one
 
 
 def _slide_jobs(
@@ -195,14 +179,15 @@ def _slide_jobs(
     code = [source for run in runs for source in run.card.task.source_digests]
     # The cores of a tissue microarray share their files.
     content_of = cache(digest_files)
+    choices = [_treating_alike(run, exposure, choice) for run, exposure in zip(runs, exposures, strict=True)]
 
     @cache
     def models_for(patient: str) -> tuple[tuple[tuple[Path, ...], ...], list[list[str]]]:
         """Each stage's models, as folders and as fingerprints."""
         key = int(digest(match_key(patient)), 16)
         stages = [
-            run.models_for(patient, exposure[patient], choice, key)
-            for run, exposure in zip(runs, exposures, strict=True)
+            run.models_for(patient, exposure[patient], chosen, key)
+            for run, exposure, chosen in zip(runs, exposures, choices, strict=True)
         ]
         folders = tuple(tuple(model.folder.absolute() for model in stage) for stage in stages)
         return folders, [[model.content for model in stage] for stage in stages]

@@ -7,88 +7,34 @@ from typing import cast
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 import shapely
 
 from lobule.annotations.classes import label_key
-from lobule.annotations.table import Kind, of_kind
-from lobule.cohort import cases as probabilities
+from lobule.annotations.table import Kind, counted_ids, of_kind
+from lobule.annotations.writing import shape_frame
 from lobule.cohort.manifest import Entry
 from lobule.errors import UserError
 from lobule.frame import Window
+from lobule.inference.blocks import BlockWork, Decoded, ShapeFinisher
 from lobule.inference.card import ModelCard
+from lobule.inference.maps import Maps
 from lobule.inference.predictor import Predictor
 from lobule.inference.windows import (
-    BLOCK,
-    TILES_PER_BLOCK,
-    Block,
     InferenceRegion,
     Progress,
     image_scores,
-    patch_scores,
-    pixel_blocks,
-    tile_blocks,
+    margin_of,
+    tile_scores,
+    window_jobs,
 )
-from lobule.slides.pyramids import MapWriter
-from lobule.tasks.base import CandidateDecoder, ImageTask, ObjectTask, PatchTask, RegionTask, ShapeTask
+from lobule.jobs.pool import Mapper
+from lobule.tasks.base import CandidateDecoder, ImageTask, ObjectTask, PatchTask, ShapeTask
+from lobule.tasks.decoding import Block, BlockDecoder, InOrder
 from lobule.tasks.plan import TISSUE
 
-LABELS, UNCERTAINTY = "label_map", "uncertainty_map"
-SUFFIXES = {
-    LABELS: "labels.ome.tif",
-    probabilities.COLUMN: "probabilities.tif",
-    UNCERTAINTY: "uncertainty.ome.tif",
-}
-# Scores lie between 0 and 1, so their deviation is at most this.
-LARGEST_DEVIATION = 0.5
-
-OBJECTS_AT_ONCE = 5000
-
-
-@dataclass
-class Maps:
-    """Writes the label, probability and uncertainty images that go beside one model's shapes.
-
-    Attributes:
-        paths: The files by kind of map, which is also their column in a manifest.
-        side: Of the blocks that are added, in pixels of `grid`.
-    """
-
-    paths: dict[str, Path]
-    grid: Window
-    classes: tuple[str, ...]
-    side: int
-
-    def __post_init__(self) -> None:
-        channels = {probabilities.COLUMN: len(self.classes)}
-        self._writers = {
-            kind: MapWriter(path, self.grid, channels.get(kind, 1), self.side, smooth=kind != LABELS)
-            for kind, path in self.paths.items()
-        }
-
-    def add(self, block: Block, labels: np.ndarray | None) -> None:
-        """Write a block to every map. `labels` are its class indices, if a label map is wanted."""
-        scores, top = block.scores[block.inner], probabilities.LEVELS - 1
-        for kind, writer in self._writers.items():
-            if kind == LABELS:
-                assert labels is not None
-                samples = labels
-            elif kind == UNCERTAINTY:
-                samples = np.round(scores[..., -1] * (top / LARGEST_DEVIATION)).clip(max=top)
-            else:
-                samples = np.round(scores[..., : len(self.classes)] * top)
-            writer.add(block.column, block.row, samples.astype(np.uint8, copy=False))
-
-    def finish(self, mpp: float | None) -> None:
-        """Complete the files. `mpp` is the slide's level-0 pixel size."""
-        meanings = {
-            LABELS: [f"{index} = {name}" for index, name in enumerate(("background", *self.classes))],
-            probabilities.COLUMN: list(self.classes),
-            UNCERTAINTY: [f"standard deviation; 255 = {LARGEST_DEVIATION}"],
-        }
-        for kind, writer in self._writers.items():
-            writer.finish(mpp, meanings[kind])
-        if path := self.paths.get(probabilities.COLUMN):
-            probabilities.write_header(path, self.grid, self.classes)
+OBJECTS_AT_ONCE, TILES_PER_BLOCK = 5000, 64
 
 
 def reads_annotations(cards: Sequence[ModelCard]) -> bool:
@@ -103,15 +49,39 @@ def reads_annotations(cards: Sequence[ModelCard]) -> bool:
 
 
 @dataclass
+class Stream:
+    """Shapes of one kind, and the stages of a chain that work on them.
+
+    Attributes:
+        kind: "areas", "points" or "tissue".
+        finder: The stage that finds them, and `position` its place. None for the slide's own annotations.
+    """
+
+    kind: str
+    finder: Predictor | None = None
+    position: int = 0
+    classifiers: list[Predictor] = field(default_factory=list)
+
+    @property
+    def classes(self) -> Sequence[str]:
+        """The labels that they end with. Classifying points relabels them, but a duct that is graded stays a duct."""
+        stages = [*filter(None, [self.finder]), *self.classifiers]
+        names = stages[-1 if self.kind == "points" else 0].plan.class_map.names
+        return [name for name in names if label_key(name) != TISSUE]
+
+
+@dataclass
 class Chain:
     """One slide's way through several models, its stages.
 
-    A stage that finds shapes adds to the stream of shapes. One that classifies points or grades areas works on the
+    A stage that finds shapes starts a stream of them. One that classifies points or grades areas works on the
     shapes of the first earlier stage that finds their kind, or else on the slide's own annotations.
 
     Attributes:
         map_paths: The maps wanted of the stage at a position.
-        side: Of a block, if not the usual one.
+        side: Of a block, if not the one that suits the device.
+        mapper: Spreads the slide's blocks and patches over the workers.
+        keeps_candidates: Whether `candidates` are wanted.
         columns: Filled with what the stages add to the slide's row of the manifest.
         candidates: Set to the first detector's decoder, which has what it found below its threshold.
     """
@@ -122,87 +92,141 @@ class Chain:
     uncertainty: bool = False
     progress: Progress = lambda _: None
     side: int | None = None
+    mapper: Mapper = map
+    keeps_candidates: bool = False
     columns: dict[str, object] = field(default_factory=dict)
     candidates: CandidateDecoder | None = None
 
-    def shapes(self) -> Iterator[pd.DataFrame]:
-        """The predicted shapes, in batches, as the slide is worked through."""
-        streams: list[tuple[str, Iterator[pd.DataFrame]]] = []
+    def __post_init__(self) -> None:
+        self.streams: list[Stream] = []
         for position, stage in enumerate(self.stages):
-            kind = stage.task.label_kind
-            self.columns |= stage.task.columns(stage.thresholds)
-            if isinstance(stage.task, ShapeTask) and stage.task.finds_tissue(stage.plan):
-                found = list(self._found(position, replace(self.region, skips_glass=False)))
-                tissue = pd.concat(found).loc[lambda shapes: shapes["label"].map(label_key) == TISSUE]
-                self.region = replace(self.region, regions=tissue["geometry"].to_numpy())
-                streams.append((TISSUE, iter(found)))
-            elif isinstance(stage.task, ShapeTask):
-                streams.append((kind, self._found(position, self.region)))
-            elif isinstance(stage.task, ObjectTask):
-                source = next((n for n, stream in enumerate(streams) if stream[0] == kind), None)
-                if source is None:
-                    streams.append((kind, self._classified(stage, self._given(stage), False)))
-                else:
-                    streams[source] = kind, self._classified(stage, streams[source][1], True)
-        mpp = self.region.case.slide.mpp
-        for batch in (batch for _, stream in streams for batch in stream if len(batch)):
-            areas = shapely.area(batch["geometry"].to_numpy())
-            yield batch.assign(area_um2=(areas * mpp**2).round(2)) if mpp and areas.any() else batch
+            task = stage.task
+            if isinstance(task, ShapeTask):
+                self.streams.append(
+                    Stream(TISSUE if task.finds_tissue(stage.plan) else task.label_kind, stage, position)
+                )
+            elif isinstance(task, ObjectTask):
+                if all(stream.kind != task.label_kind for stream in self.streams):
+                    self.streams.append(Stream(task.label_kind))
+                next(each for each in self.streams if each.kind == task.label_kind).classifiers.append(stage)
 
-    def classify_image(self, entry: Entry) -> Entry:
-        """The row with the class that a stage gives the whole image. Call it after `shapes`, which may find tissue."""
+    def batches(self) -> Iterator[pa.Table]:
+        """The predicted shapes, `encoded` in batches, as the slide is worked through."""
+        for stage in self.stages:
+            self.columns |= stage.task.columns(stage.thresholds)
+        for stream in self.streams:
+            finish = ShapeFinisher(
+                replace(self.region.case), stream.classifiers, not stream.finder, self.uncertainty
+            )
+            if not stream.finder:
+                given = self._given(stream.classifiers[0])
+                for start in range(0, len(given), OBJECTS_AT_ONCE):
+                    yield finish(given.iloc[start : start + OBJECTS_AT_ONCE], self.mapper)
+            elif stream.kind == TISSUE:
+                found = list(self._found(stream.position, replace(self.region, skips_glass=False), finish))
+                outlines = [
+                    shape.geometry
+                    for batch in found
+                    for shape in shape_frame(batch).itertuples()
+                    if label_key(str(shape.label)) == TISSUE
+                ]
+                self.region = replace(self.region, regions=np.array(outlines, object))
+                yield from found
+            else:
+                yield from self._found(stream.position, self.region, finish)
+
+    def shapes(self) -> Iterator[pd.DataFrame]:
+        """The same batches as shape tables."""
+        return map(shape_frame, self.batches())
+
+    def classify_image(self, entry: Entry, scores: np.ndarray | None = None) -> Entry:
+        """The row with the class that a stage gives the whole image. Call it after `batches`, which may find tissue.
+
+        Args:
+            scores: That stage's `image_scores`, if they are known already.
+        """
         for stage in self.stages:
             if isinstance(stage.task, ImageTask):
-                scores = image_scores(stage, self.region, self.uncertainty)
+                if scores is None:
+                    (scores,) = image_scores(stage, [self.region], self.uncertainty, self.mapper)
                 entry = stage.task.with_prediction(entry, scores, stage.plan, stage.thresholds)
                 if self.uncertainty:
                     self.columns["uncertainty"] = f"{scores[-1]:.4g}"
         return replace(entry, extra={**entry.extra, **self.columns})
 
-    def _found(self, position: int, region: InferenceRegion) -> Iterator[pd.DataFrame]:
-        stage, slide = self.stages[position], region.case.slide
-        assert isinstance(stage.task, ShapeTask)
-        tiled, plan = isinstance(stage.task, PatchTask), stage.plan
-        grid = region.case.extent.window(plan.scale.downsample(slide) * (plan.patch if tiled else 1))
-        side = self.side or (TILES_PER_BLOCK if tiled else BLOCK)
-        decoder = stage.task.decoder(plan, stage.thresholds, grid)
+    def _found(self, position: int, region: InferenceRegion, finish: ShapeFinisher) -> Iterator[pa.Table]:
+        """A stage's shapes, numbered in an order that the workers can't change."""
+        numbered, prefix = 0, f"{position + 1}-" if len(self.stages) > 1 else ""
+        for batch in self._batches_of(position, region, finish):
+            if batch is not None:
+                ids = pc.utf8_replace_slice(counted_ids(numbered + 1, len(batch)), 0, 0, prefix)
+                numbered += len(batch)
+                yield batch.set_column(batch.column_names.index("id"), "id", ids)
+
+    def _batches_of(
+        self, position: int, region: InferenceRegion, finish: ShapeFinisher
+    ) -> Iterator[pa.Table | None]:
+        stage, case = self.stages[position], region.case
+        is_tiled, plan = isinstance(stage.task, PatchTask), stage.plan
+        grid = case.extent.window(plan.scale.downsample(case.slide) * (plan.patch if is_tiled else 1))
+        side = self.side or (TILES_PER_BLOCK if is_tiled else stage.sizes.block)
         maps = Maps(self.map_paths(position), grid, plan.class_map.names, side)
-        numbered = 0
+        packers = {kind: writer.packer for kind, writer in maps.writers.items()}
+        work, decoder = (
+            BlockWork(stage, self._decoder(stage, grid), packers, finish),
+            self._decoder(stage, grid),
+        )
 
-        def take(last: bool) -> pd.DataFrame:
-            nonlocal numbered
-            shapes, prefix = decoder.take(last), f"{position + 1}-" if len(self.stages) > 1 else ""
-            if shapes.empty:
-                return shapes
-            ids = [f"{prefix}{number}" for number in range(numbered + 1, numbered + len(shapes) + 1)]
-            numbered += len(shapes)
-            shapes = shapes.assign(id=pd.array(ids, "str"))
-            if not tiled:
-                return shapes
-            # The last tiles reach past the image.
-            clipped = shapely.intersection(
-                shapes["geometry"].to_numpy(), shapely.box(*region.case.extent.corners)
+        def joined(last: bool) -> pa.Table | None:
+            shapes = decoder.joined(last)
+            if is_tiled and shapes is not None:
+                # The last tiles reach past the image.
+                clipped = shapely.intersection(
+                    shapes["geometry"].to_numpy(), shapely.box(*case.extent.corners)
+                )
+                shapes = shapes.assign(geometry=clipped, tile_um=grid.downsample * (case.slide.mpp or np.nan))
+            return finish(shapes, self.mapper)
+
+        margin = 0 if is_tiled else margin_of(stage)
+        places = [place for place in grid.blocks(side) if region.touches(place[2].padded(margin))]
+        if is_tiled:
+            blocks = self._of_tiles(work, region, places)
+        else:
+            blocks = self.mapper(work.of_window, window_jobs(stage, region, grid, places))
+        for decoded in blocks:
+            self.progress(1 / len(places) / sum(bool(stream.finder) for stream in self.streams))
+            if decoded:
+                decoder.join(decoded.rest)
+                for kind, tiles in decoded.tiles.items():
+                    maps.writers[kind].add_packed(tiles)
+                yield from (decoded.shapes, joined(False))
+        yield joined(True)
+        maps.finish(case.slide.mpp)
+        own = decoder.decoder if isinstance(decoder, InOrder) else decoder
+        if self.keeps_candidates and self.candidates is None and isinstance(own, CandidateDecoder):
+            self.candidates = own
+
+    def _decoder(self, stage: Predictor, grid: Window) -> BlockDecoder:
+        assert isinstance(stage.task, ShapeTask)
+        made = stage.task.decoder(stage.plan, stage.thresholds, grid)
+        decoder = made if isinstance(made, BlockDecoder) else InOrder(made)
+        decoder.keeps_candidates = self.keeps_candidates
+        return decoder
+
+    def _of_tiles(
+        self, work: BlockWork, region: InferenceRegion, places: list[tuple[int, int, Window]]
+    ) -> Iterator[Decoded | None]:
+        """A block of tiles is large, so the workers share its patches."""
+        if region.regions is None and not region.wanted and not region.case.tissue.mask.any():
+            raise UserError(
+                f"No tissue was found on {region.case.entry.image}. If it is blank, leave it out."
             )
-            return shapes.assign(geometry=clipped, tile_um=grid.downsample * (slide.mpp or np.nan))
+        for column, row, tiles in places:
+            scores = tile_scores(work.stage, region, tiles, self.uncertainty, self.mapper)
+            block = Block(column, row, (slice(0, tiles.height), slice(0, tiles.width)))
+            yield None if scores is None else work.of_scores(block, scores)
 
-        def progress(share: float) -> None:
-            self.progress(share / sum(isinstance(each.task, ShapeTask) for each in self.stages))
-
-        blocks = tile_blocks if tiled else pixel_blocks
-        for block in blocks(stage, region, grid, side, self.uncertainty, progress):
-            scores = block.scores[..., :-1] if self.uncertainty else block.scores
-            decoder.add(block.column, block.row, scores, block.inner)
-            labels = None
-            if LABELS in maps.paths and isinstance(stage.task, RegionTask):
-                labels = stage.task.label_map(scores[block.inner], plan, stage.thresholds)
-            maps.add(block, labels)
-            yield take(False)
-        yield take(True)
-        maps.finish(slide.mpp)
-        if self.candidates is None and isinstance(decoder, CandidateDecoder):
-            self.candidates = decoder
-
-    def _given(self, stage: Predictor) -> Iterator[pd.DataFrame]:
+    def _given(self, stage: Predictor) -> pd.DataFrame:
         case, kind, class_map = self.region.case, stage.task.label_kind, stage.plan.class_map
         if not case.entry.annotations:
             raise UserError(
@@ -217,20 +241,4 @@ class Chain:
             spots = shapely.point_on_surface(shapes["geometry"].to_numpy())
             shapes = shapes[shapely.intersects(spots, shapely.union_all(self.region.regions))]
         # Their other columns are the truth's, and no part of a prediction.
-        yield shapes[["id", "label", "geometry", "origin", "file"]].assign(origin="predicted")
-
-    def _classified(
-        self, stage: Predictor, stream: Iterator[pd.DataFrame], chained: bool
-    ) -> Iterator[pd.DataFrame]:
-        assert isinstance(stage.task, ObjectTask)
-        case = self.region.case
-        for batch in stream:
-            for start in range(0, len(batch), OBJECTS_AT_ONCE):
-                shapes = batch.iloc[start : start + OBJECTS_AT_ONCE]
-                centres = stage.task.centres(shapes["geometry"].to_numpy(), stage.plan, case.slide)
-                scores = patch_scores(stage, case, centres.reshape(-1, 2), self.uncertainty)
-                scores = scores.reshape(*centres.shape[:2], -1)
-                shapes = stage.task.classified(shapes, scores, stage.plan, chained)
-                if self.uncertainty:
-                    shapes = shapes.assign(uncertainty=scores[..., -1].mean(axis=1).round(4))
-                yield shapes
+        return shapes[["id", "label", "geometry", "origin", "file"]].assign(origin="predicted")

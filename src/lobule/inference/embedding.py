@@ -27,7 +27,8 @@ from lobule.data.tiling import Scale
 from lobule.errors import UserError
 from lobule.frame import Box, Window
 from lobule.inference.model import autocast, is_out_of_memory
-from lobule.inference.predictor import INPUT, choose_device, onnx_runtime
+from lobule.inference.predictor import choose_device
+from lobule.inference.runtimes import INPUT, onnx_runtime
 from lobule.networks.patch_encoder import PatchEncoder
 from lobule.outputs import Output, staging_folder
 from lobule.settings import Device, EmbedSettings
@@ -278,4 +279,4 @@ def _as_onnx(encoder: PatchEncoder) -> Callable[[np.ndarray], np.ndarray]:
     with TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         path, axes = Path(scratch, "encoder.onnx"), {INPUT: {0: "batch"}}
         torch.onnx.export(encoder, (patch,), path, dynamo=False, input_names=[INPUT], dynamic_axes=axes)
-        return onnx_runtime(path)
+        return onnx_runtime(path).scores

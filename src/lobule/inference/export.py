@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lobule.errors import UserError
 from lobule.files import atomic_write
 from lobule.inference.model import Model
-from lobule.inference.predictor import INPUT, onnx_runtime
+from lobule.inference.runtimes import INPUT, onnx_runtime
 from lobule.settings import PATCH_MULTIPLE
 from lobule.tasks.base import PatchTask
 
@@ -71,7 +71,7 @@ def export_onnx(model: Model, path: Path) -> None:
             onnx.helper.set_model_props(stored, {"lobule": json.dumps(model.card.to_json())})
             aside.write_bytes(stored.SerializeToString())
             np.testing.assert_allclose(
-                onnx_runtime(aside)(pixels), model.batch_scores(pixels), atol=TOLERANCE
+                onnx_runtime(aside).scores(pixels), model.batch_scores(pixels), atol=TOLERANCE
             )
     except OSError:
         raise

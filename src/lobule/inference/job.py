@@ -1,14 +1,14 @@
 """Predicting a list of slides into a folder. A slide that fails spares the rest, and a finished one is kept."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 from os.path import relpath
 from pathlib import Path
-from threading import Lock, get_ident
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from lobule.annotations import is_region
@@ -20,18 +20,19 @@ from lobule.cohort.manifest import Entry
 from lobule.errors import UserError, listed
 from lobule.files import remove
 from lobule.inference.card import ModelCard, read_card
-from lobule.inference.predictions import Outputs, predicted_row, write_prediction
-from lobule.inference.predictor import Predictor, Runtime, choose_device
+from lobule.inference.predictions import Outputs, classified_together, predicted_row, write_prediction
+from lobule.inference.predictor import Predictor, choose_device
 from lobule.inference.runs import open_runtime
+from lobule.inference.runtimes import Runtime
+from lobule.inference.spreading import map_images
 from lobule.inference.windows import InferenceRegion, Progress
+from lobule.jobs.pool import Mapper, StaysHere
+from lobule.jobs.worker import JobLost
 from lobule.outputs import Output, staging_folder
 from lobule.settings import Device
 from lobule.tasks.plan import Plan
-from lobule.threads import thread_map
 
 COMMAND = "predict"
-# Images up to this size are predicted several at a time. Of a larger one, the threads share the windows.
-SMALL_PIXELS = 2100**2
 
 
 class SlideJob(NamedTuple):
@@ -79,90 +80,102 @@ class PredictionJob:
         is_whole = all((self.out / name).is_file() for name in output.files)
         return bool(output.record.get("row")) and is_whole and bool(output.users_files())
 
-    def row(self, slide: SlideJob) -> Entry:
-        """A finished slide's row of the predictions' manifest, with the cohort's other columns as they are now."""
+    def rows(self, slide: SlideJob) -> tuple[Entry, dict[str, object]]:
+        """A finished slide's rows: of the manifest, with the cohort's other columns as they are now; and measured."""
         stored = self._output(slide).record["row"]
         models = "; ".join(
             " + ".join(Path(relpath(f, self.out)).as_posix() for f in stage) for stage in slide.models
         )
         files = {column: self.out / name for column, name in stored["files"].items()}
         entry = predicted_row(slide.entry)
-        return replace(
+        row = replace(
             entry,
             label=stored["label"] or entry.label,
             mpp=entry.mpp or stored["mpp"],
             annotations=tuple(self.out / name for name in stored["annotations"]),
             extra={**entry.extra, **stored["columns"], **files, "model": models},
         )
+        ids = {"patient_id": entry.patient_id, "slide_id": entry.slide_id}
+        chances = {key: value for key, value in stored["columns"].items() if key.startswith("p_")}
+        return row, ids | stored.get("measurements", {}) | chances
 
     def predict(self, slides: Sequence[SlideJob], progress: Progress = lambda _: None) -> dict[str, str]:
         """Predict these slides, and return the reason for each that failed. `progress` is told of the pixels done."""
-        loading = Lock()
 
         @cache
         def opened(folder: Path) -> tuple[ModelCard, Runtime]:
-            return read_card(folder).in_microns(self.trained_mpp), open_runtime(
-                folder, choose_device(self.device)
-            )
+            card = read_card(folder).in_microns(self.trained_mpp)
+            return card, open_runtime(folder, choose_device(self.device))
 
-        @cache
-        def predictor(folders: tuple[Path, ...]) -> Predictor:
-            return Predictor(list(map(opened, folders)), self.flips)
-
-        def attempt(slide: SlideJob) -> tuple[str, str | None]:
-            with loading:
-                stages = list(map(predictor, slide.models))
-            # One for each thread: making and removing a folder takes longer than predicting a small image.
-            staged = staging / str(get_ident())
-            return slide.entry.slide_id, self._attempt(slide, stages, staged, progress)
-
-        reasons: dict[str, str | None] = {}
-        with staging_folder(self.out, COMMAND) as staging:
-            for are_small, grouped in groupby(slides, lambda slide: slide.pixels <= SMALL_PIXELS):
-                group = list(grouped)
-                reasons.update((thread_map if are_small and len(group) > 1 else map)(attempt, group))
-        return {slide_id: reason for slide_id, reason in reasons.items() if reason}
+        # Images that have the same models can share batches.
+        slides = sorted(slides, key=lambda slide: slide.models)
+        ensembles = {folders for slide in slides for folders in slide.models}
+        predictors = {folders: Predictor(list(map(opened, folders)), self.flips) for folders in ensembles}
+        reasons = map_images(
+            partial(self._predict_share, predictors, StaysHere(progress)),
+            slides,
+            [slide.pixels for slide in slides],
+            any(each.has_device for each in predictors.values()),
+        )
+        return {slide.entry.slide_id: reason for slide, reason in zip(slides, reasons, strict=True) if reason}
 
     def _output(self, slide: SlideJob) -> Output:
         return Output(self.out, "slide", file_stem(slide.entry.slide_id))
 
-    def _attempt(
-        self, slide: SlideJob, stages: list[Predictor], staged: Path, progress: Progress
-    ) -> str | None:
-        """Why the slide failed, if it did."""
-        done = 0.0
+    def _predict_share(
+        self,
+        predictors: dict[tuple[Path, ...], Predictor],
+        progress: Progress,
+        share: Sequence[SlideJob],
+        mapper: Mapper,
+    ) -> list[str | None]:
+        """For each slide, why it failed, if it did."""
+        reasons, done, pixels = [], 0.0, sum(slide.pixels for slide in share)
 
-        def advance(share: float) -> None:
+        def advance(part: float) -> None:
+            """A lone slide reports block by block."""
             nonlocal done
-            done += share
-            progress(share * slide.pixels)
+            if len(share) == 1:
+                done += part
+                progress(part * pixels)
 
-        try:
-            staged.mkdir(exist_ok=True)
-            self._write(slide, stages, staged, advance)
-        except UserError as error:
-            return str(error)
-        # A strange file may raise anything in a library, and the other slides should go on. A full disk stops all.
-        except Exception as error:
-            if isinstance(error, OSError) and not isinstance(error, FileNotFoundError | PermissionError):
-                raise
-            return repr(error)
-        finally:
-            advance(1 - done)
-            for leftover in staged.glob("*"):
-                remove(leftover)
-        return None
+        # One for them all: making and removing a folder takes longer than predicting a small image.
+        with staging_folder(self.out, COMMAND) as staged:
+            for models, grouped in groupby(share, lambda slide: slide.models):
+                slides, stages = list(grouped), [predictors[folders] for folders in models]
+                cases = [
+                    Case(replace(slide.entry, label=None, extra={}), self.read_options) for slide in slides
+                ]
+                wholes = [] if self.within else list(map(InferenceRegion, cases))
+                known = classified_together(stages, wholes, self.outputs.uncertainty) or [None] * len(slides)
+                for slide, case, scores in zip(slides, cases, known, strict=True):
+                    write = partial(self._write, slide, case, stages, staged, mapper, scores, advance)
+                    reasons.append(_failure(write, staged))
+        progress((1 - done) * pixels)
+        return reasons
 
-    def _write(self, slide: SlideJob, stages: list[Predictor], staged: Path, progress: Progress) -> None:
-        output, case = self._output(slide), Case(slide.entry, self.read_options)
+    def _write(
+        self,
+        slide: SlideJob,
+        case: Case,
+        stages: list[Predictor],
+        staged: Path,
+        mapper: Mapper,
+        scores: np.ndarray | None,
+        progress: Progress,
+    ) -> None:
+        output = self._output(slide)
         output.refuse_users_files()
         regions = self._regions(case) if self.within else None
-        wanted = stages[0].task.labels(case, self.reviewed).touches if self.reviewed else None
+        wanted = None
+        if self.reviewed:
+            wanted = stages[0].task.labels(Case(slide.entry, self.read_options), self.reviewed).touches
         region = InferenceRegion(
             case, None if regions is None else regions["geometry"].to_numpy(), wanted=wanted
         )
-        bare = replace(region, case=replace(case, entry=replace(case.entry, label=None, extra={})))
-        entry = write_prediction(stages, bare, staged, self.outputs, regions, progress)
+        entry, measurements = write_prediction(
+            stages, region, staged, self.outputs, mapper, scores, regions, progress
+        )
         files = {key: value.name for key, value in entry.extra.items() if isinstance(value, Path)}
         row = {
             "label": entry.label,
@@ -170,6 +183,7 @@ class PredictionJob:
             "annotations": [path.name for path in entry.annotations],
             "files": files,
             "columns": {key: value for key, value in entry.extra.items() if key not in files},
+            "measurements": measurements,
         }
         output.commit(staged, slide.fingerprint, row)
 
@@ -189,3 +203,21 @@ class PredictionJob:
         return regions.assign(
             id="region-" + regions["id"], label="ROI" if is_region(within) else regions["label"]
         )
+
+
+def _failure(write: Callable[[], None], staged: Path) -> str | None:
+    """Write a slide's files through an empty staging folder, and leave that empty. Returns why it failed, if it did."""
+    try:
+        write()
+    # A strange file may raise anything in a library, and the other slides should go on.
+    except Exception as error:
+        is_disk_error = isinstance(error, OSError) and not isinstance(
+            error, FileNotFoundError | PermissionError
+        )
+        if is_disk_error or isinstance(error, JobLost):
+            raise
+        return str(error) if isinstance(error, UserError) else repr(error)
+    finally:
+        for leftover in staged.iterdir():
+            remove(leftover)
+    return None

@@ -1,5 +1,6 @@
 """A trained network with all that is needed to use it. On disk: safetensors and JSON, never a pickle."""
 
+import threading
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -20,11 +21,15 @@ from lobule.errors import UserError
 from lobule.files import atomic_write
 from lobule.inference.card import WEIGHTS, ModelCard, read_card, refusing_damage
 from lobule.inference.chain import Chain
-from lobule.inference.predictor import Predictor, Runtime, in_turn
+from lobule.inference.predictor import Predictor
+from lobule.inference.runtimes import CPU, Runtime, gpu_sizes
 from lobule.inference.windows import InferenceRegion, window_scores
 from lobule.networks import build_network, run_network
 from lobule.settings.training import USUAL_NORMALISATION
 from lobule.tasks.base import ImageTask, ObjectTask, PatchTask
+
+# PyTorch spreads one call over all cores, or fills the GPU.
+_TURN = threading.Lock()
 
 
 def precision_of(device: str) -> torch.dtype:
@@ -118,11 +123,25 @@ class Model(nn.Module):
         weighted = scores * weights.view(-1, *[1] * (scores.ndim - 2))
         return weighted * (scores.sum(1, keepdim=True) / weighted.sum(1, keepdim=True).clamp(min=1e-12))
 
-    @torch.inference_mode()
+    def runtime(self) -> Runtime:
+        """What a `Predictor` needs to run this model, on whichever device holds it."""
+        device = self.eval().mean.device
+        sizes = gpu_sizes(torch.cuda.get_device_properties(device).total_memory) if self.mean.is_cuda else CPU
+        return Runtime(
+            self._scores_in_turn,
+            lambda pixels: torch.from_numpy(np.require(pixels, requirements="CW")).to(device),
+            sizes,
+        )
+
     def batch_scores(self, pixels: np.ndarray) -> np.ndarray:
-        """`deployed`, from and to NumPy, on whichever device holds the model."""
+        """`deployed`, from and to NumPy."""
+        return self._scores_in_turn(torch.from_numpy(pixels).to(self.mean.device)).cpu().numpy()
+
+    @torch.inference_mode()
+    def _scores_in_turn(self, pixels: Tensor) -> Tensor:
         try:
-            return self.deployed(torch.from_numpy(pixels).to(self.mean.device)).cpu().numpy()
+            with _TURN:
+                return self.deployed(pixels)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -133,7 +152,7 @@ class Model(nn.Module):
 
     def scores(self, pixels: np.ndarray) -> np.ndarray:
         """For one RGB array at the model's scale: (height, width, channel), or a classifier's (channel,)."""
-        predictor = Predictor([(self.card, self.eval().batch_scores)])
+        predictor = Predictor([(self.card, self.runtime())])
         if isinstance(self.task, PatchTask):
             return predictor.scores(pixels[None])[0]
         return np.moveaxis(window_scores(predictor, pixels, uncertainty=False), 0, 2)
@@ -145,7 +164,7 @@ class Model(nn.Module):
         otherwise. A model that classifies points or grades lesions takes them as `shapes`: a file or a table.
         """
 
-        return _predict_image(self.card, self.eval().batch_scores, image, mpp, shapes)
+        return _predict_image(self.card, self.runtime(), image, mpp, shapes)
 
     def save(self, folder: Path) -> None:
         """Write model.json and weights.safetensors into a new folder."""
@@ -186,9 +205,7 @@ def _predict_image(
             write_shapes(Path(scratch, "shapes.parquet"), shapes)
             shapes = Path(scratch, "shapes.parquet")
         entry = Entry("", Path(image).stem, Path(image), (Path(shapes),) if shapes else (), mpp=mpp)
-        chain = Chain(
-            [Predictor([(card, in_turn(runtime))])], InferenceRegion(Case(entry, ReadOptions(icc=card.icc)))
-        )
+        chain = Chain([Predictor([(card, runtime)])], InferenceRegion(Case(entry, ReadOptions(icc=card.icc))))
         if isinstance(card.task, ImageTask):
             entry = chain.classify_image(entry)
             return pd.DataFrame(

@@ -23,7 +23,7 @@ from lobule.inference.card import (
     read_card,
     refusing_damage,
 )
-from lobule.inference.predictor import Runtime, in_turn, onnx_runtime
+from lobule.inference.runtimes import Runtime, onnx_runtime
 from lobule.settings import FoldChoice
 from lobule.study import study_around, study_root
 from lobule.tables import read_table
@@ -302,4 +302,4 @@ def open_runtime(folder: Path, device: str) -> Runtime:
             return onnx_runtime(folder / ONNX)
     from lobule.inference.model import load_model
 
-    return in_turn(load_model(folder).to(device).batch_scores)
+    return load_model(folder).to(device).runtime()

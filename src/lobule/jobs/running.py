@@ -50,7 +50,7 @@ def run_locally(
         for slot in range(launcher.jobs or 1):
             refill(slot)
         while busy:
-            wait([workers[slot].connection for slot in busy], WAIT_SECONDS)
+            wait([workers[slot].connection.end for slot in busy], WAIT_SECONDS)
             on_wait()
             for slot in [slot for slot in busy if workers[slot].has_ended()]:
                 ended = busy.pop(slot), workers[slot].outcome()

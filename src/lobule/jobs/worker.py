@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import sys
 import threading
 import time
@@ -12,8 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from multiprocessing.connection import Connection
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar
 
 import cloudpickle
 from joblib.externals.loky.backend.process import LokyProcess
@@ -21,6 +21,7 @@ from rich.console import Console
 
 from lobule.console import console
 from lobule.errors import UserError
+from lobule.jobs.channel import Channel, Message, packed, unpacked
 from lobule.jobs.shares import limited_threads
 
 
@@ -44,6 +45,13 @@ def answer(pickled_call: bytes) -> bytes:
         return _pickled_error(error)
 
 
+def _reply(call: Callable[[], Any]) -> Message:
+    try:
+        return packed(call())
+    except Exception as error:
+        return [_pickled_error(error)]
+
+
 def _pickled_error(error: Exception) -> bytes:
     trace = "".join(traceback.format_exception(error))
     error.add_note(f"In the worker:\n{trace}")
@@ -53,6 +61,22 @@ def _pickled_error(error: Exception) -> bytes:
 
 
 PARENT_CHECK_SECONDS = 0.2
+# In a worker, its connection to the parent.
+_to_parent: list[Channel] = []
+
+
+class Question(NamedTuple):
+    """A call that a worker wants its parent to make."""
+
+    call: Callable[[], Any]
+
+
+def ask_parent(call: Callable[[], Any]) -> Any:
+    """From within `Worker.call`, have the parent make a call, and wait for it. Its exception is raised here."""
+    _to_parent[0].send(packed(Question(call)))
+    if isinstance(outcome := unpacked(_to_parent[0].receive()), Exception):
+        raise outcome
+    return outcome
 
 
 class Worker:
@@ -64,7 +88,8 @@ class Worker:
     """
 
     def __init__(self, threads: int, gpus: str | None = None) -> None:
-        self.connection, theirs = multiprocessing.Pipe()
+        ours, theirs = socket.socketpair()
+        self.connection = Channel(ours)
         variables = {"OMP_NUM_THREADS": str(threads)} | ({"CUDA_VISIBLE_DEVICES": gpus} if gpus else {})
         arguments = theirs, os.getpid(), threads, variables
         # A fork needs no imports. Neither way runs the user's script again, as multiprocessing's `spawn` would.
@@ -82,19 +107,27 @@ class Worker:
         theirs.close()
 
     def begin(self, call: Callable[[], Any]) -> None:
-        # If it has died, `outcome` says so.
-        with suppress(ConnectionError):
-            self.connection.send_bytes(cloudpickle.dumps(call))
+        self._send(packed(call))
 
     def call(self, call: Callable[[], Any]) -> Any:
-        """Make a call and wait for it. Its exception is raised here."""
+        """Make a call and wait for it, answering its questions meanwhile. Its exception is raised here."""
         self.begin(call)
-        # The worker's own children hold its pipe open too, so its death need not close that.
-        while not (self.connection.poll(PARENT_CHECK_SECONDS) or self.has_ended()):
-            pass
-        if isinstance(outcome := self.outcome(), Exception):
+        while isinstance(outcome := self._awaited(), Question):
+            self._send(_reply(outcome.call))
+        if isinstance(outcome, Exception):
             raise outcome
         return outcome
+
+    def _send(self, message: Message) -> None:
+        # If it has died, `outcome` says so.
+        with suppress(ConnectionError):
+            self.connection.send(message)
+
+    def _awaited(self) -> Any:
+        # The worker's own children hold its socket open too, so its death need not close that.
+        while not (self.connection.poll(PARENT_CHECK_SECONDS) or self.has_ended()):
+            pass
+        return self.outcome()
 
     def has_ended(self) -> bool:
         return self.connection.poll() or not self.process.is_alive()
@@ -102,7 +135,7 @@ class Worker:
     def outcome(self) -> Any:
         with suppress(EOFError, OSError):
             if self.connection.poll():
-                return pickle.loads(self.connection.recv_bytes())
+                return unpacked(self.connection.receive())
         self.process.join()
         code = self.process.exitcode or 0
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
@@ -117,7 +150,7 @@ class Worker:
         self.process.join(patience)
         self.kill()
         self.process.join()
-        self.connection.close()
+        self.connection.end.close()
 
     def kill(self) -> None:
         if self.process.is_alive():
@@ -136,8 +169,9 @@ def _can_fork() -> bool:
     return sys.platform == "linux" and not (torch and torch.cuda.is_available())
 
 
-def _serve(connection: Connection, parent: int, threads: int, variables: dict[str, str]) -> None:
+def _serve(end: socket.socket, parent: int, threads: int, variables: dict[str, str]) -> None:
     os.environ.update(variables)
+    _to_parent[:] = [connection := Channel(end)]
     # Ctrl-C is the parent's to answer.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -150,7 +184,11 @@ def _serve(connection: Connection, parent: int, threads: int, variables: dict[st
     vars(console).update(vars(plain))
     with limited_threads(threads), suppress(EOFError, ConnectionError):
         while True:
-            connection.send_bytes(answer(connection.recv_bytes()))
+            connection.send(_reply(partial(_make_call, connection.receive())))
+
+
+def _make_call(message: Message) -> Any:
+    return unpacked(message)()
 
 
 def _die_with(parent: int) -> None:

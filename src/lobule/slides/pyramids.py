@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import imagecodecs
@@ -26,8 +26,8 @@ SOFTWARE = "Lobule"
 
 TILE, LEVEL_STEP, LARGEST_TOP = 256, 4, 1024
 
-# For a tile's corner, where it starts in the spool and its length.
-Tiles = dict[tuple[int, int], tuple[int, int]]
+# For a tile's corner, where it starts in the spool, its length, and that of its shrunken copy, which follows it.
+Tiles = dict[tuple[int, int], tuple[int, int, int]]
 
 
 def write_pyramid(
@@ -72,6 +72,39 @@ def _resolution_tags(mpp: float | None) -> dict[str, Any]:
     return {"resolution": (1e4 / mpp, 1e4 / mpp), "resolutionunit": "centimeter"} if mpp else {}
 
 
+class PackedTile(NamedTuple):
+    """One channel of a map's tile, compressed, and the same shrunk for the next level."""
+
+    channel: int
+    corner: tuple[int, int]
+    full: bytes
+    shrunk: bytes
+
+
+class TilePacker(NamedTuple):
+    """Compresses the blocks of a map for its `MapWriter`, in any process."""
+
+    side: int
+    smooth: bool
+
+    def packed(self, column: int, row: int, samples: np.ndarray) -> list[PackedTile]:
+        """The tiles that aren't blank in a uint8 block, whose corner is at (column, row) in the map's pixels."""
+        samples, side, tiles = np.atleast_3d(samples), self.side, []
+        method = cv2.INTER_AREA if self.smooth else cv2.INTER_NEAREST_EXACT
+        for x, y, part in Window(0, 0, samples.shape[1], samples.shape[0]).blocks(side):
+            for channel in range(samples.shape[2]):
+                tile = np.zeros((side, side), np.uint8)
+                tile[: part.height, : part.width] = samples[y : y + side, x : x + side, channel]
+                if cv2.hasNonZero(tile):
+                    shrunk = cv2.resize(tile, (side // LEVEL_STEP,) * 2, interpolation=method)
+                    tiles.append(PackedTile(channel, (column + x, row + y), *map(_deflated, (tile, shrunk))))
+        return tiles
+
+
+def _deflated(samples: np.ndarray) -> bytes:
+    return bytes(imagecodecs.deflate_encode(samples.ravel(), level=1))
+
+
 class MapWriter:
     """Writes a label or probability map as a pyramidal OME-TIFF, a block at a time.
 
@@ -85,8 +118,9 @@ class MapWriter:
     """
 
     def __init__(self, path: Path, grid: Window, channels: int, block: int, *, smooth: bool) -> None:
-        self.path, self.grid, self.channels, self.smooth = path, grid, channels, smooth
+        self.path, self.grid, self.channels = path, grid, channels
         self.tile = math.gcd(block, TILE)
+        self.packer = TilePacker(self.tile, smooth)
         path.parent.mkdir(parents=True, exist_ok=True)
         self._spool = TemporaryFile(dir=path.parent)  # noqa: SIM115
         self._tiles: list[Tiles] = [{} for _ in range(channels)]
@@ -95,10 +129,12 @@ class MapWriter:
 
     def add(self, column: int, row: int, samples: np.ndarray) -> None:
         """Add a uint8 block whose corner is at (column, row) in the map's pixels. What is never added is 0."""
-        samples, side = np.atleast_3d(samples), self.tile
-        for x, y, _ in Window(0, 0, samples.shape[1], samples.shape[0]).blocks(side):
-            for channel, tiles in enumerate(self._tiles):
-                self._keep(tiles, (column + x, row + y), samples[y : y + side, x : x + side, channel])
+        self.add_packed(self.packer.packed(column, row, samples))
+
+    def add_packed(self, tiles: Sequence[PackedTile]) -> None:
+        """Add a block that `packer` has compressed."""
+        for tile in tiles:
+            self._keep(self._tiles[tile.channel], tile)
 
     def finish(self, mpp: float | None, names: Sequence[str]) -> None:
         """Write the file. `mpp` is the slide's pixel size, and `names` say what the values or channels are."""
@@ -143,16 +179,13 @@ class MapWriter:
                     **_resolution_tags(mpp and mpp * self.grid.downsample * LEVEL_STEP**number),
                 )
 
-    def _keep(self, tiles: Tiles, corner: tuple[int, int], samples: np.ndarray) -> None:
-        if samples.any():
-            packed = self._packed(samples)
-            self._hasher.update(packed)
-            tiles[corner] = self._spool.seek(0, 2), self._spool.write(packed)
-
-    def _packed(self, samples: np.ndarray) -> bytes:
-        tile = np.zeros((self.tile, self.tile), np.uint8)
-        tile[: samples.shape[0], : samples.shape[1]] = samples
-        return bytes(imagecodecs.deflate_encode(tile.tobytes(), level=1))
+    def _keep(self, tiles: Tiles, tile: PackedTile) -> None:
+        self._hasher.update(tile.full)
+        tiles[tile.corner] = (
+            self._spool.seek(0, 2),
+            self._spool.write(tile.full),
+            self._spool.write(tile.shrunk),
+        )
 
     def _stored(self, start: int, length: int) -> bytes:
         self._spool.seek(start)
@@ -160,10 +193,10 @@ class MapWriter:
 
     def _encoded(self, channels: list[Tiles], width: int, height: int) -> Iterator[bytes]:
         # Not every reader takes a tile of no bytes.
-        blank = self._packed(np.zeros((1, 1), np.uint8))
+        blank = _deflated(np.zeros((self.tile, self.tile), np.uint8))
         for tiles in channels:
             for x, y, _ in Window(0, 0, width, height).blocks(self.tile):
-                yield self._stored(*tiles[x, y]) if (x, y) in tiles else blank
+                yield self._stored(*tiles[x, y][:2]) if (x, y) in tiles else blank
 
     def _reduced(self, tiles: Tiles) -> Tiles:
         side, span = self.tile, self.tile * LEVEL_STEP
@@ -173,11 +206,13 @@ class MapWriter:
             merged = np.zeros((side, side), np.uint8)
             for x, y, _ in Window(0, 0, side, side).blocks(part):
                 if place := tiles.get((left + x * LEVEL_STEP, top + y * LEVEL_STEP)):
-                    raw = np.frombuffer(imagecodecs.deflate_decode(self._stored(*place)), np.uint8)
-                    method = cv2.INTER_AREA if self.smooth else cv2.INTER_NEAREST_EXACT
-                    small = cv2.resize(raw.reshape(side, side), (part, part), interpolation=method)
-                    merged[y : y + part, x : x + part] = small
-            self._keep(reduced, (left // LEVEL_STEP, top // LEVEL_STEP), merged)
+                    start, length, shrunk_length = place
+                    shrunk = imagecodecs.deflate_decode(
+                        self._stored(start + length, shrunk_length), out=part**2
+                    )
+                    merged[y : y + part, x : x + part] = np.frombuffer(shrunk, np.uint8).reshape(part, part)
+            for tile in self.packer.packed(left // LEVEL_STEP, top // LEVEL_STEP, merged):
+                self._keep(reduced, tile)
         return reduced
 
 

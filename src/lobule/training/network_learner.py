@@ -21,7 +21,7 @@ from lobule.files import digest, digest_files, write_json
 from lobule.inference.card import ONNX, ModelCard, fingerprints
 from lobule.inference.export import export_onnx
 from lobule.inference.model import Model, load_model
-from lobule.inference.predictor import Predictor, choose_device, in_turn
+from lobule.inference.predictor import Predictor, choose_device
 from lobule.jobs import settled
 from lobule.jobs.worker import starts_quickly
 from lobule.networks import build_network
@@ -281,7 +281,7 @@ class NetworkLearner(Learner[Model]):
         return Batches(sampler, self.settings.batch_size, (0,))
 
     def _predictor(self, model: Model) -> Predictor:
-        return Predictor([(model.card, in_turn(model.to(choose_device(self.device)).batch_scores))])
+        return Predictor([(model.card, model.to(choose_device(self.device)).runtime())])
 
 
 def _files_named_in(network: dict[str, Any]) -> list[Path]:
