@@ -1,8 +1,10 @@
-"""Synthetic slides and small trained models for the benchmarks of `lobule predict`."""
+"""Slides and small trained models for the benchmarks of `lobule predict`."""
 
 import os
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -11,15 +13,8 @@ from lobule import api, open_slide
 from lobule.demo import ensure_manifest, generate_cohort
 
 
-class Pointwise(nn.Conv2d):
-    """Costs next to nothing, so it shows what an engine adds."""
-
-    def __init__(self, outputs: int) -> None:
-        super().__init__(3, outputs, 1)
-
-
 class Shallow(nn.Sequential):
-    """About the least that finds nuclei."""
+    """About the least that finds nuclei, so it shows what an engine adds."""
 
     def __init__(self, outputs: int) -> None:
         super().__init__(nn.Conv2d(3, 8, 8, 2, 3), nn.ReLU(), nn.Conv2d(8, outputs, 1))
@@ -28,15 +23,10 @@ class Shallow(nn.Sequential):
         return functional.interpolate(super().forward(image), scale_factor=2, mode="bilinear")
 
 
-def _own(network: str) -> list[str]:
-    return [
-        "model=unet",
-        "~model.network.width",
-        f"model.network._target_=benchmarks.prediction_inputs.{network}",
-    ]
-
-
-SHALLOW = [*_own("Shallow"), "scale=0.5", "patch=64", "lr=0.02", "steps=400"]
+SHALLOW = [
+    *("model=unet", "~model.network.width", "model.network._target_=benchmarks.prediction_inputs.Shallow"),
+    *("scale=0.5", "patch=64", "lr=0.02", "steps=400"),
+]
 SMALL_UNET = ["model=unet", "scale=0.5", "patch=128", "batch_size=4", "steps=200"]
 # For each model, a manifest of the demo or the name of a public set, and its settings.
 RECIPES = {
@@ -67,6 +57,24 @@ def trained(name: str) -> Path:
         cohort = api.import_cohort(source=source, path=public(source)) if "real" in name else demo(source)
         api.train(*recipe, cohort=cohort, folds=2, only_fold="0", out=name)
     return model
+
+
+def classifier() -> Path:
+    """A ResNet-18 with four flips, barely trained, on the public IDC tiles."""
+    if not (model := Path("classifier", "models", "fold_0")).exists():
+        cohort = api.import_cohort(source="idc", path=public("idc_patches"))
+        settings = "model=classifier", "data=idc", "model.network.weights=random", "steps=2"
+        api.train(*settings, cohort=cohort, folds=20, only_fold="0", out="classifier")
+    return model
+
+
+def small_images() -> Path:
+    if not (folder := Path("small")).exists():
+        folder.mkdir()
+        source = open_slide(min(demo().parent.glob("slides/P001-?.tif")))
+        for number, corner in enumerate(np.random.default_rng(0).integers(900, size=(SMALL_IMAGES, 2))):
+            Image.fromarray(source.read(*corner, 50, 50)).save(folder / f"{number}.png")
+    return folder
 
 
 def slide(side: int, share: float) -> Path:

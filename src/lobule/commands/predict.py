@@ -34,6 +34,7 @@ from lobule.settings import FoldChoice, Launcher, Masks, PredictSettings
 from lobule.slides import SLIDE_SUFFIXES
 from lobule.study import study_root
 from lobule.tables import write_table
+from lobule.tabular import outcome_run
 from lobule.tasks.base import ImageTask, ShapeTask
 
 MANIFEST = "cohort.csv"
@@ -42,6 +43,10 @@ MOST_STAGES = 10
 
 def run(settings: PredictSettings) -> Path:
     """Predict a cohort or some images, and return the manifest of the predictions."""
+    if folder := outcome_run(settings.run):
+        from lobule.commands import predict_outcome
+
+        return predict_outcome.run(folder, settings)
     runs = _chain(settings.run)
     _refuse_idle_settings(runs, settings)
     cohort, unusable = _cohort(settings)
