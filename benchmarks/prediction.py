@@ -157,7 +157,8 @@ def small(options: argparse.Namespace) -> None:
         for version, source in versions(options).items():
             times = probed(runtime, classifier(), small_images(), version, source, 2)
             print(
-                f"{runtime}, {version}: {times['wall']:.1f} s; {times['around']:.1f} CPU s, and the network's {times['network']:.1f}",
+                f"{runtime}, {version}: {times['wall']:.1f} s; "
+                f"{times['around']:.1f} CPU s, and the network's {times['network']:.1f}",
                 flush=True,
             )
 
