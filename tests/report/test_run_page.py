@@ -105,8 +105,8 @@ def test_an_external_cohort_is_set_beside_the_runs_own(in_trained, tmp_path):
             Image.fromarray(part).save(tmp_path / f"P0{number}{suffix}.png")
 
     def outside(**columns):
-        cohort = write_cohort(tmp_path, 4, 64, patient_id=lambda n: f"X{n}", **columns)
-        out = api.evaluate(run="plain", cohort=cohort, out=tmp_path / "results")
+        cohort = write_cohort(tmp_path, 4, 64, patient_id=lambda n: f"P0{n + 2}", **columns)
+        out = api.evaluate(run="plain", cohort=cohort, same_patients=False, out=tmp_path / "results")
         return pd.read_csv(out / "tables/appearance_shift.csv")["outside"].tolist(), page(out)
 
     counts, text = outside()
@@ -116,6 +116,8 @@ def test_an_external_cohort_is_set_beside_the_runs_own(in_trained, tmp_path):
         json.loads((in_trained / "plain/metrics.json").read_text())["auc"]["value"]
     )
     assert "predicted by the mean of the 2 folds' models" in text
+    # That the run also had patients of these ids doesn't send each to one fold's model.
+    assert pd.read_csv(tmp_path / "results/patients.csv")["fold"].nunique(dropna=False) == 1
 
     for number in range(4):
         pale = 255 * (discs(50 + number, 64)[0] / 255) ** 0.6

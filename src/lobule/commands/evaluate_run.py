@@ -116,8 +116,10 @@ def predict_unseen(
     job = PredictionJob(
         out, inventory.reading, FOR_SCORING, None, None, settings.device, reviewed, trained_mpp
     )
+    # Otherwise a stranger with the id of one of the run's patients would get only the fold that held that patient out.
+    unseen = replace(run, held_out_by={})
     return predict_cohort(
-        [run], inventory, entries, job, FoldChoice.best, settings.launcher, same_patients=False
+        [unseen], inventory, entries, job, FoldChoice.best, settings.launcher, same_patients=False
     )
 
 

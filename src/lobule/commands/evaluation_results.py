@@ -40,6 +40,7 @@ UNTRACKED = ("predictions", "overlays/")
 RECORDED_SETTINGS = (
     *("run", "predictions", "cohort", "table", "split", "task", "labels", "classes", "patients", "readers"),
     *("masks", "unmarked", "mpp", "trained_mpp", "match_um", "predicted_truth", "same_patients", "out"),
+    *("target", "event", "horizon"),
 )
 
 
@@ -100,7 +101,7 @@ def write_evaluation(settings: EvaluateSettings, out: Path, evaluation: Evaluati
     who = counted(len(results.patients), page.who)
     print_metrics(who, results.inventory.synthetic, results.headline, results.classes, results.metrics)
     say(f"Results  {out} (open report.html)")
-    _track(out, page.title, record, results)
+    _track(out, record, results)
     return out
 
 
@@ -139,7 +140,7 @@ def _record(settings: EvaluateSettings, evaluation: Evaluation) -> dict[str, Any
     return {
         "version": FORMAT_VERSION,
         "id": digest(plain(settings), tags, flat_metrics(evaluation.results.metrics)),
-        "name": name,
+        "name": Path(settings.out).resolve().name if settings.out else name,
         "plan": evaluation.plan,
         "tags": tags,
         "settings": {key: value for key, value in given.items() if value is not None},
@@ -174,14 +175,14 @@ def _page(
             folded=True,
         ),
     ]
-    context = f"The predictions of {_source(settings)} were scored against {evaluation.truth}."
+    context = f"The truth is in {evaluation.truth.name}."
     pictures = list(evaluation.pictures)
     stored = _stored_json(_source(settings) / "metrics.json") if settings.run else {}
     if (main := main_metric(results.headline, results.metrics)) in stored:
         before = {name: Estimate(**stored[name]) for name in results.headline if name in stored}
         context += f" In the run's own cross-validation, {results.words.title(main)} was {with_interval(before[main])}."
         pictures.insert(0, _beside_cross_validation(results, before))
-    title = f"{record['name']} on {'the test set of ' if on_test else ''}{tags['dataset']}"
+    title = f"{tags['model']} on {'the test set of ' if on_test else ''}{tags['dataset']}"
     return Page(title, context, sections, pictures, warnings, who)
 
 
@@ -198,10 +199,10 @@ def _beside_cross_validation(results: Results, before: dict[str, Estimate]) -> S
     )
 
 
-def _track(out: Path, name: str, record: dict[str, Any], results: Results) -> None:
+def _track(out: Path, record: dict[str, Any], results: Results) -> None:
     tracker, tags = Tracker(tracking_root(), EXPERIMENT), record["tags"]
     save_view(tracker.client, tracker.experiment)
-    with tracker.run(record["id"], name, tags) as tracked:
+    with tracker.run(record["id"], record["name"], tags) as tracked:
         tracked.log_params(flattened(record["settings"]))
         tracked.log_dataset(tags["dataset"], tags["truth_hash"])
         tracked.log_metrics(flat_metrics(results.metrics) | {"patients": len(results.patients)})

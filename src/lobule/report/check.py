@@ -117,7 +117,7 @@ def check_finding(findings: dict[str, Any]) -> str:
     to_read = f"{counted(warnings, 'warning')} to read" if warnings else "no warnings"
     if errors:
         return f"This cohort of {size} can't be used yet: it has {counted(errors, 'error')} to mend, and {to_read}."
-    return f"This cohort of {size} has no errors, and {to_read}."
+    return f"This cohort of {size} has no errors and {to_read}."
 
 
 def write_check_report(

@@ -10,6 +10,7 @@ import pandas as pd
 from PIL import Image
 
 from lobule.cohort.identifiers import match_key
+from lobule.errors import listed
 from lobule.evaluation.compared_runs import (
     FIRST_BETTER,
     MODELS,
@@ -157,14 +158,19 @@ def comparison_sections(comparison: Comparison) -> list[Section]:
 
 
 def _settings(runs: list[ScoredRun]) -> Section:
+    # Nothing is known of how another tool's predictions were made.
+    tools = [run.name for run in runs if not run.settings["split_hash"]]
+    runs = [run for run in runs if run.name not in tools]
     keys = differing([run.settings for run in runs])
     table = pd.DataFrame(
         [(key, *(str(run.settings.get(key, "")) for run in runs)) for key in keys],
         columns=["setting", *(run.name for run in runs)],
     )
-    text = "" if keys else "None."
+    text = "" if keys or tools else "None."
     if "split_hash" in keys:
         text = "The runs have different folds, so patients were predicted by models with different training sets."
+    if tools:
+        text += f" The settings behind {listed(tools)} are not known."
     return Section(
         "Settings that differ", text, {"settings": table}, headers={run.name: run.name for run in runs}
     )
@@ -225,7 +231,11 @@ def _patients(comparison: Comparison) -> Section:
                 pictures.append((caption, np.hstack([left, np.full_like(left[:, :8], 255), right])))
     legend = comparison.runs[0].legend if pictures else ""
     if top.empty:
-        legend = f"No patient has a {title} of their own that differs."
+        legend = (
+            f"No patient's own {title} differs."
+            if table["difference"].notna().any()
+            else f"{title} needs several patients."
+        )
     return Section(
         "Patients on whom they differ most",
         legend,

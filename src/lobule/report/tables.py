@@ -10,8 +10,10 @@ import pandas as pd
 from lobule.report.glossary import METRICS
 
 MOST_ROWS_SHOWN, MOST_COLUMNS_SHOWN, MOST_COLUMNS_REPEATED = 200, 24, 2
-# In characters. A cell that is longer than LONGEST_UNBROKEN wraps.
-PAGE_WIDTH, COLUMN_GAP, LONGEST_UNBROKEN = 136, 3, 32
+# In widths of a digit, of which the NARROW signs take half.
+PAGE_WIDTH, COLUMN_GAP, NARROW = 124, 2, " .,:;()-fijlrt"
+# A cell with this many characters wraps, and keeps at least the second width.
+LONGEST_UNBROKEN, NARROWEST_WRAPPED = 32, 20
 
 HEADERS = {
     "patient_id": "Patient",
@@ -35,10 +37,15 @@ class Column(NamedTuple):
     cells: list[str]
 
     @property
-    def width(self) -> int:
-        """In characters, with the header wrapped."""
-        longest = max(map(len, [*self.cells, *self.header.split()]), default=0)
-        return min(longest, LONGEST_UNBROKEN) + COLUMN_GAP
+    def width(self) -> float:
+        """With the header and the long cells wrapped."""
+        widths = (
+            len(text) - sum(map(text.count, NARROW)) / 2
+            if len(text) < LONGEST_UNBROKEN
+            else NARROWEST_WRAPPED
+            for text in [*self.cells, *self.header.split()]
+        )
+        return max(widths) + COLUMN_GAP
 
 
 def header_of(name: str) -> str:
