@@ -10,7 +10,7 @@ import pandas as pd
 from lobule.report.glossary import METRICS
 
 MOST_ROWS_SHOWN, MOST_COLUMNS_SHOWN, MOST_COLUMNS_REPEATED = 200, 24, 2
-# In widths of a digit, of which the NARROW signs take half.
+# In widths of a digit, of which the NARROW signs take half and capitals half as much again.
 PAGE_WIDTH, COLUMN_GAP, NARROW = 124, 2, " .,:;()-fijlrt"
 # A cell with this many characters wraps, and keeps at least the second width.
 LONGEST_UNBROKEN, NARROWEST_WRAPPED = 32, 20
@@ -39,13 +39,13 @@ class Column(NamedTuple):
     @property
     def width(self) -> float:
         """With the header and the long cells wrapped."""
-        widths = (
-            len(text) - sum(map(text.count, NARROW)) / 2
-            if len(text) < LONGEST_UNBROKEN
-            else NARROWEST_WRAPPED
-            for text in [*self.cells, *self.header.split()]
-        )
-        return max(widths) + COLUMN_GAP
+        return max(map(_width, [*self.cells, *self.header.split()])) + COLUMN_GAP
+
+
+def _width(text: str) -> float:
+    if len(text) >= LONGEST_UNBROKEN:
+        return NARROWEST_WRAPPED
+    return sum(0.5 if sign in NARROW else 1.5 if sign.isupper() or sign in "mw" else 1 for sign in text)
 
 
 def header_of(name: str) -> str:
