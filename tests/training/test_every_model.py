@@ -12,7 +12,7 @@ from tests.cohorts import read_csv, settings
 MODELS = {
     path.stem: settings(f"model={path.stem}").model for path in sorted(shipped("conf").glob("model/*.yaml"))
 }
-NETWORKS = [name for name, model in MODELS.items() if model.task != "tabular"]
+NETWORKS = [name for name, model in MODELS.items() if model.task not in ("tabular", "outcome")]
 
 
 @pytest.fixture(scope="module")
