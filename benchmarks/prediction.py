@@ -2,7 +2,7 @@
 
 python -m benchmarks.prediction DIR cpu --earlier SRC      CPU time of all but the network, and whether shapes agree
 python -m benchmarks.prediction DIR cores --earlier SRC    one slide on one core and on two, with a stand-in GPU
-python -m benchmarks.prediction DIR small --earlier SRC    5,000 small images, with the stand-in and on the CPU
+python -m benchmarks.prediction DIR small --earlier SRC    5,000 small images, with the stand-in and with a free network
 python -m benchmarks.prediction DIR memory --earlier SRC   the default U-Net's peak, over all processes
 python -m benchmarks.prediction DIR peers --peer-python VENV_WITH_TIATOOLBOX/bin/python
 
@@ -153,7 +153,7 @@ def cores(options: argparse.Namespace) -> None:
 
 
 def small(options: argparse.Namespace) -> None:
-    for runtime in options.models or ("stand-in", "onnx"):
+    for runtime in options.models or ("stand-in", "free"):
         for version, source in versions(options).items():
             times = probed(runtime, classifier(), small_images(), version, source, 2)
             print(

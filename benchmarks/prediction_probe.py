@@ -1,8 +1,9 @@
 """One `lobule predict`, of this version or an earlier one, timed from after its imports. It prints one line of JSON.
 
-python -m benchmarks.prediction_probe onnx|stand-in OVERRIDES...
+python -m benchmarks.prediction_probe onnx|stand-in|free OVERRIDES...
 
 The stand-in sleeps as an H100 did, one call at a time, and replays scores that its first run keeps in `replayed/`.
+The free network replays them at once, on the CPU.
 """
 
 import json
@@ -12,6 +13,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,18 +24,14 @@ import onnxruntime
 import xxhash
 
 from lobule import api
-from lobule.inference import runs
+from lobule.inference import job
 
 CALL_SECONDS, WINDOW_SECONDS, WINDOW_PIXELS = 0.006, 0.002, 896**2
 IMPORTED_ON_THE_WAY = (
-    *(
-        "lobule.commands.predict",
-        "lobule.cli.planning",
-        "lobule.tasks.segmentation.task",
-        "lobule.tasks.points.task",
-    ),
-    *("lobule.tasks.classification.task", "pyarrow.parquet", "scipy.sparse.csgraph", "skimage.segmentation"),
-    *("joblib", "rasterio.features"),
+    *("lobule.commands.predict", "lobule.cli.planning", "joblib", "pyarrow.parquet", "scipy.sparse.csgraph"),
+    *("lobule.tasks.segmentation", "lobule.tasks.points", "lobule.tasks.classification"),
+    *("lobule.tasks.segmentation.task", "lobule.tasks.points.task", "lobule.tasks.classification.task"),
+    *("skimage.segmentation", "rasterio.features"),
 )
 
 spent: Counter[str] = Counter()
@@ -54,31 +52,37 @@ def counted(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def stand_in(session: Any, outputs: None, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+def replayed(session: Any, outputs: None, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
     (pixels,) = inputs.values()
+    if "classifier" in str(session._model_path):  # Its scores make no work, whatever they are.
+        return [np.tile(np.float32([0.3, 0.7]), (len(pixels), 1))]
+    key = f"{session._model_path}{pixels.shape}".encode() + pixels[:, ::29, ::29].tobytes()
+    if not (path := Path("replayed", f"{xxhash.xxh3_64_hexdigest(key)}.npy")).exists():
+        path.parent.mkdir(exist_ok=True)
+        np.save(path, run_network(session, outputs, inputs)[0])
+    return [np.asarray(np.load(path, mmap_mode="r"))]
+
+
+def stand_in(session: Any, outputs: None, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
     with device:
-        end = time.perf_counter() + CALL_SECONDS + WINDOW_SECONDS * pixels[..., 0].size / WINDOW_PIXELS
-        if len(session.get_outputs()[0].shape) == 2:  # A classifier's scores make no work, whatever they are.
-            scores = np.tile(np.float32([0.3, 0.7]), (len(pixels), 1))
-        else:
-            key = f"{session._model_path}{pixels.shape}".encode() + pixels[:, ::29, ::29].tobytes()
-            if not (path := Path("replayed", f"{xxhash.xxh3_64_hexdigest(key)}.npy")).exists():
-                path.parent.mkdir(exist_ok=True)
-                np.save(path, run_network(session, outputs, inputs)[0])
-            scores = np.asarray(np.load(path, mmap_mode="r"))
+        end = time.perf_counter() + CALL_SECONDS + WINDOW_SECONDS * inputs["pixels"].size / 3 / WINDOW_PIXELS
+        scores = replayed(session, outputs, inputs)
         time.sleep(max(0, end - time.perf_counter()))
-    return [scores]
+    return scores
 
 
 def main(runtime: str, *overrides: str) -> None:
-    for module in filter(lambda name: find_spec(name.partition(".")[0]), IMPORTED_ON_THE_WAY):
-        import_module(module)
-    onnxruntime.InferenceSession.run = counted("network", stand_in if runtime == "stand-in" else run_network)
+    for module in IMPORTED_ON_THE_WAY:
+        with suppress(ImportError):  # Versions differ in their modules.
+            import_module(module)
+    network = {"onnx": run_network, "stand-in": stand_in, "free": replayed}[runtime]
+    onnxruntime.InferenceSession.run = counted("network", network)
     if runtime == "stand-in" and find_spec("lobule.jobs.pool"):
-        from lobule.inference.runtimes import gpu_sizes, onnx_runtime
+        from lobule.inference.runs import open_runtime
+        from lobule.inference.runtimes import gpu_sizes
         from lobule.jobs.pool import Pool
 
-        runs.onnx_runtime = lambda path: onnx_runtime(path)._replace(sizes=gpu_sizes(80 * 10**9))
+        job.open_runtime = lambda *where: open_runtime(*where)._replace(sizes=gpu_sizes(80 * 10**9))
         Pool._call = counted("serving", Pool._call)
     start, before = time.perf_counter(), os.times()
     api.predict(*overrides)

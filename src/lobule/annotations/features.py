@@ -3,7 +3,7 @@
 import colorsys
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import orjson
@@ -17,7 +17,7 @@ from lobule.annotations.geometry import moved
 from lobule.annotations.provenance import ACCEPTED, STAMP_KEY, stamp_ends, stamp_start
 from lobule.annotations.table import OWN_COLUMNS, geometry_array
 
-Text = pa.Array | pa.ChunkedArray
+Text: TypeAlias = pa.Array | pa.ChunkedArray
 """A string for each shape. A null stands for a part that the shape lacks."""
 
 

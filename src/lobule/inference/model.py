@@ -129,7 +129,7 @@ class Model(nn.Module):
         sizes = gpu_sizes(torch.cuda.get_device_properties(device).total_memory) if self.mean.is_cuda else CPU
         return Runtime(
             self._scores_in_turn,
-            lambda pixels: torch.from_numpy(np.require(pixels, requirements="CW")).to(device),
+            lambda pixels: torch.from_numpy(np.require(pixels, requirements=["C", "W"])).to(device),
             sizes,
         )
 

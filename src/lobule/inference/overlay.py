@@ -17,7 +17,7 @@ from lobule.frame import Box, Window
 from lobule.inference.predictor import Predictor
 from lobule.palette import colour_of
 
-Colour = tuple[int, ...]
+Colour = tuple[int, int, int]
 
 # In the overlay's pixels. A shape smaller than the last is a dot, which for a million of them is far quicker.
 SIDE, GAP, LEGEND_HEIGHT, LETTER_SIZE, SMALLEST_OUTLINE = 1024, 8, 22, 14, 6

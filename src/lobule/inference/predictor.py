@@ -165,12 +165,13 @@ class Ensemble:
         arrays = library(batch)
         if padding:
             batch = arrays.concatenate([batch, arrays.tile(batch[:1], (padding, 1, 1, 1))])
-        total = squares = None
+        total: Array = None
+        squares: Array = None
         for scores in self._member_scores(batch):
             total = scores if total is None else total + scores
             if uncertainty:
                 squares = scores[:, : self._classes] ** 2 + (0 if squares is None else squares)
-        mean: Array = total / count if count > 1 else total
+        mean = total / count if count > 1 else total
         if squares is None:
             return mean
         variance = arrays.amax(squares / count - mean[:, : self._classes] ** 2, 1)[:, None]

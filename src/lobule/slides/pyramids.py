@@ -102,7 +102,7 @@ class TilePacker(NamedTuple):
 
 
 def _deflated(samples: np.ndarray) -> bytes:
-    return bytes(imagecodecs.deflate_encode(samples.ravel(), level=1))
+    return bytes(imagecodecs.deflate_encode(samples.tobytes(), level=1))
 
 
 class MapWriter:
