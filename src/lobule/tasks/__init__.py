@@ -1,6 +1,6 @@
 """Tasks: what is learnt from a cohort. Each owns its settings, targets, loss, decoding and scorer.
 
-`model.task` names a package in this one, or a file at the root of the user's study. The module lists its
+`model.task` names a module: one in this package, or a file at the root of the user's study. The module lists its
 `TASKS`, one for each kind of label that it can learn from. `lobule.tasks.base` has the classes to start from.
 
 The command line checks settings before it imports NumPy. So each shipped task is a package whose `__init__` has
@@ -22,10 +22,12 @@ from lobule.tasks.spec import TaskSpec
 if TYPE_CHECKING:
     from lobule.tasks.base import PixelTask
 
+_NOT_TASKS = ("arrays", "base", "candidates", "decoding", "labelling", "plan", "spec", "training")
+
 
 def task_names() -> list[str]:
     """The names of the tasks in this package."""
-    return [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg]
+    return [module.name for module in pkgutil.iter_modules(__path__) if module.name not in _NOT_TASKS]
 
 
 def task_specs(name: str) -> tuple[TaskSpec, ...]:
