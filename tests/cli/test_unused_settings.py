@@ -60,8 +60,9 @@ def test_every_setting_says_when_it_takes_effect(study, name):
 
 
 def test_the_command_line_and_each_task_agree_on_its_settings():
-    assert set(TASKS) == {"boxes", "classification", "grading", "points", "segmentation", "tabular"}
-    for name in set(TASKS) - {"tabular"}:
+    of_pixels = {"boxes", "classification", "grading", "points", "segmentation"}
+    assert set(TASKS) == {*of_pixels, "outcome", "tabular"}
+    for name in of_pixels:
         assert task_specs(name) == tuple(task.spec for task in task_variants(name))
         assert {key for spec in task_specs(name) for key in spec.settings} <= TRAIN.keys()
 
@@ -80,10 +81,10 @@ sys.exit("numpy" in sys.modules)
 OF_SEGMENTATION = "loss.dice loss.boundary loss.boundary_weight border.of"
 OF_POINTS = "match_um loss.hausdorff"
 OF_GRADING = "margin_um crops"
-OF_TABLES = "table target features"
+OF_TABLES = "table target event features covariates permutations"
 OF_NETWORKS = (
     "unmarked masks mpp icc predicted_truth check_alignment scale tiles tile_budget model.mean model.std "
-    "model.standardise model.flips start_from steps passes set_aside patch batch_size optimizer lr lr_decay "
+    "model.standardise model.flips start_from steps passes most_steps set_aside patch batch_size optimizer lr lr_decay "
     "weight_decay workers checkpoint_minutes launcher.devices augment.flips augment.rotation "
     "augment.scale augment.distortion augment.stain augment.blur augment.noise"
 )
@@ -97,8 +98,8 @@ OWN = {
 }
 # These wait for another setting.
 DEPENDENT = (
-    "momentum consensus loss.agreement border.um patient_column launcher.partition launcher.account "
-    "launcher.minutes launcher.memory_gb launcher.setup"
+    "event_value horizon momentum consensus loss.agreement border.um patient_column "
+    "launcher.partition launcher.account launcher.minutes launcher.memory_gb launcher.setup"
 )
 
 
