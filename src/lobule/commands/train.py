@@ -68,6 +68,10 @@ def outcome_data(settings: Settings) -> "tuple[TabularData, Settings]":
     # A mistake in the model is reported before the table is read, or the demo measured.
     is_class = None if of_bags else predicts_classes(settings.model.network, bool(settings.event))
     table = Path(settings.table) if settings.table else None
+    if of_bags and not (settings.cohort or settings.data.manifest):
+        raise UserError(
+            f"model={settings.model.name} learns from bags. Give cohort=FILE, as `lobule embed` writes it."
+        )
     if of_bags:
         manifest: Path | None = demo_bags() if is_demo else chosen_manifest(settings)
     elif table:

@@ -218,7 +218,8 @@ class Supervisor(Checkpoint):
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         is_due = time.monotonic() - self.saved_at >= 60 * module.settings.checkpoint_minutes
         # The ranks' clocks differ, and all of them take part in saving.
-        if module.steps_done < module.schedule.steps and trainer.strategy.broadcast(is_due):
+        goes_on = module.steps_done < module.schedule.steps and not trainer.should_stop
+        if goes_on and trainer.strategy.broadcast(is_due):
             trainer.save_checkpoint(self.checkpoint, weights_only=False)
             self.saved_at = time.monotonic()
 

@@ -167,7 +167,8 @@ class TableLearner(Learner[Any]):
         )
         drop_outcomes(results.clinical, target)
         found = outcome_findings(target, rows, self.inventory.cohort, results.clinical)
-        p_chance = self.chance_p()
+        # Refits would not repeat a search, and so would flatter settings that were tuned on these patients.
+        p_chance = None if results.tuned_on or "tuning" in record else self.chance_p()
         results.metrics.update(
             found.metrics | ({"p_chance": Estimate(p_chance, None, None)} if p_chance else {})
         )

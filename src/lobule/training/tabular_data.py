@@ -77,10 +77,13 @@ def prepare_table(
     """
     inventory, columns, patients = open_columns(path, manifest, settings, of_bags, bool(settings.event))
     truth = read_truth(columns, settings, is_class)
+    source = columns.find(truth.target, "target")[0].path
+    # Before the split, which the study keeps.
+    _refuse_empty(truth, source)
     split = _split(inventory, columns, patients, outcome_strata(truth.rows), settings)
     is_open = patients.isin(split.development)
     truth = truth._replace(rows=truth.rows[is_open[truth.rows.index]])
-    target, rows = _target(truth, columns.find(truth.target, "target")[0].path, settings)
+    target, rows = _target(truth, source, settings)
     # Every label helps to tell a column that gives the target away, even those that `classes` leaves out.
     features = choose_features(columns.only(truth.rows.index), truth, settings)
     if features.values.columns.empty and not of_bags:
@@ -162,13 +165,18 @@ def named_classes(labels: pd.Series, class_map: ClassMap, where: str) -> pd.Data
     return indices.map(dict(enumerate(class_map.names, 1))).dropna().to_frame("label")
 
 
+def _refuse_empty(truth: Truth, source: Path) -> None:
+    if truth.rows.empty:
+        raise UserError(
+            f"{source}, column {truth.target}: no patient outside the test set has a value. "
+            "Check `target`, and that the patients' ids are spelt as in the cohort."
+        )
+
+
 def _target(truth: Truth, source: Path, settings: Settings) -> tuple[Target, pd.DataFrame]:
     """What is predicted, and the rows without those of ignored classes."""
+    _refuse_empty(truth, source)
     where, rows = f"{source}, column {truth.target}", truth.rows
-    if rows.empty:
-        raise UserError(
-            f"{where}: no patient outside the test set has a value. Check `target` and the patients' ids."
-        )
     if truth.event:
         horizon = settings.horizon or default_horizon(rows["time"], truth.target)
         return TimeTarget(truth.target, truth.event, horizon), rows
