@@ -142,7 +142,9 @@ def table_text(frame: pd.DataFrame) -> str:
 
 def _protected(values: pd.Series) -> pd.Series:
     cells = values.astype("str").fillna("").str.replace(r"\r\n?", "\n", regex=True)
-    return cells.mask(cells.str.match(_FORMULA) & ~cells.str.fullmatch(PLAIN_NUMBER), "'" + cells)
+    if not (formulas := cells.str.match(_FORMULA)).any():
+        return cells
+    return cells.mask(formulas & ~cells.str.fullmatch(PLAIN_NUMBER), "'" + cells)
 
 
 def unprotected(cells: pd.Series) -> pd.Series:
