@@ -182,10 +182,9 @@ def test_what_cannot_be_estimated_is_said_so(study):
     assert tests["note"][0] == UNBOUNDED
 
 
-def test_the_demo_recurs_where_it_has_invasive_nests(study):
-    table = pd.DataFrame(draw_patient(0, index).clinical_row() for index in range(24))
-    found = analyse(
-        table, event="recurrence", group="group", order=["pure", "adjacent"], value=["null_marker"]
-    )
-    assert 1 < found.metrics["hazard_ratio"].low < 8 < found.metrics["hazard_ratio"].high
-    assert found.metrics["p/null_marker"].value > 0.3 and found.synthetic
+def test_the_demos_planted_hazard_ratios_are_found(study):
+    table = pd.DataFrame(draw_patient(0, index).clinical_row() for index in range(48))
+    groups = {"group": "group", "order": ["pure", "adjacent"]}
+    found = analyse(table, event="recurrence", **groups, value=["null_marker"], covariates=["grade"])
+    assert 3 < found.metrics["hazard_ratio"].low < 30 < found.metrics["hazard_ratio"].high
+    assert found.metrics["p/null_marker"].value > 0.05 and found.synthetic

@@ -1,4 +1,4 @@
-"""The five pipelines as DVC reads them. Running them takes too long for a test."""
+"""The six pipelines as DVC reads them. Running them takes too long for a test."""
 
 import shlex
 from pathlib import Path
@@ -11,7 +11,7 @@ from lobule import UserError, api
 from lobule.cli.main import main
 from tests.cohorts import write_cohort
 
-STUDIES = ["ecology", "inertia", "grading", "involution", "morphometry"]
+STUDIES = ["ecology", "inertia", "grading", "involution", "morphometry", "outcome"]
 
 
 @pytest.fixture

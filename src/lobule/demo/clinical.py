@@ -11,6 +11,8 @@ IHC_SUBTYPES = ("cd4", "cd8", "foxp3", "negative")
 BLOCK = np.array([(place % 2, (place + 1) // 2 % 2, place % 3 + 1) for place in range(12)])
 PLACES_WITH_TWO_SLIDES = (0, 5, 7, 10)
 FOLLOW_UP_MONTHS = (60, 120)
+# Times to recurrence follow Weibull's distribution of shape 2, which has this scale at a hazard ratio of 1.
+RECURRENCE_SCALE_MONTHS = 330
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,9 @@ class Effects:
     acini_by_age: dict[int, float]
     orientation_sd_degrees_by_score: dict[int, float]
     ihc_shares_by_compartment: dict[str, dict[str, float]]
-    recurrences_per_month_by_group: dict[str, float]
-    """Constant hazards. On a slide, the group `adjacent` shows as a field of invasive nests."""
+    hazard_ratio_by_group: dict[str, float]
+    """Of recurrence. On a slide, the group `adjacent` shows as a field of invasive nests."""
+    hazard_ratio_by_grade: dict[int, float]
 
 
 PLANTED = Effects(
@@ -40,7 +43,9 @@ PLANTED = Effects(
         "invasive": dict(zip(IHC_SUBTYPES, (0.30, 0.45, 0.10, 0.15), strict=True)),
         "stroma": dict(zip(IHC_SUBTYPES, (0.40, 0.25, 0.10, 0.25), strict=True)),
     },
-    recurrences_per_month_by_group={"pure": 0.004, "adjacent": 0.032},
+    # Far stronger than in life, so that a model can learn them from the 16 patients of a fold.
+    hazard_ratio_by_group={"pure": 1, "adjacent": 30},
+    hazard_ratio_by_grade={1: 1, 2: 3, 3: 9},
 )
 
 
@@ -91,14 +96,15 @@ def draw_patient(seed: int, index: int) -> Patient:
     block, place = divmod(index, len(BLOCK))
     age, score, null, luck = _unconfounded(np.random.default_rng([seed, 0, block]), 4)[place]
     rng = np.random.default_rng([seed, 1, index])
-    group = GROUPS[BLOCK[place, 1]]
-    recurrence = float(-np.log1p(-luck) / PLANTED.recurrences_per_month_by_group[group])
+    group, grade = GROUPS[BLOCK[place, 1]], int(BLOCK[place, 2])
+    hazard_ratio = PLANTED.hazard_ratio_by_group[group] * PLANTED.hazard_ratio_by_grade[grade]
+    recurrence = RECURRENCE_SCALE_MONTHS * float(np.sqrt(-np.log1p(-luck) / hazard_ratio))
     follow_up = np.random.default_rng([seed, 9, index]).uniform(*FOLLOW_UP_MONTHS)
     return Patient(
         id=f"P{index + 1:03}",
         site=SITES[BLOCK[place, 0]],
         group=group,
-        grade=int(BLOCK[place, 2]),
+        grade=grade,
         age=_at_fraction(PLANTED.acini_by_age, age),
         score=_at_fraction(PLANTED.orientation_sd_degrees_by_score, score),
         null_marker=round(float(10 * null), 2),

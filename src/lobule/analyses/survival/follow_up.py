@@ -29,7 +29,7 @@ from lobule.tables.events import read_outcomes
 
 MOST_VALUES = 500
 # The columns in which a run writes its predictions.
-_PREDICTION = re.compile(r"risk(_group)?|probability.*|predicted|p_.+")
+_PREDICTION = re.compile(r"(clinical_)?(risk|risk_group|predicted|p_.+)")
 
 
 @dataclass(frozen=True)

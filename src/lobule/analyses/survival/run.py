@@ -148,6 +148,14 @@ class _Report:
             self.warnings.append(f"The model of {name} has {CROWDED}. Use fewer groups or covariates.")
         adjusted = [*data.covariates.columns.drop(name, errors="ignore"), *data.strata]
         lines = [_finding(name, model, table["q"].iloc[0], len(models), adjusted)]
+        if (
+            table["q"][0] < ALPHA
+            and table["low"][0] < 1 < table["high"][0]
+            and (table["variable"] == name).sum() == 1
+        ):
+            lines.append(
+                "Its interval is Wald's, which is too wide when events are few. p is the better guide."
+            )
         if len(models) > 1:
             passed = table.loc[table["q"] < ALPHA, "variable"].unique()
             lines.append(
@@ -184,7 +192,7 @@ class _Report:
             self.metrics["apparent_c_index"] = estimate_of(apparent)
             text += (
                 f"\n\nThe first model's C-index is {apparent:.3f} on the patients that it was fitted to, which "
-                "flatters it. `lobule train model=cox` scores held-out patients."
+                "flatters it. To score held-out patients, train model=cox."
             )
         hidden = ("term", "model") if len(models) == 1 else ("term",)
         self._add("Cox models", text, "cox_models", terms, hidden=hidden)
@@ -219,7 +227,7 @@ class _Report:
             axes.set_xscale("log")
             # Matplotlib would mark only powers of ten, and most ratios lie between two of those.
             ticks = np.exp(MaxNLocator(6).tick_values(*np.log(axes.get_xlim())))
-            axes.set_xticks(ticks, [f"{tick:.3g}" for tick in ticks])
+            axes.set_xticks(ticks, [f"{float(f'{tick:.2g}'):g}" for tick in ticks])
             axes.minorticks_off()
         self._add("Hazard ratios", text, "hazard_ratios", table, figures, hidden=("term", "p_proportional"))
 
@@ -296,6 +304,7 @@ class _Report:
         headers = {
             "column": "Variable",
             "event_by_horizon": f"Probability of the event by {self.horizon:g}",
+            "median_time_low": "Lower 95% limit of the median",
             "p_wald": "Wald's p",
             "p_proportional": "p against proportional hazards",
         }
@@ -328,10 +337,10 @@ def _finding(name: str, model: CoxModel, q: float, variables: int, adjusted: lis
     claim, effect = "associated with the time to the event", ""
     if len(terms) == 1 and pd.notna(first["hazard_ratio"]):
         ratio, low, high = first[RATIO]
-        effect = f"hazard ratio {ratio:.2f} ({low:.2f} to {high:.2f}), "
+        effect = f"hazard ratio {ratio:.2f} (95% interval {low:.2f} to {high:.2f}), "
         name = f"{name} ({first['unit']})"
         claim = f"associated with {'earlier' if ratio > 1 else 'later'} events" if q < ALPHA else claim
-    adjustment = f", adjusted for {listed(adjusted, 3)}" if adjusted else ""
+    adjustment = f", adjusted for {listed(adjusted, 4)}" if adjusted else ""
     correction = f" after correcting for {variables} variables" if variables > 1 else ""
     verb = "is" if q < ALPHA else "is not clearly"
     return f"{name} {verb} {claim}{adjustment}: {effect}{p_text(q)}{correction}, from {counts}."
