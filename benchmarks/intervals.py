@@ -1,9 +1,10 @@
 """The coverage of every task's headline intervals on synthetic cohorts, and their time beside SciPy's bootstrap.
 
-python -m benchmarks.intervals [--patients 12] [--trials 1000] [--only outlines cells ...]
+python -m benchmarks.intervals [--patients 12] [--folds 3] [--trials 1000] [--only outlines cells ...]
 """
 
 import argparse
+import time
 import timeit
 from functools import partial
 
@@ -50,7 +51,7 @@ def speed() -> None:
         sample = pixels[:, 1, 1], pixels[:, 0, 1] + pixels[:, 1, 0]
         bootstrap = partial(stats.bootstrap, sample, dice, paired=True, n_resamples=2000, method="percentile")
         ours, theirs = (
-            min(timeit.repeat(job, number=1, repeat=3))
+            min(timeit.repeat(job, timer=time.process_time, number=1, repeat=3))
             for job in (partial(estimate, tallies, scorer), bootstrap)
         )
         print(
@@ -62,6 +63,7 @@ def speed() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--patients", type=int, default=12, help="for each class")
+    parser.add_argument("--folds", type=int, default=3)
     parser.add_argument("--trials", type=int, default=1000)
     parser.add_argument("--only", nargs="+", choices=["speed", *GRID], default=["speed", *GRID])
     options = parser.parse_args()
@@ -72,7 +74,9 @@ def main() -> None:
         population, skills = GRID[kind]
         random = np.random.default_rng(2027)
         for skill in skills:
-            found = population(random, skill).coverage(random, options.patients, options.trials)
+            found = population(random, skill).coverage(
+                random, options.patients, options.trials, options.folds
+            )
             cells = (
                 f"{name} {true:.2f} {share:.1%} {width:.2f}"
                 for name, true, share, width in found.itertuples()

@@ -77,6 +77,7 @@ def test_the_operating_point_is_youdens_on_validation_patients_and_only_applied_
     monitor = AucMonitor(["0", "1"])
     monitor.update(torch.tensor(np.c_[1 - validation, validation]), torch.tensor(true + 1).view(80, 1, 1, 1))
     point = monitor.best()[1]["threshold_1"]
+    assert monitor.best()[1]["threshold_0"] == pytest.approx(1 - point)
     false, found, _ = sklearn_metrics.roc_curve(true, validation)
     assert np.subtract(*((validation[true == n] >= point).mean() for n in (1, 0))) == pytest.approx(
         max(found - false), abs=0.02

@@ -40,6 +40,8 @@ LOWER_IS_BETTER = (
 # Subtracting a patient's area-weighted counts from a total leaves this much rounding, relative to the total.
 ROUNDING = 1e-12
 LARGEST_LOG_MARGIN = math.log(100)
+# With this, a far limit misses about one time in forty in the cohorts of twelve that benchmarks/intervals.py draws.
+MOST_FREEDOM_DIVISOR = 3
 
 
 class Estimate(NamedTuple):
@@ -129,8 +131,9 @@ def bounded_interval(
         size = patients()
         freedom = max(1, size - 1)
     # Where patients have many cases each, a few hard patients hold most of the errors. A cohort that happens to lack
-    # them looks both better and surer than it should, so the far limit gets down to half the degrees of freedom.
-    fewer = max(1, freedom / min(max(size / (freedom + 1), 1), 2))
+    # them looks both better and surer than it should, so the far limit gets fewer degrees of freedom.
+    cases_each = size / (freedom + 1)
+    fewer = max(1, freedom / min(max(cases_each, 1), MOST_FREEDOM_DIVISOR))
     low, high = (
         lowest + (highest - lowest) * _wilson(share, size, freedom if bound == nearer else fewer)[side]
         for side, bound in enumerate(bounds)

@@ -87,7 +87,7 @@ def outcomes(confusion: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray,
     member = np.eye(confusion.shape[-1])[1:]
     # Sums rather than differences, so that counts weighted by area give exact zeros.
     tp, fp, fn, tn = (
-        np.einsum("...tp,ct,cp->...c", confusion, truth, predicted, optimize=True)
+        (confusion @ predicted.T * truth.T).sum(axis=-2)
         for truth, predicted in (
             (member, member),
             (1 - member, member),

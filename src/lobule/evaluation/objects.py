@@ -10,7 +10,7 @@ from lobule.evaluation.metrics import MATCH_IOU, mean_of_defined, ratio, with_cl
 from lobule.evaluation.tallies import Counts, Metrics
 
 # Diameters that part the groups of size, in microns, or in pixels for images that have no pixel size.
-SIZE_EDGES = (5, 7, 10, 20, 50, 100, 200, 500)
+SIZE_EDGES = (3, 5, 7, 10, 20, 50, 100, 200, 500)
 SIZE_GROUPS = (
     f"under_{SIZE_EDGES[0]}",
     *(f"{low}_to_{high}" for low, high in pairwise(SIZE_EDGES)),

@@ -19,8 +19,8 @@ from lobule.report.plots import SIZE, class_curves, new_plot
 Estimates = Mapping[str, Estimate]
 
 MOST_PANELS, PANELS_IN_ROW = 6, 3
-MEASURES = {"area": "Share of the area (%)", "count": "Number per mm²", "size": "Mean area (µm²)"}
-MEASURES_IN_PIXELS = MEASURES | {"count": "Number per megapixel", "size": "Mean area (pixels)"}
+MEASURES = {"area": "Area (%)", "count": "Count per mm²", "size": "Size (µm²)"}
+MEASURES_IN_PIXELS = MEASURES | {"count": "Count per megapixel", "size": "Size (pixels)"}
 AGREEMENT = {"icc": "ICC", "bias": "Bias", "lower_limit": "Lower limit", "upper_limit": "Upper limit"}
 AT_POINT = {
     "operating_sensitivity": "Sensitivity",
@@ -192,7 +192,12 @@ def _agreement(
     yield Section(
         "Would a study measure the same?",
         "Each patient is measured twice in their reviewed tissue: from the annotations, and from the predictions. "
-        "The intraclass correlation (ICC) is 1 if the two agree exactly, and 0 if they are unrelated. The bias is "
+        + (
+            "Area is the share of that tissue, and size the mean area of an object. "
+            if "size" in kinds
+            else ""
+        )
+        + "The intraclass correlation (ICC) is 1 if the two agree exactly, and 0 if they are unrelated. The bias is "
         "the mean of predicted less annotated, and about 95% of patients' differences lie between the two limits. "
         "In the Bland-Altman plots a dot is a patient, the solid line is the bias, and dashed ones are the limits.",
         {f"{TABLES}/agreement": table, f"{TABLES}/measures": pd.concat(points).dropna()},

@@ -43,12 +43,14 @@ def operating_points(histograms: np.ndarray, names: Sequence[str]) -> dict[str, 
     Of equally good thresholds the middle one is taken. `histograms` is the count `scores`.
     """
     points = {}
-    for name, each in zip(names, histograms, strict=True):
+    for index, (name, each) in enumerate(zip(names, histograms, strict=True)):
         if each.any(axis=1).all():
             negatives_below, positives_below = each.cumsum(axis=1)[:, :-1] / each.sum(axis=1, keepdims=True)
             youden = (negatives_below - positives_below).round(9)
             best = np.flatnonzero(youden == youden.max())
-            points[threshold_column(name)] = float(RISKS[best[len(best) // 2] :][:2].mean())
+            # The first class rounds the other way, so that the points of two classes mirror each other.
+            middle = best[(len(best) - (index == 0)) // 2]
+            points[threshold_column(name)] = float(RISKS[middle : middle + 2].mean())
     return points
 
 
