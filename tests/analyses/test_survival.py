@@ -92,6 +92,16 @@ def test_a_cox_model_and_its_checks_are_those_of_lifelines(strata):
         assert log_rank(outcomes, table["grade"]) == pytest.approx(expected)
 
 
+def test_a_stratified_log_rank_test_ignores_a_stratum_that_holds_one_group():
+    table = cohort(of_site=1)
+    table.loc[table["site"] == "south", "grade"] = "G1"
+    north = table[table["site"] == "north"]
+    expected = multivariate_logrank_test(
+        north["months"], north["grade"], north["status"] == "Recurred"
+    ).p_value
+    assert log_rank(outcomes_of(table, table["site"]), table["grade"]) == pytest.approx(expected)
+
+
 def test_an_effect_is_found_and_a_confounder_is_warned_of_and_removed(study):
     table = cohort(300, of_site=1.5)
     plain = analyse(table, value=["stain"])

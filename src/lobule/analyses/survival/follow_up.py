@@ -180,10 +180,10 @@ def _other_side(table: Table, patients: pd.Series, settings: SurvivalSettings) -
     )
     # A table with no sign of a test patient needs no ledger of its own.
     if any(entry.split == TEST for entry in cohort.entries) or any(place.test for place in namesakes):
-        # Nothing is dealt to folds here.
-        unused: dict[str, Any] = dict.fromkeys(each.name for each in fields(Splitting))
-        given = {"same_patients": settings.same_patients, "distinct_ids": settings.distinct_ids}
-        sealed = sealed_patients(inventory, Splitting(**unused | given), root)
+        # Nothing is dealt to folds here, so the other settings of a split stay unset.
+        splitting: dict[str, Any] = dict.fromkeys(each.name for each in fields(Splitting))
+        splitting.update(same_patients=settings.same_patients, distinct_ids=settings.distinct_ids)
+        sealed = sealed_patients(inventory, Splitting(**splitting), root)
     if settings.split == "train":
         left_out = dict.fromkeys(sorted(sealed), SEALED)
     else:
