@@ -7,17 +7,21 @@ import numpy as np
 import pytest
 import timm
 import torch
+import yaml
 from PIL import Image
 from safetensors.torch import save_file
 
 from lobule import api
+from lobule.cli.main import main
 from lobule.cohort import inventory
 from lobule.cohort.bags import bag_header, read_coordinates, read_features
 from lobule.cohort.cases import ReadOptions
 from lobule.cohort.manifest import read_manifest
 from lobule.errors import UserError
 from lobule.inference import embedding
+from lobule.study import shipped
 from tests.cohorts import discs, read_csv, write_cohort
+from tests.manual import lobule_arguments
 from tests.slides.synthetic import write_svs
 
 MEAN, STD = [0.7, 0.5, 0.6], [0.2, 0.3, 0.25]
@@ -136,6 +140,21 @@ def test_it_resumes_in_any_process_and_leaves_the_same_cohort(study, encoder, mo
         api.embed(cohort=cohort, out="resumed", mean=STD, std=STD, **settings)
     assert Path("resumed/bags/P01.h5").read_text() == "mine"
     assert bag_header(bags_of(resumed)["P02"]).encoder != bag_header(bags_of(whole)["P02"]).encoder
+
+
+def test_the_pipelines_stage_takes_its_settings_from_params(study, capsys):
+    params = yaml.safe_load(shipped("params.yaml").read_text()) | {"encoders": ["test_vit"]}
+    params["common"]["cohort"] = str(write_cohort(study / "data", patients=1))
+    params["embed"] |= {"patch": 48, "weights": "random", "device": "cpu"}
+    Path("params.yaml").write_text(yaml.safe_dump(params))
+    line = yaml.safe_load(shipped("dvc.yaml").read_text())["stages"]["embed"]["do"]["cmd"]
+    arguments = lobule_arguments(line.replace("${inputs}", "data").replace("${item}", "test_vit"))
+    assert main(arguments) == 0
+    assert bag_header(bags_of("results/embeddings/test_vit/cohort.csv")["P00"])[:2] == (4, 64)
+    # A preset's cohort must not be passed over for the demo.
+    Path("params.yaml").write_text(yaml.safe_dump(params | {"common": {"data": "tnbc"}}))
+    assert main(arguments) == 2
+    assert "takes no `data`" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

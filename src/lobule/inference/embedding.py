@@ -28,7 +28,7 @@ from lobule.errors import UserError
 from lobule.frame import Box, Window
 from lobule.inference.model import autocast, is_out_of_memory
 from lobule.inference.predictor import choose_device
-from lobule.inference.runtimes import INPUT, onnx_runtime
+from lobule.inference.runtimes import INPUT, MOST_CALLS, onnx_runtime
 from lobule.networks.patch_encoder import PatchEncoder
 from lobule.outputs import Output, staging_folder
 from lobule.settings import Device, EmbedSettings
@@ -42,6 +42,8 @@ BLOCK_SIDE = 2048
 # Reading scales no further, and at 500 Mpx/s it is ahead of the large encoders on any GPU.
 MOST_READERS = 8
 PIXELS_PER_BATCH = {"cpu": 4 * 224**2, "cuda": 128 * 224**2}
+# ONNX Runtime is up to a third faster on a CPU. A large transformer gains nothing, and is slow to translate.
+MOST_ONNX_WEIGHTS = 1e8
 
 
 class SlideToEmbed(NamedTuple):
@@ -263,14 +265,13 @@ def _open_runtime(
     encoder.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     if device == "cuda":
         return by_torch, 2  # One thread gathers and copies a batch while the other's is computed.
-    # ONNX Runtime is a third faster for networks with batch norm, and no faster for the others.
-    if any(isinstance(part, torch.nn.BatchNorm2d) for part in encoder.modules()):
+    if sum(weight.numel() for weight in encoder.parameters()) <= MOST_ONNX_WEIGHTS:
         # Not every timm model translates, and they fail in many ways.
         with suppress(Exception):
             by_onnx = _as_onnx(encoder)
             trial = np.random.default_rng(0).integers(96, 224, (2, encoder.side, encoder.side, 3), np.uint8)
             if np.allclose(by_onnx(trial), by_torch(trial), rtol=1e-3, atol=1e-3):
-                return by_onnx, 2
+                return by_onnx, MOST_CALLS
     return by_torch, 1
 
 

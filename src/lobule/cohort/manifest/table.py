@@ -21,7 +21,7 @@ COLUMNS = {
     "patient_id": (),
     "slide_id": (),
     "image": ("images", "image_path", "image_file", "slide_path", "file", "file_name", "file_path", "path"),
-    "embeddings": ("embedding",),
+    "embeddings": (),
     "annotations": ("annotation", "annotation_file", "annotation_path", "mask", "mask_file", "mask_path"),
     "label": (),
     "site": (),
@@ -120,7 +120,7 @@ class _Rows:
 
     def __init__(self, path: Path) -> None:
         # Embeddings will do in place of images. Their column keeps its name, since it comes later in COLUMNS.
-        aliases = COLUMNS | {"image": (*COLUMNS["image"], "embeddings", *COLUMNS["embeddings"])}
+        aliases = COLUMNS | {"image": (*COLUMNS["image"], "embeddings")}
         self.table = read_patient_rows(path, required=("image",), aliases=aliases)
         self.frame = self.table.frame
         self.folder = ManifestFolder(path)
