@@ -90,7 +90,7 @@ INVOLUTION = OF_SLIDES | {
     **uses(
         "fewest_acini", Condition(lambda s: s.find or (s.cohort and not s.regions), "it goes with find=true")
     ),
-    **uses("age variables", _needs_or_demo("patients")),
+    **uses("age variables covariates", _needs_or_demo("patients")),
     **uses("seed", FOREST),
     **uses("folds split_seed", FOREST, DRAWN_FOLDS),
 }
@@ -100,7 +100,7 @@ MORPHOMETRY = OF_SLIDES | {
     **uses(
         "regions nuclei smallest_um2 largest_um2 fewest_nuclei link_um smoothing_um texture_mpp second_cohort"
     ),
-    **uses("rounds top components", SCORED),
+    **uses("rounds top components covariates", SCORED),
     **uses("score", _needs_or_demo("patients", "second_patients")),
     **uses("seed distance signature", _needs_or_demo("patients", "second_cohort")),
     **uses("patient_column", needs("patients", "second_patients")),

@@ -14,6 +14,7 @@ from lobule.cohort.inventory import Inventory
 from lobule.cohort.manifest import Entry
 from lobule.frame import Box
 from lobule.report.document import Section
+from lobule.report.tables import cell_text
 from lobule.tables import write_table
 from lobule.tabular.model import probability_columns
 from lobule.tasks.outcome.targets import Target
@@ -111,7 +112,9 @@ def attention_sections(
             if peaks:
                 slide = max(peaks, key=peaks.__getitem__)
                 truth = ", ".join(
-                    f"{name} {row[name]}" for name in ("label", "value", "time", "event") if name in row
+                    f"{name} {cell_text(row[name])}"
+                    for name in ("label", "value", "time", "event")
+                    if name in row
                 )
                 caption = f"Patient {row['patient_id']} ({truth}): {column} {row[column]:.2f}. Slide {slide}."
                 with Image.open(files[slide][1]) as picture:

@@ -76,7 +76,7 @@ def _clinical_rows(rows: pd.DataFrame) -> pd.DataFrame | None:
 
 def _plots(title: str, plots: list[Plot]) -> Section:
     tables = {f"{TABLES}/{plot.name}": plot.table for plot in plots}
-    text = " ".join(dict.fromkeys(plot.explanation for plot in plots))
+    text = "\n\n".join(dict.fromkeys(plot.explanation for plot in plots))
     figures = {plot.name: plot.figure for plot in plots}
     return Section(title, text, tables, figures, shown=dict.fromkeys(tables, pd.DataFrame()))
 

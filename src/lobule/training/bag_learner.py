@@ -131,7 +131,8 @@ class BagLearner(TableLearner):
         ensemble = module.chosen_model().cpu()
         scores = pd.DataFrame(module.training_scores(), rows.index, ensemble.card.score_columns)
         values = self.data.features.values.loc[rows.index].join(scores)
-        head = self.fit_rows(self.target.linear_model(values.shape[1]), rows, values)
+        linear = self.target.linear_model if module.validation_batches else self.target.cautious_model
+        head = self.fit_rows(linear(values.shape[1]), rows, values)
         if module.validation_batches:
             thresholds = self.target.operating_points(rows, head.outputs(feature_matrix(values, head.card)))
             head = replace(head, card=replace(head.card, thresholds=thresholds))
@@ -201,6 +202,13 @@ class BagLearner(TableLearner):
             *choices,
             f"A penalised linear model was fitted to the training patients' scores{joined}. "
             "Held-out patients were predicted by it from the networks' mean score on all their patches.",
+        ]
+
+    def cautions(self) -> list[str]:
+        if all(self._validators(self.data.rows_of(fold.training), 0) is not None for fold in self.folds):
+            return []
+        return [
+            "No training patients could be set aside to calibrate the model. Rely on its ranking, not its values."
         ]
 
     def pictures(self, results: RunResults, rows: pd.DataFrame) -> list[Section]:

@@ -200,7 +200,11 @@ class TableLearner(Learner[Any]):
             f"predictions/out_of_fold.csv has their scores. {sealed_set_sentence(sealed, results.test_scorings)}"
         )
         title = f"{self.settings.model.name} on {self.split.cohort_name}"
-        warnings = [*([optimism("this run", results.tuned_on)] if results.tuned_on else []), *found.warnings]
+        warnings = [
+            *([optimism("this run", results.tuned_on)] if results.tuned_on else []),
+            *found.warnings,
+            *self.cautions(),
+        ]
         leading = [*found.sections, *self.pictures(results, rows)]
         page = Page(title, context, sections, leading, warnings, chance_p=p_chance)
         write_results(staged, results, page)
@@ -219,6 +223,10 @@ class TableLearner(Learner[Any]):
             f"from {features}.",
             "Each fold's model was fitted on its training patients alone.",
         ]
+
+    def cautions(self) -> list[str]:
+        """Warnings about the model, for the top of the page."""
+        return []
 
     def pictures(self, results: RunResults, rows: pd.DataFrame) -> list[Section]:
         """The page's sections of pictures. `rows` are the out-of-fold predictions."""

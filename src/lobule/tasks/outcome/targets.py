@@ -37,6 +37,8 @@ from lobule.tasks.classification.scoring import (
 SCALES = (("low", "intermediate", "high"), ("none", "partial", "complete"))
 # Up to this many features, a logistic regression has scikit-learn's usual penalty. Beyond it, the penalty grows.
 FEW_FEATURES = 5
+# With ten events in perfect order, it leaves a hazard ratio of about 3 per standard deviation.
+CAUTIOUS_PENALTY = 5.0
 
 
 class Target(ABC):
@@ -93,6 +95,10 @@ class Target(ABC):
     @abstractmethod
     def linear_model(self, features: int) -> Any:
         """A penalised linear estimator for this many features, of which any may be missing."""
+
+    def cautious_model(self, features: int) -> Any:
+        """As `linear_model`, for scores from a network that was trained on the same patients, which look too good."""
+        return self.linear_model(features)
 
     def operating_points(self, rows: pd.DataFrame, outputs: np.ndarray) -> dict[str, float]:
         """The thresholds that a model's outputs for these validation rows suggest. Only classes have any."""
@@ -280,6 +286,9 @@ class TimeTarget(Target):
 
     def linear_model(self, features: int) -> Any:
         return RidgeCox()
+
+    def cautious_model(self, features: int) -> Any:
+        return RidgeCox(CAUTIOUS_PENALTY)
 
 
 def _standardised(estimator: Any) -> Any:
