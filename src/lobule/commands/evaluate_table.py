@@ -43,8 +43,11 @@ def run(settings: EvaluateSettings) -> Path:
     sealed = sealed_patients(inventory, settings, study_root()) | marked_for_testing(columns, set(patients))
     on_test = settings.split == Side.test
     on_side = patients[patients.isin(sealed) == on_test]
-    truth = _truth(columns.only(on_side.index), card, settings)
-    if truth.empty:
+    if on_side.empty and not on_test:
+        raise UserError(
+            f"Every patient of {columns.rows.path} is a test patient. Scoring them needs split=test."
+        )
+    if on_side.empty or (truth := _truth(columns.only(on_side.index), card, settings)).empty:
         raise UserError(
             f"{columns.rows.path} has no labelled row of a {settings.split.value} patient. An analysis writes test "
             "patients' rows only with split=all; give such a table as `table`, with its `cohort`."

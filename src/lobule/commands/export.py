@@ -10,11 +10,17 @@ from lobule.inference.runs import FINAL, open_run
 from lobule.outputs import folder_name, writing_results
 from lobule.settings import ExportSettings
 from lobule.study import study_root
+from lobule.tabular import outcome_run
 
 
 def run(settings: ExportSettings) -> Path:
     """Write one of a run's models as ONNX, and return the file."""
     source = Path(settings.run)
+    if outcome_run(source):
+        raise UserError(
+            f"run: {source} is a run on a table or on bags, which has no ONNX form. Hand over its folder, "
+            "which `lobule predict` runs."
+        )
     models = {model.folder.name: model.folder for model in open_run(source).models}
     wanted = [settings.fold, f"fold_{file_stem(settings.fold)}"] if settings.fold else [FINAL, *models]
     name = next((name for name in wanted if name in models), None)

@@ -124,9 +124,8 @@ def _out_of_fold(columns: Columns, tested: list[str]) -> tuple[list[str], list[s
         return [], []
     predictions = [name for name in tested if name in frame and _PREDICTION.fullmatch(name)]
     one_each = frame["fold"].groupby(columns.patients).nunique().max() == 1
-    return predictions, ["fold"] if predictions and one_each and frame[
-        "fold"
-    ].nunique() <= MOST_LEVELS else []
+    is_stratum = predictions and one_each and frame["fold"].nunique() <= MOST_LEVELS
+    return predictions, ["fold"] if is_stratum else []
 
 
 def _lacking(columns: pd.DataFrame, reason: str) -> list[Excluded]:
