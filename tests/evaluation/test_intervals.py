@@ -53,7 +53,7 @@ def test_far_from_the_ends_the_interval_of_a_mean_is_nearly_students_with_a_wide
     tallies = simulated(np.random.default_rng(0), 7)
     tallies.counts["pixels"][:, 1] = np.column_stack([100 - found, found])
     mean, error = found.mean() / 100, stats.sem(found / 100)
-    expected = mean, stats.t.ppf(0.025, 2, mean, error), stats.t.ppf(0.975, 6, mean, error)
+    expected = mean, stats.t.ppf(0.025, 3, mean, error), stats.t.ppf(0.975, 6, mean, error)
     assert estimate(tallies, SCORER)["tpr"] == pytest.approx(expected, abs=5e-4)
 
 
@@ -76,7 +76,7 @@ def test_repeats_leave_out_all_of_a_patient_at_once(name):
         proportion_confint(
             result.value * size, size, 2 * stats.norm.sf(stats.t.ppf(0.975, freedom)), "wilson"
         )
-        for freedom in (8 / 3, 8)
+        for freedom in (3, 8)
     )
     assert result[1:] == pytest.approx((low, high))
 

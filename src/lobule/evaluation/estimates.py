@@ -42,6 +42,8 @@ ROUNDING = 1e-12
 LARGEST_LOG_MARGIN = math.log(100)
 # With this, a far limit misses about one time in forty in the cohorts of twelve that benchmarks/intervals.py draws.
 MOST_FREEDOM_DIVISOR = 3
+# Below this, Student's t grows too fast: from 3.2 to 12.7.
+LEAST_FREEDOM = 3
 
 
 class Estimate(NamedTuple):
@@ -117,12 +119,9 @@ def bounded_interval(
         return interval(value, variance, freedom, bounds)
     if math.isinf(highest - lowest):
         # Capped, since two or three patients would otherwise give astronomical limits.
-        spread = min(
-            _t(freedom) * math.sqrt(variance) / max(abs(value - nearer), ROUNDING), LARGEST_LOG_MARGIN
-        )
-        return Estimate(
-            value, *sorted(nearer + (value - nearer) * math.exp(step) for step in (-spread, spread))
-        )
+        gap = value - nearer
+        margin = min(_t(freedom) * math.sqrt(variance) / max(abs(gap), ROUNDING), LARGEST_LOG_MARGIN)
+        return Estimate(value, *sorted(nearer + gap * math.exp(step) for step in (-margin, margin)))
     share = (value - lowest) / (highest - lowest)
     if min(share, 1 - share) > ROUNDING:
         size = share * (1 - share) * (highest - lowest) ** 2 / variance if variance else math.inf
@@ -133,7 +132,7 @@ def bounded_interval(
     # Where patients have many cases each, a few hard patients hold most of the errors. A cohort that happens to lack
     # them looks both better and surer than it should, so the far limit gets fewer degrees of freedom.
     cases_each = size / (freedom + 1)
-    fewer = max(1, freedom / min(max(cases_each, 1), MOST_FREEDOM_DIVISOR))
+    fewer = max(freedom / min(max(cases_each, 1), MOST_FREEDOM_DIVISOR), min(freedom, LEAST_FREEDOM))
     low, high = (
         lowest + (highest - lowest) * _wilson(share, size, freedom if bound == nearer else fewer)[side]
         for side, bound in enumerate(bounds)

@@ -43,7 +43,7 @@ def measure_sections(
         yield _boundaries(totals, metrics, classes, unit)
     if np.any(totals.get("sizes", 0)) and metrics["f1"].value is not None:
         yield _objects(totals, metrics, classes, unit)
-    yield from _agreement(tallies, scorer, metrics, MEASURES_IN_PIXELS if in_pixels else MEASURES)
+    yield from _agreement(tallies, scorer, metrics, classes, MEASURES_IN_PIXELS if in_pixels else MEASURES)
 
 
 def _columns(metrics: Estimates, names: Mapping[str, Sequence[str]]) -> pd.DataFrame:
@@ -114,7 +114,7 @@ def _boundaries(totals: Counts, metrics: Estimates, classes: Sequence[str], unit
         ],
         columns=["class", "tolerance", "surface_dice"],
     ).dropna()
-    labels = {"title": "Surface Dice", "xlabel": f"Tolerance ({unit})", "ylabel": "Share of the boundaries"}
+    labels = {"xlabel": f"Tolerance ({unit})", "ylabel": "Surface Dice"}
     figure = class_curves(curves, "tolerance", "surface_dice", False, ".", **labels)
     figure.axes[0].set(xlim=(TOLERANCES[0], TOLERANCES[-1]), xscale="log")
     figure.axes[0].set_xticks(TOLERANCES, map(str, TOLERANCES))
@@ -144,7 +144,7 @@ def _objects(totals: Counts, metrics: Estimates, classes: Sequence[str], unit: s
             {name: [f"{name}_size_{group}" for group in SIZE_GROUPS] for name in ("recall", "precision")},
         )
     )[totals["sizes"].any(axis=0)]
-    figure, axes = new_plot(title="Objects by size", xlabel=f"Diameter ({unit})", ylim=(0, 1))
+    figure, axes = new_plot(ylabel="Share of the objects", xlabel=f"Diameter ({unit})", ylim=(0, 1))
     places = np.arange(len(table))
     for name, label, offset in (("recall", "Sensitivity", -0.1), ("precision", "Precision", 0.1)):
         (dots,) = axes.plot(places + offset, table[name], "o", label=label, clip_on=False)
@@ -173,12 +173,14 @@ def _objects(totals: Counts, metrics: Estimates, classes: Sequence[str], unit: s
 
 
 def _agreement(
-    tallies: Tallies, scorer: Scorer, metrics: Estimates, titles: Mapping[str, str]
+    tallies: Tallies, scorer: Scorer, metrics: Estimates, classes: Sequence[str], titles: Mapping[str, str]
 ) -> Iterator[Section]:
     measures = scorer.measures(counts_by_patient(tallies))
     names = [name for name in measures if "/" in name and metrics[f"icc_{name}"].low is not None]
     if not names:
         return
+    # Class by class, so that a row of plots is one class.
+    names.sort(key=lambda name: classes.index(name.partition("/")[2]))
     kinds, labels = zip(*(name.split("/", 1) for name in names), strict=True)
     rows = pd.DataFrame({"measure": [titles.get(kind, kind) for kind in kinds], "class": labels})
     table = rows.join(_columns(metrics, {key: [f"{key}_{name}" for name in names] for key in AGREEMENT}))
@@ -202,7 +204,10 @@ def _agreement(
         "In the Bland-Altman plots a dot is a patient, the solid line is the bias, and dashed ones are the limits.",
         {f"{TABLES}/agreement": table, f"{TABLES}/measures": pd.concat(points).dropna()},
         {"bland_altman": _bland_altman(table[:MOST_PANELS], points)},
-        shown={f"{TABLES}/measures": pd.DataFrame()},
+        shown={
+            f"{TABLES}/agreement": table.drop(columns=table.filter(like="limit_")),
+            f"{TABLES}/measures": pd.DataFrame(),
+        },
         headers=AGREEMENT,
     )
 
