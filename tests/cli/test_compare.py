@@ -14,6 +14,7 @@ from lobule import UserError, api
 from lobule.cli.main import main
 from lobule.commands.compare import _find_runs
 from lobule.evaluation import Tallies
+from lobule.evaluation.compared_runs import _verdict
 from lobule.evaluation.tallies import Truths
 from tests.terminal import Terminal
 
@@ -108,6 +109,10 @@ def test_a_gap_that_no_test_could_confirm_is_not_called_noise(study, capsys, pat
     said = capsys.readouterr().out
     assert said.startswith(f"{patients} patients are too few to tell whether") == (verdict == "too few")
     assert "noise" not in said
+
+
+def test_a_larger_bias_or_slope_is_not_called_better():
+    assert {_verdict(name, 0.5, 0.01) for name in ("bias_area/duct", "calibration_slope")} == {"differ"}
 
 
 def test_a_sweeps_replaced_runs_are_not_compared(study):

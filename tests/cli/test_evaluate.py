@@ -92,6 +92,8 @@ def test_two_tools_are_tracked_and_compared_by_folder_or_by_id(study, theirs):
     shutil.rmtree("second")
     row = pd.read_csv(api.compare(runs=["first", runs["second"].info.run_id]) / "comparison.csv").iloc[0]
     assert [row["first_value"], row["second_value"]] == pytest.approx(values)
+    mean = api.compare(runs=["first", "first"], metric="dice_per_patient")
+    assert set(pd.read_csv(mean / "patients.csv")["metric"]) == {"dice"}
     dice(theirs, split="test", out="sealed")
     with pytest.raises(UserError, match="two patients in common"):
         api.compare(runs=["first", "sealed"])

@@ -11,8 +11,9 @@ from lobule.annotations import ClassMap
 from lobule.cohort.manifest import Cohort, Entry
 from lobule.evaluation import Estimate, Tallies
 from lobule.evaluation.calibration import RISKS, score_bins
+from lobule.evaluation.survival import survival_scorer, survival_tallies
 from lobule.report.document import figure_svg, new_figure, write_document
-from lobule.report.scores import score_finding, score_sections
+from lobule.report.scores import _patients_compared, score_finding, score_sections
 from lobule.report.sections import groups_of
 from lobule.tasks import load_task
 from lobule.tasks.classification.scoring import class_counts, classification_scorer
@@ -124,6 +125,15 @@ def test_a_subgroups_auc_says_how_many_patients_it_rests_on():
     found = tables["tables/subgroups"].query("metric == 'auc'")
     assert found[["patients", "patients_used", "value"]].to_numpy().tolist() == [[7, 4, 0.75], [4, 4, 1]]
     assert [cell.endswith("from 4 of 7") for cell in shown["tables/subgroups"]["AUC"]] == [True, False]
+
+
+def test_a_c_index_rests_on_the_folds_that_have_an_event():
+    times, risks = np.arange(1.0, 5), np.linspace(0.8, 0.2, 4)
+    folds = [
+        survival_tallies(fold, [f"{fold}{n}" for n in range(4)], times, np.full(4, event), risks, risks)
+        for fold, event in (("a", 1), ("b", 0))
+    ]
+    assert _patients_compared(Tallies.joined(folds), survival_scorer(2.5))["c_index"] == 4
 
 
 @pytest.mark.parametrize(

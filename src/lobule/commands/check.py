@@ -90,7 +90,7 @@ def run(settings: Settings) -> Path:
         write_json(staged / "check.json", findings)
         write_check_report(staged / "report.html", findings, class_map, images.pictures)
     warn([problem.message for problem in problems if problem.severity == "warning"])
-    size = f"{counted(findings['patients'], 'patient')}, {counted(len(slides), 'image')}"
+    size = f"{counted(len(inventory.cohort.patients), 'patient')}, {counted(len(slides), 'image')}"
     say(f"Checked  {size}. Errors: {findings['errors']}\nReport   {out / 'report.html'}")
     refuse_errors(problems)
     return out

@@ -27,6 +27,7 @@ from lobule.evaluation.compared_runs import (
     pairs_of,
     patient_table,
 )
+from lobule.evaluation.estimates import values_by
 from lobule.evaluation.tallies import TALLIES_FILE, TRUTH_FILE, Truths
 from lobule.files import digest, digest_files
 from lobule.outputs import Output, writing_results
@@ -63,7 +64,9 @@ def run(settings: CompareSettings) -> Path:
         raise UserError(
             f"runs: these make {len(pairs)} pairs, and the limit is {MOST_PAIRS}. Give fewer runs."
         )
-    ranking = Glossary(runs[0].tallies.counts).of_one_patient(metrics)
+    # A measure of agreement across patients, such as an ICC, has no value for one of them.
+    of_each = values_by(runs[0].tallies, runs[0].scorer, runs[0].tallies.patients)
+    ranking = Glossary(runs[0].tallies.counts).of_one_patient([name for name in metrics if name in of_each])
     comparison = Comparison(
         runs, pairs, comparison_table(pairs, metrics), patient_table(pairs, ranking), left_out
     )

@@ -53,6 +53,7 @@ class Contender(NamedTuple):
 def on_shared_patients(runs: Sequence[ScoredRun]) -> tuple[list[ScoredRun], dict[str, str]]:
     """The runs, cut to the patients whom all scored against the same truth; and why each other is left out."""
     _require_one_scoring(runs)
+    runs = [replace(run, tallies=run.tallies.completed(run.scorer)) for run in runs]
     recorded = all(run.truths for run in runs)
     truths = [
         {
@@ -155,7 +156,9 @@ def _require_one_scoring(runs: Sequence[ScoredRun]) -> None:
 
 MODELS, RECIPES = "fitted models", "recipes"
 WITHIN_NOISE, TOO_FEW, UNDEFINED = "within noise", "too few patients", "undefined"
-FIRST_BETTER, SECOND_BETTER = "first is better", "second is better"
+FIRST_BETTER, SECOND_BETTER, DIFFER = "first is better", "second is better", "differ"
+# These are best at some value in the middle.
+UNDIRECTED = ("bias_", "lower_limit_", "upper_limit_", "calibration_slope", "calibration_intercept")
 COLUMNS = [
     "first",
     "second",
@@ -226,4 +229,6 @@ def _verdict(metric: str, difference: float, p: float) -> str:
         return UNDEFINED
     if p > LEVEL:
         return WITHIN_NOISE
+    if metric.startswith(UNDIRECTED):
+        return DIFFER
     return FIRST_BETTER if (difference > 0) == is_better_lower(metric) else SECOND_BETTER

@@ -12,6 +12,7 @@ from PIL import Image
 from lobule.cohort.identifiers import match_key
 from lobule.errors import listed
 from lobule.evaluation.compared_runs import (
+    DIFFER,
     FIRST_BETTER,
     MODELS,
     RECIPES,
@@ -109,15 +110,18 @@ def comparison_methods(comparison: Comparison) -> str:
 def _finding(rows: list[dict[Any, Any]], words: Glossary, patients: int) -> str:
     """`rows` has the main metric of each pair."""
     verdicts, title = Counter(row["verdict"] for row in rows), words.title(rows[0]["metric"])
-    among, differ = counted(patients, "patient"), verdicts[FIRST_BETTER] + verdicts[SECOND_BETTER]
+    among = counted(patients, "patient")
+    differ = verdicts[FIRST_BETTER] + verdicts[SECOND_BETTER] + verdicts[DIFFER]
     first, second = rows[0]["first"], rows[0]["second"]
     runs = f"{first} and {second}" if len(rows) == 1 else "these runs"
     if verdicts[TOO_FEW] + verdicts[UNDEFINED] == len(rows):
         return too_few(patients, f"whether {runs} differ in {title}")
     if not differ:
-        return f"On {among}, the difference in {title} between {runs} is within noise."
+        return f"On {among}, the difference in {title} between {runs} could be noise."
     if len(rows) > 1:
         return f"On {among}, {title} differs by more than noise in {differ} of the {len(rows)} pairs."
+    if verdicts[DIFFER]:
+        return f"On {among}, {runs} differ in {title}."
     better, worse = (first, second) if verdicts[FIRST_BETTER] else (second, first)
     return f"On {among}, {better} is better than {worse} in {title}."
 
@@ -126,7 +130,11 @@ def _sentence(row: dict[Any, Any], words: Glossary) -> str:
     first, second, title = row["first"], row["second"], words.title(row["metric"])
     if row["verdict"] == UNDEFINED:
         return f"{first} and {second} can't be compared in {title}: too few patients define it."
-    verdict = {FIRST_BETTER: f"{first} is better", SECOND_BETTER: f"{second} is better"}
+    verdict = {
+        FIRST_BETTER: f"{first} is better",
+        SECOND_BETTER: f"{second} is better",
+        DIFFER: "they differ",
+    }
     interval = "" if np.isnan(row["low"]) else f"95% interval {row['low']:+.3f} to {row['high']:+.3f}; "
     return (
         f"As {row['about']}, {title} is {row['first_value']:.3f} for {first} and {row['second_value']:.3f} for "

@@ -114,7 +114,9 @@ def metrics_sentence(has_auc: bool) -> str:
     )
     return (
         f"Metrics were computed from counts summed over held-out patients{exception}. "
-        "Their 95% intervals are Wilson's, with Student's t and the variance of a jackknife over patients."
+        "Their 95% intervals come from a jackknife over patients, with Student's t. For shares they are Wilson's, "
+        "and the far limit gets down to a third of the degrees of freedom if patients have many cases. For distances "
+        "and errors they are on a log scale."
     )
 
 

@@ -20,6 +20,7 @@ from lobule.report.sections import groups_of, patient_variables
 MOST_METRICS_SHOWN, MOST_GROUPS = 4, 60
 # An interval that spans more than this share of a metric's range says next to nothing.
 WIDEST_TELLING = 0.5
+WITHIN_FOLDS = {"auc", "ap", "froc", "c_index"}
 
 
 class Scored(Protocol):
@@ -152,7 +153,8 @@ def _subgroups(
         shown.append((variable, group, size, *cells[:MOST_METRICS_SHOWN]))
     columns = ["variable", "group", "patients", "metric", *Estimate._fields, "patients_used"]
     table = pd.DataFrame(rows, columns=columns)
-    partial = dict.fromkeys(map(words.title, table["metric"][table["patients_used"] < table["patients"]]))
+    short = set(table["metric"][table["patients_used"] < table["patients"]])
+    partial = [words.title(name) for name in names[:MOST_METRICS_SHOWN] if name in short]
     labels = [f"{variable}: {group} ({patients})" for variable, group, patients, *_ in shown]
     beyond = listed(dict.fromkeys(variable for variable, *_ in everyone[MOST_GROUPS:]))
     return Section(
@@ -184,9 +186,14 @@ def _subgroups(
 
 
 def _patients_compared(tallies: Tallies, scorer: Scorer) -> dict[str, int]:
-    """For each metric that is computed within folds, the number of patients in the folds that define it."""
-    folds, by_fold = np.unique(tallies.folds), values_by(tallies, scorer, tallies.folds)
-    return {
-        name: len(set(tallies.patients[np.isin(tallies.folds, folds[np.isfinite(by_fold[name])])]))
-        for name in scorer.within_folds({name: count[:1] for name, count in tallies.counts.items()})
-    }
+    """For each metric that ranks patients within folds, the number of them in the folds that define it."""
+    compared: dict[str, set[str]] = {}
+    for fold in np.unique(tallies.folds):
+        rows = tallies.folds == fold
+        counts = {name: count[rows] for name, count in tallies.counts.items()}
+        own = Tallies(tallies.patients[rows], tallies.folds[rows], counts)
+        values = {name: value[0] for name, value in values_by(own, scorer, own.folds).items()}
+        values |= {name: value for name, (value, _) in scorer.jointly(own).items()}
+        for name in values.keys() & WITHIN_FOLDS:
+            compared.setdefault(name, set()).update(own.patients if np.isfinite(values[name]) else ())
+    return {name: len(patients) for name, patients in compared.items()}
