@@ -130,6 +130,7 @@ def test_shuffled_labels_give_chance_and_only_the_best_of_twelve_rises_above_it(
     table[7] += 4 * labels
     planted = run_contrast(table, labels, 5, 3, 0)
     assert planted.nested.value > 0.9
+    assert planted.nested.low < 0.9 and planted.nested.high <= 1
     assert planted.favourites.index[0] == 7
     shuffled = [run_contrast(table, random.permutation(labels), 3, 3, seed) for seed in range(20)]
     assert np.mean([each.nested.value for each in shuffled]) == pytest.approx(0.5, abs=0.06)

@@ -15,7 +15,7 @@ from lobule.cohort.identifiers import match_key
 from lobule.errors import UserError, listed
 from lobule.evaluation import Estimate
 from lobule.evaluation.chance import permutation_p
-from lobule.evaluation.estimates import interval
+from lobule.evaluation.estimates import bounded_interval
 from lobule.evaluation.metrics import mean_of_defined, ratio
 from lobule.tables import column_name, read_table
 from lobule.tabular.ranked import CLASSIFIERS, RANKERS, best_pair, mean_auc, trials
@@ -112,14 +112,15 @@ class ContrastResult:
     def nested(self) -> Estimate:
         """The mean AUC of the pairs that the inner folds picked.
 
-        The interval is Nadeau and Bengio's. Splits share patients, so more splits hardly narrow it.
+        The variance is Nadeau and Bengio's. Splits share patients, so more splits hardly narrow it.
         """
         aucs, smaller = self.splits.loc[self.splits["picked"], "auc"], min(self.sizes)
         trained = training_size(smaller)
         variance = aucs.var() * (1 / len(aucs) + (smaller - trained) / trained)
-        if not variance > 0:
-            return Estimate(float(aucs.mean()), None, None)
-        return interval(float(aucs.mean()), variance, min(len(aucs), smaller) - 1, (0.0, 1.0))
+        mean = float(aucs.mean())
+        if not variance > 0 and 0 < mean < 1:
+            return Estimate(mean, None, None)
+        return bounded_interval(mean, variance, min(len(aucs), smaller) - 1, (0.0, 1.0), lambda: smaller)
 
     @property
     def favourites(self) -> pd.Series:
