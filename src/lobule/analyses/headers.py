@@ -29,7 +29,7 @@ STATISTICS = {
     "spearman": "Spearman's rho",
 }
 # The cells of these columns are names of other columns.
-NAMING_COLUMNS = ("value", "measure", "term", "contrast")
+NAMING_COLUMNS = ("value", "measure", "term", "contrast", "feature", "ranker")
 
 
 def in_words(section: Section, titles: Mapping[str, str]) -> Section:

@@ -118,6 +118,8 @@ class ContrastResult:
         trained = training_size(smaller)
         variance = aucs.var() * (1 / len(aucs) + (smaller - trained) / trained)
         mean = float(aucs.mean())
+        # With few test patients that can exceed the most that any AUC varies (van Dantzig 1951).
+        variance = min(variance, mean * (1 - mean) / smaller)
         if not variance > 0 and 0 < mean < 1:
             return Estimate(mean, None, None)
         return bounded_interval(mean, variance, min(len(aucs), smaller) - 1, (0.0, 1.0), lambda: smaller)

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from lobule.analyses.morphometry import MorphometrySettings
 from lobule.analyses.morphometry.appearance import measure_shapes, measure_texture
 from lobule.analyses.morphometry.contrasts import CONTRASTS, ContrastResult, higher_risk, training_size
-from lobule.analyses.morphometry.features import family_of
+from lobule.analyses.morphometry.features import FEATURES, family_of
 from lobule.analyses.morphometry.graphs import ClusterGraph, Tessellation
 from lobule.analyses.morphometry.nuclei import Nuclei, find_nuclei
 from lobule.analyses.statistics import correlation, false_discovery, group_figure, rank_test
@@ -22,6 +22,7 @@ from lobule.cohort.identifiers import file_stem
 from lobule.frame import Window
 from lobule.palette import colour_of
 from lobule.report.document import Section, new_figure
+from lobule.report.tables import header_of
 
 FAVOURITES_SHOWN = 5
 FEATURES_SHOWN = 8
@@ -39,6 +40,7 @@ def contrast_title(contrast: str) -> str:
 TITLES = {
     **{name: contrast_title(name).capitalize() for name in CONTRASTS},
     **{f"q_{name}": f"q of {contrast_title(name)}" for name in CONTRASTS},
+    **{name: header_of(name) for name in FEATURES},
     "higher": "Patients of higher risk",
     "lower": "Patients of lower risk",
     "trained_on_each": "Trained on, from each side",
@@ -46,6 +48,8 @@ TITLES = {
     "p_chance": "p against chance",
     "auc_best_optimistic": "Best AUC of twelve (optimistic)",
     "best": "That ranker and classifier",
+    "correlation": "Correlation",
+    "wilcoxon": "Wilcoxon",
     "mrmr_mid": "mRMR, difference",
     "mrmr_miq": "mRMR, quotient",
 }
@@ -85,6 +89,7 @@ def contrast_section(
         }
         section.tables |= {"classifiers": pairs, "bhattacharyya": stack_contrasts(distances)}
         section.shown = {"classifiers": wide.reset_index()}
+        section.headers = {"mean": "Mean Bhattacharyya distance"}
         section.figures = {"auc": _auc_figure(contrasts)}
     return section
 
