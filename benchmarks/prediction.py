@@ -78,7 +78,7 @@ def afresh(model: Path, images: Path, out: str) -> list[str]:
     """The overrides for a prediction that finds nothing done."""
     for folder in (out, ".lobule"):
         remove(Path(folder))
-    return [f"run={model}", f"images={images}", f"out={out}", "device=cpu"]
+    return [f"run={model}", f"images={images}", f"out={out}", "device=cpu", "models=any"]
 
 
 def predicted(model: Path, images: Path, source: Path = REPOSITORY / "src") -> Usage:

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from functools import cache
 from glob import glob
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 
 import pandas as pd
@@ -307,9 +308,8 @@ def _matches(pattern: Path) -> list[Path]:
 
 def _names(files: list[Path]) -> list[str]:
     """Stems; or if those clash, as much of the paths as tells them apart."""
-    options = [[path.stem for path in files], [path.name for path in files]]
-    options += [["_".join(path.absolute().parts[-depth:]) for path in files] for depth in range(2, 9)]
-    for names in options:
+    by_depth = (["_".join(path.absolute().parts[-depth:]) for path in files] for depth in range(1, 9))
+    for names in chain([[path.stem for path in files]], by_depth):
         if len(set(map(match_key, names))) == len(files):
             return names
     raise UserError(f"images: {listed(files, 3)} can't be told apart by name. List them in a manifest.")

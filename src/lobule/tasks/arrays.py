@@ -59,14 +59,14 @@ def doubled(image: Array) -> Array:
 
 def blurred(image: Array, sigma: float) -> Array:
     """An image under a Gaussian blur, mirrored at its edges."""
+    taps = cv2.getGaussianKernel(round(8 * sigma + 1) | 1, sigma, cv2.CV_32F).ravel()
     if isinstance(image, np.ndarray):
-        return cv2.GaussianBlur(image, (0, 0), sigma)
-    taps = cv2.getGaussianKernel(round(8 * sigma + 1) | 1, sigma).ravel().tolist()
+        return cv2.sepFilter2D(image, -1, taps, taps)
     # A sum of shifted copies, since a GPU may convolve in a precision that would move the peaks.
     for axis, size in enumerate(image.shape):
         mirrored = np.pad(np.arange(size), len(taps) // 2, "reflect")
         padded, image = image.index_select(axis, beside(image, mirrored)), image.new_zeros(image.shape)
-        for shift, weight in enumerate(taps):
+        for shift, weight in enumerate(taps.tolist()):
             image.add_(padded.narrow(axis, shift, size), alpha=weight)
     return image
 

@@ -120,32 +120,28 @@ def flood(places: np.ndarray, seeds: np.ndarray, heights: np.ndarray, shape: tup
     """A watershed from the top down, over some pixels of a flattened image, none of them on its border.
 
     A pixel's level is the lowest height on its best path from a seed, and it joins its neighbour of highest level.
-    That gives scikit-image's result but for exact ties, several times faster, since no other pixel is looked at.
+    That gives scikit-image's result but for exact ties, and sooner, since no other pixel is looked at.
 
     Args:
         seeds: At each place, a seed's number or 0. Every place must be connected to a seed.
         heights: At each place, 0 or more.
     """
-    # An extra last pixel, which no flood reaches, stands for every place that is not listed.
-    slots = np.full(math.prod(shape), len(places), np.int32)
-    slots[places] = np.arange(len(places))
-    steps = np.array([[-shape[1]], [-1], [1], [shape[1]]])
-    is_free = np.append(seeds == 0, False)
-    levels = np.append(np.where(seeds > 0, heights, -1), np.float32(-1))
-    sources, source_levels = np.arange(len(places)), np.full(len(places), -1, np.float32)
-    waiting = np.flatnonzero(is_free)
-    while len(waiting):
-        around = slots[places[waiting] + steps]
-        offered = levels[around]
-        best = offered.max(axis=0)
-        better = np.flatnonzero(best > source_levels[waiting])
-        waiting, around, best = waiting[better], around[:, better], best[better]
-        sources[waiting] = around[offered[:, better].argmax(axis=0), np.arange(len(better))]
-        source_levels[waiting], reached = best, np.minimum(best, heights[waiting])
-        touched = np.zeros(len(is_free), bool)
-        touched[around[:, reached > levels[waiting]]] = True
-        levels[waiting] = reached
-        waiting = np.flatnonzero(touched & is_free)
+    count, free = len(places), np.flatnonzero(seeds == 0)
+    # An extra last pixel, which takes no offer, stands for the seeds and for every place that is not listed.
+    slots = np.full(math.prod(shape), count, np.int32)
+    slots[places[free]] = free
+    sides = [slots.take(places + step).astype(np.intp) for step in (-shape[1], -1, 1, shape[1])]
+    sources, has_risen = np.arange(count), seeds > 0
+    best_offers = np.where(np.append(has_risen, True), np.float32(np.inf), np.float32(-1))
+    # Each pixel whose level has risen offers it to its neighbours.
+    while len(front := has_risen.nonzero()[0]):
+        levels, has_risen[front] = np.minimum(best_offers[front], heights[front]), False
+        for neighbours in sides:
+            before = best_offers[takers := neighbours[front]]
+            (better,) = (levels > before).nonzero()
+            takers = takers[better]
+            best_offers[takers], sources[takers] = levels[better], front[better]
+            has_risen[takers] |= before[better] < heights[takers]
     while ((further := sources[sources]) != sources).any():
         sources = further
     return seeds[sources]
