@@ -118,7 +118,13 @@ def agreement() -> str:
 
 def cases(options: argparse.Namespace) -> dict[str, Path]:
     real, dense = next(public("breast_section").glob("*.tif")), slide(options.side, 0.38)
-    every = {"outlines": dense, "points": dense, "real_outlines": real, "real_points": real}
+    every = {
+        "outlines": dense,
+        "points": dense,
+        "real_outlines": real,
+        "real_unet": real,
+        "real_points": real,
+    }
     return {name: every[name] for name in options.models or every}
 
 

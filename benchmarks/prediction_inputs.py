@@ -35,6 +35,7 @@ RECIPES = {
     "outlines": ("nuclei", SHALLOW),
     "points": ("cells", [*SHALLOW, "model.task=points"]),
     "real_outlines": ("tnbc", [*SHALLOW, "data=tnbc"]),
+    "real_unet": ("tnbc", [*SMALL_UNET, "data=tnbc", "model.network.width=8", "patch=96", "steps=400"]),
     "real_points": ("brca_m2c", [*SHALLOW, "data=brca_m2c", "model.task=points"]),
 }
 SMALL_IMAGES = 5000
