@@ -4,18 +4,19 @@ python -m benchmarks.embedding DIR peer [--peer-python VENV_WITH_TIATOOLBOX/bin/
 python -m benchmarks.embedding DIR memory
 
 Times are of whole processes. The peer is given the patches that Lobule chose, so it has no tissue to find. The encoder
-test_resnet costs almost nothing, as on a fast GPU, and so shows the speed of everything around the network.
+test_resnet takes 5 ms a patch, so with it the work around the network matters, as it does on a GPU.
 """
 
 import argparse
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from benchmarks.prediction import measured
+from benchmarks.prediction import Usage, measured
 from benchmarks.prediction_inputs import slide
 from lobule.cohort.bags import read_coordinates, read_features
 from lobule.files import remove
@@ -26,32 +27,28 @@ MASK_CELL = 32
 TINY = "test_resnet"
 
 
-def costs(*command: object) -> tuple[float, float, float]:
-    """Seconds, CPU seconds and peak gigabytes."""
-    before = sum(os.times()[2:4])
-    seconds, gigabytes = measured(*command)
-    return seconds, sum(os.times()[2:4]) - before, gigabytes
-
-
-def embedded(slides: list[Path], encoder: str) -> tuple[float, float, float]:
-    """The costs of embedding these slides in an empty study."""
+def embedded(slides: list[Path], encoder: str, cores: int) -> Usage:
+    """Embed these slides in an empty study."""
     remove(Path("out"))
     remove(Path(".lobule"))
     Path("cohort.csv").write_text("patient_id,image\n" + "".join(f"{path.stem},{path}\n" for path in slides))
     given = f"encoder={encoder}", f"patch={PATCH}", f"weights={'random' if encoder == TINY else 'hub'}"
-    return costs(sys.executable, "-m", "lobule", "embed", "cohort=cohort.csv", "out=out", *given)
+    return measured(
+        sys.executable, "-m", "lobule", "embed", "cohort=cohort.csv", "out=out", *given, cores=cores
+    )
 
 
 def peer(options: argparse.Namespace) -> None:
     side = options.side // PATCH * PATCH
     path = slide(side, 0.5)
-    ours = embedded([path], options.encoder)
+    ours = embedded([path], options.encoder, options.cores)
     bag = next(Path("out/bags").iterdir())
     corners, features = read_coordinates(bag), read_features(bag).astype(np.float32)
     mask = np.zeros((side // MASK_CELL,) * 2, np.uint8)
     mask[*((corners + PATCH // 2) // MASK_CELL).T[::-1]] = 255
     Image.fromarray(mask).convert("RGB").save("mask.png")
     command = "-m", "benchmarks.embedding_peer", options.encoder, path, "mask.png", "peer"
+    costs = partial(measured, cores=options.cores)
     theirs = costs(options.peer_python, *command)
     our_imports = costs(sys.executable, "-c", "import lobule.commands.embed")
     their_imports = costs(options.peer_python, "-c", "import benchmarks.embedding_peer")
@@ -78,8 +75,7 @@ def memory(options: argparse.Namespace) -> None:
         for link in links:
             link.unlink(missing_ok=True)
             link.symlink_to(path)
-        _, seconds, gigabytes = embedded(links, TINY)
-        print(f"{count} slides: {seconds:.1f} CPU seconds, peak {gigabytes:.2f} GB")
+        print(f"{count} slides: {embedded(links, TINY, options.cores)}")
 
 
 if __name__ == "__main__":
@@ -90,6 +86,7 @@ if __name__ == "__main__":
     parser.add_argument("--encoder", default="resnet18.a1_in1k")
     parser.add_argument("--side", type=int, default=10_000)
     parser.add_argument("--slides", type=int, nargs="+", default=[8, 32])
+    parser.add_argument("--cores", type=int, default=2)
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     os.chdir(arguments.folder)
