@@ -114,6 +114,11 @@ def test_convert_keeps_holes_and_overwrites_nothing(study, capsys):
     assert main(["convert", "annotations=a (1).xml", "out=b.geojson"]) == 2
 
 
+def test_a_model_that_reads_no_pixels_gets_the_usual_check(study):
+    out = api.check("model=abmil", cohort=write_cohort(study, 4, 64))
+    assert json.loads((out / "check.json").read_text())["errors"] == 0
+
+
 def test_a_folder_goes_from_import_to_check(study):
     write_cohort(study / "scans", 3).unlink()
     assert main(["import", "source=folder", "path=scans", "pattern={patient}"]) == 0

@@ -38,7 +38,7 @@ from lobule.report.check import SlidePicture, draw_slide, write_check_report
 from lobule.report.glossary import counted
 from lobule.settings import Settings
 from lobule.study import study_root
-from lobule.tasks import load_task, task_variants
+from lobule.tasks import load_task, task_specs, task_variants
 from lobule.tasks.base import PixelTask
 from lobule.tasks.labelling import find_classes, make_plan
 from lobule.tasks.plan import Plan
@@ -100,6 +100,8 @@ def _suited_task(inventory: Inventory, asked: str) -> str:
     """The default model may not suit the cohort, whose labels are then checked for a task that does."""
     found = {kind for facts in inventory.facts.values() for kind, labels in facts.labels.items() if labels}
     found |= {"images" for entry in inventory.cohort.entries if entry.label}
+    # A model of bags or of tables has no labels on images to check.
+    asked = asked if task_specs(asked)[0].reads_pixels else FALLBACK_TASKS[0]
     for name in (asked, *FALLBACK_TASKS):
         if any(task.label_kind in found for task in task_variants(name)):
             return name
