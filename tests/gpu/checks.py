@@ -22,6 +22,7 @@ import torch
 
 from lobule import api
 from lobule.annotations import AreaRaster, ClassMap, read_annotations
+from lobule.cohort.bags import read_features
 from lobule.cohort.manifest import read_manifest
 from lobule.demo import generate_cohort
 from lobule.frame import Window
@@ -123,6 +124,18 @@ def folds_in_turn_and_predictions(device):
     return f"{learnt(run, device)}; {agreement:.2%} of pixels as on the CPU"
 
 
+def embedding(device):
+    """Batches that span images, and a padded last one, give the CPU's features."""
+    found = []
+    for number, each in enumerate((device, "cpu")):
+        given = {"encoder": "test_vit", "weights": "random", "patch": 32, "batch_size": 16, "device": each}
+        manifest = api.embed(cohort="discs/cohort.csv", out=f"embedded_{number}", **given)
+        found.append(np.concatenate([read_features(e.embeddings) for e in read_manifest(manifest).entries]))
+    difference = np.abs(found[0] - found[1]).max() / np.abs(found[1]).max()
+    assert difference < 0.05, difference
+    return f"features within {difference:.1%} of the CPU's"
+
+
 def graph_against_eager(optimizer, device):
     rate = {"muon": 0.02, "adamw": 0.003, "sgd": 0.01}[optimizer]
     job = ["only_fold=0", f"optimizer={optimizer}", f"lr={rate}"]
@@ -197,7 +210,8 @@ def chosen_checks(toy):
     checks |= {
         f"{name}, graph against eager": partial(graph_against_eager, name) for name in ("adamw", "sgd")
     }
-    checks |= {"float16": float16} | ({"two_ranks": two_ranks} if torch.cuda.device_count() > 1 else {})
+    checks |= {"float16": float16, "embedding": embedding}
+    checks |= {"two_ranks": two_ranks} if torch.cuda.device_count() > 1 else {}
     names = [path.stem for path in sorted(shipped("conf").glob("model/*.yaml"))]
     tasks = {name: settings(f"model={name}").model.task for name in names}
     checks |= {
