@@ -25,6 +25,7 @@ from lobule.tasks.outcome.targets import NumberTarget, Target, TimeTarget
 
 THRESHOLDS = np.arange(1, 81) / 100
 MOST_DECISION_CURVES, PERMUTATIONS = 3, 1999
+FEWEST_FOLLOWED = 10
 CLINICAL_NAME = "Clinical variables alone"
 
 
@@ -45,6 +46,11 @@ def outcome_findings(
     alone = _clinical_rows(rows)
     if isinstance(target, TimeTarget):
         found.sections.append(_plots("Risk groups and calibration", _time_plots(target, tallies)))
+        if (followed := int((tallies.counts["time"] >= target.horizon).sum())) < FEWEST_FOLLOWED:
+            found.warnings.append(
+                f"Only {followed} of the patients were followed to the horizon, {target.horizon:g}, so the results "
+                "at that time are unsteady. An earlier `horizon` gives firmer ones."
+            )
     if isinstance(target, NumberTarget):
         found.sections.append(_plots("Predicted against true", [_scatter(target, rows)]))
     elif curves := list(_decision_curves(target, rows, alone)):

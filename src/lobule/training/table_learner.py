@@ -113,7 +113,7 @@ class TableLearner(Learner[Any]):
 
     def describe(self, launcher: Launcher, jobs: int) -> str:
         features = counted(self.data.features.values.shape[1], "feature")
-        return f"Table    {len(self.data.rows)} rows of {self._who()}; {features} predict {self.target.aim}"
+        return f"Table    {len(self.data.rows)} rows of {self._who()}; from {features}, it predicts {self.target.aim}"
 
     def fit(self, fold: Fold, work: Path, on_round: OnRound) -> Any:
         rows = self.data.rows_of(fold.training)
