@@ -118,6 +118,12 @@ def test_a_perfect_score_of_twelve_patients_is_not_certain():
     assert metrics["recall/no"].low > 0.95
 
 
+def test_a_model_that_always_says_no_is_not_certain_to_be_useless():
+    metrics = estimate(diagnosed(np.repeat([0, 1], 12), np.full(24, 0.2)), CLASSIFIER)
+    others = proportion_confint(0, 12, method="beta")[1]
+    assert metrics["kappa"] == pytest.approx((0, -others, others), abs=0.03)
+
+
 def test_a_sensitivity_of_nine_in_ten_is_covered_in_twelve_patients():
     true, covered = np.repeat([0, 1], 12), 0
     for found in range(13):

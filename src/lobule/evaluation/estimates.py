@@ -111,7 +111,7 @@ def bounded_interval(
 ) -> Estimate:
     """An interval that leans away from the nearer bound: Wilson's between two, and on a log scale beside one.
 
-    `patients` counts those on whom the metric rests. It is called only for a score at one of two bounds.
+    `patients` counts those on whom the metric rests. It is called only for a score that has no spread.
     """
     lowest, highest = bounds
     nearer = min(bounds, key=lambda bound: abs(value - bound))
@@ -123,12 +123,13 @@ def bounded_interval(
         margin = min(_t(freedom) * math.sqrt(variance) / max(abs(gap), ROUNDING), LARGEST_LOG_MARGIN)
         return Estimate(value, *sorted(nearer + gap * math.exp(step) for step in (-margin, margin)))
     share = (value - lowest) / (highest - lowest)
-    if min(share, 1 - share) > ROUNDING:
-        size = share * (1 - share) * (highest - lowest) ** 2 / variance if variance else math.inf
-    else:
-        # A perfect score has no spread to go by. All that is known is that so many patients had no error.
-        size = patients()
-        freedom = max(1, size - 1)
+    if min(share, 1 - share, math.sqrt(variance)) <= ROUNDING:
+        # A perfect score, or one that all patients share, has no spread to go by. All that is known is that so many
+        # patients agreed, and that some share of others might score anything.
+        others = 1 - _wilson(1, patients(), max(1, patients() - 1))[0]
+        low, high = (value + others * (bound - value) for bound in bounds)
+        return Estimate(value, min(low, value), max(high, value))
+    size = share * (1 - share) * (highest - lowest) ** 2 / variance
     # Where patients have many cases each, a few hard patients hold most of the errors. A cohort that happens to lack
     # them looks both better and surer than it should, so the far limit gets fewer degrees of freedom.
     cases_each = size / (freedom + 1)
