@@ -1,4 +1,4 @@
-"""One `lobule predict`, of this version or an earlier one, timed from after its imports. It prints one line of JSON.
+"""One `lobule predict` of any version, timed from after its imports and settings. It prints one line of JSON.
 
 python -m benchmarks.prediction_probe onnx|stand-in|free OVERRIDES...
 
@@ -14,6 +14,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,11 +25,12 @@ import onnxruntime
 import xxhash
 
 from lobule import api
+from lobule.commands import predict
 from lobule.inference import job
 
 CALL_SECONDS, WINDOW_SECONDS, WINDOW_PIXELS = 0.006, 0.002, 896**2
 IMPORTED_ON_THE_WAY = (
-    *("lobule.commands.predict", "lobule.cli.planning", "joblib", "pyarrow.parquet", "scipy.sparse.csgraph"),
+    *("joblib", "pyarrow.parquet", "scipy.sparse.csgraph"),
     *("lobule.tasks.segmentation", "lobule.tasks.points", "lobule.tasks.classification"),
     *("lobule.tasks.segmentation.task", "lobule.tasks.points.task", "lobule.tasks.classification.task"),
     *("skimage.segmentation", "rasterio.features"),
@@ -71,6 +73,14 @@ def stand_in(session: Any, outputs: None, inputs: dict[str, np.ndarray]) -> list
     return scores
 
 
+def reported(run: Callable[[Any], Path], settings: Any) -> None:
+    start, before = time.perf_counter(), os.times()
+    run(settings)
+    user, system, *children = np.subtract(os.times(), before)[:4].tolist()
+    times = {"wall": time.perf_counter() - start, "own": user + system, "workers": sum(children)}
+    print(json.dumps(times | spent))
+
+
 def main(runtime: str, *overrides: str) -> None:
     for module in IMPORTED_ON_THE_WAY:
         with suppress(ImportError):  # Versions differ in their modules.
@@ -84,11 +94,8 @@ def main(runtime: str, *overrides: str) -> None:
 
         job.open_runtime = lambda *where: open_runtime(*where)._replace(sizes=gpu_sizes(80 * 10**9))
         Pool._call = counted("serving", Pool._call)
-    start, before = time.perf_counter(), os.times()
+    predict.run = partial(reported, predict.run)
     api.predict(*overrides)
-    user, system, *children = np.subtract(os.times(), before)[:4].tolist()
-    times = {"wall": time.perf_counter() - start, "own": user + system, "workers": sum(children)}
-    print(json.dumps(times | spent))
 
 
 if __name__ == "__main__":

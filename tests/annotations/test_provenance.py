@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import shapely
 
-from lobule.annotations import read_annotations, shape_table, write_geojson, write_shapes
-from lobule.annotations.writing import ShapeSpool
+from lobule.annotations import read_annotations, shape_table, write_geojson, write_shapes, writing
+from lobule.annotations.readers.parquet import faithful_copy
+from lobule.annotations.writing import ShapeSpool, write_with_copy
 from lobule.frame import Window
 from lobule.inference.maps import LABELS, Maps
 from tests.annotations.samples import feature, saved, slide_like
@@ -24,8 +25,7 @@ def predicted(tmp_path):
     spool = ShapeSpool(tmp_path)
     spool.add(shape_table([shapely.box(0, 0, 2 * FAR, 2 * FAR)], "ROI", origin="drawn", ids=["region-1"]))
     spool.add(shape_table(DUCTS + CELLS, ["duct"] * 4 + ["Tumor:Positive"] * 3, origin="predicted"))
-    write_geojson(tmp_path / "a.geojson", spool)
-    write_shapes(tmp_path / "a.parquet", spool, copy_of=tmp_path / "a.geojson")
+    write_with_copy(tmp_path / "a.geojson", spool)
     return tmp_path / "a.geojson"
 
 
@@ -44,6 +44,20 @@ def resaved(path):
 
 def unreviewed(folder, features):
     return read_annotations(saved(folder / "exported.geojson", features)).unreviewed_predictions
+
+
+def test_batches_that_differ_in_columns_come_back_from_the_spools_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "BATCH_ROWS", 3)
+    spool = ShapeSpool(tmp_path)
+    spool.add(shape_table(DUCTS, "duct", origin="predicted", ids=list("abcd")))
+    for number, cell in enumerate(CELLS + CELLS[:1]):
+        spool.add(shape_table([cell], "cell", origin="predicted", ids=[str(number)], score=[number / 4]))
+    write_with_copy(tmp_path / "a.geojson", spool)
+    assert faithful_copy(tmp_path / "a.geojson") == tmp_path / "a.parquet"
+    for path in (tmp_path / "a.parquet", shutil.copy(tmp_path / "a.geojson", tmp_path / "b.geojson")):
+        shapes = read_annotations(path).shapes
+        assert shapes["geometry"].tolist() == DUCTS + CELLS + CELLS[:1]
+        assert shapes["score"].fillna(-1).tolist() == [-1, -1, -1, -1, 0, 0.25, 0.5, 0.75]
 
 
 def test_copies_of_a_prediction_are_unreviewed(predicted, tmp_path):

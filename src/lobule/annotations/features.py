@@ -33,8 +33,8 @@ def shape_texts(shapes: pd.DataFrame, offset: tuple[int, int]) -> tuple[Text, Te
 
 def feature_lines(
     shapes: pa.Table, geometries: Text, stamps: Text, editable: set[str], counts: dict[str, int] | None
-) -> pa.Buffer:
-    """The features, each after a comma and a new line.
+) -> list[pa.Buffer]:
+    """The features in a few pieces of text, each feature after a comma and a new line.
 
     Args:
         geometries, stamps: From `shape_texts`.
@@ -54,7 +54,7 @@ def feature_lines(
         _joined(_looked_up(labels, lambda label: stamp_start(label, counts)), stamps) if counts else ACCEPTED
     )
     lines = _joined(
-        *(',\n{"type":"Feature","id":', ids, ',"geometry":', geometries.fill_null("null")),
+        *(',\n{"type":"Feature","id":', ids, ',"geometry":', geometries),
         *(',"properties":{"objectType":"', kinds, '"'),
         _joined(',"name":', names).fill_null(""),
         pc.if_else(is_bare, "", _looked_up(labels, _classification)),
@@ -63,8 +63,8 @@ def feature_lines(
         *(',"metadata":{"lobule_id":', ids, ',"lobule_origin":', _looked_up(origins, _json)),
         pc.if_else(is_predicted, _joined(f',"{STAMP_KEY}":"', stamp, '"'), ""),
         "}}}",
-    ).combine_chunks()
-    return lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()]
+    )
+    return [part.buffers()[2][: pc.sum(pc.binary_length(part)).as_py()] for part in lines.chunks if len(part)]
 
 
 def _geometry_json(geometries: np.ndarray) -> pa.Array:

@@ -3,9 +3,10 @@
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import TypeAlias
@@ -84,7 +85,7 @@ class ShapeSpool:
     def __init__(self, folder: Path, slide: Slide | None = None) -> None:
         self._file = SpooledTemporaryFile(BYTES_IN_MEMORY, dir=str(folder))  # noqa: SIM115
         self._slide, self._reading = slide, threading.Lock()
-        self._places: list[tuple[int, int]] = []
+        self._places: list[dict[str, tuple[int, int]]] = []  # of each batch's columns in the file
         self._latest: list[pa.Table] = []
         self._schemas: list[pa.Schema] = []
         self.counts: Counter[str] = Counter()
@@ -106,33 +107,40 @@ class ShapeSpool:
             self._schemas.append(table.schema)
         self._latest.append(table)
         if sum(map(len, self._latest)) >= BATCH_ROWS:
-            start, table = self._file.seek(0, 2), pa.concat_tables(self._latest, promote_options="default")
-            with pa.ipc.new_stream(pa.PythonFile(self._file, "w"), table.schema) as writer:
-                writer.write_table(table)
-            self._places.append((start, self._file.tell() - start))
+            batch = pa.concat_tables(self._latest, promote_options="default")
+            self._places.append({name: self._store(batch.select([name])) for name in batch.column_names})
             self._latest = []
 
     @property
     def schema(self) -> pa.Schema:
         return pa.unify_schemas(self._schemas or [encoded(shape_table([], [], origin="predicted")).schema])
 
-    def tables(self, first: int = 0) -> Iterator[pa.Table]:
-        """Yield the batches from the `first` on, as `encoded` gives them, each with all the columns of `schema`."""
-        columns = self.schema.empty_table()
-        for start, length in self._places[first:]:
-            with self._reading:
-                self._file.seek(start)
-                stored = self._file.read(length)
-            yield pa.concat_tables(
-                [columns, pa.ipc.open_stream(stored).read_all()], promote_options="default"
-            )
+    def tables(self, columns: Sequence[str], first: int = 0) -> Iterator[pa.Table]:
+        """Yield some of the columns of `schema`, in batches from the `first` on."""
+        empty = self.schema.empty_table().select(columns)
+        for places in self._places[first:]:
+            batch = pa.table({name: self._stored(*places[name]) for name in columns if name in places})
+            yield pa.concat_tables([empty, batch], promote_options="default")
         if self._latest:
-            yield pa.concat_tables([columns, *self._latest], promote_options="default")
+            yield pa.concat_tables([empty, *self._latest], promote_options="default").select(columns)
 
     def middle_geometry(self) -> bytes:
         """The WKB of a shape about halfway through."""
-        geometries = next(self.tables(len(self._places) // 2))["geometry"]
+        geometries = next(self.tables(["geometry"], len(self._places) // 2))["geometry"]
         return geometries[len(geometries) // 2].as_py()
+
+    def _store(self, column: pa.Table) -> tuple[int, int]:
+        start = self._file.seek(0, 2)
+        with pa.ipc.new_stream(pa.PythonFile(self._file, "w"), column.schema) as writer:
+            writer.write_table(column)
+        return start, self._file.tell() - start
+
+    def _stored(self, start: int, length: int) -> pa.ChunkedArray:
+        stored = pa.allocate_buffer(length)
+        with self._reading:
+            self._file.seek(start)
+            self._file.readinto(stored)
+        return pa.ipc.open_stream(stored).read_all().column(0)
 
 
 Shapes: TypeAlias = Annotations | pd.DataFrame | ShapeSpool
@@ -144,7 +152,8 @@ def write_geojson(path: str | os.PathLike[str], shapes: Shapes, slide: Slide | N
     With `slide`, coordinates count from the corner of its scanned bounds, as QuPath's do. A spool has its own slide.
     """
     if isinstance(shapes, ShapeSpool):
-        counts, tables = dict(shapes.predicted_counts), shapes.tables()
+        counts = dict(shapes.predicted_counts)
+        tables = shapes.tables([name for name in shapes.schema.names if name != "geometry"])
     else:
         whole = _table(shapes)
         counts = whole["label"][whole["origin"] == "predicted"].value_counts().to_dict()
@@ -152,39 +161,52 @@ def write_geojson(path: str | os.PathLike[str], shapes: Shapes, slide: Slide | N
     lines = partial(_lines, _editable_labels(counts), None if _accepted(shapes) else counts)
     with atomic_write(Path(path)) as aside, aside.open("wb") as stream:
         stream.write(b'{"type":"FeatureCollection","features":[')
-        for number, text in enumerate(thread_map(lines, tables, FORMATTING_THREADS)):
+        for number, text in enumerate(chain.from_iterable(thread_map(lines, tables, FORMATTING_THREADS))):
             stream.write(text if number else text[1:])  # the first has no comma before it
         stream.write(b"\n]}\n")
 
 
-def _lines(editable: set[str], counts: dict[str, int] | None, table: pa.Table) -> pa.Buffer:
+def _lines(editable: set[str], counts: dict[str, int] | None, table: pa.Table) -> list[pa.Buffer]:
     geometries, stamps = (table[name] for name in TEXTS)
     return feature_lines(table.select(_own(table.schema).names), geometries, stamps, editable, counts)
 
 
-def write_shapes(path: str | os.PathLike[str], shapes: Shapes, copy_of: Path | None = None) -> None:
-    """Write shapes as Parquet, with every column, and geometries as WKB in level-0 pixels.
+def write_shapes(path: str | os.PathLike[str], shapes: Shapes) -> None:
+    """Write shapes as Parquet, with every column, and geometries as WKB in level-0 pixels."""
+    _write_parquet(Path(path), shapes, dict)
 
-    `copy_of` is a GeoJSON file of the same shapes. Until that is edited, this faster file is read in its place.
-    """
+
+def write_with_copy(geojson: Path, shapes: ShapeSpool) -> None:
+    """Write GeoJSON, and beside it a Parquet copy, which is faster and is read in its place until it is edited."""
+
+    def write_original() -> dict[bytes, str]:
+        write_geojson(geojson, shapes)
+        return {COPY_KEY: digest_files([geojson])}
+
+    with ThreadPoolExecutor(1) as thread:
+        _write_parquet(geojson.with_suffix(".parquet"), shapes, thread.submit(write_original).result)
+
+
+def _write_parquet(path: Path, shapes: Shapes, last_metadata: Callable[[], dict[bytes, str]]) -> None:
     import pyarrow.parquet
 
     if isinstance(shapes, ShapeSpool):
-        schema, tables = _own(shapes.schema), shapes.tables()
+        schema = _own(shapes.schema)
+        tables = shapes.tables(schema.names)
     else:
         whole = _arrow_table(_table(shapes))
         schema, tables = whole.schema, iter([whole])
-    original = {COPY_KEY: digest_files([copy_of])} if copy_of else {}
     accepted = {ACCEPTED_KEY: b"true"} if _accepted(shapes) else {}
-    schema = schema.with_metadata({PARQUET_VERSION_KEY: PARQUET_VERSION} | original | accepted)
+    schema = schema.with_metadata({PARQUET_VERSION_KEY: PARQUET_VERSION} | accepted)
     options = {
         "compression": "zstd",
         "use_dictionary": ["label", "origin", "file"],
         "write_statistics": False,
     }
-    with atomic_write(Path(path)) as aside, pyarrow.parquet.ParquetWriter(aside, schema, **options) as writer:
+    with atomic_write(path) as aside, pyarrow.parquet.ParquetWriter(aside, schema, **options) as writer:
         for table in tables:
-            writer.write_table(table.select(schema.names), 2 * BATCH_ROWS)
+            writer.write_table(table, 2 * BATCH_ROWS)
+        writer.add_key_value_metadata(last_metadata())
 
 
 def _table(shapes: Annotations | pd.DataFrame) -> pd.DataFrame:

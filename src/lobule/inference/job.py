@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import groupby
 from os.path import relpath
 from pathlib import Path
@@ -83,9 +83,6 @@ class PredictionJob:
     def rows(self, slide: SlideJob) -> tuple[Entry, dict[str, object]]:
         """A finished slide's rows: of the manifest, with the cohort's other columns as they are now; and measured."""
         stored = self._output(slide).record["row"]
-        models = "; ".join(
-            " + ".join(Path(relpath(f, self.out)).as_posix() for f in stage) for stage in slide.models
-        )
         files = {column: self.out / name for column, name in stored["files"].items()}
         entry = predicted_row(slide.entry)
         row = replace(
@@ -93,7 +90,12 @@ class PredictionJob:
             label=stored["label"] or entry.label,
             mpp=entry.mpp or stored["mpp"],
             annotations=tuple(self.out / name for name in stored["annotations"]),
-            extra={**entry.extra, **stored["columns"], **files, "model": models},
+            extra={
+                **entry.extra,
+                **stored["columns"],
+                **files,
+                "model": _listed_models(slide.models, self.out.absolute()),
+            },
         )
         ids = {"patient_id": entry.patient_id, "slide_id": entry.slide_id}
         chances = {key: value for key, value in stored["columns"].items() if key.startswith("p_")}
@@ -203,6 +205,13 @@ class PredictionJob:
         return regions.assign(
             id="region-" + regions["id"], label="ROI" if is_region(within) else regions["label"]
         )
+
+
+@lru_cache(64)
+def _listed_models(models: tuple[tuple[Path, ...], ...], out: Path) -> str:
+    return "; ".join(
+        " + ".join(Path(relpath(folder, out)).as_posix() for folder in stage) for stage in models
+    )
 
 
 def _failure(write: Callable[[], None], staged: Path) -> str | None:

@@ -37,7 +37,7 @@ def write_overlay(
     if shapes and counts and panels[0][1].downsample > 1.5 * finest:
         panels.append(case.slide.thumbnail(SIDE, _detail(case, shapes, round(SIDE * finest))))
         corners = (np.reshape(panels[1][1].corners, (2, 2)) - case.extent[:2]) / panels[0][1].downsample
-    for batch in shapes.tables() if shapes else ():
+    for batch in shapes.tables(["label", "geometry", *BOUNDS]) if shapes else ():
         for picture, window in panels:
             _draw(picture, window, batch, colours, 3 if window.downsample < 3 * finest else 0)
     if len(panels) > 1:

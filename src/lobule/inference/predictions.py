@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from lobule.annotations import write_geojson, write_shapes
-from lobule.annotations.writing import ShapeSpool
+from lobule.annotations import write_geojson
+from lobule.annotations.writing import ShapeSpool, write_with_copy
 from lobule.cohort.identifiers import file_stem
 from lobule.cohort.manifest import Entry
 from lobule.inference.chain import Chain
@@ -107,9 +107,9 @@ def write_prediction(
     # Only scoring reads candidates, and a whole slide has millions.
     may_be_scored = bool(case.entry.annotations) or not case.slide.whole_slide
     chain = Chain(stages, region, map_paths, outputs.uncertainty, progress, None, mapper, may_be_scored)
-    folder.mkdir(parents=True, exist_ok=True)
     shapes = ShapeSpool(folder, case.slide) if chain.streams else None
     if shapes:
+        folder.mkdir(parents=True, exist_ok=True)
         if regions is not None:
             shapes.add(regions)
         for batch in chain.batches():
@@ -118,8 +118,8 @@ def write_prediction(
     if shapes:
         entry = replace(entry, annotations=(geojson := folder / f"{stem}.geojson",))
         if outputs.in_full:
-            files["shapes"] = folder / f"{stem}.parquet"
-        writers.append(partial(_write_shape_files, shapes, geojson, files.get("shapes")))
+            files["shapes"] = geojson.with_suffix(".parquet")
+        writers.append(partial(write_with_copy if outputs.in_full else write_geojson, geojson, shapes))
         if chain.candidates is not None:
             writers.append(partial(chain.candidates.write_candidates, geojson))
     if outputs.in_full:
@@ -129,9 +129,3 @@ def write_prediction(
     list((thread_map if case.slide.whole_slide else map)(call, writers))
     measured = measure(chain, shapes) if shapes and outputs.in_full else {}
     return Prediction(replace(entry, extra={**entry.extra, **files}), measured)
-
-
-def _write_shape_files(shapes: ShapeSpool, geojson: Path, parquet: Path | None) -> None:
-    write_geojson(geojson, shapes)
-    if parquet:
-        write_shapes(parquet, shapes, copy_of=geojson)

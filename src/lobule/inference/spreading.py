@@ -7,14 +7,15 @@ from typing import TypeVar
 
 from lobule.jobs.pool import Mapper, Pool
 from lobule.jobs.worker import starts_quickly
+from lobule.slides.formats import MOST_OPEN
 from lobule.threads import usable_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# Work is counted in pixels. Opening an image and writing its files cost about as much as this many.
-PIXELS_PER_IMAGE = 50_000
+# Work is counted in pixels. Each image counts as so many more that all those of a share can stay open together.
 SHARE_PIXELS, LARGEST_SHARE = 2048**2, 8192**2
+PIXELS_PER_IMAGE = SHARE_PIXELS // MOST_OPEN
 # The work that pays for starting processes: forked ones, and those that must import everything again.
 WORTH_FORKING, WORTH_STARTING = 8e6, 100e6
 

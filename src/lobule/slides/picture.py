@@ -1,5 +1,6 @@
 """PNG, JPEG and BMP files, which can only be decoded whole."""
 
+import logging
 import re
 import struct
 from contextlib import suppress
@@ -23,6 +24,9 @@ END_MARKERS = {"png": b"IEND", "jpeg": b"\xff\xd9"}
 LONGEST_TRAILER = 1 << 16
 PACKED_GREY_BITS = {"1": 1, "L;2": 2, "L;4": 4}
 _JPEG_MARKER, _START_OF_SCAN = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]"), b"\xff\xda"
+
+# libpng warns of harmless faults in the metadata of many files.
+logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
 
 
 class Picture(Plane):
@@ -56,7 +60,7 @@ class Picture(Plane):
         if self._file.kind not in END_MARKERS:  # A BMP has none, and decoding finds a short file.
             return
         with path.open("rb") as stream:
-            stream.seek(max(0, path.stat().st_size - LONGEST_TRAILER))
+            stream.seek(max(0, stream.seek(0, 2) - LONGEST_TRAILER))
             if END_MARKERS[str(self._file.kind)] not in stream.read():
                 raise damaged(path, "its end marker is missing")
 
@@ -65,7 +69,8 @@ class Picture(Plane):
         with decoding(path):
             if self.lossy:
                 samples = decode_jpeg(_without_spare_bytes(path.read_bytes()), self.channels)
-            elif self.bits == 16:  # Pillow would keep 8 bits of colour.
+            # Pillow is slower, and would keep 8 bits of 16.
+            elif self.bits == 16 or (self._file.kind, self.model) == ("png", "rgb"):
                 samples = imagecodecs.png_decode(path.read_bytes())
             else:
                 with self._header() as image:

@@ -49,7 +49,7 @@ def faithful_copy(path: Path) -> Path | None:
     if path.suffix != ".geojson" or not copy.is_file():
         return None
     try:
-        original = (pyarrow.parquet.read_schema(copy).metadata or {}).get(COPY_KEY)
+        original = (pyarrow.parquet.read_metadata(copy).metadata or {}).get(COPY_KEY)
     except pyarrow.ArrowException:
         return None
     return copy if original and original.decode() == digest_files([path]) else None
