@@ -31,6 +31,7 @@ from lobule.data.tiling import Labels, Scale
 from lobule.evaluation import Counts, Scorer, Tallies
 from lobule.files import digest, digest_files
 from lobule.frame import Window
+from lobule.palette import Verdict
 from lobule.settings import PATCH_MULTIPLE, LossSettings, Settings
 from lobule.slides import Slide
 from lobule.tasks.plan import NUCLEUS_UM, Plan, Sizes, TrainingImages
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 Thresholds = Mapping[str, float]
+Judged = dict[Verdict, np.ndarray]
 
 OBJECTS_PER_PATCH = 2.5
 SMALLEST_PATCH, LARGEST_PATCH = 96, 512
@@ -236,6 +238,14 @@ class PixelTask(Task):
     def overlay(self, truth: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:
         """An RGB picture for the report, best one that shows agreement and errors."""
         return truth.slide.thumbnail(PICTURE_SIDE, truth.extent)[0]
+
+    def judged_shapes(self, truth: Case, prediction: Case, class_map: ClassMap, scoring: Scoring) -> Judged:
+        """For the viewer, the geometries with each verdict, if the task is scored shape by shape."""
+        return {}
+
+    def judged_pixels(self, truth: Case, prediction: Case, class_map: ClassMap, window: Window) -> Judged:
+        """For the viewer, a mask of the window for each verdict, if the task is scored pixel by pixel."""
+        return {}
 
     def mistake(self, truth: Entry, predicted_label: str, class_map: ClassMap) -> str:
         """Words for a picture's caption if the image as a whole was predicted wrongly."""

@@ -28,7 +28,8 @@ from lobule.evaluation.metrics import (
 from lobule.evaluation.objects import FROC_THRESHOLDS, densities, size_counts, size_metrics
 from lobule.evaluation.tallies import Metrics
 from lobule.frame import Box
-from lobule.palette import FALSE, RIGHT, WRONG
+from lobule.palette import FALSE_OR_WRONG_CLASS, FOUND, MISSED
+from lobule.tasks.base import Judged
 from lobule.tasks.boxes.labels import Boxes, match_boxes
 from lobule.tasks.candidates import with_candidates
 from lobule.tasks.segmentation.scoring import SIDE, UNREVIEWED
@@ -187,23 +188,28 @@ def _parts_in(shapes: pd.DataFrame, area: shapely.Geometry) -> np.ndarray:
     return parts
 
 
+def judge_boxes(case: Case, prediction: Case, class_map: ClassMap) -> Judged:
+    """The boxes that were found, false and missed, each class matched on its own."""
+    compared = compare_slide(case, prediction, class_map)
+    each = [compared.verdicts(index) for index in range(1, len(class_map.names) + 1)]
+    right, false, wanted, found = (np.any(masks, axis=0) for masks in zip(*each, strict=True))
+    true, predicted = (shapely.box(*boxes.corners.T) for boxes in (compared.true, compared.predicted))
+    return {
+        FOUND: np.append(true[found & ~compared.true_complete], predicted[right & compared.reported]),
+        FALSE_OR_WRONG_CLASS: predicted[false & compared.reported],
+        MISSED: true[wanted & ~found],
+    }
+
+
 def draw_boxes(case: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:
     """A picture of the boxes that were found, false and missed."""
-    truth, compared = case.areas(class_map), compare_slide(case, prediction, class_map)
+    truth = case.areas(class_map)
     region = case.extent if truth.reviewed.is_empty else Box.around(truth.reviewed.bounds)
     picture, window = case.slide.thumbnail(SIDE, region)
     unreviewed = truth.render(window)[0] == IGNORE
     picture[unreviewed] = picture[unreviewed] * 0.55 + np.array(UNREVIEWED) * 0.45
-
-    for index in range(1, len(class_map.names) + 1):
-        right, false, wanted, found = compared.verdicts(index)
-        for boxes, colour in (
-            (compared.true[found & ~compared.true_complete], RIGHT),
-            (compared.predicted[right & compared.reported], RIGHT),
-            (compared.predicted[false & compared.reported], FALSE),
-            (compared.true[wanted & ~found], WRONG),
-        ):
-            corners = (boxes.corners - [window.x, window.y] * 2) / window.downsample
-            for left, top, right_side, bottom in corners.round().astype(int).tolist():
-                cv2.rectangle(picture, (left, top), (right_side, bottom), colour, 2)
+    for verdict, boxes in judge_boxes(case, prediction, class_map).items():
+        corners = (shapely.bounds(boxes) - [window.x, window.y] * 2) / window.downsample
+        for left, top, right, bottom in corners.round().astype(int).tolist():
+            cv2.rectangle(picture, (left, top), (right, bottom), verdict.colour, 2)
     return picture

@@ -10,7 +10,7 @@ from lobule.data.tiling import Labels
 from lobule.evaluation import Counts, Scorer
 from lobule.frame import Window
 from lobule.settings import LossSettings
-from lobule.tasks.base import Decoder, Monitor, Scoring, ShapeTask, Thresholds
+from lobule.tasks.base import Decoder, Judged, Monitor, Scoring, ShapeTask, Thresholds
 from lobule.tasks.boxes import SPEC
 from lobule.tasks.boxes.decoding import CANDIDATES, BoxDecoder
 from lobule.tasks.boxes.labels import SIDES, BoxTargets
@@ -21,6 +21,7 @@ from lobule.tasks.boxes.scoring import (
     compare_slide,
     counts_in_microns,
     draw_boxes,
+    judge_boxes,
 )
 from lobule.tasks.plan import Plan
 
@@ -74,6 +75,9 @@ class Detection(ShapeTask):
 
     def overlay(self, truth: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:
         return draw_boxes(truth, prediction, class_map)
+
+    def judged_shapes(self, truth: Case, prediction: Case, class_map: ClassMap, scoring: Scoring) -> Judged:
+        return judge_boxes(truth, prediction, class_map)
 
 
 TASKS = (Detection(),)

@@ -18,7 +18,7 @@ from lobule.data.tiling import Labels
 from lobule.evaluation import Counts
 from lobule.frame import Window
 from lobule.slides import Slide
-from lobule.tasks.base import ObjectTask, Scoring
+from lobule.tasks.base import Judged, ObjectTask, Scoring
 from lobule.tasks.classification import OF_CELLS
 from lobule.tasks.classification.base import Classification
 from lobule.tasks.classification.scoring import (
@@ -29,7 +29,7 @@ from lobule.tasks.classification.scoring import (
 )
 from lobule.tasks.plan import Plan
 from lobule.tasks.points.labels import Marks, predicted_table, reviewed_points
-from lobule.tasks.points.scoring import LEGEND, draw_points
+from lobule.tasks.points.scoring import LEGEND, draw_points, judge_points
 
 # Detectors, and people, miss a nucleus's centre by about this much.
 JITTER_UM = 1.0
@@ -114,3 +114,6 @@ class CellClassification(Classification, ObjectTask):
 
     def overlay(self, truth: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:
         return draw_points(truth, prediction, class_map)
+
+    def judged_shapes(self, truth: Case, prediction: Case, class_map: ClassMap, scoring: Scoring) -> Judged:
+        return judge_points(truth, prediction, class_map, scoring.match_um)

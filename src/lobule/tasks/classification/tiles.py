@@ -14,13 +14,13 @@ from lobule.data.tiling import Labels, Scale
 from lobule.evaluation import Counts
 from lobule.frame import Box, Window
 from lobule.settings import Settings
-from lobule.tasks.base import Decoder, RegionTask, Scoring, Thresholds
+from lobule.tasks.base import Decoder, Judged, RegionTask, Scoring, Thresholds
 from lobule.tasks.classification import OF_TILES
 from lobule.tasks.classification.base import Classification
 from lobule.tasks.classification.scoring import class_counts, given_thresholds
 from lobule.tasks.plan import Plan
 from lobule.tasks.segmentation.labels import AreaTargets
-from lobule.tasks.segmentation.scoring import LEGEND, draw_agreement
+from lobule.tasks.segmentation.scoring import LEGEND, draw_agreement, judge_pixels
 
 # Scores come from a lattice of this spacing, in microns or else in pixels, whatever the model's tiles are.
 LATTICE_UM, LATTICE_PIXELS, BLOCK = 4.0, 8.0, 512
@@ -115,3 +115,6 @@ class TileClassification(Classification, RegionTask):
 
     def overlay(self, truth: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:
         return draw_agreement(truth, prediction, class_map, background=False)
+
+    def judged_pixels(self, truth: Case, prediction: Case, class_map: ClassMap, window: Window) -> Judged:
+        return judge_pixels(truth, prediction, class_map, window, background=False)

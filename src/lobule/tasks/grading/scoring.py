@@ -27,8 +27,9 @@ from lobule.evaluation.metrics import (
 from lobule.evaluation.readers import WEIGHTINGS
 from lobule.evaluation.tallies import Metrics
 from lobule.frame import Window
-from lobule.palette import FALSE, RIGHT, WRONG
+from lobule.palette import FALSE, RIGHT, WRONG, Verdict
 from lobule.slides import Slide
+from lobule.tasks.base import Judged
 from lobule.tasks.plan import Plan
 
 # The share of a case's readers who gave its consensus. With three readers, its thirds are their number.
@@ -40,6 +41,11 @@ LEAST_PLAY = 1 / 8
 PERCENTILES = (80.0, 90.0, 70.0, 100.0, 60.0, 50.0)
 
 SIDE = 768
+VERDICTS = (
+    Verdict("right", RIGHT),
+    Verdict("one step off", FALSE),
+    Verdict("further off, or not graded", WRONG),
+)
 LEGEND = (
     "Each lesion shows its true grade, then the predicted one. "
     "Green is right, yellow one step off, and magenta further off or not graded."
@@ -211,6 +217,18 @@ def grading_scorer(grades: Sequence[str]) -> Scorer:
     return Scorer(pooled, per_patient=per_patient, patient_means=("accuracy",))
 
 
+def _steps_off(lesions: pd.DataFrame, grades: np.ndarray, partner: np.ndarray) -> np.ndarray:
+    """Each true lesion's place in `VERDICTS`."""
+    predicted = np.append(grades, -1)[partner]
+    return np.where(predicted < 0, 2, np.abs(lesions["class_index"].to_numpy() - 1 - predicted).clip(max=2))
+
+
+def judge_lesions(lesions: pd.DataFrame, grades: np.ndarray, partner: np.ndarray) -> Judged:
+    """The true lesions by how far off their predicted grades are, from what `compare_lesions` gives."""
+    steps = _steps_off(lesions, grades, partner)
+    return {verdict: lesions["geometry"].to_numpy()[steps == step] for step, verdict in enumerate(VERDICTS)}
+
+
 def draw_lesions(
     case: Case, lesions: pd.DataFrame, grades: np.ndarray, partner: np.ndarray, class_map: ClassMap
 ) -> np.ndarray:
@@ -218,10 +236,11 @@ def draw_lesions(
     picture, window = case.slide.thumbnail(SIDE, case.extent)
     boxes = (shapely.bounds(lesions["geometry"].to_numpy()) - [window.x, window.y] * 2) / window.downsample
     names = (*class_map.names, "none")
-    for box, true, predicted in zip(
-        boxes.astype(int).tolist(), lesions["class_index"] - 1, np.append(grades, -1)[partner], strict=True
+    called, steps = np.append(grades, -1)[partner], _steps_off(lesions, grades, partner)
+    for box, true, predicted, step in zip(
+        boxes.astype(int).tolist(), lesions["class_index"] - 1, called, steps, strict=True
     ):
-        colour = WRONG if predicted < 0 else {0: RIGHT, 1: FALSE}.get(abs(true - predicted), WRONG)
+        colour = VERDICTS[step].colour
         cv2.rectangle(picture, box[:2], box[2:], colour, 2)
         text, corner = f"{names[true]} > {names[predicted]}", (box[0] + 4, box[1] + 16)
         (width, _), _ = cv2.getTextSize(text, cv2.FONT_HERSHEY_SIMPLEX, 0.5, 1)

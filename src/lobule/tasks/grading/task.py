@@ -15,7 +15,7 @@ from lobule.evaluation import Counts, Scorer, Tallies
 from lobule.evaluation.metrics import PERCENTILE, PRESET_PERCENTILE, grade_number, grade_numbers
 from lobule.settings import LossSettings, Settings
 from lobule.slides import Slide
-from lobule.tasks.base import Monitor, ObjectTask, Scoring, Thresholds
+from lobule.tasks.base import Judged, Monitor, ObjectTask, Scoring, Thresholds
 from lobule.tasks.classification.base import Classification
 from lobule.tasks.classification.images import ImageClassification, ImageTargets, class_of, compared_classes
 from lobule.tasks.classification.scoring import probability_columns
@@ -32,6 +32,7 @@ from lobule.tasks.grading.scoring import (
     draw_lesions,
     grade_counts,
     grading_scorer,
+    judge_lesions,
 )
 from lobule.tasks.plan import Plan
 
@@ -161,6 +162,9 @@ class LesionGrading(Grading, ObjectTask):
 
     def overlay(self, truth: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:
         return draw_lesions(truth, *compare_lesions(truth, prediction, class_map), class_map)
+
+    def judged_shapes(self, truth: Case, prediction: Case, class_map: ClassMap, scoring: Scoring) -> Judged:
+        return judge_lesions(*compare_lesions(truth, prediction, class_map))
 
 
 class ImageGrading(Grading, ImageClassification):

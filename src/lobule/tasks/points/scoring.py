@@ -13,14 +13,15 @@ from lobule.evaluation.metrics import match_points, mean_of_defined, ratio, with
 from lobule.evaluation.objects import FROC_THRESHOLDS, densities, froc_curve
 from lobule.evaluation.tallies import Metrics
 from lobule.frame import Box
-from lobule.palette import FALSE, RIGHT, WRONG
+from lobule.palette import FALSE, FOUND, MISSED, Verdict
+from lobule.tasks.base import Judged
 from lobule.tasks.candidates import with_candidates
 from lobule.tasks.points.labels import Marks, predicted_points, predicted_table, reviewed_points
 
 # `froc` is the mean sensitivity at these numbers of false points per square millimetre.
 FROC_RATES = (25, 50, 100, 200, 400, 800)
 
-SIDE, MATCH_UM, WRONG_CLASS = 768, 3.0, (0, 220, 255)
+SIDE, MATCH_UM, WRONG_CLASS = 768, 3.0, Verdict("the wrong class", (0, 220, 255))
 LEGEND = (
     "Green dots are cells found, cyan ones found but given the wrong class, and yellow ones false. "
     "Magenta rings are missed cells. The picture matches within 3 µm."
@@ -124,25 +125,32 @@ def points_scorer(classes: Sequence[str]) -> Scorer:
     return Scorer(pooled, _froc, true_points, patient_means=means, measures=measures)
 
 
+def judge_points(case: Case, prediction: Case, class_map: ClassMap, match_um: float) -> Judged:
+    """The predicted points that are right, of the wrong class and false, and the true ones that were missed."""
+    reviewed, found = reviewed_points(case, class_map), predicted_points(prediction, class_map)
+    truth, radius = reviewed.cells, match_um / case.slide.require_mpp()
+    partner = match_points(truth.xy, found.xy, radius)
+    matched, agree = partner >= 0, truth.classes == np.append(found.classes, 0)[partner]
+    spare = found.xy[found.inside(reviewed.complete) & ~np.isin(np.arange(len(found.xy)), partner)]
+    excused = match_points(reviewed.doubtful.xy, spare, radius)
+    return {
+        FOUND: shapely.points(found.xy[partner[agree]]),
+        WRONG_CLASS: shapely.points(found.xy[partner[matched & ~agree]]),
+        Verdict("false", FALSE): shapely.points(np.delete(spare, excused[excused >= 0], axis=0)),
+        MISSED: shapely.points(truth.xy[~matched]),
+    }
+
+
 def draw_points(case: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:
     """A picture of found, false and missed cells: at most `SIDE` level-0 pixels across, so that each is visible."""
-    reviewed = reviewed_points(case, class_map)
-    truth, extent = reviewed.cells, case.extent
+    truth, extent = reviewed_points(case, class_map).cells, case.extent
     middle = truth.xy[len(truth.xy) // 2] if len(truth.xy) else extent[:2]
     last = np.maximum(extent[:2], np.array(extent.corners[2:]) - SIDE)
     x, y = np.clip(np.array(middle) - SIDE // 2, extent[:2], last).astype(int).tolist()
     picture, window = case.slide.thumbnail(SIDE, Box(x, y, SIDE, SIDE).within(extent))
-    found = predicted_points(prediction, class_map)
-    truth, found = (marks[marks.inside(shapely.box(*window.corners))] for marks in (truth, found))
-    partner = match_points(truth.xy, found.xy, MATCH_UM / case.slide.require_mpp())
-    matched, agree = partner >= 0, truth.classes == np.append(found.classes, 0)[partner]
-    false = found.inside(reviewed.complete) & ~np.isin(np.arange(len(found.xy)), partner)
-    for places, colour, radius, thickness in (
-        (found.xy[partner[agree]], RIGHT, 3, cv2.FILLED),
-        (found.xy[partner[matched & ~agree]], WRONG_CLASS, 3, cv2.FILLED),
-        (found.xy[false], FALSE, 3, cv2.FILLED),
-        (truth.xy[~matched], WRONG, 6, 2),
-    ):
-        for place in (places - window[:2]).astype(int).tolist():
-            cv2.circle(picture, place, radius, colour, thickness, cv2.LINE_AA)
+    for verdict, points in judge_points(case, prediction, class_map, MATCH_UM).items():
+        radius, thickness = (6, 2) if verdict == MISSED else (3, cv2.FILLED)
+        places = shapely.get_coordinates(points) - window[:2]
+        for place in places[((places >= 0) & (places <= SIDE)).all(axis=1)].astype(int).tolist():
+            cv2.circle(picture, place, radius, verdict.colour, thickness, cv2.LINE_AA)
     return picture

@@ -16,6 +16,7 @@ from lobule.frame import Window
 from lobule.settings import LossSettings, Settings
 from lobule.tasks.base import (
     Decoder,
+    Judged,
     Monitor,
     Scoring,
     ShapeTask,
@@ -26,7 +27,7 @@ from lobule.tasks.plan import NUCLEUS_UM, Plan, Sizes, TrainingImages
 from lobule.tasks.points import SPEC
 from lobule.tasks.points.decoding import CANDIDATES, SMOOTHING, SMOOTHING_UM, PeakDecoder
 from lobule.tasks.points.labels import PointTargets
-from lobule.tasks.points.scoring import LEGEND, draw_points, points_scorer, tally_slide
+from lobule.tasks.points.scoring import LEGEND, draw_points, judge_points, points_scorer, tally_slide
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -84,6 +85,9 @@ class Points(ShapeTask):
 
     def overlay(self, truth: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:
         return draw_points(truth, prediction, class_map)
+
+    def judged_shapes(self, truth: Case, prediction: Case, class_map: ClassMap, scoring: Scoring) -> Judged:
+        return judge_points(truth, prediction, class_map, scoring.match_um)
 
     def loss_terms(self, plan: Plan, settings: LossSettings) -> dict[str, float]:
         return {"a Hausdorff term": settings.hausdorff}

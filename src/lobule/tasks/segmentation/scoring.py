@@ -17,7 +17,8 @@ from lobule.evaluation.metrics import confusion_metrics, ratio, scorer_with_auc,
 from lobule.evaluation.objects import Overlaps, object_metrics, size_counts, size_metrics, split_metrics
 from lobule.evaluation.tallies import Metrics
 from lobule.frame import Box, Window
-from lobule.palette import FALSE, RIGHT, WRONG
+from lobule.palette import FALSE_OR_WRONG_CLASS, FOUND, MISSED, Verdict
+from lobule.tasks.base import Judged
 
 BLOCK = 1024
 FULL_RESOLUTION_PIXELS = 16e6
@@ -51,7 +52,7 @@ def tally_slide(case: Case, prediction: Case, class_map: ClassMap, mpp: float | 
 
     Lengths and areas are in microns, or without `mpp` in level-0 pixels.
     """
-    truth, predicted = case.areas(class_map), AreaRaster(prediction.annotations.shapes, class_map)
+    truth, predicted = case.areas(class_map), _predicted_areas(prediction, class_map)
     probabilities = ProbabilityMap.of(prediction, class_map.names)
     grid, size, unit = scoring_grid(case, truth), len(class_map.names) + 1, mpp or 1.0
     confusion, histograms = np.zeros((size, size)), np.zeros((size - 1, 2, LEVELS))
@@ -186,20 +187,33 @@ def segmentation_scorer(classes: Sequence[str]) -> Scorer:
     return replace(scorer_with_auc(pooled, classes), patient_means=means, measures=measures)
 
 
+def _predicted_areas(prediction: Case, class_map: ClassMap) -> AreaRaster:
+    shapes = prediction.annotations.shapes
+    return prediction.once(("predicted areas", class_map.to_json()), lambda: AreaRaster(shapes, class_map))
+
+
+def judge_pixels(
+    case: Case, prediction: Case, class_map: ClassMap, window: Window, background: bool = True
+) -> Judged:
+    """Where prediction and truth agree. Without `background`, what has no class is not reviewed."""
+    true, _ = case.areas(class_map).render(window)
+    unreviewed = (true == IGNORE) | ((true == 0) & (not background))
+    predicted, _ = _predicted_areas(prediction, class_map).render(window)
+    return {
+        FOUND: (true == predicted) & (true > 0) & ~unreviewed,
+        FALSE_OR_WRONG_CLASS: (true != predicted) & (predicted > 0) & ~unreviewed,
+        MISSED: (true > 0) & (predicted == 0) & ~unreviewed,
+        Verdict("not reviewed", UNREVIEWED): unreviewed,
+    }
+
+
 def draw_agreement(case: Case, prediction: Case, class_map: ClassMap, background: bool = True) -> np.ndarray:
-    """A picture of where prediction and truth agree. Without `background`, what has no class is not reviewed."""
+    """A picture of `judge_pixels` over the reviewed part of the slide, with the predicted outlines."""
     truth = case.areas(class_map)
     region = case.extent if truth.reviewed.is_empty else Box.around(truth.reviewed.bounds)
     picture, window = case.slide.thumbnail(SIDE, region)
-    true, _ = truth.render(window)
-    predicted, objects = AreaRaster(prediction.annotations.shapes, class_map).render(window)
-    unreviewed = (true == IGNORE) | ((true == 0) & (not background))
-    for where, colour in (
-        ((true == predicted) & (true > 0), RIGHT),
-        ((true != predicted) & (predicted > 0) & ~unreviewed, FALSE),
-        ((true > 0) & (predicted == 0) & ~unreviewed, WRONG),
-        (unreviewed, UNREVIEWED),
-    ):
-        picture[where] = picture[where] * 0.55 + np.array(colour) * 0.45
+    for verdict, where in judge_pixels(case, prediction, class_map, window, background).items():
+        picture[where] = picture[where] * 0.55 + np.array(verdict.colour) * 0.45
+    _, objects = _predicted_areas(prediction, class_map).render(window)
     picture[find_boundaries(objects, mode="inner")] = 0
     return picture

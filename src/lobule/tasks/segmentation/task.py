@@ -15,6 +15,7 @@ from lobule.frame import Window
 from lobule.settings import LossSettings, Settings
 from lobule.tasks.base import (
     Decoder,
+    Judged,
     Monitor,
     RegionTask,
     Scoring,
@@ -25,7 +26,13 @@ from lobule.tasks.plan import TISSUE, Plan
 from lobule.tasks.segmentation import SPEC
 from lobule.tasks.segmentation.decoding import ObjectDecoder, pixel_classes
 from lobule.tasks.segmentation.labels import AreaTargets, BorderTargets
-from lobule.tasks.segmentation.scoring import LEGEND, draw_agreement, segmentation_scorer, tally_slide
+from lobule.tasks.segmentation.scoring import (
+    LEGEND,
+    draw_agreement,
+    judge_pixels,
+    segmentation_scorer,
+    tally_slide,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -107,6 +114,9 @@ class Segmentation(RegionTask):
 
     def overlay(self, truth: Case, prediction: Case, class_map: ClassMap) -> np.ndarray:
         return draw_agreement(truth, prediction, class_map)
+
+    def judged_pixels(self, truth: Case, prediction: Case, class_map: ClassMap, window: Window) -> Judged:
+        return judge_pixels(truth, prediction, class_map, window)
 
     def finds_tissue(self, plan: Plan) -> bool:
         return TISSUE in map(label_key, plan.class_map.names)
