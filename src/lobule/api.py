@@ -87,3 +87,8 @@ def evaluate(*overrides: str, **settings: Any) -> Path:
 def analyse(*overrides: str, **settings: Any) -> Path:
     """Run an analysis, and return the folder of the results."""
     return _run("analyse", overrides, settings)
+
+
+def view(*overrides: str, **settings: Any) -> None:
+    """Show slides and results in a browser, until interrupted."""
+    _run("view", overrides, settings)

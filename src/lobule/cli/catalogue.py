@@ -13,6 +13,7 @@ from lobule.settings import (
     InitSettings,
     PredictSettings,
     Settings,
+    ViewSettings,
 )
 from lobule.settings.commands import CompareSettings
 from lobule.settings.tuning import TuneSettings
@@ -45,6 +46,7 @@ COMMANDS = {
     "evaluate": Command("lobule.commands.evaluate", EvaluateSettings),
     "compare": Command("lobule.commands.compare", CompareSettings),
     "analyse": Command("lobule.commands.analyse", AnalyseSettings),
+    "view": Command("lobule.commands.view", ViewSettings),
     "export": Command("lobule.commands.export", ExportSettings),
 }
 

@@ -185,6 +185,18 @@ PAGES = {
         "analysis=agreement table=readers.csv",
         {"analysis=NAME --help": "that analysis's settings"},
     ),
+    "view": HelpPage(
+        "Look at slides, predictions and errors in a browser",
+        "run=runs/demo/imnet-1a2b3c4d",
+        {
+            "cohort=FILE": COHORT["cohort=FILE"],
+            "run=DIR": "or a folder that train, evaluate or predict wrote",
+            "predictions=FILE": "any tool's predictions, to show over the cohort",
+            "slide=ID": "the slide to start at",
+            "split=test": "show the sealed patients' predictions too, and log that",
+            "port=N": "default: any free one",
+        },
+    ),
     "export": HelpPage(
         "Write a model as ONNX, with its pre-processing",
         "run=runs/demo/imnet-1a2b3c4d",

@@ -329,6 +329,12 @@ CONVERT = {
     ),
 }
 
+VIEW = {
+    **uses("cohort run slide port mpp masks"),
+    **uses("predictions", Condition(lambda s: not s.run, "a run brings its own predictions")),
+    **uses("split", needs("run", "predictions")),
+}
+
 # `check`, `split` and `tiles` prepare a run, and take the line of settings that `train` will be given.
 COMMAND_USES: dict[str, Uses] = {
     "init": uses("out studies"),
@@ -343,6 +349,7 @@ COMMAND_USES: dict[str, Uses] = {
     "predict": PREDICT,
     "evaluate": EVALUATE,
     "compare": uses("runs metric out"),
+    "view": VIEW,
     "export": uses("run fold out"),
 }
 

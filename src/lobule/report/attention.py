@@ -122,6 +122,7 @@ def attention_sections(
     text = (
         f"The patients with the most extreme scores. Yellow patches weigh {SPAN} times the patient's average patch or "
         f"more, and dark blue ones 1/{SPAN} of it or less. Below a slide are its patches with the most attention. "
-        "Attention shows what counted, but not whether it raised or lowered the score. overlays/ has every slide."
+        "Attention shows what counted, but not whether it raised or lowered the score. overlays/ has every slide. "
+        "To zoom in on one, run `lobule view run=DIR slide=SLIDE`, where DIR is this report's folder."
     )
     return [Section("Attention", text, pictures=pictures)] if pictures else []

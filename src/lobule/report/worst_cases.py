@@ -34,7 +34,8 @@ def worst_cases(
     ]
     return Section(
         "Worst cases",
-        f"The worst image of each of the {counted(len(patients), 'patient')} with the worst {title}. {task.legend}",
+        f"The worst image of each of the {counted(len(patients), 'patient')} with the worst {title}. {task.legend} "
+        "To zoom in on one, run `lobule view run=DIR slide=IMAGE`, where DIR is this report's folder.",
         pictures=process_map(finder.picture, patients, "Drawing the worst cases"),
     )
 

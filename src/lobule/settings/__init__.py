@@ -10,6 +10,7 @@ from lobule.settings.commands import (
     InitSettings,
     PredictSettings,
     SlideAnalysisSettings,
+    ViewSettings,
 )
 from lobule.settings.training import (
     PATCH_MULTIPLE,
@@ -54,4 +55,5 @@ __all__ = [
     "SlideAnalysisSettings",
     "SplitBy",
     "Splitting",
+    "ViewSettings",
 ]

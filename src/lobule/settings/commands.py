@@ -89,6 +89,26 @@ class EmbedSettings:
 
 
 @dataclass
+class ViewSettings:
+    """The settings of `lobule view`. docs/viewer.md says what each means."""
+
+    cohort: FileName | None = None
+    run: FileName | None = None
+    predictions: FileName | None = None
+    slide: FileName | None = None
+    split: Side = Side.train
+    port: int = 0
+    mpp: float | None = None
+    masks: Masks | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.port < 2**16:
+            raise UserError(
+                f"port={self.port} is out of range. Give one from 1024 to 65535, or leave it out."
+            )
+
+
+@dataclass
 class ExportSettings:
     """The settings of `lobule export`."""
 
