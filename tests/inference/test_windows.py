@@ -1,5 +1,6 @@
 import cv2
 import numpy as np
+import onnx
 import pandas as pd
 import pytest
 import shapely
@@ -11,8 +12,10 @@ from lobule.cohort.cases import Case, ReadOptions
 from lobule.cohort.manifest import Entry
 from lobule.frame import Box, Window
 from lobule.inference.chain import Chain
+from lobule.inference.export import export_onnx
+from lobule.inference.model import Model
 from lobule.inference.predictor import Predictor
-from lobule.inference.runtimes import Runtime
+from lobule.inference.runtimes import Runtime, onnx_runtime
 from lobule.inference.windows import InferenceRegion
 from lobule.slides import open_raster, write_pyramid
 from tests.inference.models import SPOTS, draw, model
@@ -140,3 +143,18 @@ def test_taking_objects_early_changes_none_of_them(seed, side):
     found += list(stitcher.take(last=True)[0])
     sizes = np.bincount(cv2.connectedComponents(mask.view(np.uint8), connectivity=4)[1].ravel())[1:]
     assert sorted(shape.area for shape in found) == sorted(sizes)
+
+
+def test_a_u_nets_graph_gives_its_scores_without_joining_its_skip_connections(tmp_path):
+    card = model("ducts").card
+    card.settings.network = {"_target_": "lobule.networks.unet.UNet", "width": 4}
+    unet, pixels = (
+        Model(card).eval(),
+        np.random.default_rng(1).integers(256, size=(1, 64, 96, 3), dtype="uint8"),
+    )
+    export_onnx(unet, tmp_path / "model.onnx")
+    kinds = [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node]
+    assert (kinds.count("Concat"), kinds.count("ConvTranspose")) == (1, 4)
+    assert onnx_runtime(tmp_path / "model.onnx").scores(pixels) == pytest.approx(
+        unet.batch_scores(pixels), abs=1e-5
+    )

@@ -35,6 +35,8 @@ from lobule.tasks.decoding import Block, BlockDecoder, InOrder
 from lobule.tasks.plan import TISSUE
 
 OBJECTS_AT_ONCE, TILES_PER_BLOCK = 5000, 64
+# The side of a block in its decoder's pixels. Twice this could take a gigabyte in each worker.
+LARGEST_DECODED = 2048
 
 
 def reads_annotations(cards: Sequence[ModelCard]) -> bool:
@@ -169,13 +171,13 @@ class Chain:
         stage, case = self.stages[position], region.case
         is_tiled, plan = isinstance(stage.task, PatchTask), stage.plan
         grid = case.extent.window(plan.scale.downsample(case.slide) * (plan.patch if is_tiled else 1))
-        side = self.side or (TILES_PER_BLOCK if is_tiled else stage.sizes.block)
+        decoder = self._decoder(stage, grid)
+        side = self.side or (
+            TILES_PER_BLOCK if is_tiled else min(stage.sizes.block, LARGEST_DECODED // decoder.finer)
+        )
         maps = Maps(self.map_paths(position), grid, plan.class_map.names, side)
         packers = {kind: writer.packer for kind, writer in maps.writers.items()}
-        work, decoder = (
-            BlockWork(stage, self._decoder(stage, grid), packers, finish),
-            self._decoder(stage, grid),
-        )
+        work = BlockWork(stage, self._decoder(stage, grid), packers, finish)
 
         def joined(last: bool) -> pa.Table | None:
             shapes = decoder.joined(last)

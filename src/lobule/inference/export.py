@@ -3,12 +3,14 @@
 import io
 import json
 import warnings
+from collections import Counter
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import onnx
 import torch
+from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
 from lobule.errors import UserError
@@ -68,7 +70,8 @@ def export_onnx(model: Model, path: Path) -> None:
                 dynamic_axes=axes,
             )
             stored = onnx.load_from_string(graph.getvalue())
-            onnx.helper.set_model_props(stored, {"lobule": json.dumps(model.card.to_json())})
+            split_joined_convolutions(stored.graph)
+            helper.set_model_props(stored, {"lobule": json.dumps(model.card.to_json())})
             aside.write_bytes(stored.SerializeToString())
             np.testing.assert_allclose(
                 onnx_runtime(aside).scores(pixels), model.batch_scores(pixels), atol=TOLERANCE
@@ -80,3 +83,38 @@ def export_onnx(model: Model, path: Path) -> None:
         raise UserError(
             f"{name} doesn't translate to ONNX ({str(error).strip():.200}). Use `lobule predict` or load_model."
         ) from error
+
+
+def split_joined_convolutions(graph: onnx.GraphProto) -> None:
+    """Where a U-Net convolves a skip connection joined to an upsampled map, convolve each and add them.
+
+    ONNX Runtime would copy both three times to join them, which takes a third of its memory.
+    """
+    makers = {name: node for node in graph.node for name in node.output}
+    uses = Counter(name for node in graph.node for name in node.input)
+    weights = {tensor.name: tensor for tensor in graph.initializer}
+    for conv in [node for node in graph.node if node.op_type == "Conv"]:
+        join, kernel = makers.get(conv.input[0]), weights.get(conv.input[1])
+        if not (join and kernel and join.op_type == "Concat" and len(join.input) == 2):
+            continue
+        up = makers.get(join.input[1])
+        if not (up and up.op_type == "ConvTranspose" and up.input[1] in weights):
+            continue
+        settings = {each.name: each.i for node in (up, conv, join) for each in node.attribute if each.i > 1}
+        if (
+            settings or uses[conv.input[0]] > 1 or uses[kernel.name] > 1
+        ):  # as with groups, or along another axis
+            continue
+        halves = np.split(numpy_helper.to_array(kernel), [-weights[up.input[1]].dims[1]], axis=1)
+        parts = [onnx.NodeProto(op_type="Conv", attribute=conv.attribute) for _ in halves]
+        for number, (part, half, source) in enumerate(zip(parts, halves, join.input, strict=True)):
+            graph.initializer.append(numpy_helper.from_array(half, f"{kernel.name}.{number}"))
+            part.input.extend([source, f"{kernel.name}.{number}", *conv.input[2 : 2 + number]])
+            part.output.append(f"{conv.output[0]}.{number}")
+        added = helper.make_node("Add", [part.output[0] for part in parts], conv.output)
+        position = list(graph.node).index(conv)
+        graph.initializer.remove(kernel)
+        graph.node.remove(conv)
+        for node in (added, *parts):
+            graph.node.insert(position, node)
+        graph.node.remove(join)

@@ -27,7 +27,7 @@ def measure(chain: Chain, shapes: ShapeSpool) -> dict[str, float | None]:
             if not (stream.finder and isinstance(stream.finder.task, PatchTask)):
                 row[f"{name}_count"] = count
                 row[f"{name}_per_mm2"] = _ratio(count, in_mm2(tissue))
-            if stream.kind == "areas":
+            if stream.kind != "points":
                 area = shapes.predicted_areas.get(label, 0)
                 row[f"{name}_area_mm2"], row[f"{name}_area_fraction"] = in_mm2(area), _ratio(area, tissue)
     return row

@@ -18,6 +18,8 @@ SHARE_PIXELS, LARGEST_SHARE = 2048**2, 8192**2
 PIXELS_PER_IMAGE = SHARE_PIXELS // MOST_OPEN
 # The work that pays for starting processes: forked ones, and those that must import everything again.
 WORTH_FORKING, WORTH_STARTING = 8e6, 100e6
+# These feed any GPU, and more would only take memory.
+MOST_CORES = 32
 
 
 def map_images(
@@ -33,7 +35,7 @@ def map_images(
         pixels: Each image's size.
         has_device: Whether the network runs on a GPU, so that a core is free while its worker waits.
     """
-    cores, costs = usable_cores(), [size + PIXELS_PER_IMAGE for size in pixels]
+    cores, costs = min(usable_cores(), MOST_CORES), [size + PIXELS_PER_IMAGE for size in pixels]
     workers = cores + (max(1, cores // 4) if has_device else 0)
     # With two shares or more for each, the workers end at about the same time.
     fair = min(sum(costs) / (2 * workers), LARGEST_SHARE)

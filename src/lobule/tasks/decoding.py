@@ -30,9 +30,10 @@ class BlockDecoder(ABC):
 
     Attributes:
         keeps_candidates: Whether anyone wants what a `CandidateDecoder` finds below its threshold.
+        finer: How many times finer than the network's is the grid on which it works.
     """
 
-    keeps_candidates = True
+    keeps_candidates, finer = True, 1
     _decoded: tuple[pd.DataFrame | None, ...] = ()
 
     @abstractmethod
