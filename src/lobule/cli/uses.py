@@ -289,7 +289,10 @@ EVALUATE = {
 }
 
 OF_SLIDES = Condition(lambda s: not outcome_run(s.run), "this run predicts from a table or from bags")
-OF_OUTCOMES = Condition(lambda s: outcome_run(s.run), "it is for runs on a table or on bags")
+OF_OUTCOMES = Condition(
+    lambda s: not any(_model_card(Path(run)) for run in (s.run if isinstance(s.run, list) else [s.run])),
+    "it is for runs on a table or on bags",
+)
 PREDICT = {
     **uses("run cohort out device same_patients"),
     **uses("table patients", OF_OUTCOMES),
