@@ -1,8 +1,9 @@
 # @package _global_
 data: {manifest: data/demo/tdlu.csv}
-# The demo's capillaries are only 8 µm wide, and a short run must still find them.
+# The demo's capillaries are few and 8 µm wide. A short run needs this scale, and more weight on Dice, to find them.
 scale: 1
-steps: 400
+loss: {dice: 3.0}
+steps: 500
 optimizer: muon
 lr: 0.01
 model: {network: {width: 8}}
