@@ -223,6 +223,7 @@ def test_a_patient_in_whom_the_model_found_nothing_counts_against_it(grades, mis
         expected = cohen_kappa_score(patients["A"], patients[other], labels=[0, 1, 2, 3], weights="quadratic")
         assert found.metrics[f"patient_kappa_quadratic/{name}"].value == pytest.approx(expected)
     assert found.patients["model"].iloc[-1] == "no lesion"
+    assert found.patients["model_rank"].tolist() == patients["AI"].tolist()
     assert f"no lesion in {len(missed)} of the patients" in found.summary
 
 

@@ -25,6 +25,7 @@ MOST_READERS, MOST_LABELS, MOST_COUNTS = 50, 30, 2e8
 MOST_MATRICES = 12
 MOST_LABELS_WITH_COUNTS = 8
 MATRIX_INCHES = 2.8
+AGAINST_OTHERS = "against the others' consensus"
 KAPPA_TITLES = {
     "kappa": "Unweighted kappa",
     "kappa_linear": "Linear kappa",
@@ -81,10 +82,12 @@ class Agreement:
             return f"The readers agree on {cases} with a {kind} of {with_interval(shown)}."
         if gap is None or gap.low is None or gap.high is None or people is None:
             return f"The {self.model} agrees with the readers on {cases} with a {kind} of {with_interval(shown)}."
-        verdict = "better" if gap.low > 0 else "worse" if gap.high < 0 else "neither clearly better nor worse"
+        verdict = "is not clearly different from"
+        if not gap.low <= 0 <= gap.high:
+            verdict = "does better than" if gap.low > 0 else "does worse than"
         return (
-            f"On {cases}, the {self.model} agrees with the readers {verdict} than they do with each other: "
-            f"the {kind} is {shown.value:.2f} against {people.value:.2f}, a difference of {with_interval(gap)}."
+            f"On {cases}, the {self.model} {verdict} another reader: its {kind} with the readers is "
+            f"{shown.value:.2f} against {people.value:.2f} among themselves, a difference of {with_interval(gap)}."
         )
 
     def section(self, title: str) -> Section:
@@ -96,7 +99,7 @@ class Agreement:
             means |= {"Mean of the model's pairs": "_model", "Model's less people's": "_model_less_people"}
         alone = {name: f"/{name}" for name in (*self.readers, *self.stand_ins)}
         tables = {
-            f"{prefix}_readers": self._table("against the others' consensus", alone, "others"),
+            f"{prefix}_readers": self._table(AGAINST_OTHERS, alone, "others"),
             f"{prefix}_pairs": self._table("pair", pairs | means, "pairs"),
         }
         compared, matrices = self.pairs, self.confusions["pairs"]
@@ -105,7 +108,11 @@ class Agreement:
             matrices = self.confusions["others"][: len(compared)]
         figure = _confusion_figure(matrices[:MOST_MATRICES], compared[:MOST_MATRICES], self.labels)
         return Section(
-            title, self._text(), tables=tables, figures={f"{prefix}_confusion": figure}, headers=KAPPA_TITLES
+            title,
+            self._text(),
+            tables=tables,
+            figures={f"{prefix}_confusion": figure},
+            headers=KAPPA_TITLES | {AGAINST_OTHERS: "Reader, against the others' consensus"},
         )
 
     def _table(self, heading: str, suffixes: dict[str, str], counted: str) -> pd.DataFrame:

@@ -92,6 +92,7 @@ def _reads(path: str, inventory: Inventory, settings: GradingSettings) -> dict[s
         "area_um2",
         "iou",
         "percentile",
+        "model_rank",
     }
     if clash := [name for name in reads["reader"].unique() if match_key(name) in taken]:
         raise UserError(

@@ -26,10 +26,8 @@ def lesion_section(
         order: The grades, from the lowest.
     """
     # Where the observers graded only whole slides, the lesions' grades are the model's.
-    graded_by = next(
-        (name for name in (reference, *readers) if name in lesions and lesions[name].isin(order).any()),
-        readers[0],
-    )
+    graders = [name for name in (reference, *readers) if name in lesions and lesions[name].isin(order).any()]
+    graded_by = graders[0] if graders else readers[0]
     per_patient = lesions["patient_id"][lesions[graded_by].isin(order)].value_counts()
     rows = []
     for name, grades in {"All": order, **{f"Grade {grade}": [grade] for grade in order}}.items():
@@ -48,8 +46,8 @@ def lesion_section(
             }
         )
     text = (
-        f"Patients by their grade from '{reference}', and lesions by theirs from '{graded_by}'. Lesions per patient "
-        "counts lesions of every grade. Intervals are 95%, over patients."
+        f"Patients are counted by {reference} grade, and lesions by {graded_by} grade. Lesions per patient counts a "
+        "patient's lesions of every grade. Intervals are 95%, over patients."
     )
     headers = {"area_mm2": "Mean area in mm²"} | {f"lesions/{name}": f"Lesions by {name}" for name in readers}
     return Section("Lesions by grade", text, {"lesions_by_grade": pd.DataFrame(rows)}, headers=headers)

@@ -94,6 +94,8 @@ def run(settings: GradingSettings) -> Findings:
     )
     if MODEL in readers:
         patients["percentile"] = patients["patient_id"].map(percentiles)
+        # As a number, for a regression or a survival analysis.
+        patients["model_rank"] = label_indices(patients[MODEL], [NO_LESION, *order])
     findings.patients = patients
     _add_descriptions(findings, cohort, lesions, readers, order)
     return findings
