@@ -138,6 +138,10 @@ def test_regressions_match_statsmodels_and_age_explains_menopause(patients):
     assert table.loc["menopause", "q_adjusted"] > 0.05
     assert table.loc["menopause", "contrast"] == "pre v post"
     assert table.loc["age", "p_adjusted"] == table.loc["age", "p"]
+    others = table.drop("age")
+    assert others["q_adjusted"].tolist() == pytest.approx(
+        multipletests(others["p_adjusted"], method="fdr_bh")[1]
+    )
     adjusted = associations(scores, patients, ["noise"], patients[["age", "histology"]])
     fit = smf.ols("score ~ noise + age + histology", data).fit()
     assert adjusted.loc[0, ["slope_adjusted", "p_adjusted"]].tolist() == pytest.approx(

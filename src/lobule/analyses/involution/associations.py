@@ -67,7 +67,7 @@ def add_associations(
         "The score of each measure and of the mean level is regressed on each variable, with a row per patient. "
         f"The heat map has the p values, adjusted for {listed(covariates) or 'nothing'}. Red is a rising measure, "
         "blue a falling one, and grey a test of several categories. "
-        f"A star marks a false discovery rate q under {ALPHA} over all the tests, and the table lists those."
+        f"A star marks a false discovery rate q under {ALPHA}, and the table lists those."
     )
     if untested := [name for name in asked if name not in variables and name != "synthetic"]:
         text += f" Not tested, being constant or having too many categories: {listed(untested)}."
@@ -103,8 +103,8 @@ def _sentence(found: pd.DataFrame, tests: int, patients: int) -> str:
         return f"No clinical variable goes clearly with involution in {patients} patients."
     best = found.loc[found["p"].idxmin()]
     return (
-        f"Involution goes with {listed(found['variable'].unique())} in {patients} patients, most clearly in the "
-        f"measure '{MEASURE_TITLES[best['measure']]}' against {best['variable']} ({p_text(best['p'])})."
+        f"Involution goes with {listed(found['variable'].unique())} in {patients} patients, and the clearest link is "
+        f"that of '{MEASURE_TITLES[best['measure']]}' with {best['variable']} ({p_text(best['p'])})."
     )
 
 
@@ -176,9 +176,11 @@ def associations(
                 row |= {f"{name}_adjusted": value for name, value in adjusted._asdict().items()}
             rows.append(row)
     table = pd.DataFrame(rows)
-    for suffix in ("", "_adjusted") if len(covariates.columns) else ("",):
-        after = list(table.columns).index(f"p{suffix}") + 1
-        table.insert(after, f"q{suffix}", false_discovery(table[f"p{suffix}"]))
+    table.insert(list(table).index("p") + 1, "q", false_discovery(table["p"]))
+    if len(covariates.columns):
+        # Age goes with nearly every measure, and so many true findings would let a false one pass beside them.
+        families = table["p_adjusted"].groupby(table["variable"].isin(covariates.columns))
+        table["q_adjusted"] = families.transform(false_discovery)
     return table
 
 
