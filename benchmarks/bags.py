@@ -97,6 +97,8 @@ def main() -> None:
     options = parser.parse_args()
     tcga = Path(os.environ.get("LOBULE_TEST_DATA", "../shared/data")).resolve() / "tcga_brca_bags"
     torch.set_num_threads(1)
+    # The first optimiser imports for seconds, which would count against whoever goes first.
+    torch.optim.Adam([torch.zeros(1, requires_grad=True)]).step()
     with TemporaryDirectory() as study, chdir(study):
         given = [f"cohort={tcga / 'cohort.csv'}", f"patients={tcga / 'patients.csv'}", "target=subtype"]
         if options.data == "large":

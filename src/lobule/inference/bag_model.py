@@ -64,7 +64,7 @@ class BagEnsemble(nn.Module):
 
     def standardised(self, bags: Tensor) -> Tensor:
         """The networks' input, for features as they are stored."""
-        return (bags - self.mean).div_(self.spread)
+        return bags.to(torch.float32, copy=True).sub_(self.mean).div_(self.spread)
 
     @torch.no_grad()
     def score(self, bags: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:

@@ -24,8 +24,8 @@ SMALL_BAG_BYTES, CACHE_BYTES = 1 << 20, 256 << 20
 MOST_PATIENTS_FOR_STANDARDISING = 256
 # A share of the mean variance, added to each feature's, so that one which is nearly always 0 isn't blown up.
 VARIANCE_FLOOR = 0.01
-# Training ends after this many rounds in which the validation loss has not fallen.
-PATIENCE = 3
+# Training ends after this many rounds in which the validation loss has not fallen, or once it is negligible.
+PATIENCE, NEGLIGIBLE_LOSS = 3, 0.02
 
 
 @dataclass
@@ -139,7 +139,9 @@ class BagModule(FoldModule):
     def validated(self) -> tuple[str, float, dict[str, Any]]:
         scores = torch.cat(self.scores)
         score = -self.loss(scores, self.truth, torch.ones_like(scores[:, 0])).item()
-        if score < self.best["score"] and len(self.curves) - self.best["round"] >= PATIENCE:
+        # While the first round is still the best, attention may have yet to find a small lesion.
+        has_stalled = score < self.best["score"] and 0 < self.best["round"] <= len(self.curves) - PATIENCE
+        if has_stalled or -score < NEGLIGIBLE_LOSS:
             self.trainer.should_stop = True
         return "log_likelihood", score, {"scores": scores.cpu(), "round": len(self.curves)}
 
