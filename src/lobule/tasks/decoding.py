@@ -71,6 +71,9 @@ class InOrder(BlockDecoder):
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = decoder
 
+    def __getstate__(self) -> None:
+        """A worker's copy needs no decoder, which may be large."""
+
     def reduce(self, scores: Array) -> np.ndarray:
         return to_numpy(scores)
 
