@@ -9,6 +9,7 @@ from lobule.report.tables import header_of
 STATISTICS = {
     "value": "Measure",
     "higher": "Highest in",
+    "mean": "Mean",
     "first": "First group",
     "second": "Second group",
     "mean_first": "Mean of the first",

@@ -10,7 +10,7 @@ from lobule.analyses.characteristics import characteristics_section, cohort_colu
 from lobule.analyses.ecology import EcologySettings, Partition
 from lobule.analyses.ecology.colocalisation import count_matched, lymphocytes_per_region
 from lobule.analyses.ecology.habitat import CLASSES
-from lobule.analyses.ecology.ihc import measure_subsets
+from lobule.analyses.ecology.ihc import COMPARED, measure_subsets
 from lobule.analyses.ecology.measures import (
     Partitions,
     SlideMeasures,
@@ -46,6 +46,10 @@ TITLES = {
     "share": "Share of all cells",
     "share_of_lymphocytes": "Share of lymphocytes",
     "ratio": "Ratio",
+    **{
+        f"ihc_{name}": f"IHC {name.replace('_', ' ')}"
+        for name in (*COMPARED, "proximity", "colocalisation", "ratio")
+    },
     "r2": "R²",
     "mse": "Mean squared error",
 }

@@ -19,6 +19,7 @@ from lobule.cohort.manifest import Entry
 from lobule.errors import UserError
 from lobule.evaluation import Estimate
 from lobule.report.document import Section, new_figure
+from lobule.report.tables import header_of
 from lobule.settings.training import Sides
 
 CK5_MEASURES = {"count": ("outlined_ducts", "ck5_ducts"), "area": ("outlined_ducts_mm2", "ck5_ducts_mm2")}
@@ -85,8 +86,8 @@ def plot_correlation(axes: Axes, pairs: pd.DataFrame, title: str) -> dict[str, f
     rho, p = correlation(pairs[x], pairs[y])
     axes.scatter(pairs[x], pairs[y], s=16)
     axes.set_title(title if pd.isna(rho) else f"{title}: rho = {rho:.2f}, p = {p:.2g}")
-    axes.set_xlabel(x)
-    axes.set_ylabel(y)
+    axes.set_xlabel(header_of(x))
+    axes.set_ylabel(header_of(y))
     return {"patients": len(pairs), "spearman": rho, "p": p}
 
 

@@ -140,10 +140,15 @@ def _adjust(found: GroupComparison, rows: pd.DataFrame, values: list[str], group
     if len(grouping.covariates.columns):
         table = _logistic_table(means, groups, grouping.covariates)
         text = (
-            f"A model for each value, with a row per patient. Odds are those of the group named against "
-            f"{grouping.names[0]}. The column unit says what each odds ratio compares; SD is the standard deviation."
+            f"A model for each measure, with a row per patient, of the odds of {listed(grouping.names[1:])} against "
+            f"{grouping.names[0]}. The covariates' own terms are shown for the first measure. SD is the standard "
+            "deviation."
         )
-        found.sections.append(Section("Logistic model", text, {"logistic": table}))
+        if notes := table["note"].str.split("; ").explode().loc[lambda note: note != ""].unique().tolist():
+            text += f" Notes on some terms: {'; '.join(notes)}."
+        shown = table[(table["term"] == table["value"]) | (table["value"] == values[0])]
+        shown = shown.drop(columns=["note", "p_wald", *(["group"] if len(grouping.names) == 2 else [])])
+        found.sections.append(Section("Logistic model", text, {"logistic": table}, shown={"logistic": shown}))
         if len(grouping.names) == 2:
             names = {"p_likelihood_ratio": "p_logistic", "low": "odds_ratio_low", "high": "odds_ratio_high"}
             found.record(

@@ -45,8 +45,8 @@ from lobule.tables import column_name
 
 SCALES = {
     "inertia": "raw inertia",
-    "per_image": "per pixel of the image",
-    "per_compartment": "per pixel of the compartment",
+    "per_image": "per image pixel",
+    "per_compartment": "per compartment pixel",
 }
 TITLES = {
     f"{name}_{scale}": f"{name.capitalize()}, {words}"
@@ -104,7 +104,7 @@ def run(settings: InertiaSettings) -> Findings:
     if min(known["cancer"].sum(), (~known["cancer"]).sum()) >= 2:
         finding = _add_detection(findings, cohort, known, batches, positive, settings)
     else:
-        finding = _why_no_roc(known, groups, positive, cohort)
+        finding = _why_no_roc(known, of_slides, positive, cohort)
     findings.summary = f"{finding}\n\n{findings.summary}"
     if slides["group"].nunique() > 1:
         _add_groups(findings, slides, settings)
@@ -143,7 +143,7 @@ def _opening(slides: pd.DataFrame, settings: InertiaSettings) -> str:
 
 
 def _why_no_roc(measured: pd.DataFrame, groups: pd.Series, positive: list[str], cohort: OpenCohort) -> str:
-    """Explain a missing ROC curve. `groups` has everyone's diagnosis, and `measured` the patients who are left."""
+    """Explain a missing ROC curve. `groups` has every slide's diagnosis, and `measured` the patients who are left."""
     text = "There is no ROC curve, since it needs two or more patients with cancer and two without."
     if not positive:
         advice = (
