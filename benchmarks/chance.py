@@ -32,6 +32,7 @@ def calls(seed: int, shift: np.ndarray) -> dict[str, bool]:
     found = detection.detect(patients, columns)
     assert found
     _, low, high = found.metrics["auc"]
+    assert low is not None and high is not None
     return {
         "inertia: interval excludes 0.5": not low <= 0.5 <= high,
         "inertia: p_chance < 0.05": detection.chance_p(patients, columns, False, SITE) < 0.05,
