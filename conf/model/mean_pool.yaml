@@ -8,7 +8,7 @@ model:
     width: 64
     dropout: 0.25
 task_options:
-  bag_size: 512        # the most patches that a training step draws from a patient
+  bag_size: 256        # the most patches that a training step draws from a patient
   ensemble_size: 5     # networks per fold, each validated on its own share of the training patients
 batch_size: 32         # patients
 passes: 20

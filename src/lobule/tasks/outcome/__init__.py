@@ -20,7 +20,7 @@ class BagOptions:
         ensemble_size: How many networks a fold trains. Each is validated on its own share of the training patients.
     """
 
-    bag_size: int = 512
+    bag_size: int = 256
     ensemble_size: int = 5
 
 
