@@ -21,9 +21,9 @@ from lobule.annotations.features import feature_lines, shape_texts
 from lobule.annotations.table import GEOMETRY_COLUMNS, Annotations, geometry_array, shape_table
 from lobule.files import atomic_write, digest_files
 from lobule.slides import Slide
-from lobule.threads import thread_map
+from lobule.threads import thread_map, usable_cores
 
-BATCH_ROWS = 10_000
+BATCH_ROWS = 5000
 BYTES_IN_MEMORY = 8 << 20
 FORMATTING_THREADS = 4
 
@@ -159,9 +159,10 @@ def write_geojson(path: str | os.PathLike[str], shapes: Shapes, slide: Slide | N
         counts = whole["label"][whole["origin"] == "predicted"].value_counts().to_dict()
         tables = (encoded(whole.iloc[n : n + BATCH_ROWS], slide) for n in range(0, len(whole), BATCH_ROWS))
     lines = partial(_lines, _editable_labels(counts), None if _accepted(shapes) else counts)
+    threads = min(usable_cores(), FORMATTING_THREADS)
     with atomic_write(Path(path)) as aside, aside.open("wb") as stream:
         stream.write(b'{"type":"FeatureCollection","features":[')
-        for number, text in enumerate(chain.from_iterable(thread_map(lines, tables, FORMATTING_THREADS))):
+        for number, text in enumerate(chain.from_iterable(thread_map(lines, tables, threads))):
             stream.write(text if number else text[1:])  # the first has no comma before it
         stream.write(b"\n]}\n")
 
