@@ -35,6 +35,7 @@ from lobule.errors import UserError, listed
 from lobule.evaluation import Estimate
 from lobule.evaluation.metrics import ratio
 from lobule.report.document import Section, new_figure
+from lobule.report.tables import header_of
 
 COMPARTMENTS = ("in_situ", "invasive")
 # Compartments are compared on squares, since an invasive one has no ducts to take regions from.
@@ -121,7 +122,7 @@ def measure_subsets(
             for name in names[:6]
         }
         if panels:
-            figures[f"ihc_{measure}"] = paired_figure(panels, measure)
+            figures[f"ihc_{measure}"] = paired_figure(panels, header_of(measure))
     agreement = _against_he(in_situ, slides)
     for row in agreement.tables["ihc_concordance"].itertuples():
         metrics[f"ihc_spearman/{row.stain}"] = estimate_of(row.spearman)

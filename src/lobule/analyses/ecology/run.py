@@ -97,7 +97,7 @@ def run(settings: EcologySettings) -> Findings:
         else "No slide has enough ducts and lymphocytes for a score."
     )
     lines = [
-        f"{len(slides)} slides of {len(patients)} patients were measured, and {slides['proximity'].count()} have a "
+        f"Of {len(slides)} measured slides from {len(patients)} patients, {slides['proximity'].count()} have a "
         f"score. The Morisita-Horn colocalisation is {metrics['colocalisation'].text}, and the lymphocyte share is "
         f"{metrics['lymphocyte_share'].text}."
     ]
