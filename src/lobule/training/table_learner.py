@@ -294,12 +294,13 @@ class TableLearner(Learner[Any]):
 
     def _inputs_section(self) -> Section:
         features = self.data.features
+        kinds = {name: ", ".join(found) for name, found in features.categories.items()}
         columns = [
-            (name, "covariate" if name in features.covariates else "feature", missing)
+            (name, "covariate" if name in features.covariates else "feature", missing, kinds.get(name))
             for name, missing in features.values.isna().sum().items()
         ]
-        unused = [(name, f"not used: {reason}", None) for name, reason in features.unused.items()]
-        table = pd.DataFrame([*unused, *columns], columns=["column", "role", "missing"]).astype(
+        unused = [(name, f"not used: {reason}", None, None) for name, reason in features.unused.items()]
+        table = pd.DataFrame([*unused, *columns], columns=["column", "role", "missing", "categories"]).astype(
             {"missing": "Int64"}
         )
         return Section("Features", tables={f"{TABLES}/features": table})
