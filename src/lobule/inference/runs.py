@@ -27,6 +27,7 @@ from lobule.inference.runtimes import Runtime, onnx_runtime
 from lobule.settings import FoldChoice
 from lobule.study import study_around, study_root
 from lobule.tables import read_table
+from lobule.tasks.base import PatchTask
 
 FINAL = "final"
 # Scanners at one magnification differ by up to this factor.
@@ -299,7 +300,7 @@ def open_runtime(folder: Path, device: str) -> Runtime:
     """What runs a saved model: ONNX Runtime on a CPU, and PyTorch on a GPU or where there is no ONNX graph."""
     if device == "cpu" and (folder / ONNX).exists():
         with refusing_damage(folder):
-            return onnx_runtime(folder / ONNX)
+            return onnx_runtime(folder / ONNX, not isinstance(read_card(folder).task, PatchTask))
     from lobule.inference.model import load_model
 
     return load_model(folder).to(device).runtime()

@@ -16,6 +16,8 @@ INPUT = "pixels"
 
 # On a CPU, each call at a time has its own working memory. Further cores help with those calls.
 MOST_CALLS = 4
+# On a block, a larger network keeps two cores busy with one call, and a second call would double its memory.
+LARGEST_SMALL_NETWORK_BYTES = 4e6
 
 
 class Sizes(NamedTuple):
@@ -56,12 +58,14 @@ class Runtime(NamedTuple):
     sizes: Sizes = CPU
 
 
-def onnx_runtime(path: Path) -> Runtime:
-    """Open an ONNX file for prediction on the CPU."""
-    onnxruntime, turns = _onnxruntime()
+def onnx_runtime(path: Path, takes_windows: bool = False) -> Runtime:
+    """Open an ONNX file for prediction on the CPU. `takes_windows` says that its inputs are whole blocks of a slide."""
+    is_small = not takes_windows or path.stat().st_size <= LARGEST_SMALL_NETWORK_BYTES
+    calls = MOST_CALLS if is_small else min(MOST_CALLS, max(1, usable_cores() // 2))
+    onnxruntime, turns = _onnxruntime(), _turns(calls)
     options = onnxruntime.SessionOptions()
     # The threads that call it compute too.
-    options.intra_op_num_threads = max(1, usable_cores() - MOST_CALLS + 1)
+    options.intra_op_num_threads = max(1, usable_cores() - calls + 1)
     options.enable_mem_pattern = False
     options.log_severity_level = 4
     options.add_session_config_entry("session.use_env_allocators", "1")
@@ -76,7 +80,13 @@ def onnx_runtime(path: Path) -> Runtime:
 
 
 @cache
-def _onnxruntime() -> tuple[Any, threading.Semaphore]:
+def _turns(calls: int) -> threading.Semaphore:
+    """Limits the calls at a time, over all the folds and stages of about one size."""
+    return threading.Semaphore(calls)
+
+
+@cache
+def _onnxruntime() -> Any:
     """The library, set to share one pool of memory. Otherwise each fold of each stage would keep its own."""
     import onnxruntime
 
@@ -85,4 +95,4 @@ def _onnxruntime() -> tuple[Any, threading.Semaphore]:
         "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
     )
     onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({"arena_extend_strategy": 0}))
-    return onnxruntime, threading.Semaphore(MOST_CALLS)
+    return onnxruntime
