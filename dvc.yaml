@@ -30,15 +30,6 @@ stages:
           persist: true
           cache: true
 
-  embed:
-    foreach: ${encoders}
-    do:
-      cmd: lobule embed --section embed --inputs "${inputs}" encoder=${item} out=results/embeddings/${item}
-      deps: ["${inputs}"]
-      params: [common, embed]
-      outs:
-        - results/embeddings/${item}: {persist: true}
-
   train:
     foreach: ${models}
     do:

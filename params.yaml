@@ -1,7 +1,5 @@
 # Choices for `dvc repro`. Defaults are in conf/: null keeps one, and any other setting can be added.
 models: [imnet]
-# Encoders that turn each slide into a bag of features, such as [dinov2, uni].
-encoders: []
 
 # The folder that holds the manifest, images and annotations. DVC reruns when anything in it changes.
 inputs: data/demo
@@ -18,9 +16,6 @@ tiles:
   classes: null
   unmarked: null
   scale: null
-embed:
-  scale: null
-  patch: null
 train:
   steps: null
   lr: null

@@ -52,7 +52,7 @@ def test_a_mistaken_key_is_refused_before_anything_slow_is_imported(study, mista
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("model=imnett", "no model 'imnett'. Choose from: cellnet"),
+        ("model=imnett", "no model 'imnett'. Choose from: abmil"),
         ("data=nothing", "no data 'nothing'"),
         ("width=4", "Did you mean model.network.width?"),
         ("model.network.widht=4", "Did you mean model.network.width"),
@@ -112,6 +112,7 @@ DEMO_MODELS = {
     "classification": ["model=classifier"],
     "boxes": ["model=faster_rcnn"],
     "grading": ["model=densenet_grader"],
+    "outcome": ["model=abmil"],
 }
 
 

@@ -143,14 +143,14 @@ def test_it_resumes_in_any_process_and_leaves_the_same_cohort(study, encoder, mo
 
 
 def test_the_pipelines_stage_takes_its_settings_from_params(study, capsys):
-    params = yaml.safe_load(shipped("params.yaml").read_text()) | {"encoders": ["test_vit"]}
-    params["common"]["cohort"] = str(write_cohort(study / "data", patients=1))
-    params["embed"] |= {"patch": 48, "weights": "random", "device": "cpu"}
+    params = yaml.safe_load((shipped("studies") / "outcome/params.yaml").read_text())
+    params["bags"] = {"cohort": str(write_cohort(study / "data", patients=1)), "encoder": "test_vit"}
+    params["bags"] |= {"patch": 48, "weights": "random", "device": "cpu"}
     Path("params.yaml").write_text(yaml.safe_dump(params))
-    line = yaml.safe_load(shipped("dvc.yaml").read_text())["stages"]["embed"]["do"]["cmd"]
-    arguments = lobule_arguments(line.replace("${inputs}", "data").replace("${item}", "test_vit"))
+    line = yaml.safe_load((shipped("studies") / "outcome/dvc.yaml").read_text())["stages"]["bags"]["cmd"]
+    arguments = lobule_arguments(line.replace("${inputs}", "data"))
     assert main(arguments) == 0
-    assert bag_header(bags_of("results/embeddings/test_vit/cohort.csv")["P00"])[:2] == (4, 64)
+    assert bag_header(bags_of("results/bags/cohort.csv")["P00"])[:2] == (4, 64)
     # A preset's cohort must not be passed over for the demo.
     Path("params.yaml").write_text(yaml.safe_dump(params | {"common": {"data": "tnbc"}}))
     assert main(arguments) == 2

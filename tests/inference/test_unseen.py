@@ -63,6 +63,12 @@ def test_a_training_patient_gets_their_out_of_fold_prediction(run):
     assert ["final"] not in alike.values()
 
 
+def test_a_new_patient_beside_training_patients_gets_one_fold_as_they_do(run):
+    Image.fromarray(discs(99)[0]).save("new.png")
+    Path("mixed.csv").write_text("patient_id,image,mpp\nP00,P00.png,0.5\nnew,new.png,0.5\n")
+    assert models_of(api.predict(run=run, cohort="mixed.csv", out="out"))["new"] in (["fold_0"], ["fold_1"])
+
+
 def test_a_patient_is_known_by_their_pixels_or_by_their_id(run):
     Image.open("P00.png").save("renamed.tif")
     Image.fromarray(discs(99)[0]).save("new.png")

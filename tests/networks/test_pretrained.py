@@ -144,7 +144,7 @@ def test_a_configuration_without_a_normalisation_is_not_taken_for_imagenets(hub)
     publish(hub / "tiny", "test_resnet", ())
     with pytest.raises(UserError, match="Nothing says how images were normalised"):
         pretrained("classifier", "model.network.encoder=local-dir:hub/tiny")
-    with pytest.raises(UserError, match=r"config\.json from hf-hub:lab/typo"):
+    with pytest.raises(UserError, match=r"config\.json for the encoder hf-hub:lab/typo"):
         pretrained("classifier", "model.network.encoder=hf-hub:lab/typo")
 
 

@@ -22,8 +22,8 @@ from lobule.settings_text import flattened
 NETWORK_FILE = re.compile(r"\+*model\.network\.(members\.\w+\.)?(encoder|weights)")
 # The sections of a pipeline's params.yaml. A stage also takes those of the stages before it.
 STAGES = ("split", "tiles", "train")
-# The keys that dvc.yaml reads itself, or names as a stage's `--section`.
-PIPELINE_KEYS = ("generate", "inputs", "models", "encoders", "embed")
+# The keys that dvc.yaml reads itself.
+PIPELINE_KEYS = ("generate", "inputs", "models")
 
 
 def file_settings(schema: type) -> dict[str, bool]:

@@ -18,6 +18,7 @@ from lobule.cohort.inventory import Inventory, image_inventory
 from lobule.cohort.ledger import cohort_name
 from lobule.cohort.manifest import Cohort, Entry, scan_manifest
 from lobule.cohort.manifest.table import manifest_frame
+from lobule.cohort.own_split import TEST
 from lobule.cohort.plausibility import pixel_size_problems
 from lobule.commands.inputs import DEMO, ensure_demo
 from lobule.console import say, timed_progress
@@ -159,8 +160,16 @@ def _exposure(
 
 
 def _treating_alike(run: SavedRun, exposure: dict[str, Exposure], choice: FoldChoice) -> FoldChoice:
-    """A training patient gets one fold. Beside them, an ensemble's or final model's counts would pass for an effect."""
-    is_known = {bool(each.certain | each.possible) for each in exposure.values()}
+    """A training patient gets one fold. Beside them, an ensemble's or final model's counts would pass for an effect.
+
+    Sealed patients are analysed apart, so they keep the models that `evaluate` scores.
+    """
+    unsealed = (
+        each
+        for name, each in exposure.items()
+        if f"fold_{TEST}" not in run.held_out_by.get(match_key(name), ())
+    )
+    is_known = {bool(each.certain | each.possible) for each in unsealed}
     if choice != FoldChoice.best or len(is_known) < 2 or len(run.models) < 2:
         return choice
     say(
