@@ -106,7 +106,11 @@ def _rings(
 
 
 def _cycles(following: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each member of a permutation, the lowest in its cycle and the steps to it. Each round looks twice as far."""
+    """Find the closed loops in `following`, which gives the index of each item's successor.
+
+    Returns the lowest index in each item's loop, and the number of steps from the item to it.
+    """
+    # Each round doubles the number of steps that are searched.
     lowest, reach = np.arange(len(following)) << STEP_BITS, 1
     while ((further := lowest[following] + reach) < lowest).any():
         lowest, following, reach = np.minimum(lowest, further), following[following], 2 * reach

@@ -38,7 +38,7 @@ class BagHeader(NamedTuple):
     patching: str | None = None
     """What the encoder was shown, such as "224 px at 0.5 µm/px"."""
     image: str | None = None
-    """In Lobule's own bags, the digest of the slide's pixels, by which a study knows the patient."""
+    """A digest of the source slide's pixels, used to recognise the patient. Only Lobule's own bags have it."""
 
 
 class BagFacts(NamedTuple):
@@ -237,7 +237,7 @@ class _Layout(NamedTuple):
     dtype: np.dtype
     shape: tuple[int, int]
     offsets: int | np.ndarray
-    """In bytes: of the first row if the others follow it, or else of every row."""
+    """Byte offsets in the file: one number if the rows are contiguous, or else one for each row."""
 
     def read(self, path: Path, rows: slice | np.ndarray) -> np.ndarray:
         if isinstance(self.offsets, int):

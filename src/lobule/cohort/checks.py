@@ -56,7 +56,7 @@ def at_row(inventory: Inventory, entry: Entry, kind: str, text: str, severity: s
 
 
 def missing_image_problems(cohort: Cohort) -> Iterator[Problem]:
-    """For a command that needs pixels: the rows that have only a bag of features."""
+    """Report the rows that have a bag of features but no image. Commands that read pixels refuse them."""
     if rows := sorted(entry.row for entry in cohort.entries if not entry.has_image):
         yield Problem("no image", f"{cohort.path}, row {listed(rows, 5)}: there are {NO_IMAGE}")
 

@@ -95,7 +95,7 @@ class Inventory:
     signatures: dict[str, str] = field(default_factory=dict)
     """By slide id, the signatures that find near copies. None for blank images, or with `check_copies=false`."""
     bags: dict[str, BagFacts] = field(default_factory=dict)
-    """By slide id, for the readable rows that have `embeddings`."""
+    """The header and digests of each readable bag of features, by slide id."""
 
     @property
     def synthetic(self) -> bool:

@@ -47,6 +47,7 @@ from lobule.report.sections import MOST_LEVELS, groups_of, patient_flow, patient
 from lobule.report.worst_cases import worst_cases
 from lobule.settings import EvaluateSettings, Side
 from lobule.study import study_root
+from lobule.tabular import outcome_run
 from lobule.tasks.base import PatchTask, Scoring, Task
 from lobule.tasks.labelling import find_classes
 from lobule.training.preparation import choose_task, content_problems, survey
@@ -56,7 +57,7 @@ def run(settings: EvaluateSettings) -> Path:
     """Score a run on unseen patients, or any tool's predictions, and return the folder of the results."""
     if bool(settings.run) == bool(settings.predictions):
         raise UserError("Give either run=DIR or predictions=FILE. --help shows an example.")
-    if settings.run and any(Path(settings.run).glob("models/*/tabular.json")):
+    if outcome_run(settings.run):
         from lobule.commands import evaluate_table
 
         return evaluate_table.run(settings)

@@ -90,10 +90,10 @@ class OutcomeModels:
         values = values[usable]
         if not self.of_bags:
             return predict_together(self.heads, [values] * len(self.heads))
-        from lobule.inference.bag_model import BagModel, load_bag_model, predict_patients
+        from lobule.inference.bag_model import BagModel, load_ensemble, predict_patients
         from lobule.inference.predictor import choose_device
 
-        ensembles = [load_bag_model(path).ensemble.to(choose_device(device)) for path in self.paths]
+        ensembles = [load_ensemble(path).to(choose_device(device)) for path in self.paths]
         headers = {f"slide {slide}": bag.header for slide, bag in inventory.bags.items()}
         refuse_mixed_bags({"the model": ensembles[0].card.bags, **headers})
         slides = [

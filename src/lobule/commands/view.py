@@ -146,7 +146,7 @@ def _manifests(
 
 
 def _paired(cohort: Cohort, predictions: Cohort) -> dict[Entry, Entry]:
-    """For each predicted row of the cohort, the same row with the predicted files and label."""
+    """Match predictions to the cohort. Maps each matched row to a copy that has the predicted files and label."""
     rows = {(match_key(entry.patient_id), match_key(entry.slide_id)): entry for entry in cohort.entries}
     paired = {}
     for own in predictions.entries:

@@ -174,9 +174,9 @@ def jackknife(tallies: Tallies, scorer: Scorer) -> dict[str, Jackknife]:
     """Each metric with every patient left out in turn, in the order of `np.unique`."""
     patients, patient_of_row = np.unique(tallies.patients, return_inverse=True)
     everyone = values_by(tallies, scorer, np.zeros(len(patient_of_row), int))
-    without = _without_each_patient(tallies, scorer, patient_of_row, len(patients))
+    by_patient = summed(tallies.counts, patient_of_row)
+    without = _without_each_patient(tallies, scorer, by_patient, patient_of_row, len(patients))
     from_sums = {name: Jackknife(float(everyone[name][0]), without[name]) for name in everyone}
-    by_patient = counts_by_patient(tallies)
     means = patient_means(scorer.pooled(by_patient), scorer.patient_means) if scorer.patient_means else {}
     others = means | agreement(scorer.measures(by_patient)) | scorer.jointly(tallies)
     return from_sums | {name: Jackknife(*found) for name, found in others.items()}
@@ -215,8 +215,9 @@ def values_by(tallies: Tallies, scorer: Scorer, keys: np.ndarray) -> Metrics:
     return metrics | _with_class_means(averaged)
 
 
-def _without_each_patient(tallies: Tallies, scorer: Scorer, patient_of_row: np.ndarray, size: int) -> Metrics:
-    by_patient = summed(tallies.counts, patient_of_row)
+def _without_each_patient(
+    tallies: Tallies, scorer: Scorer, by_patient: Counts, patient_of_row: np.ndarray, size: int
+) -> Metrics:
     metrics = scorer.pooled({name: less(count.sum(axis=0), count) for name, count in by_patient.items()})
 
     fold_of_row = np.unique(tallies.folds, return_inverse=True)[1]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from lobule.evaluation.estimates import ROUNDING, summed
+from lobule.evaluation.estimates import ROUNDING, counts_by_patient
 from lobule.evaluation.metrics import ratio
 from lobule.evaluation.tallies import Counts, Metrics, Scorer, Tallies
 
@@ -50,7 +50,7 @@ def _agreement(sums: Counts) -> Metrics:
 
 def _agreement_without_each(tallies: Tallies) -> dict[str, tuple[float, np.ndarray]]:
     """Over all folds together. These sums can be negative, which the usual jackknife of counts doesn't allow."""
-    each = summed(tallies.counts, np.unique(tallies.patients, return_inverse=True)[1])
+    each = counts_by_patient(tallies)
     everyone = _agreement({name: sums.sum() for name, sums in each.items()})
     without = _agreement({name: sums.sum() - sums for name, sums in each.items()})
     return {name: (float(everyone[name]), without[name]) for name in everyone}

@@ -95,12 +95,17 @@ class BagModel:
 
 def load_bag_model(folder: Path) -> BagModel:
     """Load one fold's model of bags."""
+    return BagModel(load_ensemble(folder), load_tabular(folder))
+
+
+def load_ensemble(folder: Path) -> BagEnsemble:
+    """Load the networks of one fold's model of bags, without its linear model."""
     with refusing_damage(folder):
         stored = json.loads((folder / BAGS).read_bytes())
         refuse_newer(folder, stored.pop("version"), FORMAT_VERSION)
         ensemble = BagEnsemble(BagCard(**stored | {"bags": BagHeader(**stored["bags"])}))
         ensemble.load_state_dict(load_file(folder / WEIGHTS))
-    return BagModel(ensemble.eval(), load_tabular(folder))
+    return ensemble.eval()
 
 
 def predict_patients(

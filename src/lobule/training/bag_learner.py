@@ -158,9 +158,13 @@ class BagLearner(TableLearner):
             BagCard(self.settings.model.network, outputs, self.options.ensemble_size, self.header)
         )
 
+    def _can_validate(self, rows: pd.DataFrame) -> bool:
+        """Whether each network can leave out a share of these training patients."""
+        return len(rows) >= FEWEST_PATIENTS_FOR_VALIDATION and self.options.ensemble_size > 1
+
     def _validators(self, rows: pd.DataFrame, seed: object) -> np.ndarray | None:
         """The member that leaves out each patient, with the outcome balanced. None if too few can be spared."""
-        if len(rows) < FEWEST_PATIENTS_FOR_VALIDATION or self.options.ensemble_size < 2:
+        if not self._can_validate(rows):
             return None
         outcomes = zip(rows["patient_id"], outcome_strata(rows), strict=True)
         strata = {patient: Stratum((True, (outcome,)), ()) for patient, outcome in outcomes}
@@ -177,14 +181,14 @@ class BagLearner(TableLearner):
         settings, options, header = self.settings, self.options, self.header
         encoder = f" from {header.encoder}" if header.encoder else ""
         patching = f" ({header.patching})" if header.patching else ""
-        sizes = [len(self.data.rows_of(fold.training)) for fold in self.folds]
+        validated = [self._can_validate(self.data.rows_of(fold.training)) for fold in self.folds]
         choices = []
-        if max(sizes) >= FEWEST_PATIENTS_FOR_VALIDATION and options.ensemble_size > 1:
+        if any(validated):
             choices.append(
                 "Each network left out its own share of the training patients, whose scores chose the checkpoint and "
                 "ended the training."
             )
-        if min(sizes) < FEWEST_PATIENTS_FOR_VALIDATION or options.ensemble_size == 1:
+        if not all(validated):
             choices.append("Where no patients could be set aside, all were trained on, to the last step.")
         joined = (
             f", together with {counted(count, 'further column')}"
@@ -205,7 +209,7 @@ class BagLearner(TableLearner):
         ]
 
     def cautions(self) -> list[str]:
-        if all(self._validators(self.data.rows_of(fold.training), 0) is not None for fold in self.folds):
+        if all(self._can_validate(self.data.rows_of(fold.training)) for fold in self.folds):
             return []
         return [
             "No training patients could be set aside to calibrate the model. Rely on its ranking, not its values."

@@ -41,7 +41,7 @@ class FollowUp:
     tested: pd.DataFrame
     """The groups, as a categorical, and then the values."""
     out_of_fold: list[str]
-    """Those of `tested` that are a run's out-of-fold predictions."""
+    """The names of the tested columns that hold a run's out-of-fold predictions, such as `risk`."""
     covariates: pd.DataFrame
     strata: list[str]
     batches: pd.DataFrame

@@ -33,7 +33,7 @@ class Entry:
     patient_id: str
     slide_id: str
     image: Path
-    """In a row that has only a bag of features, the bag stands in for the image. See `has_image`."""
+    """The image's path. If the row has no image, this is the path of its bag, and `has_image` is false."""
     annotations: tuple[Path, ...] = ()
     label: str | None = None
     site: str | None = None
