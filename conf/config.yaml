@@ -44,6 +44,7 @@ splits: null           # your own table of patient_id and fold
 test_fraction: 0.0
 split_seed: 0
 only_fold: null        # train just the fold of this name, as in splits.csv
+train_fraction: 1.0    # the share of each fold's training patients to use, for a learning curve
 final: false           # also fit one model on all training patients
 
 # Tiles
@@ -88,6 +89,8 @@ augment:
   stain: 0.3
   blur: 1.0            # largest sigma, in the network's pixels
   noise: 0.02
+  colour: 0.0          # hue, saturation and contrast, as between scanners; 0.5 is strong
+  jpeg: 0.0            # the share of patches that are compressed
 border: {of: null, um: 1.5}  # learn a band along this class's outlines as one more class
 largest_tile: 3.0      # when classifying areas, the largest random tile, in patches
 margin_um: 90.0        # for grading, the surroundings of a lesion's box,

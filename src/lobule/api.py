@@ -69,8 +69,18 @@ def predict(*overrides: str, **settings: Any) -> Path:
     return _run("predict", overrides, settings)
 
 
+def propose(*overrides: str, **settings: Any) -> Path:
+    """Choose the regions most worth correcting, and return the folder of their files for QuPath."""
+    return _run("propose", overrides, settings)
+
+
+def merge(*overrides: str, **settings: Any) -> Path:
+    """Add the reviewed regions of a proposal to its cohort, and return the merged manifest."""
+    return _run("merge", overrides, settings)
+
+
 def export(*overrides: str, **settings: Any) -> Path:
-    """Write a run's model as ONNX, and return the file."""
+    """Write a bundle of a run's models, and return its model.onnx; or its folder, for a model with no ONNX form."""
     return _run("export", overrides, settings)
 
 

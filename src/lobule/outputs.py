@@ -99,11 +99,24 @@ class Output:
             yield staged
             self.commit(staged)
 
-    def commit(self, staged: Path, fingerprint: str = "", row: Any = None, keep_stale: bool = False) -> None:
+    def commit(
+        self,
+        staged: Path,
+        fingerprint: str = "",
+        row: Any = None,
+        keep_stale: bool = False,
+        carries_edits_of: Collection[str] = (),
+    ) -> list[Path]:
         """Move the files of `staged` into the folder, and remove this output's earlier files that are stale.
 
         If one of the user's files is in the way, nothing is changed. The record is written first, so that
         every file is known wherever the process is killed. `row` is kept in the record for the caller.
+
+        Args:
+            carries_edits_of: Files whose new version was made from the user's. Theirs is kept, under another name.
+
+        Returns:
+            The new names of the files that were kept in that way.
         """
         new = _hash_folder(staged)
         found = self._hashes({*new, *self._recorded()})
@@ -112,9 +125,10 @@ class Output:
         users = [name for name in new if name in found and name not in own]
         kept = {name for name in users if new[name] == found[name] or self._is_own(name, new[name])}
         in_the_way = [name for name in users if name not in kept]
-        self._refuse([name for name in in_the_way if not self._is_unhashed(name)])
-        for name in in_the_way:
-            (self.folder / name).rename(earlier_name(self.folder / name))
+        self._refuse(
+            [name for name in in_the_way if not (name in carries_edits_of or self._is_unhashed(name))]
+        )
+        renamed = [(self.folder / name).rename(earlier_name(self.folder / name)) for name in in_the_way]
 
         files = own | new if keep_stale else new
         self.record |= {"fingerprint": fingerprint, "row": row, "files": files, "replaced": own}
@@ -125,6 +139,7 @@ class Output:
         if own:
             self.record["replaced"] = {}
             self._save(staged)
+        return renamed
 
     def remove(self, copy_to: Path | None = None) -> None:
         """Remove the unchanged files and the record. With `copy_to`, all files, edited or not, end up there."""

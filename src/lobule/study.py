@@ -19,6 +19,7 @@ CHOSEN_STUDY = "LOBULE_CHOSEN_STUDY"
 LEDGERS = "splits/*/ledger.json"
 # The folder of a study's own analyses and annotation readers.
 EXTENSIONS = "extensions"
+PRETRAINED = "pretrained"
 
 
 def is_study(folder: Path) -> bool:
@@ -81,6 +82,19 @@ def shipped(name: str) -> Path:
     """A file from the top of Lobule's repository. A wheel carries these inside the package."""
     package = Path(__file__).parent
     return package / "shipped" / name if (package / "shipped").is_dir() else package.parents[1] / name
+
+
+def pretrained_names() -> list[str]:
+    """The models that come with Lobule."""
+    return sorted(card.parent.name for card in shipped(PRETRAINED).glob("*/model.json"))
+
+
+def run_folder(given: str | Path) -> Path:
+    """The folder that `run` or `start_from` means. A name such as breast_cells is Lobule's unless a run here has it."""
+    path = Path(given)
+    if str(given) not in pretrained_names() or any(path.glob("model.json")) or any(path.glob("models/*")):
+        return path
+    return shipped(PRETRAINED) / path
 
 
 def extension_files(kind: str) -> dict[str, Path]:

@@ -26,6 +26,8 @@ NEEDED = {
     "convert": "annotations=a.xml",
     "predict": "run=[r]",
     "export": "run=r",
+    "propose": "run=r cohort=c.csv",
+    "merge": "proposals=p",
     "compare": "runs=[a,b]",
     "agreement": "table=t.csv",
     "groups": "table=t.csv value=[v] group=g",
@@ -86,7 +88,7 @@ OF_NETWORKS = (
     "unmarked masks mpp icc predicted_truth check_alignment scale tiles tile_budget model.mean model.std "
     "model.standardise model.flips start_from steps passes most_steps set_aside patch batch_size optimizer lr lr_decay "
     "weight_decay workers checkpoint_minutes launcher.devices augment.flips augment.rotation "
-    "augment.scale augment.distortion augment.stain augment.blur augment.noise"
+    "augment.scale augment.distortion augment.stain augment.blur augment.noise augment.colour augment.jpeg"
 )
 OWN = {
     "imnet": f"{OF_NETWORKS} {OF_SEGMENTATION} threshold",

@@ -212,8 +212,7 @@ def test_importing_again_is_harmless_and_edits_survive(data, run):
     assert run("tnbc", root) == (cohort, notes)
     edited = cohort.path.read_text().replace("0.25", "0.26")
     cohort.path.write_text(edited)
-    with pytest.raises(UserError, match=r"would change .*cohort.csv"):
-        run("tnbc", root)
+    run("tnbc", root)
     assert cohort.path.read_text() == edited
 
 
@@ -233,19 +232,31 @@ def test_another_cohorts_manifest_is_not_replaced(data, run):
     assert read_manifest(cohort.path) == cohort
 
 
-def test_an_edited_manifest_is_kept_and_the_new_one_put_beside_it(data, run):
-    manifest = run("folder", data(["P1.svs", "P2.svs"]), pattern="{patient}")[0].path
-    edited = "".join(manifest.read_text().splitlines(keepends=True)[:-1])
+@pytest.mark.parametrize("separator", [",", ";"])
+def test_importing_again_updates_an_edited_manifest(data, run, separator):
+    root = data(["P1.svs", "P2.svs", "P3.svs", "P4.svs", "P5.svs"])
+    manifest = run("folder", root, pattern="{patient}")[0].path
+    table = pd.read_csv(manifest, dtype=str).assign(
+        **{"ER status": ["007", "neg", "pos", "pos", "=1"]}, mpp="0,25"
+    )
+    table.loc[1, "patient_id"] = "P1"
+    edited = "My cohort\n" + table.drop(2).to_csv(index=False, sep=separator)
     manifest.write_text(edited)
-    proposal = manifest.with_name("cohort.new.csv")
-    for added in ("P3", "P4"):
-        with pytest.raises(UserError, match=r"was kept. The new manifest is .*cohort.new.csv"):
-            run("folder", data([f"{added}.svs"]), pattern="{patient}")
-        assert added in read_manifest(proposal).patients
-    proposal.write_text("mine")
-    with pytest.raises(UserError, match=r"Rename or delete cohort.new.csv"):
-        run("folder", data([]), pattern="{patient}")
-    assert (manifest.read_text(), proposal.read_text()) == (edited, "mine")
+    (root / "P4.svs").unlink()
+    for added in ("P6", "P7"):
+        cohort, notes = run("folder", data(["P2.xml", f"{added}.svs"]), pattern="{patient}")
+        assert f"Added (1): {added}.svs" in notes
+    assert pairs(cohort, root) == {
+        "P1.svs": ["P1"],
+        "P2.svs": ["P1", "P2.xml"],
+        **{f"{name}.svs": [name] for name in ("P5", "P6", "P7")},
+    }
+    assert [(entry.extra["er_status"], entry.mpp) for entry in cohort.entries] == [
+        *((status, 0.25) for status in ("007", "neg", "=1")),
+        *[("", None)] * 2,
+    ]
+    assert "ER status" in manifest.read_text()
+    assert [path.read_text() for path in manifest.parent.glob("cohort.*.csv")] == [edited]
 
 
 def test_the_pixel_size_is_given_at_import(data, study):

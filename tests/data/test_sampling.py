@@ -48,7 +48,9 @@ def test_flips_give_all_eight_orientations(tiles):
     assert seen == {np.rot90(view, turns).tobytes() for view in (middle, middle[::-1]) for turns in range(4)}
 
 
-@pytest.mark.parametrize("name", ["rotation", "scale", "distortion", "stain", "blur", "noise"])
+@pytest.mark.parametrize(
+    "name", ["rotation", "scale", "distortion", "stain", "blur", "noise", "colour", "jpeg"]
+)
 def test_each_augmentation_acts_and_only_warps_move_labels(tiles, name):
     def patches(strength):
         sampler = PatchSampler([tiles], 64, strength, balanced=True)
@@ -57,7 +59,7 @@ def test_each_augmentation_acts_and_only_warps_move_labels(tiles, name):
         )
 
     (pixels, targets), (plain, plain_targets) = (
-        patches(replace(UNCHANGED, **{name: getattr(DEFAULT, name)})),
+        patches(replace(UNCHANGED, **{name: getattr(DEFAULT, name) or 0.5})),
         patches(UNCHANGED),
     )
     assert (pixels != plain).any()

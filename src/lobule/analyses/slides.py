@@ -28,7 +28,7 @@ from lobule.cohort.plausibility import pixel_size_problems
 from lobule.cohort.splits import note_test_scoring, sealed_patients, split_cohort
 from lobule.errors import UserError
 from lobule.jobs.running import process_map
-from lobule.settings import SlideAnalysisSettings, SplitBy, Splitting
+from lobule.settings import SlideAnalysisSettings, Splitting
 from lobule.study import study_root
 
 Result = TypeVar("Result")
@@ -143,17 +143,8 @@ def open_cohort(
     refuse_errors(missing_image_problems(cohort))
     inventory = image_inventory(cohort, reading, root)
     refuse_errors([*image_problems(inventory), *pixel_size_problems(inventory)])
-    splitting = Splitting(
-        folds=settings.folds,
-        repeats=1,
-        split_by=SplitBy.kfold,
-        splits=settings.splits,
-        test_fraction=0.0,
-        split_seed=settings.split_seed,
-        patients=patients,
-        patient_column=settings.patient_column,
-        same_patients=is_second_manifest or settings.same_patients,
-        distinct_ids=settings.distinct_ids,
+    splitting = Splitting.of(
+        settings, patients=patients, same_patients=is_second_manifest or settings.same_patients
     )
     sealed, side = sealed_patients(inventory, splitting, root), settings.split.value
     if sealed and side != "train" and not is_second_manifest:

@@ -55,12 +55,8 @@ class StampCheck:
         if self._changed or not rows:
             return
         then = np.array([str(found[row]).split() for row in rows], float).reshape(len(rows), 5)
-        drift = np.abs(_measures(geometries[rows]) - then[:, 2:])
-        self._changed = bool(
-            (then[:, 1] != [_checksum(str(labels[row])) for row in rows]).any()
-            or (drift[:, :2] > SMALLEST_MOVE_PIXELS).any()
-            or (drift[:, 2] > ROUNDING_PIXELS * (shapely.length(geometries[rows]) + 2)).any()
-        )
+        is_renamed = then[:, 1] != [_checksum(str(labels[row])) for row in rows]
+        self._changed = bool(is_renamed.any() or _have_changed(geometries[rows], then[:, 2:]).any())
         self._found.update(map(tuple, then[:, :2].astype(int).tolist()))
 
     @property
@@ -101,6 +97,26 @@ def _mostly_predicted_too(drawn: pd.DataFrame, predicted: pd.DataFrame) -> bool:
         == predicted["label"].iloc[other].map(label_key).to_numpy()
     )
     return len(np.unique(own[alike])) > len(drawn) / 2
+
+
+def are_same_shapes(before: pd.DataFrame, after: pd.DataFrame) -> bool:
+    """Whether two shape tables differ only as QuPath's export makes them, in order, ids and rounding."""
+    if len(before) != len(after) or before.empty:
+        return len(before) == len(after)
+    then, geometries = _measures(before["geometry"].to_numpy()), after["geometry"].to_numpy()
+    now = shapely.points(_measures(geometries)[:, :2])
+    nearest = shapely.STRtree(shapely.points(then[:, :2])).nearest(now)
+    is_renamed = (
+        before["label"].map(label_key).to_numpy()[nearest] != after["label"].map(label_key).to_numpy()
+    )
+    return not (is_renamed.any() or _have_changed(geometries, then[nearest]).any())
+
+
+def _have_changed(geometries: np.ndarray, then: np.ndarray) -> np.ndarray:
+    """Whether each shape was moved or reshaped since it had these `_measures`."""
+    drift = np.abs(_measures(geometries) - then)
+    is_moved = (drift[:, :2] > SMALLEST_MOVE_PIXELS).any(axis=1)
+    return is_moved | (drift[:, 2] > ROUNDING_PIXELS * (shapely.length(geometries) + 2))
 
 
 def _measures(geometries: np.ndarray) -> np.ndarray:

@@ -146,10 +146,13 @@ class ShapeSpool:
 Shapes: TypeAlias = Annotations | pd.DataFrame | ShapeSpool
 
 
-def write_geojson(path: str | os.PathLike[str], shapes: Shapes, slide: Slide | None = None) -> None:
+def write_geojson(
+    path: str | os.PathLike[str], shapes: Shapes, slide: Slide | None = None, all_editable: bool = False
+) -> None:
     """Write shapes as GeoJSON that QuPath imports. Numeric columns become measurements.
 
     With `slide`, coordinates count from the corner of its scanned bounds, as QuPath's do. A spool has its own slide.
+    Unless `all_editable`, predictions of the commonest labels are detections, which QuPath can't reshape.
     """
     if isinstance(shapes, ShapeSpool):
         counts = dict(shapes.predicted_counts)
@@ -158,7 +161,8 @@ def write_geojson(path: str | os.PathLike[str], shapes: Shapes, slide: Slide | N
         whole = _table(shapes)
         counts = whole["label"][whole["origin"] == "predicted"].value_counts().to_dict()
         tables = (encoded(whole.iloc[n : n + BATCH_ROWS], slide) for n in range(0, len(whole), BATCH_ROWS))
-    lines = partial(_lines, _editable_labels(counts), None if _accepted(shapes) else counts)
+    editable = set(counts) if all_editable else _editable_labels(counts)
+    lines = partial(_lines, editable, None if _accepted(shapes) else counts)
     threads = min(usable_cores(), FORMATTING_THREADS)
     with atomic_write(Path(path)) as aside, aside.open("wb") as stream:
         stream.write(b'{"type":"FeatureCollection","features":[')

@@ -11,7 +11,9 @@ from lobule.settings import (
     ExportSettings,
     ImportSettings,
     InitSettings,
+    MergeSettings,
     PredictSettings,
+    ProposeSettings,
     Settings,
     ViewSettings,
 )
@@ -47,6 +49,8 @@ COMMANDS = {
     "compare": Command("lobule.commands.compare", CompareSettings),
     "analyse": Command("lobule.commands.analyse", AnalyseSettings),
     "view": Command("lobule.commands.view", ViewSettings),
+    "propose": Command("lobule.commands.propose", ProposeSettings),
+    "merge": Command("lobule.commands.merge", MergeSettings),
     "export": Command("lobule.commands.export", ExportSettings),
 }
 

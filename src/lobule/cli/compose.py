@@ -33,7 +33,7 @@ from lobule.settings import Settings
 from lobule.settings.training import USUAL_NORMALISATION
 from lobule.settings.tuning import TuneSettings
 from lobule.settings_text import flattened
-from lobule.study import shipped, studies_in_use
+from lobule.study import pretrained_names, shipped, studies_in_use
 from lobule.tasks import task_specs
 
 # The config groups that users choose from, and the choice of each if they make none.
@@ -74,6 +74,9 @@ def compose(schema: type, overrides: list[str], config_name: str = DEFAULT_CONFI
     overrides = [text for text in overrides if text not in classes + ranges]
     try:
         config = _hydra_compose(schema, overrides, config_name)
+        if _starts_from_pretrained(config, overrides):
+            overrides = [f"model={config.start_from}", *overrides]
+            config = _hydra_compose(schema, overrides, config_name)
         _refuse_overruled(config, schema, overrides, config_name)
         if presets := _presets(config, schema):
             config = _hydra_compose(schema, [*overrides, *presets], config_name)
@@ -82,7 +85,8 @@ def compose(schema: type, overrides: list[str], config_name: str = DEFAULT_CONFI
                 f"Give {listed(f'{key}=...' for key in sorted(missing))}. --help shows an example."
             )
         settings: Any = OmegaConf.to_object(config)
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+    # Hydra raises ValueError for `data=null`.
+    except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
         raise UserError(_explain(error, schema, config_name)) from error
     if added := _keys_outside_schema(settings):
         raise UserError(_no_such_setting(added[0], schema))
@@ -96,6 +100,16 @@ def compose(schema: type, overrides: list[str], config_name: str = DEFAULT_CONFI
 
 def _has(schema: type, setting: str) -> bool:
     return any(each.name == setting for each in fields(schema))
+
+
+def _starts_from_pretrained(config: DictConfig, overrides: list[str]) -> bool:
+    """Whether `start_from` names one of Lobule's models and nothing else has chosen the network."""
+    is_named = any(text.startswith("model=") for text in overrides)
+    return (
+        config.get("start_from") in pretrained_names()
+        and config.model.name == GROUPS["model"]
+        and not is_named
+    )
 
 
 def _presets(config: DictConfig, schema: type) -> list[str]:

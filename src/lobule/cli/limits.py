@@ -38,11 +38,13 @@ def _per_channel(each: Limit) -> Limit:
 POSITIVE = Limit(lambda value: 0 < value < math.inf, "above 0")
 LIMITS = {
     **dict.fromkeys(("steps", "passes", "most_steps", "batch_size", "lr", "lr_decay"), POSITIVE),
-    **dict.fromkeys(("tile_budget", "mpp", "match_um", "border.um", "horizon"), POSITIVE),
+    **dict.fromkeys(("tile_budget", "mpp", "match_um", "border.um", "horizon", "region_um"), POSITIVE),
+    **dict.fromkeys(("regions", "random_regions"), _between(0, 1000)),
     "permutations": _between(0, 100_000),
     **dict.fromkeys(("loss.dice", "loss.hausdorff", "loss.agreement"), _between(0, 1000)),
     **dict.fromkeys(("loss.boundary_weight", "weight_decay", "margin_um"), _between(0, 1000)),
     **dict.fromkeys(("augment.scale", "augment.stain", "augment.noise"), _between(0, 1)),
+    **dict.fromkeys(("augment.colour", "augment.jpeg"), _between(0, 1)),
     "augment.rotation": _between(0, 180),
     "augment.distortion": _between(0, 0.3),
     "augment.blur": _between(0, 10),
@@ -56,6 +58,7 @@ LIMITS = {
     "folds": _between(2, 1000),
     "repeats": _between(1, 100),
     "test_fraction": _between(0, 0.9),
+    "train_fraction": Limit(lambda value: 0 < value <= 1, "above 0 and at most 1"),
     "threshold": Limit(lambda value: 0 < value < 1, "between 0 and 1"),
     "model.mean": _per_channel(_between(0, 1)),
     "model.std": _per_channel(Limit(lambda value: 0 < value <= 1, "above 0 and at most 1")),

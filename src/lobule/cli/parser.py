@@ -113,6 +113,8 @@ PAGES = {
         | SPLIT
         | {
             "steps=N seed=0": "per fold (default: from the amount of data)",
+            "start_from=DIR": "fine-tune a run, or breast_cells or breast_nuclei",
+            "train_fraction=0.5": "train on this share of the patients, for a learning curve",
             "final=true": "also fit one model on all patients outside the test set",
             "table=FILE target=COLUMN": "for a tabular model, the measurements and what to predict",
             "patients=FILE target=COLUMN": "for a model of bags, such as abmil, the outcome to predict",
@@ -140,9 +142,9 @@ PAGES = {
     ),
     "predict": HelpPage(
         "Apply a run, or a chain of runs, to slides",
-        "run=runs/demo/imnet-1a2b3c4d 'images=slides/*.svs'",
+        "run=breast_cells 'images=slides/*.svs'",
         {
-            "run=DIR or run=[A,B,C]": "a run's folder, one model's, or a chain of them",
+            "run=DIR or run=[A,B,C]": "a run's folder, one model's, breast_cells or breast_nuclei; or a chain",
             "cohort=FILE or images=GLOB": "the slides (default: the synthetic demo)",
             "table=FILE": "for a tabular run, the rows to predict",
             "mpp=0.5": "the pixel size of images that state none",
@@ -197,12 +199,34 @@ PAGES = {
             "port=N": "default: any free one",
         },
     ),
+    "propose": HelpPage(
+        "Choose the regions most worth correcting, and write them for QuPath",
+        "run=breast_cells cohort=data/cohort.csv",
+        {
+            "run=DIR": "a model that finds points, outlines or boxes",
+            "cohort=FILE": "the slides; sealed patients and reviewed tissue are left out",
+            "regions=20": "how many uncertain and varied regions to choose, for training",
+            "random_regions=N": "how many to draw at random, for scoring (default: 10 if nothing is annotated)",
+            "region_um=128": "a region's side (default: two of the model's patches)",
+            "out=DIR": "default: proposals/NAME",
+        },
+    ),
+    "merge": HelpPage(
+        "Add the regions that were reviewed in QuPath to the cohort",
+        "proposals=proposals/round1",
+        {
+            "proposals=DIR": "the folder that `lobule propose` wrote",
+            "corrections=DIR": "where QuPath's exports are, if they weren't saved in that folder",
+            "cohort=FILE": "default: the manifest that the regions were proposed from",
+            "out=DIR": "where the merged cohort.csv goes (default: data/NAME-corrected)",
+        },
+    ),
     "export": HelpPage(
-        "Write a model as ONNX, with its pre-processing",
+        "Hand over a run's models, with ONNX and a model card",
         "run=runs/demo/imnet-1a2b3c4d",
         {
             "run=DIR": "a run's folder, or one model's",
-            "fold=NAME": "as in splits.csv (default: the final model, else the first fold's)",
+            "fold=NAME": "only this fold (default: the final model, or else the ensemble of all folds)",
             "out=DIR": "default: exports/RUN",
         },
     ),

@@ -22,7 +22,7 @@ from lobule.cli.conditions import (
     trained_specs,
     uses,
 )
-from lobule.study import study_root
+from lobule.study import run_folder, study_root
 from lobule.tabular import outcome_run
 from lobule.tasks import task_names, task_specs
 from lobule.tasks.spec import TaskSpec
@@ -62,6 +62,10 @@ TRAIN = {
     **uses("cohort data experiment demo out name overwrite patients classes tuned_on seed only_fold final"),
     **uses("model model.name model.task model.network split_by splits test_fraction"),
     **uses("same_patients distinct_ids"),
+    **uses(
+        "train_fraction",
+        Condition(lambda s: s.train_fraction == 1 or not s.final, "a final model is trained on all patients"),
+    ),
     **uses("check_copies", HAS_IMAGES),
     **uses("mpp", *PIXELS, MPP_LACKING),
     **uses("patient_column", needs("patients")),
@@ -169,6 +173,10 @@ TUNE = TRAIN | {
     **of_tasks(
         "permutations", Condition(lambda s: not s.permutations, "a search makes no test against chance")
     ),
+    **uses(
+        "train_fraction",
+        Condition(lambda s: s.train_fraction == 1, "a search uses all training patients"),
+    ),
     **uses("search trials minutes metric storage prune nested"),
     **uses(
         "final",
@@ -180,6 +188,7 @@ TUNE = TRAIN | {
 
 def _model_card(run: Path) -> dict[str, Any]:
     """The model.json of one of a run's networks. A run that can't be read is reported by the command."""
+    run = run_folder(run)
     for path in (run / "model.json", *run.glob("models/[!.]*/model.json")):
         with suppress(OSError, ValueError, KeyError, TypeError):
             if (card := json.loads(path.read_bytes()))["plan"]["task"]:
@@ -240,7 +249,8 @@ EVALUATE = {
     **uses(
         "model start_from seed steps passes most_steps set_aside patch batch_size optimizer momentum lr lr_decay "
         "weight_decay threshold loss augment border largest_tile margin_um crops scale tiles tile_budget workers "
-        "features covariates permutations task_options tuned_on final only_fold overwrite name checkpoint_minutes",
+        "features covariates permutations task_options tuned_on final only_fold train_fraction overwrite name "
+        "checkpoint_minutes",
         never("it is a setting of training, and `evaluate` scores a finished run or predictions"),
     ),
     **uses(
@@ -338,6 +348,13 @@ VIEW = {
     **uses("split", needs("run", "predictions")),
 }
 
+PROPOSE = {
+    **uses("run cohort out regions random_regions region_um seed trained_mpp masks device"),
+    **uses("splits patients same_patients distinct_ids check_copies"),
+    **uses("patient_column", needs("patients")),
+    **uses("mpp", MPP_LACKING),
+}
+
 # `check`, `split` and `tiles` prepare a run, and take the line of settings that `train` will be given.
 COMMAND_USES: dict[str, Uses] = {
     "init": uses("out studies"),
@@ -353,6 +370,8 @@ COMMAND_USES: dict[str, Uses] = {
     "evaluate": EVALUATE,
     "compare": uses("runs metric out"),
     "view": VIEW,
+    "propose": PROPOSE,
+    "merge": uses("proposals corrections cohort out"),
     "export": uses("run fold out"),
 }
 

@@ -1,7 +1,7 @@
 """Which patients are sealed for testing, and which of the others each fold holds out."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -272,6 +272,17 @@ def draw(candidates: Mapping[str, Stratum], count: int, seed: object) -> set[str
     order = _shuffled_within_strata(candidates, seed)
     count = min(count, len(order))
     return {order[int((index + 0.5) * len(order) / count)] for index in range(count)}
+
+
+def nested_share(outcomes: Mapping[str, Hashable], fraction: float, seed: object) -> set[str]:
+    """This share of the patients, and at least two. It keeps the outcomes' balance, and holds every smaller share."""
+    shuffled = sorted(outcomes, key=lambda patient: digest(seed, match_key(patient)))
+    sizes, taken, place = Counter(outcomes.values()), Counter[Hashable](), {}
+    for patient in shuffled:
+        outcome = outcomes[patient]
+        place[patient] = taken[outcome] / sizes[outcome]
+        taken[outcome] += 1
+    return set(sorted(shuffled, key=place.__getitem__)[: max(2, round(fraction * len(outcomes)))])
 
 
 def _shuffled_within_strata(patients: Mapping[str, Stratum], seed: object) -> list[str]:

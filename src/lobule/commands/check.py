@@ -42,7 +42,7 @@ from lobule.tasks import load_task, task_specs, task_variants
 from lobule.tasks.base import PixelTask
 from lobule.tasks.labelling import find_classes, make_plan
 from lobule.tasks.plan import Plan
-from lobule.training.preparation import choose_task, content_problems, survey, warn
+from lobule.training.preparation import choose_task, content_problems, survey, warn, with_proposed_regions
 
 MOST_PICTURES = 400
 # In a set of tiles, about this many are compressed to estimate the disk that all will take.
@@ -61,6 +61,8 @@ def run(settings: Settings) -> Path:
     settings, task = replace(settings, model=replace(settings.model, task=name)), load_task(name)
     with _noted(problems, "readers table"):
         inventory, task = choose_task(name, inventory, settings)
+    inventory, unreadable = with_proposed_regions(inventory, task.label_kind)
+    problems += unreadable
     class_map, plan = _check_labels(inventory, task, settings, problems)
     images = _inspect_images(inventory, task, plan, settings, problems)
     if settings.patients:

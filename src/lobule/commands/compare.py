@@ -223,6 +223,7 @@ def _read(folder: Path, source: str) -> ScoredRun:
     refuse_newer(path, record["version"], FORMAT_VERSION)
     config, tags = record.get("recipe") or yaml.safe_load((folder / CONFIG).read_bytes()), record["tags"]
     settings = flattened({key: value for key, value in config.items() if key not in NOT_OF_RECIPE})
+    settings.setdefault("train_fraction", 1.0)
     settings["tuned_on"] = f"{len(config.get('tuned_on', []))} patients"
     whole = folder / TALLIES_FILE
     parts = [whole] if whole.exists() else sorted(folder.glob("tallies/[!.]*.npz"))
@@ -234,6 +235,7 @@ def _read(folder: Path, source: str) -> ScoredRun:
         truths=Truths.load(folder / TRUTH_FILE) if (folder / TRUTH_FILE).exists() else None,
         synthetic=tags["synthetic"] == "true",
         overlays=_overlays(folder),
+        training_patients=record.get("training_patients"),
         **_scoring(record["plan"], record.get("settings", config)),
     )
 

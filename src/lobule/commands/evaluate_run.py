@@ -39,7 +39,7 @@ def settings_for(run: SavedRun, settings: EvaluateSettings) -> EvaluateSettings:
         settings.cohort and not (own and own.resolve() == Path(settings.cohort).resolve())
     ):
         return settings
-    if settings.split != Side.test or not trained:
+    if settings.split != Side.test or not (own or trained.get("data")):
         raise UserError(
             f"run={run.path} needs split=test, for its sealed patients, or cohort=FILE, for an external cohort. "
             "Its out-of-fold results are in its metrics.json."

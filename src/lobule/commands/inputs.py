@@ -112,7 +112,14 @@ def _files_of(manifest: Path) -> set[Path]:
     from lobule.cohort.manifest import read_manifest
 
     entries = read_manifest(manifest).entries
-    return {manifest, *(path for entry in entries for path in (*entry.sources, *entry.annotations))}
+    return {
+        manifest,
+        *(
+            path
+            for entry in entries
+            for path in (*entry.sources, *entry.annotations, *entry.proposed_regions)
+        ),
+    }
 
 
 def _refuse_outside(files: set[Path], inputs: Path, *others: Path) -> None:

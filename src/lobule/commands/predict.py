@@ -1,7 +1,7 @@
 """`lobule predict`, and bringing a folder of predictions up to date."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cache
 from glob import glob
@@ -18,9 +18,9 @@ from lobule.cohort.inventory import Inventory, image_inventory
 from lobule.cohort.ledger import cohort_name
 from lobule.cohort.manifest import Cohort, Entry, scan_manifest
 from lobule.cohort.manifest.table import manifest_frame
-from lobule.cohort.own_split import TEST
 from lobule.cohort.plausibility import pixel_size_problems
 from lobule.commands.inputs import DEMO, ensure_demo
+from lobule.commands.model_choice import model_chooser
 from lobule.console import say, timed_progress
 from lobule.data.tiling import TOLERANCE
 from lobule.errors import UserError, listed
@@ -30,7 +30,7 @@ from lobule.inference.job import COMMAND, PredictionJob, SlideJob
 from lobule.inference.launching import launch, refuse_failures
 from lobule.inference.measurements import MEASUREMENTS
 from lobule.inference.predictions import Outputs
-from lobule.inference.runs import Exposure, SavedRun, ask_if_same, open_run, training_pixel_size
+from lobule.inference.runs import SavedModel, SavedRun, open_run, training_pixel_size
 from lobule.outputs import Output, claim_folder, folder_name, staging_folder
 from lobule.settings import FoldChoice, Launcher, Masks, PredictSettings
 from lobule.slides import SLIDE_SUFFIXES
@@ -105,16 +105,12 @@ def predict_cohort(
         choice: Which of a run's models predict a patient.
         unusable: The reasons why other rows of the manifest could not be read, to be reported with the failures.
     """
-    patients = sorted({entry.patient_id for entry in entries})
-    exposures = [_exposure(run, inventory, patients, choice, same_patients) for run in runs]
-    if same_patients is False:
-        # A stranger is not given to the fold that held out someone with their id.
-        runs = [replace(run, held_out_by={}) for run in runs]
+    choosers = [model_chooser(run, inventory, entries, choice, same_patients) for run in runs]
     with claim_folder(job.out, COMMAND):
         manifest = Output(job.out, "manifest")
         manifest.refuse_users_files([MANIFEST, MEASUREMENTS] if job.outputs.in_full else [MANIFEST])
         failures: dict[str, str] = {}
-        slides = list(_slide_jobs(runs, exposures, inventory, entries, job, choice, failures))
+        slides = list(_slide_jobs(runs, choosers, inventory, entries, job, failures))
         due = job.due(slides)
         say(f"Slides   {len(due)} to predict, {len(slides) - len(due)} done earlier")
         with timed_progress("Predicting", sum(slide.pixels for slide in due)) as advance:
@@ -136,56 +132,12 @@ def predict_cohort(
     return job.out / MANIFEST
 
 
-def _exposure(
-    run: SavedRun, inventory: Inventory, patients: list[str], choice: FoldChoice, same_patients: bool | None
-) -> dict[str, Exposure]:
-    """Where only an id matches, a fold that held that id out is right either way. Without one, the user must say."""
-    if choice == FoldChoice.any:
-        return {patient: Exposure() for patient in patients}
-    exposure = run.exposure(inventory, patients, same_patients)
-    doubtful = {
-        patient: each for patient, each in exposure.items() if each.possible and run.unexposed(each.certain)
-    }
-    if stuck := [name for name, each in doubtful.items() if not run.unexposed(each.certain | each.possible)]:
-        remedy = (
-            "use a run that has the fold which holds them out, or say same_patients=true to skip their slides"
-        )
-        raise ask_if_same(run.path, stuck, remedy)
-    if doubtful:
-        say(
-            f"Patients {listed(doubtful, 5)}: {run.path} was trained on such ids, so the folds that held those out "
-            "predict them. If they are other people, say same_patients=false."
-        )
-    return exposure
-
-
-def _treating_alike(run: SavedRun, exposure: dict[str, Exposure], choice: FoldChoice) -> FoldChoice:
-    """A training patient gets one fold. Beside them, an ensemble's or final model's counts would pass for an effect.
-
-    Sealed patients are analysed apart, so they keep the models that `evaluate` scores.
-    """
-    unsealed = (
-        each
-        for name, each in exposure.items()
-        if f"fold_{TEST}" not in run.held_out_by.get(match_key(name), ())
-    )
-    is_known = {bool(each.certain | each.possible) for each in unsealed}
-    if choice != FoldChoice.best or len(is_known) < 2 or len(run.models) < 2:
-        return choice
-    say(
-        f"Models   {run.path} was trained on some of these patients, so each patient gets one of its folds and all "
-        "can be compared. models=ensemble gives the new ones all folds."
-    )
-    return FoldChoice.one
-
-
 def _slide_jobs(
     runs: Sequence[SavedRun],
-    exposures: list[dict[str, Exposure]],
+    choosers: Sequence[Callable[[str], list[SavedModel]]],
     inventory: Inventory,
     entries: Sequence[Entry],
     job: PredictionJob,
-    choice: FoldChoice,
     failures: dict[str, str],
 ) -> Iterator[SlideJob]:
     reviewed = job.reviewed and job.reviewed.to_json()
@@ -194,16 +146,11 @@ def _slide_jobs(
     code = [source for run in runs for source in run.card.task.source_digests]
     # The cores of a tissue microarray share their files.
     content_of = cache(digest_files)
-    choices = [_treating_alike(run, exposure, choice) for run, exposure in zip(runs, exposures, strict=True)]
 
     @cache
     def models_for(patient: str) -> tuple[tuple[tuple[Path, ...], ...], list[list[str]]]:
         """Each stage's models, as folders and as fingerprints."""
-        key = int(digest(match_key(patient)), 16)
-        stages = [
-            run.models_for(patient, exposure[patient], chosen, key)
-            for run, exposure, chosen in zip(runs, exposures, choices, strict=True)
-        ]
+        stages = [choose(patient) for choose in choosers]
         folders = tuple(tuple(model.folder.absolute() for model in stage) for stage in stages)
         return folders, [[model.content for model in stage] for stage in stages]
 

@@ -314,8 +314,8 @@ def _preset_manifest(settings: Any) -> Path | None:
 
 
 def _runs(settings: Any) -> list[Path]:
-    """The folders that `run` or `runs` names. MLflow's ids are not folders."""
-    given = getattr(settings, "run", None) or getattr(settings, "runs", None) or []
+    """The folders that `run`, `runs` or `proposals` names. MLflow's ids are not folders."""
+    given = next(filter(None, (getattr(settings, key, None) for key in ("run", "runs", "proposals"))), [])
     paths = [Path(str(each)) for each in (given if isinstance(given, list) else [given])]
     return [path for path in paths if os.path.isdir(path)]  # noqa: PTH112 (a name may be too long for Path)
 

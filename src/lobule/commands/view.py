@@ -86,6 +86,8 @@ def collect(settings: ViewSettings) -> Collection:
         note = f"Without split=test, the sealed patients' predictions are left out. {note}"
     rows = []
     for entry in entries:
+        if not predictions:
+            entry = replace(entry, annotations=entry.annotations + entry.proposed_regions)
         cells = {"patient_id": entry.patient_id, "slide_id": entry.slide_id, "label": entry.label or ""}
         cells |= {"site": entry.site or "", "split": entry.split or "", **_other_cells(entry)}
         if entry.patient_id in withheld:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
+import simplejpeg
 
 from lobule.annotations import IGNORE
 from lobule.data.store import CHUNK, PatientTiles
@@ -29,6 +30,9 @@ TISSUE = np.array(list(product((0, 0.2, 0.5, 1, 2), (0, 0.15, 0.4, 0.8), (-0.1, 
 TISSUE_FIT = np.linalg.pinv(np.column_stack([255 * np.exp(-TISSUE), np.ones(len(TISSUE))]))
 BLURRED_SHARE = NOISY_SHARE = 0.25
 NOISE_DEVIATION = 32
+JPEG_QUALITIES = 30, 90
+# Brightness, and two axes of colour at right angles to it.
+OPPONENTS = np.array([[1, 1, 1], [1, -1, 0], [1, 1, -2]]) / np.sqrt([[3], [2], [6]])
 
 UNCHANGED = Augmentation(flips=False, rotation=0, scale=0, distortion=0, stain=0, blur=0, noise=0)
 ROOM_STEPS = 16
@@ -137,9 +141,11 @@ def _span(coordinates: np.ndarray, size: int) -> tuple[int, int, int, int]:
 
 
 def vary_appearance(pixels: np.ndarray, strength: Augmentation, random: np.random.Generator) -> np.ndarray:
-    """An RGB patch with a random change of stain, and sometimes with blur or noise."""
+    """An RGB patch with a random change of stain and colour, and sometimes with blur, noise or compression."""
     if strength.stain:
         pixels = restain(pixels, *random_staining(strength.stain, random))
+    if strength.colour:
+        pixels = recolour(pixels, strength.colour, random)
     if strength.blur and random.random() < BLURRED_SHARE:
         pixels = cv2.GaussianBlur(pixels, (0, 0), random.uniform(0.3, 1) * strength.blur)
     if strength.noise and random.random() < NOISY_SHARE:
@@ -147,7 +153,19 @@ def vary_appearance(pixels: np.ndarray, strength: Augmentation, random: np.rando
         x, y = random.integers(side, size=2)
         gain = random.uniform(0.25, 1) * strength.noise * 255 / NOISE_DEVIATION
         pixels = cv2.addWeighted(pixels, 1, _noise(side)[y : y + side, x : x + side], gain, -128 * gain)
+    if strength.jpeg and random.random() < strength.jpeg:
+        quality = int(random.integers(*JPEG_QUALITIES))
+        pixels = simplejpeg.decode_jpeg(simplejpeg.encode_jpeg(pixels, quality, colorsubsampling="420"))
     return pixels
+
+
+def recolour(pixels: np.ndarray, strength: float, random: np.random.Generator) -> np.ndarray:
+    """Turn the hue by up to `strength` radians, and scale the saturation and the contrast."""
+    hue, saturation, contrast = random.uniform(-1, 1, 3)
+    turn = (1 + 2 * strength) ** saturation * np.exp(1j * strength * hue)
+    colours = OPPONENTS.T @ [[1, 0, 0], [0, turn.real, -turn.imag], [0, turn.imag, turn.real]] @ OPPONENTS
+    gain, mean = (1 + strength) ** contrast, colours @ cv2.mean(pixels)[:3]
+    return cv2.transform(pixels, np.column_stack([gain * colours, (1 - gain) * mean]))
 
 
 def random_staining(strength: float, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

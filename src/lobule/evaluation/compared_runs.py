@@ -41,6 +41,8 @@ class ScoredRun:
     overlays: Mapping[str, Path]
     """By `match_key`, a picture of each patient who has one."""
     legend: str
+    training_patients: float | None = None
+    """The mean number for a fold, if it was recorded."""
 
 
 class Contender(NamedTuple):
@@ -105,7 +107,7 @@ def pairs_of(runs: Sequence[ScoredRun]) -> list[tuple[Contender, Contender]]:
     if len(recipes) == 1:
         recipes = [[run] for run in runs]
     pairs = []
-    for first, second in combinations(map(Contender, _recipe_names(recipes), map(tuple, recipes)), 2):
+    for first, second in combinations(map(Contender, recipe_names(recipes), map(tuple, recipes)), 2):
         if min(len(first.runs), len(second.runs)) >= FEWEST_SEEDS:
             pairs.append((first, second))
         else:
@@ -128,7 +130,7 @@ def _alone(run: ScoredRun) -> Contender:
     return Contender(run.name, (run,))
 
 
-def _recipe_names(recipes: list[list[ScoredRun]]) -> list[str]:
+def recipe_names(recipes: list[list[ScoredRun]]) -> list[str]:
     """The model, with what sets the recipe apart from others of that model if that is short."""
     names = []
     for first, *_ in recipes:

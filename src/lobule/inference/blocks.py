@@ -55,11 +55,12 @@ class ShapeFinisher:
 
 
 class Decoded(NamedTuple):
-    """What comes of one block: its finished shapes, the rest for the decoder to join, and each map's tiles."""
+    """One block's finished shapes, the rest for the decoder to join, each map's tiles and its `expected_errors`."""
 
     shapes: pa.Table | None
     rest: Any
     tiles: dict[str, list[PackedTile]]
+    errors: tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -86,17 +87,18 @@ class BlockWork:
         """Decode a block's scores (channel, height, width)."""
         return self._decoded(block, *self._reduced(block, scores))
 
-    def _reduced(self, block: Block, scores: Array) -> tuple[Any, dict[str, np.ndarray]]:
+    def _reduced(self, block: Block, scores: Array) -> tuple[Any, dict[str, np.ndarray], tuple[float, float]]:
         """On the device: all that has to come back from it."""
         # A task with a plain decoder knows only NumPy.
         scores = to_numpy(scores) if isinstance(self.decoder, InOrder) else scores
         deviation, scores = scores[-1], scores[:-1] if self.finish.uncertainty else scores
-        inner = scores[:, *block.inner], deviation[block.inner]
-        return self.decoder.reduce(scores), {
-            kind: map_samples(kind, self.stage, *inner) for kind in self.packers
-        }
+        inner, reduced = (scores[:, *block.inner], deviation[block.inner]), self.decoder.reduce(scores)
+        errors = self.decoder.expected_errors(block, scores[: len(self.stage.plan.class_map.names)], reduced)
+        return reduced, {kind: map_samples(kind, self.stage, *inner) for kind in self.packers}, errors
 
-    def _decoded(self, block: Block, reduced: Any, maps: dict[str, np.ndarray]) -> Decoded:
+    def _decoded(
+        self, block: Block, reduced: Any, maps: dict[str, np.ndarray], errors: tuple[float, float]
+    ) -> Decoded:
         shapes, rest = self.decoder.decode(block, reduced)
         tiles = {kind: self.packers[kind].packed(block.column, block.row, maps[kind]) for kind in maps}
-        return Decoded(self.finish(shapes), rest, tiles)
+        return Decoded(self.finish(shapes), rest, tiles, errors)

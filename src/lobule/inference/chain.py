@@ -85,6 +85,7 @@ class Chain:
         mapper: Spreads the slide's blocks and patches over the workers.
         keeps_candidates: Whether `candidates` are wanted.
         columns: Filled with what the stages add to the slide's row of the manifest.
+        errors: By position, the sum of each finder's `expected_errors` over the blocks.
         candidates: Set to the first detector's decoder, which has what it found below its threshold.
     """
 
@@ -97,6 +98,7 @@ class Chain:
     mapper: Mapper = map
     keeps_candidates: bool = False
     columns: dict[str, object] = field(default_factory=dict)
+    errors: dict[int, np.ndarray] = field(default_factory=dict)
     candidates: CandidateDecoder | None = None
 
     def __post_init__(self) -> None:
@@ -198,6 +200,7 @@ class Chain:
         for decoded in blocks:
             self.progress(1 / len(places) / sum(bool(stream.finder) for stream in self.streams))
             if decoded:
+                self.errors[position] = self.errors.get(position, np.zeros(2)) + decoded.errors
                 decoder.join(decoded.rest)
                 for kind, tiles in decoded.tiles.items():
                     maps.writers[kind].add_packed(tiles)

@@ -1,6 +1,6 @@
 """Predicting a list of slides into a folder. A slide that fails spares the rest, and a finished one is kept."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from itertools import groupby
@@ -20,6 +20,7 @@ from lobule.cohort.manifest import Entry
 from lobule.errors import UserError, listed
 from lobule.files import remove
 from lobule.inference.card import ModelCard, read_card
+from lobule.inference.measurements import UNCERTAINTY
 from lobule.inference.predictions import Outputs, classified_together, predicted_row, write_prediction
 from lobule.inference.predictor import Predictor, choose_device
 from lobule.inference.runs import open_runtime
@@ -30,6 +31,7 @@ from lobule.jobs.pool import Mapper, StaysHere
 from lobule.jobs.worker import JobLost
 from lobule.outputs import Output, staging_folder
 from lobule.settings import Device
+from lobule.study import PRETRAINED, shipped
 from lobule.tasks.plan import Plan
 
 COMMAND = "predict"
@@ -99,20 +101,16 @@ class PredictionJob:
         )
         ids = {"patient_id": entry.patient_id, "slide_id": entry.slide_id}
         chances = {key: value for key, value in stored["columns"].items() if key.startswith("p_")}
+        if chances:
+            chances[UNCERTAINTY] = round(1 - max(map(float, chances.values())), 3)
         return row, ids | stored.get("measurements", {}) | chances
 
     def predict(self, slides: Sequence[SlideJob], progress: Progress = lambda _: None) -> dict[str, str]:
         """Predict these slides, and return the reason for each that failed. `progress` is told of the pixels done."""
-
-        @cache
-        def opened(folder: Path) -> tuple[ModelCard, Runtime]:
-            card = read_card(folder).in_microns(self.trained_mpp)
-            return card, open_runtime(folder, choose_device(self.device))
-
         # Images that have the same models can share batches.
         slides = sorted(slides, key=lambda slide: slide.models)
         ensembles = {folders for slide in slides for folders in slide.models}
-        predictors = {folders: Predictor(list(map(opened, folders)), self.flips) for folders in ensembles}
+        predictors = open_predictors(ensembles, self.device, self.flips, self.trained_mpp)
         reasons = map_images(
             partial(self._predict_share, predictors, StaysHere(progress)),
             slides,
@@ -207,11 +205,24 @@ class PredictionJob:
         )
 
 
+def open_predictors(
+    ensembles: Iterable[tuple[Path, ...]], device: Device, flips: bool | None, trained_mpp: float | None
+) -> dict[tuple[Path, ...], Predictor]:
+    """A predictor for each set of models' folders. A model that is in several is loaded once."""
+
+    @cache
+    def opened(folder: Path) -> tuple[ModelCard, Runtime]:
+        return read_card(folder).in_microns(trained_mpp), open_runtime(folder, choose_device(device))
+
+    return {folders: Predictor(list(map(opened, folders)), flips) for folders in ensembles}
+
+
 @lru_cache(64)
 def _listed_models(models: tuple[tuple[Path, ...], ...], out: Path) -> str:
-    return "; ".join(
-        " + ".join(Path(relpath(folder, out)).as_posix() for folder in stage) for stage in models
-    )
+    def name(folder: Path) -> str:
+        return folder.name if folder.parent == shipped(PRETRAINED) else Path(relpath(folder, out)).as_posix()
+
+    return "; ".join(" + ".join(map(name, stage)) for stage in models)
 
 
 def _failure(write: Callable[[], None], staged: Path) -> str | None:

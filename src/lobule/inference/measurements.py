@@ -1,4 +1,4 @@
-"""A slide's row of measurements.csv: its tissue's area, and counts, areas and densities by class."""
+"""A slide's row of measurements.csv: its tissue's area; counts, areas and densities by class; and its uncertainty."""
 
 import shapely
 
@@ -8,7 +8,7 @@ from lobule.inference.windows import InferenceRegion
 from lobule.tables import column_name
 from lobule.tasks.base import PatchTask
 
-MEASUREMENTS = "measurements.csv"
+MEASUREMENTS, UNCERTAINTY = "measurements.csv", "uncertainty"
 DIGITS = 6
 
 
@@ -30,7 +30,8 @@ def measure(chain: Chain, shapes: ShapeSpool) -> dict[str, float | None]:
             if stream.kind != "points":
                 area = shapes.predicted_areas.get(label, 0)
                 row[f"{name}_area_mm2"], row[f"{name}_area_fraction"] = in_mm2(area), _ratio(area, tissue)
-    return row
+    shares = [wrong / found for wrong, found in chain.errors.values() if found]
+    return row | {UNCERTAINTY: round(float(max(shares)), 3) if shares else None}
 
 
 def _tissue_pixels(region: InferenceRegion) -> float:

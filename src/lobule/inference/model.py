@@ -26,6 +26,7 @@ from lobule.inference.runtimes import CPU, Runtime, gpu_sizes
 from lobule.inference.windows import InferenceRegion, window_scores
 from lobule.networks import build_network, run_network
 from lobule.settings.training import USUAL_NORMALISATION
+from lobule.study import run_folder
 from lobule.tasks.base import ImageTask, ObjectTask, PatchTask
 
 # PyTorch spreads one call over all cores, or fills the GPU.
@@ -180,8 +181,8 @@ class Model(nn.Module):
 
 
 def load_model(path: str | Path) -> Model:
-    """Load a fold's model, or a run's final one, on the CPU and ready to predict."""
-    folder = Path(path)
+    """Load a fold's model, a run's final one or a pretrained one, on the CPU and ready to predict."""
+    folder = run_folder(path)
     folder = final if (final := folder / "models" / "final").is_dir() else folder
     model = Model(read_card(folder))
     with refusing_damage(folder):

@@ -47,7 +47,7 @@ FOR_SCORING = Outputs(in_full=False, probabilities=True)
 def predicted_row(entry: Entry) -> Entry:
     """The row without its annotations, and without what an earlier prediction left in it."""
     extra = {key: value for key, value in entry.extra.items() if not OWN_COLUMNS.fullmatch(key)}
-    return replace(entry, annotations=(), extra=extra)
+    return replace(entry, annotations=(), proposed_regions=(), extra=extra)
 
 
 class Prediction(NamedTuple):

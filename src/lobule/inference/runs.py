@@ -25,7 +25,7 @@ from lobule.inference.card import (
 )
 from lobule.inference.runtimes import Runtime, onnx_runtime
 from lobule.settings import FoldChoice
-from lobule.study import study_around, study_root
+from lobule.study import pretrained_names, run_folder, study_around, study_root
 from lobule.tables import read_table
 from lobule.tasks.base import PatchTask
 
@@ -254,7 +254,8 @@ def training_pixel_size(
 
 
 def open_run(path: Path) -> SavedRun:
-    """Read the cards of a run's models. `path` is a run's folder, or the folder of one model."""
+    """Read the cards of a run's models. `path` is a run's folder, one model's, or a pretrained model's name."""
+    path = run_folder(path)
     folders = (
         [path]
         if (path / CARD).is_file()
@@ -263,7 +264,9 @@ def open_run(path: Path) -> SavedRun:
     if not folders:
         near = listed(sorted(record.parent for record in path.glob("*/run.json")), 5)
         remedy = f"Choose from: {near}." if near else "Give the folder that `lobule train` printed."
-        raise UserError(f"run: {path} holds no trained network. {remedy}")
+        raise UserError(
+            f"run: {path} holds no trained network. {remedy} Lobule comes with {listed(pretrained_names())}."
+        )
     # One model's folder may still lie in its run.
     run = (
         path.absolute().parents[1] if folders == [path] and path.absolute().parent.name == "models" else path

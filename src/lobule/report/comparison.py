@@ -3,6 +3,7 @@
 import shlex
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from lobule.evaluation.compared_runs import (
 from lobule.evaluation.comparison import FEWEST_SEEDS, LEVEL
 from lobule.report.document import Section
 from lobule.report.glossary import Glossary, counted, optimism, too_few
+from lobule.report.learning_curve import curve_findings, curve_section, learning_curves
 from lobule.report.plots import forest
 
 
@@ -47,6 +49,10 @@ class Comparison:
     @property
     def main(self) -> pd.DataFrame:
         return self.table[self.table["main"]]
+
+    @cached_property
+    def curves(self) -> pd.DataFrame:
+        return learning_curves(self.runs, self.main["metric"].iloc[0])
 
 
 # A comparison in words.
@@ -92,7 +98,11 @@ def comparison_summary(comparison: Comparison) -> str:
             "What is said of fitted models holds only for them: trained again, they could change places. "
             f"To compare recipes, give {FEWEST_SEEDS} or more seeds of each (lobule train -m seed=0,1,2)."
         )
-    return "\n\n".join([_finding(rows, comparison.words, paired), *paragraphs, " ".join(scope)])
+    findings = [
+        *curve_findings(comparison.curves, comparison.words),
+        _finding(rows, comparison.words, paired),
+    ]
+    return "\n\n".join([*findings, *paragraphs, " ".join(scope)])
 
 
 def comparison_methods(comparison: Comparison) -> str:
@@ -153,6 +163,7 @@ def comparison_sections(comparison: Comparison) -> list[Section]:
     sources = ",".join(run.source for run in comparison.runs)
     command = ["lobule", "compare", f"runs=[{sources}]", f"metric={comparison.main['metric'].iloc[0]}"]
     return [
+        *([curve_section(comparison.curves, comparison.words)] if len(comparison.curves) else []),
         _differences(comparison),
         _patients(comparison),
         _settings(comparison.runs),

@@ -100,6 +100,8 @@ def split_sentence(settings: Settings, split: Split, scored: int, units: str) ->
     text = f"It was assessed on {counted(scored, 'patient')} by {scheme}; all of a patient's {units} were in one fold."
     if settings.only_fold is not None:
         text += f" Only fold {settings.only_fold} was held out and scored."
+    if settings.train_fraction < 1:
+        text += f" Each fold was trained on {settings.train_fraction:.0%} of its training patients, drawn at random."
     if sealed := len(split.repeats[0]) - len(split.development):
         text += f" A test set of {counted(sealed, 'further patient')} played no part."
     return text
@@ -168,8 +170,10 @@ def _augmentation(settings: Settings) -> str:
         f"scaling by up to {augment.scale:.0%}": augment.scale,
         "lens distortion": augment.distortion,
         "changes of stain": augment.stain,
+        "changes of hue, saturation and contrast": augment.colour,
         "blur": augment.blur,
         "noise": augment.noise,
+        "JPEG compression": augment.jpeg,
     }
     used = [kind for kind, strength in kinds.items() if strength]
     return f"Patches were augmented by {in_words(used)}." if used else "Patches were not augmented."

@@ -1,6 +1,6 @@
 """The page of a cross-validated run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from lobule.evaluation.estimates import fold_table
 from lobule.evaluation.pairing import paired_rows
 from lobule.report.appearance import measure_appearance, training_appearance
 from lobule.report.document import Section
-from lobule.report.glossary import optimism
+from lobule.report.glossary import counted, optimism
 from lobule.report.methods import aim, methods_text
 from lobule.report.plots import curves_figure
 from lobule.report.results import Page, Results, write_results
@@ -60,7 +60,11 @@ class RunSummary:
 
 def write_run_report(out: Path, run: RunSummary) -> None:
     """Write the results of a network's run, with its worst cases, patients, methods and training curves."""
-    inventory, cohort, classes = run.inventory, run.inventory.cohort, run.plan.class_map.names
+    inventory, classes = run.inventory, run.plan.class_map.names
+    proposed = [e for e in inventory.cohort.only(run.split.development).entries if e.is_training_only]
+    cohort = replace(
+        inventory.cohort, entries=tuple(e for e in inventory.cohort.entries if not e.is_training_only)
+    )
     results = Results(inventory, run.tallies, run.scorer, run.task.headline, classes, run.clinical)
     sealed, scored = cohort.patients.keys() - set(run.split.development), results.patients
     predicted = [e for e in predicted_rows(inventory, run.task.label_kind) if e.patient_id not in sealed]
@@ -72,11 +76,19 @@ def write_run_report(out: Path, run: RunSummary) -> None:
     ]
     left_out = {
         "Sealed for testing": [entry for patient in sealed for entry in cohort.patients[patient]],
+        "Only proposed regions: trained on, not scored": [
+            entry for entry in cohort.entries if proposed and entry.proposed_regions and not entry.annotations
+        ],
         "Not annotated": [entry for entry in cohort.entries if not entry.has_labels(kind)],
         "Unreviewed predictions: trained on, not scored": [] if run.settings.predicted_truth else predicted,
         "In folds that were not scored": set(run.labelled).difference(entry for entry, _ in pairs),
     }
     methods = methods_text(run.settings, run.plan, run.split, run.record, run.curves, scored, predicted)
+    if proposed:
+        methods += (
+            f" On {counted(len(proposed), 'image')}, regions that a model had proposed for correction were used for "
+            "training, and never for scoring."
+        )
     sections = [
         patients_section(
             patient_flow(cohort, left_out),

@@ -88,6 +88,39 @@ class EmbedSettings:
             raise UserError("Give both mean=[R,G,B] and std=[R,G,B], for pixel values from 0 to 1.")
 
 
+@dataclass(kw_only=True)
+class ProposeSettings:
+    """The settings of `lobule propose`. docs/correcting.md says what each means."""
+
+    run: FileName
+    cohort: FileName
+    out: FileName | None = None
+    regions: int = 20
+    random_regions: int | None = None
+    region_um: float | None = None
+    seed: int = 0
+    mpp: float | None = None
+    trained_mpp: Any = None
+    masks: Masks = Masks.auto
+    splits: FileName | None = None
+    patients: FileName | None = None
+    patient_column: str | None = None
+    same_patients: bool | None = None
+    distinct_ids: bool = False
+    check_copies: bool = True
+    device: Device = Device.auto
+
+
+@dataclass
+class MergeSettings:
+    """The settings of `lobule merge`. docs/correcting.md says what each means."""
+
+    proposals: FileName
+    corrections: FileName | None = None
+    cohort: FileName | None = None
+    out: FileName | None = None
+
+
 @dataclass
 class ViewSettings:
     """The settings of `lobule view`. docs/viewer.md says what each means."""

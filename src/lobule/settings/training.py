@@ -98,6 +98,8 @@ class Augmentation:
     stain: float
     blur: float
     noise: float
+    colour: float = 0.0
+    jpeg: float = 0.0
 
 
 @dataclass
@@ -122,6 +124,13 @@ class Splitting:
     patient_column: str | None
     same_patients: bool | None
     distinct_ids: bool
+
+    @staticmethod
+    def of(settings: Any, **changes: Any) -> "Splitting":
+        """Those of another command's settings that bear on the split. It seals nobody new by itself."""
+        values = {"folds": 3, "repeats": 1, "split_by": SplitBy.kfold, "test_fraction": 0.0, "split_seed": 0}
+        values |= {key: value for key, value in vars(settings).items() if key in Splitting.__annotations__}
+        return Splitting(**values | changes)
 
 
 @dataclass
@@ -153,6 +162,7 @@ class Settings(Splitting):
     check_copies: bool
 
     only_fold: str | None
+    train_fraction: float
     final: bool
 
     scale: Any

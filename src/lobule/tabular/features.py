@@ -8,7 +8,7 @@ import pandas as pd
 from lobule.evaluation.metrics import kappa
 
 _BOOKKEEPING = re.compile(
-    r"(.*_)?(id|fold|repeat|split)|(centr(e|oid)_)?[xy]|row|index|n[or]|number|site|scanner|batch|year|mpp"
+    r"(.*_)?(id|fold|repeat|split)|(centr(e|oid)_)?[xy]|row|index|n[or]|number|site|scanner|batch|year|mpp|uncertainty"
     r"|n_.*|patient|case|slide|(column|unnamed)_\d+"
 )
 _VERDICTS = re.compile(

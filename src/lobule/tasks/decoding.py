@@ -12,6 +12,8 @@ from lobule.tasks.base import Decoder
 
 # Predicted coordinates are rounded as QuPath's exports are. More digits would double a GeoJSON file.
 DECIMALS = 2
+# A block's expected errors are judged from about this many pixels along each side.
+SAMPLED_SIDE = 128
 
 
 class Block(NamedTuple):
@@ -39,6 +41,18 @@ class BlockDecoder(ABC):
     @abstractmethod
     def reduce(self, scores: Array) -> Any:
         """On the network's device, cut scores (channel, height, width) down to what `decode` needs, in NumPy."""
+
+    def expected_errors(self, block: Block, scores: Array, reduced: Any) -> tuple[float, float]:
+        """How much the model itself expects to get wrong in a block, and how much it finds there, both in pixels.
+
+        Args:
+            scores: Only the classes' channels, on the device.
+        """
+        inner = scores[:, *block.inner]
+        step = max(1, min(inner.shape[1:]) // SAMPLED_SIDE)
+        sample = to_numpy(inner[:, ::step, ::step])
+        found = sample.sum(axis=0)
+        return float(np.minimum(found, 1 - sample.max(axis=0)).sum()) * step**2, float(found.sum()) * step**2
 
     @abstractmethod
     def decode(self, block: Block, reduced: Any) -> tuple[pd.DataFrame | None, Any]:

@@ -3,7 +3,6 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 
 import numpy as np
 import pandas as pd
@@ -83,8 +82,7 @@ class BagLearner(TableLearner):
 
     @property
     def steps(self) -> int:
-        patients = fmean(len(self.patients.intersection(fold.training)) for fold in self.folds)
-        suited = round(self.settings.passes * patients / self.settings.batch_size, -1)
+        suited = round(self.settings.passes * self.training_patients / self.settings.batch_size, -1)
         return Schedule.near(self.settings, max(suited, FEWEST_STEPS)).steps
 
     def check(self) -> None:

@@ -1,16 +1,17 @@
 """What cross-validation and tuning ask of a kind of model. Networks and tabular models each have a learner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 import pandas as pd
 
 from lobule.cohort.inventory import Inventory
-from lobule.cohort.splits import Fold, Split
+from lobule.cohort.splits import Fold, Split, nested_share, strata
 from lobule.errors import UserError, listed
 from lobule.evaluation import Estimate, Scorer, Tallies
 from lobule.report.results import Results
@@ -95,6 +96,34 @@ class Learner(ABC, Generic[Fitted]):
     trains_in_rounds = False
     """Whether `fit` reports its progress, so that tuning can stop a trial within a fold."""
 
+    def choose_folds(self, folds: Iterable[Fold]) -> None:
+        """Set `folds` to those that `only_fold` names, each with the `train_fraction` of its training patients."""
+        folds, settings = list(folds), self.settings
+        self.folds = [self._thinned(fold) for fold in folds if settings.only_fold in (None, fold.label)]
+        if not self.folds:
+            names = dict.fromkeys(fold.label for fold in folds)
+            raise UserError(
+                f"only_fold: there is no fold '{settings.only_fold}'. Choose from: {listed(names)}."
+            )
+
+    def _thinned(self, fold: Fold) -> Fold:
+        if self.settings.train_fraction == 1:
+            return fold
+        outcomes = self.outcomes(self.patients.intersection(fold.training))
+        kept = nested_share(outcomes, self.settings.train_fraction, (fold.name, self.settings.seed))
+        return replace(fold, training=tuple(patient for patient in fold.training if patient in kept))
+
+    def outcomes(self, patients: Iterable[str]) -> Mapping[str, Hashable]:
+        """What a share of these patients is balanced by."""
+        return {
+            patient: each.outcome for patient, each in strata(self.inventory.cohort.only(patients)).items()
+        }
+
+    @property
+    def training_patients(self) -> float:
+        """How many labelled patients a fold trains on, on average."""
+        return fmean(len(self.patients.intersection(fold.training)) for fold in self.folds)
+
     def with_settings(self, settings: Settings, folds: Sequence[Fold] | None = None) -> Self:
         """The same data under a trial's or a winner's settings, and perhaps on a search's inner folds."""
         changed = copy(self)
@@ -177,12 +206,3 @@ class Learner(ABC, Generic[Fitted]):
     @abstractmethod
     def write_report(self, staged: Path, results: RunResults) -> None:
         """Describe the run in a `Page`, and pass that to `write_results`."""
-
-
-def chosen_folds(folds: Iterable[Fold], only_fold: str | None) -> list[Fold]:
-    """All the folds, or those with the name that `only_fold` gives."""
-    folds = list(folds)
-    if chosen := [fold for fold in folds if only_fold in (None, fold.label)]:
-        return chosen
-    names = dict.fromkeys(fold.label for fold in folds)
-    raise UserError(f"only_fold: there is no fold '{only_fold}'. Choose from: {listed(names)}.")

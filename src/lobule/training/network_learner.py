@@ -38,7 +38,6 @@ from lobule.training.learner import (
     OnRound,
     Progress,
     RunResults,
-    chosen_folds,
 )
 from lobule.training.loader import MOST_LOADER_THREADS, Batches, feature_sampler, loader_count, seed_fold
 from lobule.training.module import fit
@@ -73,7 +72,7 @@ class NetworkLearner(Learner[Model]):
         self.task, self.plan = prepared.task, prepared.plan
         self.classes, self.headline = self.plan.class_map.names, self.task.headline
         scorable = (fold for fold in self.split.folds() if prepared.scored_on(fold.held_out))
-        self.folds = chosen_folds(scorable, self.settings.only_fold)
+        self.choose_folds(scorable)
         self.pixels = {
             patient: self.task.covered_pixels(self.plan, tiles) for patient, tiles in prepared.tiles.items()
         }

@@ -10,12 +10,14 @@ import numpy as np
 import pandas as pd
 
 from lobule.annotations import IGNORE, Annotations, ClassMap, is_region, write_shapes
+from lobule.annotations.classes import label_key
 from lobule.annotations.table import of_kind, unknown_id_advice
 from lobule.cohort.cases import ReadOptions
 from lobule.cohort.checks import (
     PREDICTED,
     Problem,
     all_accepted,
+    at_row,
     fold_problems,
     label_problems,
     missing_image_problems,
@@ -85,14 +87,17 @@ class Prepared:
 
     def scored_on(self, patients: Iterable[str]) -> list[Entry]:
         """These patients' images that may be scored: those with labels that a person drew or accepted."""
-        return [entry for entry in self.trained_on(patients) if entry.slide_id not in self._unscored]
+        rows = self.trained_on(patients)
+        return [
+            entry for entry in rows if entry.slide_id not in self._unscored and not entry.is_training_only
+        ]
 
     def can_validate(self, patient: str) -> bool:
         """Whether all of a patient's tiles may be scored, as those that choose a checkpoint or stop a trial must."""
         return patient in self.tiles and self.scored_on([patient]) == self.trained_on([patient])
 
     def trained_on(self, patients: Iterable[str]) -> list[Entry]:
-        """These patients' images that have the task's kind of label, including unreviewed predictions."""
+        """These patients' rows with the task's kind of label, unreviewed predictions and proposed regions too."""
         entries, kind = self.inventory.cohort.patients, self.task.label_kind
         return [entry for patient in patients for entry in entries[patient] if entry.has_labels(kind)]
 
@@ -118,6 +123,29 @@ def choose_task(task: str, inventory: Inventory, settings: Settings) -> tuple[In
     return inventory, suited_task(task, kind or (settings.labels and settings.labels.value), inventory)
 
 
+def with_proposed_regions(inventory: Inventory, kind: str) -> tuple[Inventory, list[Problem]]:
+    """The cohort with a further row for each image's proposed regions, if they have labels of this kind."""
+    cohort = inventory.cohort
+    rows = tuple(
+        replace(
+            entry,
+            slide_id=f"{entry.slide_id} (proposed regions)",
+            annotations=entry.proposed_regions,
+            label=None,
+        )
+        for entry, _ in inventory.rows()
+        if entry.proposed_regions
+    )
+    if not rows:
+        return inventory, []
+    added = take_inventory(Cohort(cohort.path, rows), inventory.reading, study_root())
+    unreadable = (entry for entry in rows if entry.slide_id in added.unreadable)
+    problems = [at_row(added, entry, "unreadable", added.unreadable[entry.slide_id]) for entry in unreadable]
+    added = added.of_rows([entry for entry, _ in added.rows() if added.labels(entry, kind)])
+    joined = Cohort(cohort.path, cohort.entries + added.cohort.entries)
+    return replace(inventory, cohort=joined, facts=inventory.facts | added.facts), problems
+
+
 def content_problems(
     inventory: Inventory, class_map: ClassMap, kind: str, settings: Settings
 ) -> list[Problem]:
@@ -133,7 +161,9 @@ def prepare(manifest: Path, settings: Settings) -> Prepared:
     """Check the cohort, split it, plan the model's scale and cut the tiles. Raises all the errors at once."""
     inventory, problems = survey(manifest, settings)
     refuse_errors(missing_image_problems(inventory.cohort))
-    inventory, task = choose_task(settings.model.task, inventory, settings)
+    as_listed, task = choose_task(settings.model.task, inventory, settings)
+    inventory, unreadable = with_proposed_regions(as_listed, task.label_kind)
+    problems += unreadable
     task.spec.read_options(settings.task_options)
     if settings.patients:
         # The report reads it, and a mistake in it should not wait until then.
@@ -144,12 +174,22 @@ def prepare(manifest: Path, settings: Settings) -> Prepared:
     problems += prediction_problems(inventory, task.label_kind, settings.predicted_truth)
     refuse_errors(problems)
 
-    split = split_cohort(inventory, settings, study_root())
+    split = split_cohort(as_listed, settings, study_root())
     development = set(split.development)
+    rows = [e for e in inventory.cohort.only(development).entries if e.has_labels(task.label_kind)]
+    if rows and all(entry.is_training_only for entry in rows):
+        raise UserError(
+            f"{manifest} has only proposed regions, which are never scored. Correct and merge some of "
+            "`lobule propose random_regions=N` too, or list other files in its `annotations`."
+        )
     if not settings.predicted_truth:
-        rows = [e for e in inventory.cohort.only(development).entries if e.has_labels(task.label_kind)]
-        scorable_rows(inventory, rows, task.label_kind)
+        scorable_rows(inventory, [entry for entry in rows if not entry.is_training_only], task.label_kind)
     class_map = find_classes(inventory, development, settings.classes, task.label_kind, settings.model.task)
+    if settings.start_from and settings.classes is None:
+        # In another order, the inherited output layer would start by giving each class another's scores.
+        inherited = open_run(Path(settings.start_from)).card.plan.class_map.names
+        if sorted(map(label_key, inherited)) == sorted(map(label_key, class_map.names)):
+            class_map = ClassMap.build(inherited)
     plan = make_plan(inventory, development, class_map, task, settings)
     problems += fold_problems(inventory, split, class_map, task.label_kind)
     refuse_errors(problems)
@@ -180,8 +220,12 @@ def prepare(manifest: Path, settings: Settings) -> Prepared:
 def _describe(inventory: Inventory, split: Split, plan: Plan, kind: str, warnings: list[Problem]) -> None:
     cohort = inventory.cohort
     sealed = len(cohort.patients) - len(split.development)
-    unannotated = sum(not entry.has_labels(kind) for entry in cohort.entries)
-    counts = [f"{len(cohort.patients)} patients", f"{len(cohort.entries)} images"]
+    proposed = [entry for entry in cohort.entries if entry.is_training_only]
+    used = {entry.row for entry in proposed}
+    unannotated = sum(not (entry.has_labels(kind) or entry.row in used) for entry in cohort.entries)
+    counts = [f"{len(cohort.patients)} patients", f"{len(cohort.entries) - len(proposed)} images"]
+    if proposed:
+        counts.append(f"proposed regions on {len(proposed)}, for training only")
     if sealed:
         counts.append(f"{sealed} patients sealed for testing")
     if split.is_users_own:

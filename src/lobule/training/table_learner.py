@@ -1,7 +1,7 @@
 """The learner for tabular models: a scikit-learn estimator on rows of measurements. It needs no torch."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -41,7 +41,7 @@ from lobule.tables import write_table
 from lobule.tabular.model import TabularCard, TabularModel, build_estimator, feature_matrix
 from lobule.tasks.outcome.targets import Target
 from lobule.tracking.runs import code_tags
-from lobule.training.learner import Learner, OnRound, RunResults, chosen_folds
+from lobule.training.learner import Learner, OnRound, RunResults
 from lobule.training.outcome_columns import IDS
 from lobule.training.run_folder import RunFolder
 from lobule.training.tabular_data import TabularData
@@ -59,18 +59,19 @@ class TableLearner(Learner[Any]):
     task = "tabular"
     unit = "row"
     """What a patient may have several of."""
-    shown_settings: tuple[str, ...] = ("seed", "only_fold")
+    shown_settings: tuple[str, ...] = ("seed", "only_fold", "train_fraction")
     """Those that decide a fit. MLflow shows them and a few others, since the rest are for networks of pixels."""
 
     def __init__(self, data: TabularData, settings: Settings) -> None:
         self.data, self.settings, self.inventory, self.split = data, settings, data.inventory, data.split
         self.patients, self.target = set(data.rows["patient_id"]), data.target
         self.classes, self.headline = self.target.classes, self.target.headline
-        self.folds = chosen_folds(data.folds(), settings.only_fold)
+        self.choose_folds(data.folds())
         if poor := [fold.name for fold in self.folds if self.count_classes(fold.training) < 2]:
             raise UserError(
                 f"The patients that {listed(poor)} would train on have no two outcomes of {self.target.name} to tell "
-                "apart, such as two classes, or an event and a longer follow-up. Add patients, or raise `folds`."
+                "apart, such as two classes, or an event and a longer follow-up. "
+                "Add patients, or raise `folds` or any `train_fraction`."
             )
         self.record = self._record()
 
@@ -100,6 +101,11 @@ class TableLearner(Learner[Any]):
 
     def count_classes(self, patients: Iterable[str]) -> int:
         return self.target.variety(self.data.rows_of(patients))
+
+    def outcomes(self, patients: Iterable[str]) -> Mapping[str, Hashable]:
+        rows = self.data.rows_of(patients)
+        kinds = rows.reindex(columns=["label", "event"]).astype(str).fillna("").sum(axis=1)
+        return kinds.groupby(rows["patient_id"]).agg(frozenset).to_dict()
 
     def launcher(self, jobs: int) -> Launcher:
         launcher = self.settings.launcher

@@ -13,6 +13,7 @@ from lobule.cohort.identifiers import match_key
 from lobule.cohort.importers import layouts
 from lobule.cohort.importers.published import apply_folder_sides
 from lobule.cohort.importers.source import Found, Request
+from lobule.cohort.importers.updating import updated_manifest
 from lobule.cohort.manifest import Entry, manifest_frame
 from lobule.cohort.manifest.entries import ManifestFolder, slide_ids
 from lobule.errors import UserError, listed
@@ -20,7 +21,8 @@ from lobule.outputs import Output, claim_folder, staging_folder
 from lobule.tables import read_table, write_table
 
 COMMAND = "import"
-PROPOSAL = "cohort.new.csv"
+# The manifest as the last import found it, by which the user's edits are told from changes in the folder.
+AS_IMPORTED = ".imported.csv"
 
 
 @dataclass(frozen=True)
@@ -67,10 +69,10 @@ def import_cohort(
     apply_folder_sides(found, request)
     entries = [replace(entry, mpp=mpp) for entry in found.entries] if mpp else found.entries
     try:
-        _save_import(manifest, entries, found.tables)
+        changes = _save_import(manifest, entries, found.tables)
     except OSError as error:
         raise UserError(f"Cannot write to {out}: {error.strerror}. Set out= to another folder.") from None
-    return Imported(manifest, [_summary(found), *found.notes])
+    return Imported(manifest, [_summary(found), *found.notes, *changes])
 
 
 def _absolute(path: Path) -> Path:
@@ -103,43 +105,31 @@ def _summary(found: Found) -> str:
     )
 
 
-def _save_import(manifest: Path, entries: Sequence[Entry], tables: Mapping[Path, pd.DataFrame]) -> None:
-    """Write the manifest, and the converted annotations that it lists.
-
-    If the manifest was edited, it is left as it is, and the new one is put beside it for the user to copy from.
-    """
-    folder, earlier = manifest.parent, _earlier_ids(manifest)
+def _save_import(manifest: Path, entries: Sequence[Entry], tables: Mapping[Path, pd.DataFrame]) -> list[str]:
+    """Write or update the manifest, with the converted annotations that it lists. Returns notes on what changed."""
+    folder, before = manifest.parent, manifest.with_name(AS_IMPORTED)
+    earlier = _earlier_ids(before) | _earlier_ids(manifest)
     rows = manifest_frame(manifest, _with_slide_ids(entries, manifest, earlier))
-    if earlier and {image for _, image in earlier}.isdisjoint(rows["image"]):
-        raise UserError(
-            f"{manifest} lists none of these images, so it is another cohort's. Set out= to another folder or, "
-            "if the images have only moved, rename that manifest."
-        )
     with claim_folder(folder, COMMAND), staging_folder(folder, COMMAND) as staged:
-        output = Output(folder, COMMAND)
-        for file, frame in {**tables, manifest: rows}.items():
+        output, notes = Output(folder, COMMAND), list[str]()
+        for file, frame in {**tables, before: rows}.items():
             write_table(staged / file.relative_to(folder), frame)
-        blocked = output.blocked(staged)
-        if edited := [folder / name for name in blocked if name != manifest.name]:
+        if edited := [folder / name for name in output.blocked(staged)]:
             raise UserError(
                 f"The import would change {listed(edited)}, which may hold edits. "
                 "Rename those files, or set out= to another folder."
             )
-        if blocked:
-            (staged / manifest.name).rename(staged / PROPOSAL)
-        if blocked and output.blocked(staged):
-            remedy = f"Rename or delete {PROPOSAL} beside it, and import again."
-        else:
-            # The user's own manifest may still list annotations that are no longer imported.
-            output.commit(staged, keep_stale=True)
-            remedy = (
-                f"The new manifest is {folder / PROPOSAL}: copy the rows that you want from it into yours."
-            )
-    if not blocked:
-        return
-    raise UserError(
-        f"The import would change {manifest}, which may hold your edits, so it was kept. {remedy}"
-    )
+        if manifest.exists():
+            is_own = not before.exists() and not output.users_files([manifest.name])
+            rows, notes = updated_manifest(manifest, manifest if is_own else before, staged / AS_IMPORTED)
+        if notes or not manifest.exists():
+            write_table(staged / manifest.name, rows)
+        # The user's own rows may still list annotations that are no longer imported.
+        kept = output.commit(staged, keep_stale=True, carries_edits_of=[manifest.name])
+    return [
+        *notes,
+        *(f"Your edits are in the new manifest. The file as you left it is {path}." for path in kept),
+    ]
 
 
 def _with_slide_ids(

@@ -45,6 +45,8 @@ class Entry:
     row: int = field(default=0, compare=False)
     embeddings: Path | None = None
     """The bag of the image's patch features."""
+    proposed_regions: tuple[Path, ...] = ()
+    """Annotation files of regions that were chosen for being hard, which are trained on but never scored."""
 
     @property
     def has_image(self) -> bool:
@@ -54,6 +56,11 @@ class Entry:
     def sources(self) -> tuple[Path, ...]:
         """The image and the bag, or whichever of them the row has."""
         return (self.image, self.embeddings) if self.embeddings and self.has_image else (self.image,)
+
+    @property
+    def is_training_only(self) -> bool:
+        """Whether the annotations include proposed regions, as in the rows that `with_proposed_regions` adds."""
+        return any(path in self.annotations for path in self.proposed_regions)
 
     def has_labels(self, kind: str) -> bool:
         """Whether the row has a `label`, for the kind "images", or annotation files, for "areas" and "points"."""

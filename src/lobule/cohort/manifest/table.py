@@ -15,7 +15,7 @@ from lobule.cohort.manifest.entries import Cohort, Entry, ManifestFolder, slide_
 from lobule.cohort.train_test import find_marks
 from lobule.errors import UserError, listed
 from lobule.frame import Box
-from lobule.tables import is_missing, is_nameless, parse_numbers, write_table
+from lobule.tables import Table, is_missing, is_nameless, parse_numbers, write_table
 
 COLUMNS = {
     "patient_id": (),
@@ -28,6 +28,7 @@ COLUMNS = {
     "mpp": ("microns_per_pixel", "um_per_pixel"),
     "split": (),
     "region": (),
+    "proposed_regions": (),
 }
 BETWEEN_FILES = re.compile(r"\s*[;|\n]\s*")
 
@@ -78,6 +79,13 @@ def scan_manifest(path: Path | str) -> tuple[Cohort, list[str]]:
     return Cohort(Path(rows.folder.folder, Path(path).name), tuple(usable)), problems
 
 
+def manifest_table(path: Path) -> Table:
+    """A manifest's cells as text, under Lobule's names for its columns."""
+    # Embeddings will do in place of images. Their column keeps its name, since it comes later in COLUMNS.
+    aliases = COLUMNS | {"image": (*COLUMNS["image"], "embeddings")}
+    return read_patient_rows(path, required=("image",), aliases=aliases)
+
+
 def write_manifest(path: Path, entries: Iterable[Entry]) -> None:
     """Write entries as a CSV manifest, whose paths still hold when the study is moved."""
     write_table(path, manifest_frame(path, entries))
@@ -107,6 +115,7 @@ def _record(entry: Entry, folder: ManifestFolder) -> dict[str, Any]:
         "split": entry.split,
         # With commas, a spreadsheet would read 100,200,300,400 as one number.
         "region": " ".join(map(str, entry.region or ())),
+        "proposed_regions": ";".join(map(folder.lasting_cell, entry.proposed_regions)),
     }
     if any(map(BETWEEN_FILES.search, files)):
         record |= {"annotations": ""} | {f"annotations_{n}": file for n, file in enumerate(files, start=1)}
@@ -119,9 +128,7 @@ class _Rows:
     """Reads each row by itself, and notes what is wrong with it."""
 
     def __init__(self, path: Path) -> None:
-        # Embeddings will do in place of images. Their column keeps its name, since it comes later in COLUMNS.
-        aliases = COLUMNS | {"image": (*COLUMNS["image"], "embeddings")}
-        self.table = read_patient_rows(path, required=("image",), aliases=aliases)
+        self.table = manifest_table(path)
         self.frame = self.table.frame
         self.folder = ManifestFolder(path)
         self.problems: dict[int, list[str]] = defaultdict(list)
@@ -142,12 +149,13 @@ class _Rows:
             one_spelling(self._stated("label")),
             one_spelling(self._cells("site")),
             self._pixel_sizes(),
-            self._sides(skip=["slide_id", "image", "embeddings", *file_columns]),
+            self._sides(skip=["slide_id", "image", "embeddings", "proposed_regions", *file_columns]),
             self._stated("region"),
+            self._stated("proposed_regions"),
         )
         records = zip(*(column.tolist() for column in columns), strict=True)
         for position, record in enumerate(records):
-            row, patient, slide, image, bag, label, site, mpp, split, region = record
+            row, patient, slide, image, bag, label, site, mpp, split, region, proposed = record
             embeddings = self._file(row, "embeddings", bag) if bag else None
             yield Entry(
                 patient_id=patient,
@@ -162,6 +170,7 @@ class _Rows:
                 extra={name: cells[position] for name, cells in others.items()},
                 row=row,
                 embeddings=embeddings,
+                proposed_regions=self._annotations(row, [proposed]) if proposed else (),
             )
 
     def _cells(self, name: str) -> pd.Series:

@@ -49,6 +49,11 @@ class BoxDecoder(BlockDecoder):
     def reduce(self, scores: Array) -> Boxes:
         return detections(library(scores).moveaxis(scores, 0, 2))
 
+    def expected_errors(self, block: Block, scores: Array, reduced: Boxes) -> tuple[float, float]:
+        """In boxes, with those of the block's margin."""
+        kept = reduced.scores[reduced.scores >= self.threshold]
+        return float((1 - kept).sum()), len(kept)
+
     def decode(self, block: Block, reduced: Boxes) -> tuple[None, tuple[int, Boxes]]:
         """Every box waits to be joined, with the top of its window."""
         boxes, (rows, columns) = reduced, block.inner

@@ -72,6 +72,15 @@ class PeakDecoder(BlockDecoder):
         lowest = min(self.thresholds["peak"], LOWEST_PEAK if self.keeps_candidates else 1)
         return Tops.of(scores, self.plan, lowest, self.thresholds[SMOOTHING])
 
+    def expected_errors(self, block: Block, scores: Array, reduced: Tops) -> tuple[float, float]:
+        """In cells. A peak at the threshold is taken to be as likely false as true, and one twice as high as true."""
+        (rows, columns), threshold = block.inner, self.thresholds["peak"]
+        heights = reduced.scores.sum(axis=0)
+        own = (heights > threshold) & (reduced.rows >= rows.start) & (reduced.rows < rows.stop)
+        own &= (reduced.columns >= columns.start) & (reduced.columns < columns.stop)
+        is_right = reduced.scores.max(axis=0, initial=0)[own] / np.maximum(heights[own], 2 * threshold)
+        return float((1 - is_right).sum()), float(own.sum())
+
     def decode(self, block: Block, reduced: Tops) -> tuple[pd.DataFrame, np.ndarray]:
         (cells, heights), (rows, columns) = reduced.peaks(), block.inner
         xy = cells.xy - (columns.start, rows.start)
