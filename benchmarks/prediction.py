@@ -171,18 +171,21 @@ def small(options: argparse.Namespace) -> None:
 
 def memory(options: argparse.Namespace) -> None:
     for name in options.models or ("default_unet", "outlines"):
-        for side in (8192, 50_000):
+        # Both have dense nuclei in whole blocks, and the larger has `--share` of them.
+        for side, share in ((8192, 0.38), (50_000, options.share)):
             for version, source in versions(options).items():
-                usage = predicted(trained(name), slide(side, options.share), source)
-                print(f"{name}, {side} px, {version}: {usage}", flush=True)
+                usage = predicted(trained(name), image := slide(side, share), source)
+                print(
+                    f"{name}, {side} px, {tissue_megapixels(image):.0f} Mpx, {version}: {usage}", flush=True
+                )
 
 
 def peers(options: argparse.Namespace) -> None:
     image, model = slide(options.side, 0.38), trained("unet")
     Image.fromarray(find_tissue(open_slide(image)).mask.astype(np.uint8) * 255).save("tissue.png")
-    torch.jit.trace(Scores(load_model(model)).eval(), torch.zeros(1, 64, 64, 3), check_trace=False).save(
-        "traced.pt"
-    )
+    torch.jit.trace(
+        Scores([load_model(model)], [()]).eval(), torch.zeros(1, 64, 64, 3), check_trace=False
+    ).save("traced.pt")
     for version, source in versions(options).items():
         print(f"Lobule {version}: {(ours := predicted(model, image, source))}", flush=True)
     labels = tifffile.imread(next(Path("now").glob("*.labels.ome.tif")))[::4, ::4]
@@ -206,7 +209,9 @@ def main() -> None:
         "--models", nargs="+", help="some of the part's models, or for `small` of its runtimes"
     )
     parser.add_argument("--side", type=int, default=16_384, help="of the synthetic slide")
-    parser.add_argument("--share", type=float, default=0.1, help="of each slide that is tissue, for `memory`")
+    parser.add_argument(
+        "--share", type=float, default=0.1, help="of the large slide that is tissue, for `memory`"
+    )
     options = parser.parse_args()
     options.folder.mkdir(exist_ok=True)
     os.chdir(options.folder)

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 # Lobule's own blocks and margins.
-BLOCK, MARGIN = 768, 64
+BLOCK, MARGIN = 1024, 64
 
 
 def with_tiatoolbox(model: torch.nn.Module, slide: Path, mask: Path, out: Path) -> np.ndarray:

@@ -154,7 +154,7 @@ def test_a_u_nets_graph_gives_its_scores_without_joining_its_skip_connections(tm
     )
     export_onnx(unet, tmp_path / "model.onnx")
     kinds = [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node]
-    assert (kinds.count("Concat"), kinds.count("ConvTranspose")) == (1, 4)
+    assert "ConvTranspose" not in kinds
     assert onnx_runtime(tmp_path / "model.onnx").scores(pixels) == pytest.approx(
         unet.batch_scores(pixels), abs=1e-5
     )

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import ndimage
+from skimage.measure import label
 from skimage.segmentation import watershed
 
 from lobule.annotations import ClassMap
@@ -13,7 +14,8 @@ from lobule.frame import Window
 from lobule.tasks import load_task
 from lobule.tasks.decoding import Block
 from lobule.tasks.plan import Plan
-from lobule.tasks.segmentation.decoding import flood, pixel_classes
+from lobule.tasks.segmentation.decoding import pixel_classes
+from lobule.tasks.segmentation.watershed import flood
 
 
 def hills(seed, channels=1, side=96):
@@ -55,3 +57,11 @@ def test_tensors_decode_to_the_shapes_that_arrays_do(name, channels, downsample)
         found.append([(row.label, row.geometry.wkt) for row in shapes.itertuples()])
     assert len(found[0]) > 10
     assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("levels", [1, 4, 50])
+def test_flooding_flats_gives_each_seed_one_connected_piece(levels):
+    heights = np.pad((hills(5)[0] * levels).round() / levels, 1)
+    seeds, mask = np.pad(ndimage.label(hills(6)[0] > 0.95)[0], 1), np.pad(np.ones((96, 96), bool), 1)
+    found = flood(np.flatnonzero(mask), seeds[mask], heights[mask], mask.shape).reshape(96, 96)
+    assert found.min() == 1 and label(found, connectivity=1).max() == seeds.max() > 3

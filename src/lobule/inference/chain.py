@@ -29,7 +29,7 @@ from lobule.inference.windows import (
     tile_scores,
     window_jobs,
 )
-from lobule.jobs.pool import Mapper
+from lobule.jobs.pool import Mapper, release_freed_memory
 from lobule.tasks.base import CandidateDecoder, ImageTask, ObjectTask, PatchTask, ShapeTask
 from lobule.tasks.decoding import Block, BlockDecoder, InOrder
 from lobule.tasks.plan import TISSUE
@@ -193,6 +193,9 @@ class Chain:
 
         margin = 0 if is_tiled else margin_of(stage)
         places = [place for place in grid.blocks(side) if region.touches(place[2].padded(margin))]
+        if case.slide.whole_slide:
+            # Finding the tissue took up to 200 MB, which would otherwise add to the network's.
+            release_freed_memory()
         if is_tiled:
             blocks = self._of_tiles(work, region, places)
         else:

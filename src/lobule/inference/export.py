@@ -3,7 +3,6 @@
 import io
 import json
 import warnings
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +12,12 @@ from unittest.mock import patch
 import numpy as np
 import onnx
 import torch
-from onnx import helper, numpy_helper
+from onnx import helper
 from torch import Tensor, nn
 
 from lobule.errors import UserError
 from lobule.files import atomic_write
+from lobule.inference.fusing import fuse_upsampling
 from lobule.inference.model import Model
 from lobule.inference.predictor import VIEWS, Predictor
 from lobule.inference.runtimes import INPUT, onnx_runtime
@@ -91,7 +91,7 @@ def export_onnx(
                 dynamic_axes=axes,
             )
             stored = onnx.load_from_string(graph.getvalue())
-            split_joined_convolutions(stored.graph)
+            fuse_upsampling(stored.graph)
             helper.set_model_props(stored, {"lobule": json.dumps(card.to_json())})
             aside.write_bytes(stored.SerializeToString())
             np.testing.assert_allclose(
@@ -104,38 +104,3 @@ def export_onnx(
         raise UserError(
             f"{name} doesn't translate to ONNX ({str(error).strip():.200}). Use `lobule predict` or load_model."
         ) from error
-
-
-def split_joined_convolutions(graph: onnx.GraphProto) -> None:
-    """Where a U-Net convolves a skip connection joined to an upsampled map, convolve each and add them.
-
-    ONNX Runtime would copy both three times to join them, which takes a third of its memory.
-    """
-    makers = {name: node for node in graph.node for name in node.output}
-    uses = Counter(name for node in graph.node for name in node.input)
-    weights = {tensor.name: tensor for tensor in graph.initializer}
-    for conv in [node for node in graph.node if node.op_type == "Conv"]:
-        join, kernel = makers.get(conv.input[0]), weights.get(conv.input[1])
-        if not (join and kernel and join.op_type == "Concat" and len(join.input) == 2):
-            continue
-        up = makers.get(join.input[1])
-        if not (up and up.op_type == "ConvTranspose" and up.input[1] in weights):
-            continue
-        settings = {each.name: each.i for node in (up, conv, join) for each in node.attribute if each.i > 1}
-        if (
-            settings or uses[conv.input[0]] > 1 or uses[kernel.name] > 1
-        ):  # as with groups, or along another axis
-            continue
-        halves = np.split(numpy_helper.to_array(kernel), [-weights[up.input[1]].dims[1]], axis=1)
-        parts = [onnx.NodeProto(op_type="Conv", attribute=conv.attribute) for _ in halves]
-        for number, (part, half, source) in enumerate(zip(parts, halves, join.input, strict=True)):
-            graph.initializer.append(numpy_helper.from_array(half, f"{kernel.name}.{number}"))
-            part.input.extend([source, f"{kernel.name}.{number}", *conv.input[2 : 2 + number]])
-            part.output.append(f"{conv.output[0]}.{number}")
-        added = helper.make_node("Add", [part.output[0] for part in parts], conv.output)
-        position = list(graph.node).index(conv)
-        graph.initializer.remove(kernel)
-        graph.node.remove(conv)
-        for node in (added, *parts):
-            graph.node.insert(position, node)
-        graph.node.remove(join)

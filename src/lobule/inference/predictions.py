@@ -22,7 +22,7 @@ from lobule.inference.measurements import measure
 from lobule.inference.overlay import write_overlay
 from lobule.inference.predictor import Predictor
 from lobule.inference.windows import InferenceRegion, Progress, image_scores
-from lobule.jobs.pool import Mapper
+from lobule.jobs.pool import Mapper, release_freed_memory
 from lobule.tables import column_name
 from lobule.tasks.base import ImageTask, RegionTask, ShapeTask
 from lobule.threads import thread_map
@@ -126,6 +126,8 @@ def write_prediction(
         files["overlay"] = folder / f"{stem}.overlay.jpg"
         label = entry.label if any(isinstance(stage.task, ImageTask) for stage in stages) else None
         writers.append(partial(write_overlay, files["overlay"], case, shapes, stages, label))
+    if case.slide.whole_slide:
+        release_freed_memory()
     list((thread_map if case.slide.whole_slide else map)(call, writers))
     measured = measure(chain, shapes) if shapes and outputs.in_full else {}
     return Prediction(replace(entry, extra={**entry.extra, **files}), measured)

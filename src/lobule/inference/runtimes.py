@@ -18,6 +18,8 @@ INPUT = "pixels"
 MOST_CALLS = 4
 # On a block, a larger network keeps two cores busy with one call, and a second call would double its memory.
 LARGEST_SMALL_NETWORK_BYTES = 4e6
+# A small network has the memory for larger blocks, which waste less on margins.
+SMALL_NETWORKS_BLOCK = 1024
 
 
 class Sizes(NamedTuple):
@@ -60,7 +62,9 @@ class Runtime(NamedTuple):
 
 def onnx_runtime(path: Path, takes_windows: bool = False) -> Runtime:
     """Open an ONNX file for prediction on the CPU. `takes_windows` says that its inputs are whole blocks of a slide."""
-    is_small = not takes_windows or path.stat().st_size <= LARGEST_SMALL_NETWORK_BYTES
+    # A pretrained model's graph reads its weights from the file beside it.
+    size = max(each.stat().st_size for each in (path, *path.parent.glob("weights.*")))
+    is_small = not takes_windows or size <= LARGEST_SMALL_NETWORK_BYTES
     calls = MOST_CALLS if is_small else min(MOST_CALLS, max(1, usable_cores() // 2))
     onnxruntime, turns = _onnxruntime(), _turns(calls)
     options = onnxruntime.SessionOptions()
@@ -76,7 +80,7 @@ def onnx_runtime(path: Path, takes_windows: bool = False) -> Runtime:
         with turns:
             return session.run(None, {INPUT: np.ascontiguousarray(pixels)})[0]
 
-    return Runtime(scores)
+    return Runtime(scores, sizes=CPU._replace(block=SMALL_NETWORKS_BLOCK) if is_small else CPU)
 
 
 @cache

@@ -1,5 +1,7 @@
 """Workers that share one command's many short calls, and can ask the command's own process to run its network."""
 
+import ctypes
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -59,6 +61,12 @@ class Pool:
         self._threads.shutdown()
         for worker in self._workers:
             worker.stop()
+
+
+def release_freed_memory() -> None:
+    """Give the system back what this process has freed. On Linux it would keep that for the thread that freed it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 _staying: "WeakValueDictionary[int, StaysHere]" = WeakValueDictionary()

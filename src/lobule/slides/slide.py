@@ -168,7 +168,9 @@ def _resample(source: PixelSource, number: int, window: Window) -> np.ndarray:
     rgb = _averaged(source, number, Box(left * shrink, top * shrink, width, height), shrink)
     rgb = _blurred(rgb, step_x / shrink)
     across, down = np.meshgrid(columns, rows)
-    return cv2.remap(rgb, across, down, cv2.INTER_LINEAR)
+    # With a fourth channel `remap` is vectorised, and over twice as fast.
+    rgba = cv2.remap(cv2.cvtColor(rgb, cv2.COLOR_RGB2RGBA), across, down, cv2.INTER_LINEAR)
+    return cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB)
 
 
 def _centres(origin: float, step: float, count: int) -> tuple[int, int, np.ndarray]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import cv2
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 Array = Any
 """A NumPy array, or a PyTorch tensor on any device."""
@@ -57,9 +58,14 @@ def doubled(image: Array) -> Array:
     return library(image).nn.functional.interpolate(image[None, None], scale_factor=2, mode="bilinear")[0, 0]
 
 
+def gaussian(sigma: float) -> np.ndarray:
+    """The weights along one axis of a Gaussian blur."""
+    return cv2.getGaussianKernel(round(8 * sigma + 1) | 1, sigma, cv2.CV_32F).ravel()
+
+
 def blurred(image: Array, sigma: float) -> Array:
     """An image under a Gaussian blur, mirrored at its edges."""
-    taps = cv2.getGaussianKernel(round(8 * sigma + 1) | 1, sigma, cv2.CV_32F).ravel()
+    taps = gaussian(sigma)
     if isinstance(image, np.ndarray):
         return cv2.sepFilter2D(image, -1, taps, taps)
     # A sum of shifted copies, since a GPU may convolve in a precision that would move the peaks.
@@ -71,15 +77,30 @@ def blurred(image: Array, sigma: float) -> Array:
     return image
 
 
-def dilated(image: Array, radius: int) -> Array:
-    """The largest value within a disc round each pixel of an image that has no negative ones."""
-    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * radius + 1,) * 2)
+def dilated(image: Array) -> Array:
+    """The largest value among each pixel of an image and the four beside it."""
     if isinstance(image, np.ndarray):
-        return cv2.dilate(image, disc)
-    functional = library(image).nn.functional
-    padded, largest = functional.pad(image, (0, 0, radius, radius))[None], image
-    widths = disc.sum(axis=1).tolist()
-    along_rows = {width: functional.max_pool1d(padded, width, 1, width // 2)[0] for width in set(widths)}
-    for shift, width in enumerate(widths):
-        largest = largest.maximum(along_rows[width][shift : shift + len(image)])
-    return largest
+        return cv2.dilate(image, cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3)))
+    pool = library(image).nn.functional.max_pool2d
+    return pool(image[None], (1, 3), 1, (0, 1)).maximum(pool(image[None], (3, 1), 1, (1, 0)))[0]
+
+
+def squares_round(image: Array, rows: Array, columns: Array, reach: int) -> Array:
+    """The square round each of these pixels, as (pixel, row, column). The image's edges are mirrored."""
+    side, (height, width) = 2 * reach + 1, image.shape
+
+    def gathered(rows: Array, columns: Array) -> Array:
+        down, across = (beside(image, np.pad(np.arange(size), reach, "reflect")) for size in image.shape)
+        steps = beside(image, np.arange(side))
+        return image[down[rows[:, None, None] + steps[:, None]], across[columns[:, None, None] + steps]]
+
+    if not isinstance(image, np.ndarray) or min(height, width) < side:
+        return gathered(rows, columns)
+    # NumPy copies from a view several times as fast, but that can't mirror.
+    top, left = (rows - reach).clip(0, height - side), (columns - reach).clip(0, width - side)
+    squares, at_edge = (
+        sliding_window_view(image, (side, side))[top, left],
+        (top + reach != rows) | (left + reach != columns),
+    )
+    squares[at_edge] = gathered(rows[at_edge], columns[at_edge])
+    return squares

@@ -10,7 +10,17 @@ import shapely
 
 from lobule.annotations import shape_table, write_shapes
 from lobule.frame import Window
-from lobule.tasks.arrays import Array, blurred, dilated, library, nonzero, to_numpy
+from lobule.tasks.arrays import (
+    Array,
+    beside,
+    blurred,
+    dilated,
+    gaussian,
+    library,
+    nonzero,
+    squares_round,
+    to_numpy,
+)
 from lobule.tasks.base import Thresholds
 from lobule.tasks.candidates import candidates_file
 from lobule.tasks.decoding import DECIMALS, Block, BlockDecoder
@@ -37,20 +47,40 @@ class Tops(NamedTuple):
     @classmethod
     def of(cls, scores: Array, plan: Plan, threshold: float, smoothing: float) -> "Tops":
         """Find those above `threshold` in a map (class, height, width), on its device."""
-        smooth = [blurred(channel, plan.scale.pixels_in(smoothing)) for channel in scores]
-        heights = sum(smooth[1:], smooth[0])
+        sigma, arrays = plan.scale.pixels_in(smoothing), library(scores)
+        heights = blurred(sum(scores[1:], scores[0]), sigma)
+        # Few pixels are as high as their four neighbours, and only those are looked at further.
+        rows, columns = nonzero((heights > threshold) & (heights == dilated(heights)))
         radius = max(1, round(plan.scale.pixels_in(SEPARATION_UM)))
-        tops = nonzero((heights > threshold) & (heights == dilated(heights, radius)))
-        return cls(*map(to_numpy, (*tops, library(heights).stack([channel[tops] for channel in smooth]))))
+        disc = beside(heights, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * radius + 1,) * 2) > 0)
+        is_top = (
+            squares_round(heights, rows, columns, radius)[:, disc] <= heights[rows, columns][:, None]
+        ).all(1)
+        rows, columns, taps = rows[is_top], columns[is_top], gaussian(sigma)
+        blur = beside(heights, np.outer(taps, taps))
+        smooth = [
+            arrays.einsum("pyx,yx->p", squares_round(each, rows, columns, len(taps) // 2), blur)
+            for each in scores
+        ]
+        return cls(*map(to_numpy, (rows, columns, arrays.stack(smooth))))
 
     def peaks(self) -> tuple[Marks, np.ndarray]:
         """Cells at pixel centres, and their heights. A flat top is one cell."""
-        mask = np.zeros((self.rows.max(initial=0) + 1, self.columns.max(initial=0) + 1), np.uint8)
-        mask[self.rows, self.columns] = 1
-        tops = cv2.connectedComponents(mask)[1][self.rows, self.columns]
-        _, first, sizes = np.unique(tops, return_index=True, return_counts=True)
-        xy = np.column_stack([np.bincount(tops, along)[1:] / sizes for along in (self.columns, self.rows)])
-        scores = self.scores[:, first]
+        width = self.columns.max(initial=0) + 2
+        places, xy, scores = (
+            self.rows * width + self.columns,
+            np.column_stack([self.columns, self.rows]),
+            self.scores,
+        )
+        if np.isin(places[:, None] + [1, width - 1, width, width + 1], places, kind="sort").any():
+            mask = np.zeros((self.rows.max() + 1, width), np.uint8)
+            mask[self.rows, self.columns] = 1
+            tops = cv2.connectedComponents(mask)[1][self.rows, self.columns]
+            _, first, sizes = np.unique(tops, return_index=True, return_counts=True)
+            xy, scores = (
+                np.column_stack([np.bincount(tops, along)[1:] / sizes for along in xy.T]),
+                scores[:, first],
+            )
         return Marks(xy + 0.5, scores.argmax(axis=0) + 1), scores.sum(axis=0)
 
 

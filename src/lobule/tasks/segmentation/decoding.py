@@ -14,6 +14,7 @@ from lobule.frame import Window
 from lobule.tasks.arrays import Array, doubled, library, to_bytes, to_numpy
 from lobule.tasks.decoding import DECIMALS, Block, BlockDecoder
 from lobule.tasks.plan import Plan
+from lobule.tasks.segmentation.watershed import flood
 
 # Objects and cores smaller than this share of their class's typical area are specks.
 SPECK_SHARE = 0.03
@@ -87,61 +88,31 @@ def separate(classes: np.ndarray, core: np.ndarray, specks: np.ndarray) -> np.nd
         core: The score of being in a core, for each pixel that has a class, row by row.
         specks: For each class, the size up to which a core seeds nothing.
     """
-    objects, count = np.zeros(classes.shape, np.int32), 0
     places = np.flatnonzero(classes > 0)
-    found = classes.ravel()[places]
+    if len(specks) == 1:
+        return _objects_of(classes, places, core, specks[0])
+    objects, count, found = np.zeros(classes.shape, np.int32), 0, classes.ravel()[places]
     for index, speck in enumerate(specks, 1):
         if (own := found == index).any():
-            numbers = _object_numbers(classes == index, places[own], core[own], speck) + count
+            mask = (classes == index).view(np.uint8)
+            numbers = _objects_of(mask, places[own], core[own], speck).take(places[own]) + count
             objects.ravel()[places[own]], count = numbers, numbers.max()
     return objects
 
 
-def _object_numbers(mask: np.ndarray, places: np.ndarray, core: np.ndarray, speck: float) -> np.ndarray:
-    """The object at each of a mask's true pixels, which are `places` in the flattened image."""
-    cores = np.zeros(mask.shape, bool)
-    cores.ravel()[places] = core > 0.5
-    pieces, seeds = (
-        cv2.connectedComponents(each.view(np.uint8), connectivity=4)[1].ravel()[places]
-        for each in (mask, cores)
-    )
-    large = np.bincount(seeds) > speck
-    large[0] = False
-    piece_of_seed, count = np.zeros(len(large), np.intp), pieces.max()
-    piece_of_seed[seeds] = pieces
-    crowded = np.flatnonzero((np.bincount(piece_of_seed[large], minlength=count + 1) > 1)[pieces])
-    if len(crowded):
-        seeds = seeds[crowded] * large[seeds[crowded]]
-        pieces[crowded] = count + flood(places[crowded], seeds, core[crowded], mask.shape)
-    return pieces
-
-
-def flood(places: np.ndarray, seeds: np.ndarray, heights: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """A watershed from the top down, over some pixels of a flattened image, none of them on its border.
-
-    A pixel's level is the lowest height on its best path from a seed, and it joins its neighbour of highest level.
-    That gives scikit-image's result but for exact ties, and sooner, since no other pixel is looked at.
-
-    Args:
-        seeds: At each place, a seed's number or 0. Every place must be connected to a seed.
-        heights: At each place, 0 or more.
-    """
-    count, free = len(places), np.flatnonzero(seeds == 0)
-    # An extra last pixel, which takes no offer, stands for the seeds and for every place that is not listed.
-    slots = np.full(math.prod(shape), count, np.int32)
-    slots[places[free]] = free
-    sides = [slots.take(places + step).astype(np.intp) for step in (-shape[1], -1, 1, shape[1])]
-    sources, has_risen = np.arange(count), seeds > 0
-    best_offers = np.where(np.append(has_risen, True), np.float32(np.inf), np.float32(-1))
-    # Each pixel whose level has risen offers it to its neighbours.
-    while len(front := has_risen.nonzero()[0]):
-        levels, has_risen[front] = np.minimum(best_offers[front], heights[front]), False
-        for neighbours in sides:
-            before = best_offers[takers := neighbours[front]]
-            (better,) = (levels > before).nonzero()
-            takers = takers[better]
-            best_offers[takers], sources[takers] = levels[better], front[better]
-            has_risen[takers] |= before[better] < heights[takers]
-    while ((further := sources[sources]) != sources).any():
-        sources = further
-    return seeds[sources]
+def _objects_of(mask: np.ndarray, places: np.ndarray, core: np.ndarray, speck: float) -> np.ndarray:
+    """An image of the objects in one class's mask, whose pixels are `places` in the flattened image."""
+    (in_core,), cores = (core > 0.5).nonzero(), np.zeros_like(mask)
+    cores.ravel()[core_places := places[in_core]] = 1
+    count, objects = cv2.connectedComponents(mask, connectivity=4)
+    numbers = cv2.connectedComponents(cores, connectivity=4)[1].take(core_places)
+    large = np.bincount(numbers) > speck
+    piece_of_core = np.zeros(len(large), np.intp)
+    piece_of_core[numbers] = objects.take(core_places)
+    is_crowded = np.bincount(piece_of_core[large], minlength=count) > 1
+    if is_crowded.any():
+        (crowded,), seeds = is_crowded.take(objects.take(places)).nonzero(), np.zeros(len(places), np.int32)
+        seeds[in_core] = numbers * large[numbers]
+        places = places[crowded]
+        objects.ravel()[places] = count + flood(places, seeds[crowded], core[crowded], mask.shape)
+    return objects
