@@ -26,6 +26,7 @@ SHIPPED = [
     path.relative_to(REPOSITORY).as_posix()
     for pattern in (
         "conf/**/*.yaml",
+        "pretrained/breast_*/*",
         "studies/*/dvc.yaml",
         "studies/*/params.yaml",
         "dvc.yaml",
@@ -103,6 +104,20 @@ def test_a_study_runs_from_the_wheel_and_still_works_after_it_is_moved(built, st
     monkeypatch.delenv("PYTHONPATH", raising=False)
     assert Path(shutil.which("lobule")).parent == python.parent
     assert run(python, "-c", "import lobule; print(lobule.__file__)").startswith(str(environment))
+
+    with monkeypatch.context() as offline:
+        offline.setenv("HF_HUB_OFFLINE", "1")
+        write_cohort(study / "empty", 1)
+        run(
+            "lobule",
+            "predict",
+            "run=breast_nuclei",
+            "images=P00.png",
+            "mpp=0.5",
+            "out=nuclei",
+            cwd=study / "empty",
+        )
+    assert int(read_csv("empty/nuclei/measurements.csv")["nucleus_count"][0]) > 0
 
     first = study / "first"
     first.mkdir()

@@ -31,7 +31,7 @@ from lobule.jobs import run_calls
 from lobule.jobs.worker import Worker
 from lobule.networks.unet import UNet
 from lobule.settings import Launcher
-from lobule.study import shipped
+from lobule.study import pretrained_names, shipped
 from lobule.threads import usable_cores
 from tests.cohorts import settings, write_cohort
 
@@ -82,6 +82,7 @@ def weights(run):
 def network(name, device):
     model = settings(f"model={name}").model
     offline = ["model.network.weights=random"] if "weights" in model.network else []
+    offline = [f"start_from={name}"] if name in pretrained_names() else offline
     short = ["steps=8", "batch_size=4"] if device == "cuda" else ["steps=2", "batch_size=2"]
     run = api.train(
         f"model={name}", *offline, *short, "folds=2", "only_fold=0", f"device={device}", f"out={name}"

@@ -50,7 +50,7 @@ def in_qupath(row, change, folder="round", target=None):
     source = Path(folder, row["file"])
     features = json.loads(source.read_bytes())["features"]
     region = next(each for each in features if each["properties"].get("name") == row["region"])
-    inside = [each for each in features if each["id"].startswith(f"{row['region']}.")]
+    inside = [each for each in features if each.get("id", "").startswith(f"{row['region']}.")]
     others = [each for each in features if each not in inside]
     change(region, inside)
     Path(target or source).parent.mkdir(exist_ok=True)
@@ -91,7 +91,12 @@ def test_only_reviewed_regions_become_truth(cohort):
     changes = accept, delete_one, lambda *_: None, lambda region, shapes: shapes.clear()
     for row, change in zip(rows, changes, strict=True):
         in_qupath(row, change)
-    in_qupath(regions[regions["slide_id"] == "P05"].iloc[0], lambda *_: None)
+    # Another task's annotations come along in the export, and accept nothing.
+    others = write_outlines(
+        Path("others.geojson"), [("ROI", shapely.box(0, 0, 250, 250)), ("cell", shapely.Point(5, 5))]
+    )
+    for row in (rows[2], regions[regions["slide_id"] == "P05"].iloc[0]):
+        in_qupath(row, lambda _, shapes: shapes.extend(json.loads(others.read_bytes())["features"]))
     merged = read_manifest(api.merge(proposals="round"))
     (entry,) = (each for each in merged.entries if each.proposed_regions)
     truth = reviewed(entry, entry.proposed_regions)

@@ -65,3 +65,24 @@ def test_flooding_flats_gives_each_seed_one_connected_piece(levels):
     seeds, mask = np.pad(ndimage.label(hills(6)[0] > 0.95)[0], 1), np.pad(np.ones((96, 96), bool), 1)
     found = flood(np.flatnonzero(mask), seeds[mask], heights[mask], mask.shape).reshape(96, 96)
     assert found.min() == 1 and label(found, connectivity=1).max() == seeds.max() > 3
+
+
+def test_expected_errors_are_those_that_calibrated_scores_make():
+    plan = Plan("segmentation", ClassMap.build(["a", "b"]), Scale(0.5), 64, {"a": 9, "b": 9})
+    decoder = load_task("segmentation").decoder(plan, {"foreground": 0.5}, Window(0, 0, 512, 512))
+    chances = np.concatenate([hills(2, 1, 512), hills(3, 2, 512) ** 2])
+    chances /= chances.sum(axis=0)
+    truth = (np.random.default_rng(0).random((512, 512)) > chances.cumsum(axis=0)).sum(axis=0)
+    wrong, found = decoder.expected_errors(Block(0, 0, np.s_[0:512, 0:512]), chances[1:], None)
+    assert wrong == pytest.approx((truth != chances.argmax(axis=0)).sum(), rel=0.03)
+    assert found == pytest.approx((truth > 0).sum(), rel=0.03)
+
+
+def test_a_cell_is_doubtful_if_its_peak_is_low_or_its_class_unclear():
+    plan = Plan("points", ClassMap.build(["a", "b"]), Scale(0.5), 64, {"a": 9, "b": 9})
+    decoder = load_task("points").decoder(plan, {"peak": 0.2, "smoothing_um": 0.01}, Window(0, 0, 64, 64))
+    scores = np.zeros((2, 64, 64), np.float32)
+    # Sure; half as likely of the other class; low; and in the margin.
+    scores[:, 10, [10, 20, 30, 60]] = [[0.8, 0.4, 0.3, 0.3], [0, 0.2, 0, 0]]
+    errors = decoder.expected_errors(Block(0, 0, np.s_[0:48, 0:48]), scores, decoder.reduce(scores))
+    assert errors == pytest.approx((0 + 1 / 3 + 1 / 4, 3))

@@ -6,13 +6,18 @@ import pytest
 
 from lobule.cli.main import main
 from lobule.demo import generate_cohort
-from lobule.study import shipped
+from lobule.study import pretrained_names, shipped
 from tests.cohorts import read_csv, settings
 
 MODELS = {
     path.stem: settings(f"model={path.stem}").model for path in sorted(shipped("conf").glob("model/*.yaml"))
 }
-NETWORKS = [name for name, model in MODELS.items() if model.task not in ("tabular", "outcome")]
+# tests/inference/test_pretrained.py trains the networks of the pretrained models.
+NETWORKS = [
+    name
+    for name, model in MODELS.items()
+    if model.task not in ("tabular", "outcome") and name not in pretrained_names()
+]
 
 
 @pytest.fixture(scope="module")

@@ -6,11 +6,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
-import numpy as np
 import pandas as pd
 import shapely
 
-from lobule.annotations import ClassMap, find_review, is_region, read_annotations
+from lobule.annotations import SKIP, ClassMap, find_review, is_region, read_annotations
 from lobule.annotations.classes import label_key, region_scope
 from lobule.annotations.provenance import are_same_shapes
 from lobule.annotations.table import Kind, of_kind
@@ -67,7 +66,7 @@ def as_proposed(folder: Path, slide_id: str) -> Path:
 
 def reviewed_area(case: Case, kind: Kind, classes: Sequence[str]) -> shapely.Geometry:
     """Where a row's files already have the truth. That is everywhere if they have such shapes and no region."""
-    areas = []
+    areas: list[shapely.Geometry] = []
     for files in filter(None, (case.entry.annotations, case.entry.proposed_regions)):
         annotations = replace(case, entry=replace(case.entry, annotations=files)).annotations
         class_map = ClassMap.build([*classes, *annotations.labels(kind)])
@@ -75,44 +74,50 @@ def reviewed_area(case: Case, kind: Kind, classes: Sequence[str]) -> shapely.Geo
     return shapely.union_all(areas)
 
 
-def reviewed_regions(case: Case, proposed: pd.DataFrame, corrected: pd.DataFrame) -> pd.DataFrame:
+def reviewed_regions(proposed: pd.DataFrame, corrected: pd.DataFrame, kind: Kind) -> pd.DataFrame:
     """The regions of a corrected file that count as reviewed, each with its `purpose`.
 
     A region counts if a person gave it another class of region, such as `ROI`, or changed any shape in it. One that
-    has lost all its shapes needs the former, since an export of only the regions looks just the same.
+    has lost all its shapes needs the former, since an export of only the regions looks just the same. Regions that
+    were not proposed are passed over: the same QuPath project may hold those of other tasks.
     """
-    offered, regions = _regions(proposed), case.own(_regions(corrected))
+    offered, regions = _regions(proposed), _regions(corrected)
     squares, rows = offered["geometry"].to_numpy(), []
     for region in regions.to_dict("records"):
         shared = shapely.intersection(squares, region["geometry"])
         nearest = int(shapely.area(shared).argmax())
+        if shared[nearest].area <= region["geometry"].area / 2:
+            continue
         if label_key(region["label"]) == label_key(TO_REVIEW):
-            # Beyond the square that was proposed there were no predictions to review.
-            region |= {"geometry": shared[nearest], "label": "ROI"}
-            before, after = (shapes_in(table, squares[nearest]) for table in (proposed, corrected))
-            if not shared[nearest].area or after.empty or are_same_shapes(before, after):
+            before, after = (shapes_in(each, squares[nearest], kind) for each in (proposed, corrected))
+            if after.empty or are_same_shapes(before, after):
                 continue
-        is_random = offered["name"].iloc[nearest].startswith(RANDOM)
-        is_random &= shared[nearest].area > region["geometry"].area / 2
-        rows.append(region | {"purpose": RANDOM if is_random else UNCERTAIN})
+            region["label"] = "ROI"
+        # Beyond the square that was proposed there were no predictions to review.
+        purpose = offered["name"].iloc[nearest].split()[0]
+        rows.append(region | {"geometry": shared[nearest], "purpose": purpose})
     return pd.DataFrame(rows, columns=[*regions.columns, "purpose"])
 
 
-def shapes_in(shapes: pd.DataFrame, area: shapely.Geometry) -> pd.DataFrame:
-    """The objects of an area. A prediction belongs to one square, even if it reaches a little into the next."""
-    objects = shapes[~shapes["label"].map(is_region).to_numpy(bool)]
-    geometries = objects["geometry"].to_numpy()
-    spots = np.where(objects["origin"] == "predicted", shapely.point_on_surface(geometries), geometries)
-    return objects[shapely.intersects(area, spots)]
+def shapes_in(shapes: pd.DataFrame, area: shapely.Geometry, kind: Kind) -> pd.DataFrame:
+    """The objects of one kind that belong to an area, going by a point inside each."""
+    objects = of_kind(shapes[~shapes["label"].map(is_region).to_numpy(bool)], kind)
+    return objects[shapely.intersects(area, shapely.point_on_surface(objects["geometry"].to_numpy()))]
 
 
-def as_truth(regions: pd.DataFrame, corrected: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
+def as_truth(
+    regions: pd.DataFrame, corrected: pd.DataFrame, kind: Kind, classes: Sequence[str]
+) -> pd.DataFrame:
     """Reviewed regions and the shapes in them. A region says what it was searched for, whatever other files hold."""
     every_class = f"ROI: {', '.join(classes)}"
     # A comma in a class's name would split it.
     every_class = every_class if region_scope(every_class) == list(classes) else "ROI"
     labels = [label if region_scope(label) else every_class for label in regions["label"]]
-    inside = shapes_in(corrected, shapely.union_all(regions["geometry"].to_numpy()))
+    area, class_map = shapely.union_all(regions["geometry"].to_numpy()), ClassMap.build(classes)
+    # What a person drew counts even if only its edge reaches in. A prediction there is the next square's.
+    is_known = corrected["label"].map(lambda label: class_map.index(label) not in (None, SKIP)).to_numpy(bool)
+    reaches_in = is_known & (corrected["origin"] == "drawn") & shapely.intersects(area, corrected["geometry"])
+    inside = corrected[reaches_in | corrected.index.isin(shapes_in(corrected, area, kind).index)]
     regions = regions.assign(label=labels, origin="drawn").drop(columns="purpose").astype(corrected.dtypes)
     return pd.concat([regions, inside], ignore_index=True)
 

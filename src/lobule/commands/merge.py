@@ -18,6 +18,7 @@ from lobule.cohort.corrections import (
     read_proposed,
     reviewed_area,
     reviewed_regions,
+    shapes_in,
 )
 from lobule.cohort.identifiers import file_stem, match_key
 from lobule.cohort.ledger import cohort_name
@@ -27,6 +28,7 @@ from lobule.commands import propose
 from lobule.console import say
 from lobule.errors import UserError, listed
 from lobule.outputs import Output, claim_folder, staging_folder
+from lobule.report.glossary import counted
 from lobule.settings import MergeSettings
 from lobule.study import study_root
 from lobule.tables import write_table
@@ -77,8 +79,8 @@ def run(settings: MergeSettings) -> Path:
         )
         kept = manifest.commit(staged, carries_edits_of=[MANIFEST] if is_next_round else [])
     say(
-        f"Merged   {counts[UNCERTAIN]} regions to train on, and {counts[RANDOM]} random ones that are scored too. "
-        "The rest were not reviewed, and are left out."
+        f"Merged   {counted(counts[UNCERTAIN], 'uncertain region')}, to train on, and "
+        f"{counted(counts[RANDOM], 'random region')}, to score on too. Whatever else the files hold is left out."
     )
     for path in kept:
         say(f"Your edits are in the new manifest. The file as you left it is {path}.")
@@ -91,15 +93,24 @@ def _write_reviewed(
 ) -> tuple[Files, Counter[str]]:
     """Write each slide's reviewed regions with their shapes. Returns the files, and the regions of each purpose."""
     cases = {entry: Case(entry, ReadOptions(masks=proposal.masks)) for entry in exported}
-    corrected = {entry: read_annotations(path, cases[entry].slide) for entry, path in exported.items()}
-    # A class that the reviewer added on one slide was looked for on all.
-    drawn = sorted({label for each in corrected.values() for label in each.labels(proposal.kind)})
-    classes = ClassMap.build([*proposal.classes, *drawn]).names
+    corrected = {entry: read_annotations(path, cases[entry].slide).shapes for entry, path in exported.items()}
+    reviewed = {
+        entry: reviewed_regions(read_proposed(folder, entry.slide_id), shapes, proposal.kind)
+        for entry, shapes in corrected.items()
+    }
+    # A class that the reviewer added in one region was looked for in all.
+    drawn = {
+        label
+        for entry, regions in reviewed.items()
+        for label in shapes_in(corrected[entry], shapely.union_all(regions["geometry"]), proposal.kind)[
+            "label"
+        ]
+    }
+    classes = ClassMap.build([*proposal.classes, *sorted(drawn)]).names
     files: Files = {}
     counts = Counter[str]()
-    for entry, case in cases.items():
-        shapes = corrected[entry].shapes
-        regions = reviewed_regions(case, read_proposed(folder, entry.slide_id), shapes)
+    for entry, regions in reviewed.items():
+        case = cases[entry]
         known = reviewed_area(case, proposal.kind, classes) or shapely.Polygon()
         is_known = shapely.area(shapely.intersection(regions["geometry"].to_numpy(), known)) > LEAST_OVERLAP
         if is_known.any():
@@ -107,7 +118,7 @@ def _write_reviewed(
             say(f"Warning  {text}", style="yellow")
         for purpose, own in regions[~is_known].groupby("purpose"):
             name = f"corrections/{file_stem(entry.slide_id)}.{proposal.id}.{purpose}.geojson"
-            truth = Annotations(as_truth(own, shapes, classes), (exported[entry],))
+            truth = Annotations(as_truth(own, corrected[entry], proposal.kind, classes), (exported[entry],))
             write_geojson(staged / name, truth, case.slide, all_editable=True)
             files.setdefault(entry.slide_id, {})[str(purpose)] = name
             counts[str(purpose)] += len(own)

@@ -315,7 +315,9 @@ def _preset_manifest(settings: Any) -> Path | None:
 
 def _runs(settings: Any) -> list[Path]:
     """The folders that `run`, `runs` or `proposals` names. MLflow's ids are not folders."""
-    given = next(filter(None, (getattr(settings, key, None) for key in ("run", "runs", "proposals"))), [])
+    given: Any = next(
+        filter(None, (getattr(settings, key, None) for key in ("run", "runs", "proposals"))), []
+    )
     paths = [Path(str(each)) for each in (given if isinstance(given, list) else [given])]
     return [path for path in paths if os.path.isdir(path)]  # noqa: PTH112 (a name may be too long for Path)
 

@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 
 from lobule.annotations import ClassMap
 from lobule.cohort.cases import ReadOptions
-from lobule.cohort.identifiers import file_stem, match_key
+from lobule.cohort.identifiers import file_stem
 from lobule.cohort.inventory import image_inventory
 from lobule.cohort.ledger import cohort_ledger, cohort_name
 from lobule.cohort.manifest import Cohort, Entry, read_manifest
@@ -20,6 +20,7 @@ from lobule.commands.inputs import ensure_demo
 from lobule.commands.study_choice import choose_study, recorded_settings
 from lobule.console import say
 from lobule.errors import UserError, listed
+from lobule.evaluation.pairing import matched_rows
 from lobule.inference.maps import PROBABILITIES, UNCERTAINTY
 from lobule.inference.measurements import MEASUREMENTS
 from lobule.inference.predictions import OWN_COLUMNS
@@ -71,7 +72,10 @@ def collect(settings: ViewSettings) -> Collection:
         settings.mpp or stored.get("mpp"), stored.get("icc", False), masks, stored.get("unmarked")
     )
     source = read_manifest(predictions) if predictions else cohort
-    predicted = _paired(cohort, source) if predictions else {}
+    predicted = {
+        entry: replace(entry, annotations=own.annotations, label=own.label, extra=own.extra)
+        for entry, own in (matched_rows(cohort, source) if predictions else ())
+    }
     judge, note = _judge(plan, stored, bool(predicted))
     scores = _scores(results, judge) if results else {}
     measured = _cells(source.path.with_name(MEASUREMENTS), "slide_id")
@@ -145,20 +149,6 @@ def _manifests(
     paths = [path / MANIFEST if path.is_dir() else path for path in (cohort, predictions) if path]
     first, *others = paths or [ensure_demo(study_root() / "data" / "demo")]
     return first, next(iter(others), None)
-
-
-def _paired(cohort: Cohort, predictions: Cohort) -> dict[Entry, Entry]:
-    """Match predictions to the cohort. Maps each matched row to a copy that has the predicted files and label."""
-    rows = {(match_key(entry.patient_id), match_key(entry.slide_id)): entry for entry in cohort.entries}
-    paired = {}
-    for own in predictions.entries:
-        if not (entry := rows.get((match_key(own.patient_id), match_key(own.slide_id)))):
-            raise UserError(
-                f"{predictions.path}, row {own.row}: {cohort.path} has no such patient_id and slide_id. "
-                "Give the manifest of the predicted slides as `cohort`."
-            )
-        paired[entry] = replace(entry, annotations=own.annotations, label=own.label, extra=own.extra)
-    return paired
 
 
 def _judge(plan: dict[str, Any], stored: dict[str, Any], has_predictions: bool) -> tuple[Judge | None, str]:

@@ -16,30 +16,35 @@ Pair = tuple[Entry, Entry]
 """A row of the cohort, and the same row with the predicted files or label."""
 
 
-def paired_rows(annotated: Iterable[Entry], cohort: Cohort, predictions: Cohort, kind: str) -> list[Pair]:
-    """The annotated rows of the patients in `predictions`, each with its own. Nobody is paired in part."""
-
-    def key(entry: Entry) -> tuple[str, str]:
-        return match_key(entry.patient_id), match_key(entry.slide_id)
-
-    known = set(map(key, cohort.entries))
-    if strangers := [entry.row for entry in predictions.entries if key(entry) not in known]:
+def matched_rows(cohort: Cohort, predictions: Cohort) -> list[tuple[Entry, Entry]]:
+    """Each row of `predictions`, after the cohort's row of the same patient and slide."""
+    known = {_key(entry): entry for entry in cohort.entries}
+    if strangers := [entry.row for entry in predictions.entries if _key(entry) not in known]:
         raise UserError(
             f"{predictions.path}, row {listed(strangers)}: {cohort.path} has no such patient_id and slide_id. "
-            "Make them agree."
+            "Make them agree, or give the manifest of the predicted slides as `cohort`."
         )
-    rows = {key(entry): entry for entry in predictions.entries if entry.has_labels(kind)}
-    patients = {key(entry)[0] for entry in predictions.entries}
-    annotated = [entry for entry in annotated if key(entry)[0] in patients]
-    if missing := [entry.slide_id for entry in annotated if key(entry) not in rows]:
+    return [(known[_key(entry)], entry) for entry in predictions.entries]
+
+
+def _key(entry: Entry) -> tuple[str, str]:
+    return match_key(entry.patient_id), match_key(entry.slide_id)
+
+
+def paired_rows(annotated: Iterable[Entry], cohort: Cohort, predictions: Cohort, kind: str) -> list[Pair]:
+    """The annotated rows of the patients in `predictions`, each with its own. Nobody is paired in part."""
+    rows = {_key(entry): row for entry, row in matched_rows(cohort, predictions) if row.has_labels(kind)}
+    patients = {_key(entry)[0] for entry in predictions.entries}
+    annotated = [entry for entry in annotated if _key(entry)[0] in patients]
+    if missing := [entry.slide_id for entry in annotated if _key(entry) not in rows]:
         raise UserError(
             f"{predictions.path} has no prediction for slide {listed(missing)}. "
             "Where nothing was found, list a file with no shapes."
         )
-    with_maps = all(rows[key(entry)].extra.get(PROBABILITIES) for entry in annotated)
+    with_maps = all(rows[_key(entry)].extra.get(PROBABILITIES) for entry in annotated)
     pairs = []
     for entry in annotated:
-        row = rows[key(entry)]
+        row = rows[_key(entry)]
         scores = predictions.resolve(str(row.extra[PROBABILITIES])) if with_maps else ""
         extra: dict = {
             **row.extra,

@@ -52,7 +52,7 @@ class Comparison:
 
     @cached_property
     def curves(self) -> pd.DataFrame:
-        return learning_curves(self.runs, self.main["metric"].iloc[0])
+        return learning_curves(self.runs, self.pairs, self.main)
 
 
 # A comparison in words.

@@ -10,55 +10,64 @@ import pandas as pd
 
 from lobule.evaluation import estimate
 from lobule.evaluation.compared_runs import (
-    SECOND_BETTER,
     Contender,
     ScoredRun,
-    comparison_table,
     recipe_names,
     recipe_of,
 )
 from lobule.evaluation.comparison import FEWEST_SEEDS
+from lobule.evaluation.estimates import is_better_lower
 from lobule.report.document import Section, new_figure
 from lobule.report.glossary import Glossary
 
 FRACTION = "train_fraction"
 
 
-def learning_curves(runs: Sequence[ScoredRun], metric: str) -> pd.DataFrame:
+def learning_curves(
+    runs: Sequence[ScoredRun], pairs: Sequence[tuple[Contender, Contender]], differences: pd.DataFrame
+) -> pd.DataFrame:
     """A row for each recipe and fraction: the metric, and its paired change from the fraction before.
 
     With several seeds, the value and its limits are means over them. A recipe with one fraction has no rows.
+
+    Args:
+        differences: The comparison's main metric, with a row for each of `pairs`.
     """
-    by_recipe = defaultdict(list)
+    metric, by_recipe, changes = differences["metric"].iloc[0], defaultdict(list), {}
+    for (first, second), (change, low, high) in zip(
+        pairs, differences[["difference", "low", "high"]].to_numpy().tolist(), strict=True
+    ):
+        changes[first.runs[0].name, second.runs[0].name] = change, low, high
+        changes[second.runs[0].name, first.runs[0].name] = -change, -high, -low
     for run in runs:
         if run.training_patients:
             whole = replace(run, settings=run.settings | {FRACTION: 1.0})
             by_recipe[recipe_of(whole)].append((whole, run))
-    names = recipe_names([[whole for whole, _ in pairs] for pairs in by_recipe.values()])
+    names = recipe_names([[whole for whole, _ in own] for own in by_recipe.values()])
     rows = [
         {"recipe": name, "metric": metric} | point
-        for name, pairs in zip(names, by_recipe.values(), strict=True)
-        for point in _points([run for _, run in pairs], metric)
+        for name, own in zip(names, by_recipe.values(), strict=True)
+        for point in _points([run for _, run in own], metric, changes)
     ]
     return pd.DataFrame(rows)
 
 
-def _points(runs: list[ScoredRun], metric: str) -> Iterator[dict[str, Any]]:
+def _points(
+    runs: list[ScoredRun], metric: str, changes: dict[tuple[str, str], tuple[float, ...]]
+) -> Iterator[dict[str, Any]]:
     fractions = sorted({run.settings[FRACTION] for run in runs})
     before: list[ScoredRun] = []
     for fraction in fractions if len(fractions) > 1 else ():
-        seeds = list(
-            {run.settings["seed"]: run for run in runs if run.settings[FRACTION] == fraction}.values()
-        )
+        seeds = [run for run in runs if run.settings[FRACTION] == fraction]
         estimates = pd.DataFrame([estimate(run.tallies, run.scorer)[metric] for run in seeds], dtype=float)
         point = {FRACTION: fraction, "patients": fmean(run.training_patients or 0 for run in seeds)}
         point |= {"seeds": len(seeds), **estimates.mean().to_dict()}
         if before:
-            used = None if min(len(before), len(seeds)) >= FEWEST_SEEDS else 1
-            pair = Contender("", tuple(before[:used])), Contender("", tuple(seeds[:used]))
-            step = comparison_table([pair], [metric]).iloc[0]
-            point |= {"change": step["difference"], "change_low": step["low"], "change_high": step["high"]}
-            point["verdict"] = "better" if step["verdict"] == SECOND_BETTER else "no clear gain"
+            change, low, high = changes[before[0].name, seeds[0].name]
+            point |= {"change": change, "change_low": low, "change_high": high}
+            point["verdict"] = (
+                "better" if (high < 0 if is_better_lower(metric) else low > 0) else "no clear gain"
+            )
         before = seeds
         yield point
 

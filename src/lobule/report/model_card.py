@@ -38,7 +38,7 @@ def model_card(run: Path, models: Sequence[Path], has_graph: bool) -> str:
         graph = _graph(cards[0]) if has_graph else ""
     else:
         card, target, graph = load_tabular(models[0]).card, target_of(record["plan"]), ""
-        name, headline, classes = card.name, target.headline, target.classes
+        name, headline, classes = card.name, target.headline, tuple(target.classes)
         of_bags = (models[0] / BAGS).exists()
         inputs = "bags of patch features" if of_bags else f"the columns {in_words(list(card.features))}"
         what = _plain(f"It predicts {target.aim}, from {inputs}.")

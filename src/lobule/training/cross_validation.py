@@ -60,7 +60,7 @@ def cross_validate(
         tables: Further tables for the run's folder, by their paths in it.
     """
     settings, split = learner.settings, learner.split
-    record = learner.record | {"training_patients": learner.training_patients}
+    record: dict[str, Any] = learner.record | {"training_patients": learner.training_patients}
     folds = [*learner.folds, final_fold(split)] if settings.final else learner.folds
     name = f"{file_stem(settings.model.name)}-{'nested-' if tuned else ''}{record['fingerprint'][:8]}"
     path = Path(settings.out or study_root() / "runs" / split.cohort_name / name)
