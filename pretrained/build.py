@@ -32,8 +32,11 @@ from lobule.settings import Settings
 from lobule.tables import write_table
 from lobule.training.run_folder import final_fold
 
-CELLS = "model=breast_cells", "data=brca_m2c", "split_by=site", "lr=0.005"
-CELL_STEPS, CHECKED_CELL_STEPS = 4400, 700
+CELLS = "model=breast_cells", "data=brca_m2c", "split_by=site"
+# Strong augmentation makes the network travel, and a milder stage afterwards lets it fit real images more closely.
+STRONG = "lr=0.005", "seed=0"
+MILD = "lr=0.0015", "seed=1", "augment={scale:0.15,stain:0.3,colour:0.25,blur:0,jpeg:0.1}"
+CELL_STEPS, CHECKED_CELL_STEPS = (4400, 1000), (700, 160)
 # The recipes were chosen with site A7 left out, so only the other two give an honest score.
 CHECKED_SITES = "A8", "AC"
 TEACHER = "model=breast_nuclei", "data=tnbc", "folds=4", "only_fold=0", "steps=600", "lr=0.004"
@@ -44,10 +47,14 @@ SELF_TRAINED_PATIENTS = 45
 
 
 def breast_cells(check: bool) -> Model | None:
+    strong, mild = (f"steps={count}" for count in (CHECKED_CELL_STEPS if check else CELL_STEPS))
     if not check:
-        return final_model(*CELLS, f"steps={CELL_STEPS}")
+        if not (first := Path("runs/cells_strong")).exists():
+            final_model(*CELLS, *STRONG, strong).save(first)
+        return final_model(*CELLS, *MILD, mild, f"start_from={first}")
     for site in CHECKED_SITES:
-        api.train(*CELLS, steps=CHECKED_CELL_STEPS, only_fold=site, out=f"runs/without_{site}")
+        first = api.train(*CELLS, *STRONG, strong, only_fold=site, out=f"runs/without_{site}")
+        api.train(*CELLS, *MILD, mild, only_fold=site, start_from=first, out=f"runs/without_{site}_mild")
     return None
 
 
@@ -118,6 +125,7 @@ def store(model: Model, folder: Path) -> None:
         name: (each.half() if each.is_floating_point() else each).contiguous() for name, each in state.items()
     }
     model.network.load_state_dict(halves)
+    folder.mkdir(exist_ok=True)
     model.card.write(folder)
     (folder / WEIGHTS).write_bytes(stored := save(halves))
     export_onnx(model, folder / ONNX, folds_constants=False)

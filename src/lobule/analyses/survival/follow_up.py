@@ -78,7 +78,8 @@ def read_follow_up(settings: SurvivalSettings) -> FollowUp:
         )
 
     # Whoever lacks one of these is left out altogether. A value or a covariate costs only the models that use it.
-    needed = strata.join(tested.select_dtypes("category"), lsuffix=" stratum")
+    groups = tested.select_dtypes("category")
+    needed = strata.rename(columns={name: f"{name} stratum" for name in groups}).join(groups)
     needed[f"{settings.time} or {settings.event}"] = outcomes["time"]
     kept = needed.dropna().index
     outcomes = outcomes.loc[kept].assign(

@@ -58,7 +58,7 @@ def run(settings: SurvivalSettings) -> Findings:
         data.synthetic,
         "\n\n".join(lines),
         report.metrics,
-        outcomes.join(variables, rsuffix="_given").reset_index(),
+        outcomes.join(variables.rename(columns={name: f"{name}_given" for name in outcomes})).reset_index(),
         data.excluded,
         # The curves come first and the models' details last.
         sorted(
