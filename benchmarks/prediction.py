@@ -191,7 +191,15 @@ def peers(options: argparse.Namespace) -> None:
     labels = tifffile.imread(next(Path("now").glob("*.labels.ome.tif")))[::4, ::4]
     for peer, python in (("monai", sys.executable), ("tiatoolbox", options.peer_python)):
         usage = measured(
-            python, "-m", "benchmarks.prediction_peers", peer, "traced.pt", image, "tissue.png", peer
+            python,
+            "-m",
+            "benchmarks.prediction_peers",
+            peer,
+            "traced.pt",
+            image,
+            "tissue.png",
+            peer,
+            options.block,
         )
         theirs = np.load(f"{peer}/labels.npy")
         dice = 2 * (labels & theirs).sum() / (labels.sum() + theirs.sum())
@@ -212,6 +220,7 @@ def main() -> None:
     parser.add_argument(
         "--share", type=float, default=0.1, help="of the large slide that is tissue, for `memory`"
     )
+    parser.add_argument("--block", type=int, default=768, help="the side of the peers' blocks")
     options = parser.parse_args()
     options.folder.mkdir(exist_ok=True)
     os.chdir(options.folder)

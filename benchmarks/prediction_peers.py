@@ -1,6 +1,6 @@
 """One peer over one slide, in a process of its own. It leaves `labels.npy`, at a quarter of the resolution.
 
-python -m benchmarks.prediction_peers tiatoolbox|monai TRACED.pt SLIDE MASK.png OUT
+python -m benchmarks.prediction_peers tiatoolbox|monai TRACED.pt SLIDE MASK.png OUT BLOCK
 """
 
 import sys
@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-# Lobule's own blocks and margins.
-BLOCK, MARGIN = 1024, 64
+# The margin is Lobule's own.
+BLOCK, MARGIN = int(sys.argv[-1]), 64
 
 
 def with_tiatoolbox(model: torch.nn.Module, slide: Path, mask: Path, out: Path) -> np.ndarray:
@@ -85,7 +85,7 @@ def with_monai(model: torch.nn.Module, slide: Path, mask: Path, out: Path) -> np
 
 
 if __name__ == "__main__":
-    peer, traced, *paths = sys.argv[1:]
+    peer, traced, *paths = sys.argv[1:-1]
     found = {"tiatoolbox": with_tiatoolbox, "monai": with_monai}[peer](
         torch.jit.load(traced), *map(Path, paths)
     )

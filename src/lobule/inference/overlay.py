@@ -30,7 +30,8 @@ def write_overlay(
 ) -> None:
     """Draw the predicted shapes on the whole slide, and beside it on a detail if cells would be too small to see."""
     counts = shapes.counts if shapes else {}
-    known = [name for stage in stages for name in stage.plan.class_map.names if name in counts]
+    # Sorted, so that the classes have the colours that the viewer gives them.
+    known = sorted(name for stage in stages for name in stage.plan.class_map.names if name in counts)
     colours = {name: colour_of(n) for n, name in enumerate(dict.fromkeys([*known, *counts]))}
     panels = [case.slide.thumbnail(SIDE, case.extent)]
     finest = min(stage.plan.scale.downsample(case.slide) for stage in stages)
