@@ -117,6 +117,11 @@ def test_only_reviewed_regions_become_truth(cohort):
     in_qupath(last, accept, "next", "exported/P04.png - Image0.geojson")
     entry = read_manifest(api.merge(proposals="next", corrections="exported")).patients["P04"][0]
     assert (reviewed(entry, entry.proposed_regions).reviewed.area, entry.extra["stage"]) == (SIDE**2, "1")
+    # A second reviewer's folder adds to the round, and may hold slides that were not proposed.
+    in_qupath(later[later["slide_id"] == "P06"].iloc[0], accept, "next", "second/P06.geojson")
+    Path("second/P00.geojson").write_text("[]")
+    entries = read_manifest(api.merge(proposals="next", corrections="second")).entries
+    assert [len(each.proposed_regions) for each in entries] == [0, 0, 0, 0, 2, 0, 1, 0]
     Path("exported/P99.geojson").write_text("[]")
     with pytest.raises(UserError, match=r"P99.geojson is not named after"):
         api.merge(proposals="next", corrections="exported")

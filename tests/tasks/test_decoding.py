@@ -14,6 +14,7 @@ from lobule.frame import Window
 from lobule.tasks import load_task
 from lobule.tasks.decoding import Block
 from lobule.tasks.plan import Plan
+from lobule.tasks.points.decoding import find_peaks
 from lobule.tasks.segmentation.decoding import pixel_classes
 from lobule.tasks.segmentation.watershed import flood
 
@@ -86,3 +87,9 @@ def test_a_cell_is_doubtful_if_its_peak_is_low_or_its_class_unclear():
     scores[:, 10, [10, 20, 30, 60]] = [[0.8, 0.4, 0.3, 0.3], [0, 0.2, 0, 0]]
     errors = decoder.expected_errors(Block(0, 0, np.s_[0:48, 0:48]), scores, decoder.reduce(scores))
     assert errors == pytest.approx((0 + 1 / 3 + 1 / 4, 3))
+
+
+def test_a_flat_map_is_one_cell_however_many_pixels_it_has():
+    plan = Plan("points", ClassMap.build(["a"]), Scale(0.5), 64, {"a": 9})
+    cells, heights = find_peaks(np.full((200, 256, 1), 0.5, np.float32), plan, 0.25)
+    assert (cells.xy.tolist(), heights.tolist()) == ([[128, 100]], [pytest.approx(0.5)])

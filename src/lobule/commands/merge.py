@@ -63,7 +63,7 @@ def run(settings: MergeSettings) -> Path:
         raise UserError(
             f"{cohort.path} has no slide {listed(missing)}. Give the manifest that has, as `cohort`."
         )
-    exported = _exported_files(settings, [entries[slide] for slide in proposal.slides])
+    exported = _exported_files(settings, list(entries.values()), set(proposal.slides))
 
     with claim_folder(out, COMMAND), staging_folder(out, COMMAND) as staged:
         files, counts = _write_reviewed(folder, proposal, exported, staged)
@@ -73,7 +73,9 @@ def run(settings: MergeSettings) -> Path:
                 "shapes or give the region the class ROI, and export all objects as GeoJSON. If you saved the "
                 "files elsewhere, give corrections=DIR."
             )
-        this_round.commit(staged, row=files)
+        # Another reviewer's slides, merged earlier from another folder, stay.
+        files = (this_round.record.get("row") or {}) | files
+        this_round.commit(staged, row=files, keep_stale=True)
         write_table(
             staged / MANIFEST, manifest_frame(out / MANIFEST, _with_files(entries, out, files).values())
         )
@@ -99,13 +101,11 @@ def _write_reviewed(
         for entry, shapes in corrected.items()
     }
     # A class that the reviewer added in one region was looked for in all.
-    drawn = {
-        label
-        for entry, regions in reviewed.items()
-        for label in shapes_in(corrected[entry], shapely.union_all(regions["geometry"]), proposal.kind)[
-            "label"
-        ]
-    }
+    drawn: set[str] = set()
+    for entry, regions in reviewed.items():
+        drawn.update(
+            shapes_in(corrected[entry], shapely.union_all(regions["geometry"]), proposal.kind)["label"]
+        )
     classes = ClassMap.build([*proposal.classes, *sorted(drawn)]).names
     files: Files = {}
     counts = Counter[str]()
@@ -125,12 +125,12 @@ def _write_reviewed(
     return files, counts
 
 
-def _exported_files(settings: MergeSettings, entries: Sequence[Entry]) -> dict[Entry, Path]:
-    """Each slide's file from QuPath, which is named after the slide or its image. Untouched files are passed over."""
-    source, written = (
-        Path(settings.corrections or settings.proposals),
-        Output(Path(settings.proposals), propose.COMMAND),
-    )
+def _exported_files(
+    settings: MergeSettings, entries: Sequence[Entry], proposed: set[str]
+) -> dict[Entry, Path]:
+    """Each proposed slide's file from QuPath, unless it is just as `propose` wrote it."""
+    source = Path(settings.corrections or settings.proposals)
+    written = Output(Path(settings.proposals), propose.COMMAND)
     if not source.exists():
         raise UserError(f"corrections: there is no {source}. Give the folder of QuPath's exports.")
     untouched = {(written.folder / name).resolve() for name in {*written.files} - {*written.users_files()}}
@@ -143,7 +143,7 @@ def _exported_files(settings: MergeSettings, entries: Sequence[Entry]) -> dict[E
         ):
             continue
         for entry in _slides_named(path, entries):
-            if found.setdefault(entry, path) != path:
+            if entry.slide_id in proposed and found.setdefault(entry, path) != path:
                 raise UserError(
                     f"{found[entry]} and {path} are both for slide {entry.slide_id}. Keep one there."
                 )
@@ -158,7 +158,7 @@ def _slides_named(path: Path, entries: Sequence[Entry]) -> list[Entry]:
         if len({entry.image for entry in named}) == 1:
             return named
     raise UserError(
-        f"{path} is not named after one of the proposed slides ({listed((e.slide_id for e in entries), 5)}). "
+        f"{path} is not named after one of the cohort's slides ({listed((e.slide_id for e in entries), 5)}). "
         "Rename it to its slide_id, or move it elsewhere."
     )
 

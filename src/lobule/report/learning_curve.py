@@ -1,7 +1,7 @@
 """Would more patients help? The learning curve of runs that differ only in `train_fraction` and their seed."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -53,7 +53,7 @@ def learning_curves(
 
 
 def _points(
-    runs: list[ScoredRun], metric: str, changes: dict[tuple[str, str], tuple[float, ...]]
+    runs: list[ScoredRun], metric: str, changes: Mapping[tuple[str, str], tuple[float, ...]]
 ) -> Iterator[dict[str, Any]]:
     fractions = sorted({run.settings[FRACTION] for run in runs})
     before: list[ScoredRun] = []

@@ -35,6 +35,8 @@ CANDIDATES = (0.25, 0.225, 0.275, 0.2, 0.3, 0.15, 0.35, 0.1, 0.4)
 LOWEST_PEAK = 0.05
 # Kept with a model's threshold, which holds only for it.
 SMOOTHING, SMOOTHING_UM = "smoothing_um", 1.0
+# On a flat map every pixel may be a top, and each takes a kilobyte to look at.
+PIXELS_AT_ONCE = 2**15
 
 
 class Tops(NamedTuple):
@@ -53,34 +55,28 @@ class Tops(NamedTuple):
         rows, columns = nonzero((heights > threshold) & (heights == dilated(heights)))
         radius = max(1, round(plan.scale.pixels_in(SEPARATION_UM)))
         disc = beside(heights, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * radius + 1,) * 2) > 0)
-        is_top = (
-            squares_round(heights, rows, columns, radius)[:, disc] <= heights[rows, columns][:, None]
-        ).all(1)
-        rows, columns, taps = rows[is_top], columns[is_top], gaussian(sigma)
+        taps, parts = gaussian(sigma), []
         blur = beside(heights, np.outer(taps, taps))
-        smooth = [
-            arrays.einsum("pyx,yx->p", squares_round(each, rows, columns, len(taps) // 2), blur)
-            for each in scores
-        ]
-        return cls(*map(to_numpy, (rows, columns, arrays.stack(smooth))))
+        for start in range(0, max(1, len(rows)), PIXELS_AT_ONCE):
+            y, x = rows[start : start + PIXELS_AT_ONCE], columns[start : start + PIXELS_AT_ONCE]
+            is_top = (squares_round(heights, y, x, radius)[:, disc] <= heights[y, x][:, None]).all(1)
+            y, x = y[is_top], x[is_top]
+            squares = (squares_round(each, y, x, len(taps) // 2) for each in scores)
+            parts.append((y, x, arrays.stack([arrays.einsum("pyx,yx->p", each, blur) for each in squares])))
+        return cls(*(to_numpy(arrays.concatenate(part, -1)) for part in zip(*parts, strict=True)))
 
     def peaks(self) -> tuple[Marks, np.ndarray]:
         """Cells at pixel centres, and their heights. A flat top is one cell."""
         width = self.columns.max(initial=0) + 2
-        places, xy, scores = (
-            self.rows * width + self.columns,
-            np.column_stack([self.columns, self.rows]),
-            self.scores,
-        )
+        places = self.rows * width + self.columns
+        xy, scores = np.column_stack([self.columns, self.rows]), self.scores
         if np.isin(places[:, None] + [1, width - 1, width, width + 1], places, kind="sort").any():
             mask = np.zeros((self.rows.max() + 1, width), np.uint8)
             mask[self.rows, self.columns] = 1
             tops = cv2.connectedComponents(mask)[1][self.rows, self.columns]
             _, first, sizes = np.unique(tops, return_index=True, return_counts=True)
-            xy, scores = (
-                np.column_stack([np.bincount(tops, along)[1:] / sizes for along in xy.T]),
-                scores[:, first],
-            )
+            xy = np.column_stack([np.bincount(tops, along)[1:] / sizes for along in xy.T])
+            scores = scores[:, first]
         return Marks(xy + 0.5, scores.argmax(axis=0) + 1), scores.sum(axis=0)
 
 

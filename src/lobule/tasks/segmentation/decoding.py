@@ -104,8 +104,8 @@ def _objects_of(mask: np.ndarray, places: np.ndarray, core: np.ndarray, speck: f
     """An image of the objects in one class's mask, whose pixels are `places` in the flattened image."""
     (in_core,), cores = (core > 0.5).nonzero(), np.zeros_like(mask)
     cores.ravel()[core_places := places[in_core]] = 1
-    objects: np.ndarray
-    count, objects = cv2.connectedComponents(mask, connectivity=4)
+    count, labelled = cv2.connectedComponents(mask, connectivity=4)
+    objects = np.asarray(labelled, np.int32)
     numbers: np.ndarray = cv2.connectedComponents(cores, connectivity=4)[1].take(core_places)
     large = np.bincount(numbers) > speck
     piece_of_core = np.zeros(len(large), np.intp)
