@@ -39,8 +39,9 @@ MILD = "lr=0.0015", "seed=1", "augment={scale:0.15,stain:0.3,colour:0.25,blur:0,
 CELL_STEPS, CHECKED_CELL_STEPS = (4400, 1000), (700, 160)
 # The recipes were chosen with site A7 left out, so only the other two give an honest score.
 CHECKED_SITES = "A8", "AC"
-TEACHER = "model=breast_nuclei", "data=tnbc", "folds=4", "only_fold=0", "steps=600", "lr=0.004"
-STUDENT = "model=breast_nuclei", "classes={foreground:nucleus}", "lr=0.005", "set_aside=0"
+NUCLEI = "model=breast_nuclei", "augment.stain=0.7"
+TEACHER = *NUCLEI, "data=tnbc", "folds=4", "only_fold=0", "steps=600", "lr=0.004"
+STUDENT = *NUCLEI, "classes={foreground:nucleus}", "lr=0.005", "set_aside=0"
 STUDENT_STEPS, CHECKED_STUDENT_STEPS = 2400, 800
 # Any more images with the teacher's outlines would drown TNBC's drawn ones.
 SELF_TRAINED_PATIENTS = 45

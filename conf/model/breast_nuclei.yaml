@@ -13,4 +13,4 @@ scale: 0.5
 patch: 128
 optimizer: muon
 lr: 0.002
-augment: {scale: 0.25, stain: 0.7, colour: 0.5, blur: 0.8, jpeg: 0.25}
+augment: {scale: 0.25, stain: 0.5, colour: 0.5, blur: 0.8, jpeg: 0.25}

@@ -78,7 +78,10 @@ def test_measurements_count_every_class_over_the_area_that_was_searched(runs, sl
         cohort="cohort.csv",
         within="ROI",
     )
-    table = read_csv("out/measurements.csv").set_index(["patient_id", "slide_id"]).astype(float)
+    table = read_csv("out/measurements.csv").set_index(["patient_id", "slide_id"])
+    with_shapes, without = table.pop("uncertainty")
+    assert (0 <= float(with_shapes) < 0.5, without) == (True, "")
+    table = table.astype(float)
     pixel, dark = 0.0005**2, (np.array(Image.open(slides[0]))[:, :110, 0] == 0).sum()
     tissue = 110 * 450 * pixel
     expected = {

@@ -39,7 +39,6 @@ POSITIVE = Limit(lambda value: 0 < value < math.inf, "above 0")
 LIMITS = {
     **dict.fromkeys(("steps", "passes", "most_steps", "batch_size", "lr", "lr_decay"), POSITIVE),
     **dict.fromkeys(("tile_budget", "mpp", "match_um", "border.um", "horizon", "region_um"), POSITIVE),
-    **dict.fromkeys(("regions", "random_regions"), _between(0, 1000)),
     "permutations": _between(0, 100_000),
     **dict.fromkeys(("loss.dice", "loss.hausdorff", "loss.agreement"), _between(0, 1000)),
     **dict.fromkeys(("loss.boundary_weight", "weight_decay", "margin_um"), _between(0, 1000)),

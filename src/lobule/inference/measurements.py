@@ -30,7 +30,11 @@ def measure(chain: Chain, shapes: ShapeSpool) -> dict[str, float | None]:
             if stream.kind != "points":
                 area = shapes.predicted_areas.get(label, 0)
                 row[f"{name}_area_mm2"], row[f"{name}_area_fraction"] = in_mm2(area), _ratio(area, tissue)
-    shares = [wrong / found for wrong, found in chain.errors.values() if found]
+    # Where a model finds nothing, the little that it expects is all in doubt, and that share would mislead.
+    finders = (
+        each for each in chain.streams if each.finder and any(map(shapes.predicted_counts.get, each.classes))
+    )
+    shares = [wrong / found for wrong, found in (chain.errors[each.position] for each in finders) if found]
     return row | {UNCERTAINTY: round(float(max(shares)), 3) if shares else None}
 
 

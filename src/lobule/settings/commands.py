@@ -110,6 +110,11 @@ class ProposeSettings:
     check_copies: bool = True
     device: Device = Device.auto
 
+    def __post_init__(self) -> None:
+        for key in ("regions", "random_regions"):
+            if not 0 <= (getattr(self, key) or 0) <= 1000:
+                raise UserError(f"{key}={getattr(self, key)} is out of range. It must be from 0 to 1000.")
+
 
 @dataclass
 class MergeSettings:

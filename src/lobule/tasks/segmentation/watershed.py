@@ -23,8 +23,7 @@ def flood(places: np.ndarray, seeds: np.ndarray, heights: np.ndarray, shape: tup
     around = places[free]
     sides = [slots.take(around + step).astype(np.intp) for step in (-shape[1], -1, 1, shape[1])]
     sources = np.arange(count + 1)
-    # On a flat, pixels go up and to the left, so that it makes a few hills and not one for each pixel.
-    sources[free] = _highest([*sides[:2], free, *sides[2:]], heights)
+    sources[free] = _highest([free, *sides], heights)
     tops = _ends(sources, free)
     is_stranded = np.append(seeds == 0, False)[tops]
     (stranded,) = is_stranded[free].nonzero()
@@ -84,4 +83,7 @@ def _passes(
         # Where one pixel is the pass, it joins the highest of its neighbours beyond.
         best = best[np.argsort(np.minimum(heights[outside[best]], levels[others[best]]), kind="stable")]
         outlets[hills[best]] = outside[best]
+        # On a flat every pixel is a hill and there are many rounds, so passes that can add nothing are dropped.
+        (unsettled,) = (passes > levels[hills]).nonzero()
+        hills, others, passes, outside = (each[unsettled] for each in (hills, others, passes, outside))
     return levels, outlets
