@@ -251,6 +251,11 @@ def earlier_name(path: Path) -> Path:
     return next(name for name in names if not os.path.lexists(name))
 
 
+def kept_manifest_note(path: Path) -> str:
+    """What to tell a user whose edited manifest `commit` has renamed to `path`."""
+    return f"Your edits are in the new manifest. The file as you left it is {path}."
+
+
 def copy_file(source: Path, target: Path) -> None:
     """Copy a file, making the target's folder if need be. Anything but a file is passed over."""
     if source.is_file():

@@ -9,7 +9,7 @@ from lobule.commands.evaluation_results import stored_settings
 from lobule.console import say
 from lobule.errors import UserError, listed
 from lobule.files import write_text
-from lobule.inference.card import ONNX, read_card
+from lobule.inference.card import ONNX
 from lobule.inference.runs import FINAL, open_run
 from lobule.outputs import copy_file, folder_name, writing_results
 from lobule.report.model_card import MODEL_CARD, model_card
@@ -66,7 +66,7 @@ def _write_graph(models: list[Path], path: Path) -> bool:
 
     first, *others = map(load_model, models)
     try:
-        export_onnx(first, path, others, read_card(models[0]).settings.flips)
+        export_onnx(first, path, others, first.card.settings.flips)
     except UserError as error:
         say(f"Warning  The bundle has no {ONNX}. {error}", style="yellow")
     return path.exists()

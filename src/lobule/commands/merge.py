@@ -27,7 +27,7 @@ from lobule.cohort.manifest.entries import ManifestFolder
 from lobule.commands import propose
 from lobule.console import say
 from lobule.errors import UserError, listed
-from lobule.outputs import Output, claim_folder, staging_folder
+from lobule.outputs import Output, claim_folder, kept_manifest_note, staging_folder
 from lobule.report.glossary import counted
 from lobule.settings import MergeSettings
 from lobule.study import study_root
@@ -38,7 +38,7 @@ COMMAND, MANIFEST, CORRECTED = "merge", "cohort.csv", "-corrected"
 LEAST_OVERLAP = 100
 
 Files = dict[str, dict[str, str]]
-"""By slide id and then by purpose, the files of one round of corrections."""
+"""The files of one round of corrections: for each slide id, that of its random and of its uncertain regions."""
 
 
 def run(settings: MergeSettings) -> Path:
@@ -85,7 +85,7 @@ def run(settings: MergeSettings) -> Path:
         f"{counted(counts[RANDOM], 'random region')}, to score on too. Whatever else the files hold is left out."
     )
     for path in kept:
-        say(f"Your edits are in the new manifest. The file as you left it is {path}.")
+        say(kept_manifest_note(path))
     say(f"Manifest {out / MANIFEST}")
     return out / MANIFEST
 

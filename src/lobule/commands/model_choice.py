@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
 
 from lobule.cohort.identifiers import match_key
 from lobule.cohort.inventory import Inventory
@@ -30,7 +29,6 @@ def model_chooser(
         run = replace(run, held_out_by={})
     choice = _treating_alike(run, exposure, choice)
 
-    @cache
     def models_for(patient: str) -> list[SavedModel]:
         return run.models_for(patient, exposure[patient], choice, int(digest(match_key(patient)), 16))
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import shapely
 
 from lobule.annotations.classes import label_key
-from lobule.annotations.table import Kind, counted_ids, of_kind
+from lobule.annotations.table import Kind, counted_ids, of_kind, shape_table
 from lobule.annotations.writing import shape_frame
 from lobule.cohort.manifest import Entry
 from lobule.errors import UserError
@@ -143,6 +143,10 @@ class Chain:
         """The same batches as shape tables."""
         return map(shape_frame, self.batches())
 
+    def all_shapes(self) -> pd.DataFrame:
+        """Every predicted shape in one table, for an image that is small enough to hold them."""
+        return pd.concat(list(self.shapes()) or [shape_table([], [], origin="predicted")], ignore_index=True)
+
     def classify_image(self, entry: Entry, scores: np.ndarray | None = None) -> Entry:
         """The row with the class that a stage gives the whole image. Call it after `batches`, which may find tissue.
 
@@ -193,7 +197,7 @@ class Chain:
 
         margin = 0 if is_tiled else margin_of(stage)
         places = [place for place in grid.blocks(side) if region.touches(place[2].padded(margin))]
-        if case.slide.whole_slide:
+        if case.slide.whole_slide and region.skips_glass:
             # Finding the tissue took up to 200 MB, which would otherwise add to the network's.
             release_freed_memory()
         if is_tiled:

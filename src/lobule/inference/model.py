@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from lobule.annotations import shape_table, write_shapes
+from lobule.annotations import write_shapes
 from lobule.cohort.cases import Case, ReadOptions
 from lobule.cohort.manifest import Entry
 from lobule.errors import UserError
@@ -212,8 +212,7 @@ def _predict_image(
             return pd.DataFrame(
                 [{"label": entry.label, **{key: float(value) for key, value in entry.extra.items()}}]
             )
-        found = list(chain.shapes()) or [shape_table([], [], origin="predicted")]
-        return pd.concat(found, ignore_index=True)
+        return chain.all_shapes()
 
 
 def _rgb(image: Any) -> np.ndarray:

@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 import shapely
 
-from lobule.annotations import shape_table
 from lobule.cohort.cases import Case, ReadOptions
 from lobule.cohort.manifest import Entry
 from lobule.errors import UserError
@@ -103,7 +102,7 @@ def predict_squares(
     for square, models in share:
         case, predictor = Case(replace(square.entry, region=square.box), reading), predictors[models]
         run = Chain([predictor], InferenceRegion(case, skips_glass=False), mapper=mapper)
-        shapes = pd.concat(list(run.shapes()) or [shape_table([], [], origin="predicted")], ignore_index=True)
+        shapes = run.all_shapes()
         pixels = case.slide.thumbnail(THUMBNAIL_SIDE, square.box)[0].reshape(-1, 3)
         counts = shapes["label"].value_counts().reindex(predictor.plan.class_map.names, fill_value=0)
         look = np.concatenate([pixels.mean(axis=0), [pixels.std()], np.sqrt(counts.to_numpy(float))])

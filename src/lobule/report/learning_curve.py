@@ -73,7 +73,7 @@ def _points(
 
 
 def curve_findings(curves: pd.DataFrame, words: Glossary) -> Iterator[str]:
-    """For each recipe, a sentence on the last step of its curve."""
+    """A sentence for each recipe, which says whether its largest training set beat the next largest."""
     for recipe, points in curves.groupby("recipe", sort=False) if len(curves) else ():
         before, last = points.iloc[-2], points.iloc[-1]
         limits = (

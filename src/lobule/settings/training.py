@@ -127,7 +127,7 @@ class Splitting:
 
     @staticmethod
     def of(settings: Any, **changes: Any) -> "Splitting":
-        """Those of another command's settings that bear on the split. It seals nobody new by itself."""
+        """The split settings of a command that doesn't train. Any that it lacks take their defaults."""
         values: dict[str, Any] = {"folds": 3, "repeats": 1, "split_by": SplitBy.kfold}
         values |= {"test_fraction": 0.0, "split_seed": 0}
         values |= {key: value for key, value in vars(settings).items() if key in Splitting.__annotations__}

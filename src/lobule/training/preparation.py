@@ -97,7 +97,7 @@ class Prepared:
         return patient in self.tiles and self.scored_on([patient]) == self.trained_on([patient])
 
     def trained_on(self, patients: Iterable[str]) -> list[Entry]:
-        """These patients' rows with the task's kind of label, unreviewed predictions and proposed regions too."""
+        """The rows to train on for these patients: all with the task's kind of label, even if never scored."""
         entries, kind = self.inventory.cohort.patients, self.task.label_kind
         return [entry for patient in patients for entry in entries[patient] if entry.has_labels(kind)]
 

@@ -17,7 +17,7 @@ from lobule.cohort.importers.updating import updated_manifest
 from lobule.cohort.manifest import Entry, manifest_frame
 from lobule.cohort.manifest.entries import ManifestFolder, slide_ids
 from lobule.errors import UserError, listed
-from lobule.outputs import Output, claim_folder, staging_folder
+from lobule.outputs import Output, claim_folder, kept_manifest_note, staging_folder
 from lobule.tables import read_table, write_table
 
 COMMAND = "import"
@@ -126,10 +126,7 @@ def _save_import(manifest: Path, entries: Sequence[Entry], tables: Mapping[Path,
             write_table(staged / manifest.name, rows)
         # The user's own rows may still list annotations that are no longer imported.
         kept = output.commit(staged, keep_stale=True, carries_edits_of=[manifest.name])
-    return [
-        *notes,
-        *(f"Your edits are in the new manifest. The file as you left it is {path}." for path in kept),
-    ]
+    return [*notes, *map(kept_manifest_note, kept)]
 
 
 def _with_slide_ids(

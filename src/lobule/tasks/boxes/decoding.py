@@ -50,7 +50,7 @@ class BoxDecoder(BlockDecoder):
         return detections(library(scores).moveaxis(scores, 0, 2))
 
     def expected_errors(self, block: Block, scores: Array, reduced: Boxes) -> tuple[float, float]:
-        """In boxes, with those of the block's margin."""
+        """How many boxes are expected to be false, and how many were found. Those in the margin count too."""
         kept = reduced.scores[reduced.scores >= self.threshold]
         return float((1 - kept).sum()), len(kept)
 

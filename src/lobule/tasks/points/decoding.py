@@ -99,7 +99,10 @@ class PeakDecoder(BlockDecoder):
         return Tops.of(scores, self.plan, lowest, self.thresholds[SMOOTHING])
 
     def expected_errors(self, block: Block, scores: Array, reduced: Tops) -> tuple[float, float]:
-        """In cells. A peak at the threshold is taken to be as likely false as true, and one twice as high as true."""
+        """How many cells are expected to be false or of another class, and how many were found.
+
+        A peak at the threshold is taken to be as likely false as true, and one twice as high to be true.
+        """
         (rows, columns), threshold = block.inner, self.thresholds["peak"]
         heights = reduced.scores.sum(axis=0)
         own = (heights > threshold) & (reduced.rows >= rows.start) & (reduced.rows < rows.stop)

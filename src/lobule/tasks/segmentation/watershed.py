@@ -41,7 +41,7 @@ def flood(places: np.ndarray, seeds: np.ndarray, heights: np.ndarray, shape: tup
 
 
 def _highest(choices: list[np.ndarray], heights: np.ndarray) -> np.ndarray:
-    """For each column of these rows of pixels, the highest. The first wins a tie."""
+    """The highest of the pixels offered at each position, one by each array in `choices`. The first wins a tie."""
     best, top = choices[0], heights.take(choices[0])
     for other in choices[1:]:
         theirs = heights.take(other)
